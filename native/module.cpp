@@ -1,0 +1,6 @@
+#include "bindings.hpp"
+
+NB_MODULE(_native, module) {
+    bind_gather(module);
+    bind_permute(module);
+}

@@ -1,0 +1,122 @@
+// A keyed Feistel permutation of [0, size). It is a stored format: docs/formats.md defines it,
+// and _kernels/permutation.py must give the same numbers.
+#include <algorithm>
+#include <cstdint>
+#include <stdexcept>
+
+#include "bindings.hpp"
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#define FEEDLINE_AVX2 1
+#define ALWAYS_INLINE __attribute__((always_inline)) inline
+#else
+#define ALWAYS_INLINE inline
+#endif
+
+namespace {
+
+constexpr int kRounds = 8;
+constexpr size_t kTile = 256;
+constexpr uint64_t kGolden = 0x9E3779B97F4A7C15ull;
+
+uint64_t mix(uint64_t value) {
+    value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9ull;
+    value = (value ^ (value >> 27)) * 0x94D049BB133111EBull;
+    return value ^ (value >> 31);
+}
+
+ALWAYS_INLINE uint32_t scramble(uint32_t half, uint32_t key) {
+    uint32_t value = (half ^ key) * 0x7FEB352Du;
+    return (value ^ (value >> 15)) * 0x846CA68Bu;
+}
+
+struct Network {
+    uint64_t size;
+    int low_bits = 0;
+    uint32_t low_mask, high_count, keys[kRounds];
+
+    Network(uint64_t size, uint64_t key) : size(size) {
+        int bits = 0;
+        while ((size - 1) >> bits) ++bits;
+        low_bits = (bits + 1) / 2;
+        low_mask = uint32_t((uint64_t(1) << low_bits) - 1);
+        high_count = uint32_t(((size - 1) >> low_bits) + 1);
+        for (int round = 0; round < kRounds; ++round)
+            keys[round] = uint32_t(mix(key + kGolden * uint64_t(round + 1)) >> 32);
+    }
+
+    ALWAYS_INLINE void two_rounds(uint32_t& high, uint32_t& low, int round) const {
+        high += uint32_t((uint64_t(scramble(low, keys[round])) * high_count) >> 32);
+        high = std::min(high, high - high_count);
+        low = (low + (scramble(high, keys[round + 1]) >> (32 - low_bits))) & low_mask;
+    }
+
+    // The network permutes a slightly larger grid; applying it again walks back into range.
+    uint64_t walk_into_range(uint64_t value) const {
+        while (value >= size) {
+            uint32_t high = uint32_t(value >> low_bits), low = uint32_t(value) & low_mask;
+            for (int round = 0; round < kRounds; round += 2) two_rounds(high, low, round);
+            value = (uint64_t(high) << low_bits) | low;
+        }
+        return value;
+    }
+};
+
+// Rounds are the outer loop so that the compiler vectorises across positions.
+ALWAYS_INLINE bool permute_tile(const Network net, const int64_t* in, int64_t* out, size_t count) {
+    uint32_t high[kTile], low[kTile];
+    uint64_t outside = 0;
+    for (size_t i = 0; i < count; ++i) {
+        uint64_t position = uint64_t(in[i]);
+        outside |= position >= net.size;
+        high[i] = uint32_t(position >> net.low_bits);
+        low[i] = uint32_t(position) & net.low_mask;
+    }
+    if (outside) return false;
+    for (int round = 0; round < kRounds; round += 2)
+        for (size_t i = 0; i < count; ++i) net.two_rounds(high[i], low[i], round);
+    for (size_t i = 0; i < count; ++i)
+        out[i] = int64_t(net.walk_into_range((uint64_t(high[i]) << net.low_bits) | low[i]));
+    return true;
+}
+
+#ifdef FEEDLINE_AVX2
+__attribute__((target("avx2"))) bool permute_tile_avx2(const Network& net, const int64_t* in,
+                                                       int64_t* out, size_t count) {
+    return permute_tile(net, in, out, count);
+}
+#endif
+
+bool permute_tile_best(const Network& net, const int64_t* in, int64_t* out, size_t count) {
+#ifdef FEEDLINE_AVX2
+    if (__builtin_cpu_supports("avx2")) return permute_tile_avx2(net, in, out, count);
+#endif
+    return permute_tile(net, in, out, count);
+}
+
+void permute(Vector<const int64_t> positions, int64_t size, Vector<const uint64_t> keys,
+             Vector<int64_t> out) {
+    const size_t count = positions.size();
+    const bool one_key = keys.size() == 1;
+    if (size < 4) throw std::invalid_argument("the network needs a size of 4 or more");
+    if (out.size() != count || (!one_key && keys.size() != count))
+        throw std::invalid_argument("positions, keys and out differ in length");
+
+    nb::gil_scoped_release released;
+    for (size_t start = 0, stop; start < count; start = stop) {
+        const uint64_t key = keys.data()[one_key ? 0 : start];
+        const size_t limit = std::min(count, start + kTile);
+        stop = one_key ? limit : start + 1;
+        while (stop < limit && keys.data()[stop] == key) ++stop;
+        if (!permute_tile_best(Network(uint64_t(size), key), positions.data() + start,
+                               out.data() + start, stop - start))
+            throw std::out_of_range("a position lies outside the permutation");
+    }
+}
+
+}  // namespace
+
+void bind_permute(nb::module_& module) {
+    module.def("permute", &permute, nb::arg("positions"), nb::arg("size"), nb::arg("keys"),
+               nb::arg("out").noconvert());
+}

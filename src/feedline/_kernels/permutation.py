@@ -1,0 +1,90 @@
+"""A keyed permutation that answers any position in constant memory.
+
+This is a stored format, defined in docs/formats.md: its results must never change.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._kernels import backend
+from feedline._kernels.hashing import GOLDEN, Keys, combine_each, mix
+
+Index = NDArray[np.int64]
+Half = NDArray[np.uint32]
+
+# A Feistel network on a few bits favours some orders, so small sizes sort hashes instead.
+_LARGEST_SORTED = 256
+_ROUNDS = 8
+_SORTED_AT_ONCE = 1024
+
+
+def permute(positions: Index, size: int, keys: Keys) -> Index:
+    """What stands at `positions` in a permutation of `range(size)`.
+
+    `keys` holds one key, or one for each position.
+    """
+    if size > _LARGEST_SORTED and backend.native is not None:
+        out = np.empty(len(positions), np.int64)
+        backend.native.permute(positions, size, keys, out)
+        return out
+    if len(positions) == 0:
+        return positions.copy()
+    if positions.view(np.uint64).max() >= np.uint64(size):
+        raise IndexError("a position lies outside the permutation")
+    if size > _LARGEST_SORTED:
+        return _feistel(positions, size, keys)
+    return _sorted_hashes(positions, size, keys)
+
+
+def _sorted_hashes(positions: Index, size: int, keys: Keys) -> Index:
+    rows = np.arange(size, dtype=np.uint64)
+    # Hashing is a bijection, so there are no ties for the sorting algorithm to decide.
+    if len(keys) == 1:
+        return combine_each(keys, rows).argsort()[positions]
+    distinct, which = np.unique(keys, return_inverse=True)
+    orders = np.empty((len(distinct), size), np.uint8)
+    for start in range(0, len(distinct), _SORTED_AT_ONCE):
+        some = slice(start, start + _SORTED_AT_ONCE)
+        orders[some] = combine_each(distinct[some, None], rows).argsort(axis=1)
+    return orders[which, positions].astype(np.int64)
+
+
+def _feistel(positions: Index, size: int, keys: Keys) -> Index:
+    rounds = np.arange(1, _ROUNDS + 1, dtype=np.uint64)[:, None]
+    round_keys = (mix(keys + rounds * np.uint64(GOLDEN)) >> np.uint64(32)).astype(np.uint32)
+    out = _network(positions, size, round_keys)
+    outside = np.flatnonzero(out >= size)
+    # The network permutes a slightly larger grid; applying it again walks back into range.
+    while len(outside):
+        own_keys = round_keys if len(keys) == 1 else round_keys[:, outside]
+        out[outside] = _network(out[outside], size, own_keys)
+        outside = outside[out[outside] >= size]
+    return out
+
+
+def _network(values: Index, size: int, round_keys: Half) -> Index:
+    low_bits = ((size - 1).bit_length() + 1) // 2
+    low_mask = np.uint32((1 << low_bits) - 1)
+    high_count = ((size - 1) >> low_bits) + 1
+    high = (values >> low_bits).astype(np.uint32)
+    low = values.astype(np.uint32) & low_mask
+    for first in range(0, _ROUNDS, 2):
+        step = _scramble(low, round_keys[first]).astype(np.uint64)
+        step *= np.uint64(high_count)
+        step >>= np.uint64(32)
+        high += step.astype(np.uint32)
+        np.minimum(high, high - np.uint32(high_count), out=high)
+        low += _scramble(high, round_keys[first + 1]) >> np.uint32(32 - low_bits)
+        low &= low_mask
+    out = high.astype(np.int64)
+    out <<= low_bits
+    out |= low
+    return out
+
+
+def _scramble(half: Half, key: Half) -> Half:
+    value = half ^ key
+    value *= np.uint32(0x7FEB352D)
+    value ^= value >> np.uint32(15)
+    value *= np.uint32(0x846CA68B)
+    return value
