@@ -1,0 +1,39 @@
+"""Fixtures for the tests, and the names that docstring examples assume."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from feedline._kernels import backend
+
+REAL_DATA = Path(__file__).parent.parent / "shared" / "data"
+
+
+@pytest.fixture(autouse=True)
+def _names_in_examples(doctest_namespace):
+    doctest_namespace.update(fl=fl, np=np)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Public files with known answers, which lie beside the checkout."""
+    if not REAL_DATA.is_dir():
+        pytest.skip("the folder of real data is absent")
+    return REAL_DATA
+
+
+@pytest.fixture(scope="session")
+def expected(real_data):
+    return json.loads((real_data / "expected.json").read_text(encoding="utf-8"))
+
+
+@pytest.fixture(params=["native", "twins"])
+def kernels(request, monkeypatch):
+    """Runs the test once with each kind of kernel."""
+    if request.param == "twins":
+        monkeypatch.setattr(backend, "native", None)
+    elif not fl.has_native():
+        pytest.skip("the native module is absent")

@@ -1,0 +1,1 @@
+"""The contracts that operators, formats, the planner and the runtime share."""

@@ -1,0 +1,279 @@
+"""Blocks: many elements, moved as one.
+
+Reading a plan moves data and calls no user's function. It may therefore happen ahead, on any
+thread. A function waits inside its block and runs when the block is iterated, so it runs on the
+caller's thread, just in time, and its errors come in order. A block is iterated at most once.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from feedline._core.indexing import expand_runs, offsets_of, sizes_of
+from feedline._core.ragged import Column, Ragged, as_ragged, column_bytes, join_columns, take_rows
+from feedline._core.stacking import stack
+from feedline._core.structure import (
+    Index,
+    Path,
+    StructureMismatch,
+    leaves,
+    map_fields,
+    map_leaves,
+    merge_leaves,
+    transpose,
+)
+
+# Row numbers cost memory too, which bounds a block of very narrow rows.
+_BYTES_PER_ROW_AT_LEAST = 32
+
+
+class Block(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Any]:
+        """The elements, each of which is the receiver's own."""
+
+    @abstractmethod
+    def take(self, rows: Index) -> Block:
+        """The chosen elements. Only `Columns` may be asked for one of them twice."""
+
+    @abstractmethod
+    def nbytes(self) -> int:
+        """About how much memory the block holds."""
+
+    def slice(self, start: int, stop: int) -> Block:
+        return self.take(np.arange(start, stop, dtype=np.int64))
+
+    def computed(self) -> Block:
+        """The same elements, with every waiting function run."""
+        return Items(list(self))
+
+
+@dataclass(slots=True)
+class Columns(Block):
+    """Rows held by field: `data` is an element's structure, with a column at each leaf."""
+
+    data: Any
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Any]:
+        return transpose(self.data)
+
+    def take(self, rows: Index) -> Columns:
+        return Columns(map_leaves(lambda column: take_rows(column, rows), self.data), len(rows))
+
+    def slice(self, start: int, stop: int) -> Columns:
+        return Columns(map_leaves(lambda column: column[start:stop], self.data), stop - start)
+
+    def nbytes(self) -> int:
+        return max(sum(map(column_bytes, leaves(self.data))), _BYTES_PER_ROW_AT_LEAST * self.count)
+
+    def computed(self) -> Columns:
+        return self
+
+
+@dataclass(slots=True)
+class Items(Block):
+    """Finished elements, which need not be alike."""
+
+    items: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
+    def take(self, rows: Index) -> Items:
+        return Items([self.items[row] for row in rows.tolist()])
+
+    def slice(self, start: int, stop: int) -> Items:
+        return Items(self.items[start:stop])
+
+    def nbytes(self) -> int:
+        sample = self.items[:: max(1, len(self.items) // 8)]
+        held = sum(100 + column_bytes(leaf) for item in sample for leaf in leaves(item))
+        return held * len(self.items) // max(1, len(sample))
+
+    def computed(self) -> Items:
+        return self
+
+
+@dataclass(slots=True)
+class Mapped(Block):
+    """`fn(element, tag)` of each element, once it is asked for.
+
+    The tag tells `fn` which element it has, however the block was cut in the meantime.
+    """
+
+    inner: Block
+    fn: Callable[[Any, int], Any]
+    tags: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.tags)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.fn, self.inner, self.tags)
+
+    def take(self, rows: Index) -> Mapped:
+        return Mapped(self.inner.take(rows), self.fn, [self.tags[row] for row in rows.tolist()])
+
+    def slice(self, start: int, stop: int) -> Mapped:
+        return Mapped(self.inner.slice(start, stop), self.fn, self.tags[start:stop])
+
+    def nbytes(self) -> int:
+        return self.inner.nbytes()
+
+
+@dataclass(slots=True)
+class Batches(Block):
+    """Batch `i` is the rows from `offsets[i]` to `offsets[i + 1]`."""
+
+    rows: Block
+    offsets: Index
+    ragged: frozenset[Path]
+    step: str
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[Any]:
+        bounds = self.offsets.tolist()
+        if not isinstance(self.rows, Columns):
+            parts = map(self.rows.slice, bounds, bounds[1:])
+            return (self._stacked(part) for part in parts)
+        data, cuts = self._declared(self.rows.data), list(map(slice, bounds, bounds[1:]))
+        return transpose(map_leaves(lambda column: map(column.__getitem__, cuts), data))
+
+    def _stacked(self, rows: Block) -> Any:
+        if isinstance(rows, Columns):
+            return self._declared(rows.data)
+        return stack(list(rows), self.ragged, self.step)
+
+    def _declared(self, data: Any) -> Any:
+        """A field that varies in one input of a `concatenate` is `Ragged` in every batch."""
+        if not self.ragged:
+            return data
+        return map_fields(lambda path, c: as_ragged(c) if path in self.ragged else c, data)
+
+    def take(self, rows: Index) -> Batches:
+        starts = self.offsets[rows]
+        sizes = self.offsets[rows + 1] - starts
+        chosen = self.rows.take(expand_runs(starts, sizes))
+        return replace(self, rows=chosen, offsets=offsets_of(sizes))
+
+    def slice(self, start: int, stop: int) -> Batches:
+        offsets = self.offsets[start : stop + 1]
+        rows = self.rows.slice(int(offsets[0]), int(offsets[-1]))
+        return Batches(rows, offsets - offsets[0], self.ragged, self.step)
+
+    def nbytes(self) -> int:
+        return self.rows.nbytes()
+
+
+@dataclass(slots=True)
+class _Zipped(Block):
+    parts: Any
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Any]:
+        return transpose(self.parts)
+
+    def take(self, rows: Index) -> Block:
+        return _Zipped(map_leaves(lambda part: part.take(rows), self.parts), len(rows))
+
+    def slice(self, start: int, stop: int) -> Block:
+        return _Zipped(map_leaves(lambda part: part.slice(start, stop), self.parts), stop - start)
+
+    def nbytes(self) -> int:
+        return sum(part.nbytes() for part in leaves(self.parts))
+
+
+@dataclass(slots=True)
+class _Merged(Block):
+    """Element `i` is element `rows[i]` of part `which[i]`."""
+
+    parts: Sequence[Block]
+    which: Index
+    rows: Index
+
+    def __len__(self) -> int:
+        return len(self.which)
+
+    def __iter__(self) -> Iterator[Any]:
+        which = self.which.tolist()
+        sources = {i: iter(self.parts[i].take(self.rows[self.which == i])) for i in set(which)}
+        return (next(sources[i]) for i in which)
+
+    def take(self, rows: Index) -> Block:
+        return _Merged(self.parts, self.which[rows], self.rows[rows])
+
+    def nbytes(self) -> int:
+        return sum(part.nbytes() for part in self.parts)
+
+
+def zipped(parts: Any) -> Block:
+    """From a tuple or dict of equally long blocks, the block of such tuples or dicts."""
+    blocks = leaves(parts)
+    if all(isinstance(block, Columns) for block in blocks):
+        return Columns(map_leaves(lambda block: block.data, parts), len(blocks[0]))
+    return _Zipped(parts, len(blocks[0]))
+
+
+def joined(parts: Sequence[Block]) -> Block:
+    """The blocks' elements, one block after another."""
+    parts = [part for part in parts if len(part)] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    if all(isinstance(part, Items) for part in parts):
+        return Items(list(chain.from_iterable(parts)))
+    sizes = sizes_of(parts)
+    tables = [part.data for part in parts if isinstance(part, Columns)]
+    if len(tables) == len(parts):
+        try:
+            return Columns(merge_leaves(_join_alike, tables), int(sizes.sum()))
+        except StructureMismatch:
+            pass
+    which = np.repeat(np.arange(len(parts), dtype=np.int64), sizes)
+    return _Merged(parts, which, expand_runs(np.zeros_like(sizes), sizes))
+
+
+def _join_alike(path: Path, columns: list[Column]) -> Column:
+    if len({(column.dtype, column.shape[1:]) for column in columns}) > 1:
+        raise StructureMismatch(0)
+    return join_columns(columns)
+
+
+def interleaved(parts: Sequence[Block], which: Index) -> Block:
+    """Element `i` is the next one of `parts[which[i]]`."""
+    block = joined(parts)
+    if (which[1:] >= which[:-1]).all():
+        return block
+    rows = np.empty(len(which), np.int64)
+    rows[np.argsort(which, kind="stable")] = np.arange(len(which))
+    return block.take(rows)
+
+
+def folded(rows: Block, size: int, ragged: frozenset[Path], step: str) -> Block:
+    """Each `size` rows as one element."""
+    count = len(rows) // size
+    if isinstance(rows, Columns) and not ragged:
+        data = rows.data
+        if not any(isinstance(column, Ragged) for column in leaves(data)):
+            return Columns(map_leaves(lambda c: c.reshape(count, size, *c.shape[1:]), data), count)
+    return Batches(rows, np.arange(count + 1, dtype=np.int64) * size, ragged, step)

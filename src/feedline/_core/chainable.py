@@ -1,0 +1,19 @@
+"""The little that an operator needs to know of a `Dataset`."""
+
+from typing import Self, TypeVar
+
+from feedline._core.node import Node
+
+
+class Chainable:
+    _plan: Node
+
+    def __init__(self, plan: Node) -> None:
+        self._plan = plan
+
+    def _then(self, plan: Node) -> Self:
+        """A dataset of this type on another plan, with a cursor of its own."""
+        return type(self)(plan)
+
+
+D = TypeVar("D", bound=Chainable)

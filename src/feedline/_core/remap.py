@@ -1,0 +1,60 @@
+"""Bases for the steps that only decide which rows go where."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline._core.blocks import Block
+from feedline._core.footprint import Footprint
+from feedline._core.indexing import NO_ROWS, first_reaching
+from feedline._core.node import Node, Unary
+from feedline._core.positions import Positions
+from feedline._core.stage import Run
+from feedline._core.structure import Index
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Remap(Unary):
+    """Each element is an element of the input."""
+
+    def input_positions(self, at: Positions) -> Positions:
+        raise NotImplementedError
+
+    def read(self, at: Positions, run: Run) -> Block:
+        return self.input.read(self.input_positions(at), run)
+
+    def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
+        return [(self.input, self.input_positions(at))]
+
+    def narrowed(self, keys: frozenset[str]) -> Node | None:
+        narrow = self.input.narrowed(keys)
+        return None if narrow is None else self.with_inputs([narrow])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pick(Remap):
+    """Some elements of the input, in its order, and the same ones in every epoch."""
+
+    def rows(self, index: Index) -> Index:
+        raise NotImplementedError
+
+    def input_positions(self, at: Positions) -> Positions:
+        return at.moved(self.rows(at.index))
+
+    @property
+    def scrambled_by(self) -> Node | None:
+        return self.input.scrambled_by
+
+    def seams(self, stop: int) -> Index:
+        if stop == 0:
+            return NO_ROWS
+        last = int(self.rows(np.array([stop - 1], np.int64))[0])
+        theirs = self.input.seams(last + 1)
+        ours = first_reaching(self.rows, theirs, np.zeros_like(theirs), np.full_like(theirs, stop))
+        return np.unique(ours[ours > 0])
+
+    @property
+    def footprints(self) -> tuple[Footprint, ...]:
+        return tuple(mark.through(self.rows) for mark in self.input.footprints)

@@ -1,0 +1,125 @@
+"""Where a dataset stands: its next epoch, and what its caller has received."""
+
+from collections import Counter
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from feedline._core.node import Node
+from feedline._core.origin import warn
+from feedline._core.randomness import random_steps_that_place_rows
+from feedline._planner.passes import optimised, pin_seeds, rewrite
+from feedline._runtime import saved_state
+from feedline._runtime.run import Progress, blocks_left
+from feedline._runtime.skips import Skips
+from feedline.errors import PlanError
+
+_RESTARTS_BEFORE_WARNING = 3
+_restarts: WeakKeyDictionary[Node, Counter[tuple[Any, ...]]] = WeakKeyDictionary()
+
+
+class Cursor:
+    def __init__(self, plan: Node) -> None:
+        self.written = plan
+        self.next_epoch = 0
+        self.next_batch = 0
+        self.skips = Skips()
+        self._loaded: Progress | None = None
+        self._delivered: Progress | None = None
+        self._started: Progress | None = None
+        self._untouched = True
+        self._prepared: tuple[list[int], Node, Node] | None = None
+
+    def prepared(self) -> tuple[Node, Node]:
+        """The plan with today's seeds pinned, and the form of it that runs."""
+        seeds = [node.seed.value for node in self.written.walk() if node.seed is not None]
+        if self._prepared is None or self._prepared[0] != seeds:
+            pinned = rewrite(self.written, pin_seeds)
+            self._prepared = seeds, pinned, optimised(pinned)
+        return self._prepared[1:]
+
+    def upcoming(self) -> tuple[Node, Progress]:
+        """What the next iteration would run, and from where."""
+        if self._loaded is not None:
+            return optimised(self._loaded.plan), replace(self._loaded, skips=Skips())
+        pinned, runnable = self.prepared()
+        return runnable, Progress(pinned, self.next_epoch)
+
+    def iterate(self) -> Generator[Any, None, None]:
+        self._refuse_if_ranks_may_differ()
+        plan, progress = self.upcoming()
+        if self._untouched:
+            self._warn_if_restarted()
+        self._move_to(progress.epoch + 1, None)
+        self._started = self._delivered = progress
+        self.skips = progress.skips
+        try:
+            with closing(blocks_left(plan, progress)) as blocks:
+                for block in blocks:
+                    for element in block:
+                        progress.position += 1
+                        self._delivered = progress
+                        yield element
+            progress.exhausted = True
+        finally:
+            progress.skips.report()
+
+    def set_epoch(self, epoch: int) -> None:
+        keeps = self._loaded is not None and self._loaded.epoch == epoch
+        self._move_to(epoch, self._loaded if keeps else None)
+
+    def _move_to(self, epoch: int, loaded: Progress | None) -> None:
+        self.next_epoch, self._loaded = epoch, loaded
+        self._started = self._delivered = None
+        self._untouched = False
+
+    def save(self) -> dict[str, Any]:
+        progress = self._delivered or self.upcoming()[1]
+        if progress.exhausted:
+            progress = Progress(progress.plan, progress.epoch + 1)
+        return saved_state.save(progress, self.next_batch)
+
+    def load(self, state: Any) -> None:
+        progress, self.next_batch = saved_state.load(state, self.written)
+        progress.plan = self.prepared()[0]
+        self._move_to(progress.epoch, progress)
+
+    def _refuse_if_ranks_may_differ(self) -> None:
+        last = self._started
+        if last is None or last.exhausted or last.position == self.written.length:
+            return
+        for node in self.written.walk():
+            if node.splits_among_ranks and (cause := _reshuffle_before(node)):
+                raise PlanError(
+                    f"Epoch {last.epoch} was left after {last.position:,} {self.written.unit}, "
+                    f"and {node.label} follows {cause.label}, which changes every epoch.\n"
+                    "  If only this rank left it, the ranks would now be in different epochs "
+                    "and share rows.\n"
+                    "  To look at a batch, use ds.peek(). To go on, call ds.set_epoch(epoch) on "
+                    "every rank."
+                )
+
+    def _warn_if_restarted(self) -> None:
+        steps = list(self.written.walk())
+        for node in steps:
+            if node.seed is None or not node.varies_by_epoch:
+                continue
+            # Counted on the source, since the loop may build the random step anew each time.
+            starts = _restarts.setdefault(steps[0], Counter())
+            key = (node.label, tuple(step.label for step in steps))
+            starts[key] += 1
+            if starts[key] == _RESTARTS_BEFORE_WARNING:
+                warn(
+                    f"{node.label} has started at epoch 0 {starts[key]} times, with the same "
+                    f"result each time: {self.written.label} makes a new dataset whenever that "
+                    "line runs.\n  Build the dataset once, before the loop over epochs, or call "
+                    "set_epoch(epoch) on it."
+                )
+                return
+
+
+def _reshuffle_before(node: Node) -> Node | None:
+    steps = random_steps_that_place_rows(node.inputs[0])
+    return next((step for step in steps if step.varies_by_epoch), None)

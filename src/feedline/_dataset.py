@@ -1,0 +1,165 @@
+"""`Dataset`: a plan, a cursor, and one line for each operator."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+from feedline._core.arguments import whole_number
+from feedline._core.chainable import Chainable
+from feedline._core.length import no_length_reason
+from feedline._core.node import Node
+from feedline._cursor import Cursor
+from feedline._ops import (
+    batch,
+    concatenate,
+    enumerate,
+    filter,
+    map,
+    next_batch,
+    repeat,
+    select,
+    shuffle,
+    slicing,
+    subset,
+    unbatch,
+    windows,
+)
+from feedline._ops.splitting import kfold, split
+from feedline._planner.explain import explain, summary
+from feedline._runtime.looking import whole_epoch
+from feedline._runtime.run import blocks_left
+from feedline.errors import PlanError
+
+
+class Dataset(Chainable):
+    """A pipeline. Each iteration over it is its next epoch.
+
+    Start from a source such as `fl.from_arrays`. Every operator returns a new dataset, which
+    stands at epoch 0, and leaves this one as it is.
+
+    >>> batches = fl.range(5).shuffle(seed=0).batch(2)
+    >>> len(batches), batches.element_spec
+    (3, Spec((None,), 'int64'))
+    """
+
+    def __init__(self, plan: Node) -> None:
+        if not isinstance(plan, Node):
+            raise PlanError("A Dataset comes from a source, such as fl.from_arrays(x, y).")
+        super().__init__(plan)
+        self._cursor = Cursor(plan)
+
+    batch = batch.batch
+    concatenate = concatenate.concatenate
+    enumerate = enumerate.enumerate
+    filter = filter.filter
+    kfold = kfold.kfold
+    random_map = map.random_map
+    map = map.map
+    repeat = repeat.repeat
+    select = select.select
+    shard = slicing.shard
+    shuffle = shuffle.shuffle
+    skip = slicing.skip
+    split = split.split
+    subset = subset.subset
+    take = slicing.take
+    unbatch = unbatch.unbatch
+    windows = windows.windows
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._cursor.iterate()
+
+    def __len__(self) -> int:
+        length = self._plan.length
+        if not isinstance(length, int):
+            raise TypeError(f"This dataset has no length: {no_length_reason(length)}.")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return summary(self._plan)
+
+    @property
+    def element_spec(self) -> Any:
+        """An element's structure, with an `fl.Spec` for each field.
+
+        After a function without `spec=`, it is observed on a few elements.
+        """
+        return self._plan.spec
+
+    def explain(self) -> str:
+        """A table of the steps: where each was written, what leaves it, and how it will run."""
+        return explain(self._plan)
+
+    def peek(self) -> Any:
+        """The element that the next iteration would give first. It moves nothing."""
+        with closing(blocks_left(*self._cursor.upcoming())) as blocks:
+            for block in blocks:
+                return next(iter(block))
+        raise PlanError(f"peek() found no element to show in {self!r}.\n  See ds.explain().")
+
+    def to_numpy(self) -> Any:
+        """The whole of the next epoch, as one batch. It joins batches, and moves nothing.
+
+        >>> fl.range(5).batch(2).to_numpy()
+        array([0, 1, 2, 3, 4])
+        """
+        plan, progress = self._cursor.upcoming()
+        return whole_epoch(plan, progress.epoch)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next iteration will give, or finish after `load_state_dict`."""
+        return self._cursor.next_epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Picks the next iteration's epoch. A position loaded for that epoch is kept."""
+        self._cursor.set_epoch(whole_number(epoch, "epoch", "set_epoch", least=0))
+
+    @property
+    def skipped(self) -> int:
+        """How many elements `on_error="skip"` has left out in the latest iteration."""
+        return self._cursor.skips.total
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the caller has received so far, as a small dict that `json` can write."""
+        return self._cursor.save()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next iteration give exactly what would have followed `state_dict()`.
+
+        Raises `StateError`, and changes nothing, if the state is from other data or steps.
+
+        >>> first, second = fl.range(5).shuffle(seed=0), fl.range(5).shuffle(seed=0)
+        >>> rows = iter(first)
+        >>> _ = next(rows), next(rows)
+        >>> second.load_state_dict(first.state_dict())
+        >>> list(second) == list(rows)
+        True
+        """
+        self._cursor.load(state)
+
+    def next_batch(self, batch_size: int) -> Any:
+        """The next rows of `shuffle(seed=0).repeat()`, as in the old TensorFlow tutorials.
+
+        Every row comes once before any comes again. Iterating the dataset does not disturb it.
+
+        >>> data = fl.range(5)
+        >>> data.next_batch(7).shape, data.epochs_completed, data.num_examples
+        ((7,), 1, 5)
+        """
+        batch = next_batch.read(self._cursor.prepared()[1], self._cursor.next_batch, batch_size)
+        self._cursor.next_batch += int(batch_size)
+        return batch
+
+    @property
+    def num_examples(self) -> int:
+        """How many rows `next_batch` draws from."""
+        return next_batch.row_count(self._plan)
+
+    @property
+    def epochs_completed(self) -> int:
+        """How many times `next_batch` has given every row."""
+        return self._cursor.next_batch // max(1, self.num_examples)

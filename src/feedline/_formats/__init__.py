@@ -1,0 +1,1 @@
+"""One source or file format a file: its node and the function that opens it."""

@@ -1,0 +1,148 @@
+"""`from_generator`: a stream of what a function yields."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from feedline._core.arguments import function_name, whole_number
+from feedline._core.blocks import Items
+from feedline._core.length import Length, Unknown
+from feedline._core.origin import here
+from feedline._core.spec import declared
+from feedline._core.stage import Chunk, Run, Stage, State
+from feedline._core.user_code import as_element, raise_with_context
+from feedline._dataset import Dataset
+from feedline._formats.user_source import UserSource
+from feedline.errors import DataError, PlanError, StateError
+
+_END = object()
+_START_ANEW = "The function must start anew on each call: open files and make iterators inside it."
+
+
+def from_generator(
+    fn: Callable[[], Iterable[Any]], *, length: int | None = None, spec: Any = None
+) -> Dataset:
+    """A stream of what `fn()` yields, copied. `fn` is called anew for each epoch and each look.
+
+    `length` declares how many elements it yields; another count is an error. `spec` declares
+    them, as in `map`. Resuming replays the generator up to the saved position, so it is exact if
+    the generator yields the same each time.
+
+    >>> fl.from_generator(lambda: (i * i for i in range(4))).to_numpy()
+    array([0, 1, 4, 9])
+    """
+    step = here("from_generator")
+    if not callable(fn):
+        raise PlanError(
+            f"{step} needs a function, but got {type(fn).__name__}, which might serve only one "
+            "epoch.\n  Pass the function without calling it: from_generator(rows), or "
+            "from_generator(lambda: rows(path))."
+        )
+    if length is not None:
+        length = whole_number(length, "length", "from_generator", least=0)
+    return Dataset(Generated(declared(spec, step), fn, length))
+
+
+@dataclass
+class _History:
+    """What earlier calls did, to catch a function that does not start anew."""
+
+    has_yielded: bool = False
+    last_iterator: Any = None
+
+    def __reduce__(self) -> Any:
+        return _History, ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Generated(UserSource):
+    fn: Callable[[], Iterable[Any]]
+    declared_length: int | None
+    history: _History = field(default_factory=_History)
+
+    name = "from_generator"
+    indexed = False
+
+    def arguments(self) -> str:
+        return function_name(self.fn)
+
+    @cached_property
+    def length(self) -> Length:
+        return Unknown(self.label) if self.declared_length is None else self.declared_length
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return _GeneratorStage(self, run, epoch, state)
+
+
+class _GeneratorStage(Stage):
+    def __init__(self, node: Generated, run: Run, epoch: int, state: State) -> None:
+        self.node, self.run, self.epoch = node, run, epoch
+        self.position = int(state or 0)
+        self.iterator: Iterator[Any] | None = None
+        self.ended = False
+
+    def read(self, count: int) -> Chunk | None:
+        iterator = self._start() if self.iterator is None else self.iterator
+        start, items = self.position, list[Any]()
+        while len(items) < count and not self.ended:
+            item = self._next(iterator, self.position, keep=True)
+            self.ended = item is _END
+            if not self.ended:
+                items.append(item)
+                self.position += 1
+            self._check_count()
+        if not items:
+            return None
+        return Chunk(Items(items), self.run.origins(self.node, self.epoch, start, self.position))
+
+    def _start(self) -> Iterator[Any]:
+        node, history = self.node, self.node.history
+        try:
+            self.iterator = iterator = iter(node.fn())
+        except Exception as error:
+            raise_with_context(error, node.label, "its call, which must return an iterable")
+        # A file or a class of the user's may have been rewound. Python's own iterators cannot be.
+        if type(iterator).__module__ in ("builtins", "itertools"):
+            if iterator is history.last_iterator:
+                raise DataError(
+                    f"{node.label} returned the iterator that it returned before, which is "
+                    f"partly or wholly used up.\n  {_START_ANEW}"
+                )
+            history.last_iterator = iterator
+        for row in range(self.position):
+            if self._next(iterator, row, keep=False) is _END:
+                raise StateError(
+                    f"{node.label} ended after {row:,} rows, but the state was saved after "
+                    f"{self.position:,}."
+                )
+        return iterator
+
+    def _next(self, iterator: Iterator[Any], row: int, *, keep: bool) -> Any:
+        try:
+            item = next(iterator, _END)
+            return as_element(item, self.node.declared_spec) if keep and item is not _END else item
+        except Exception as error:
+            raise_with_context(error, self.node.label, f"row {row:,}")
+
+    def _check_count(self) -> None:
+        node, expected = self.node, self.node.declared_length
+        if self.position:
+            node.history.has_yielded = True
+        elif node.history.has_yielded:
+            raise DataError(f"{node.label} yielded rows before, and none now.\n  {_START_ANEW}")
+        if expected is None:
+            return
+        if self.position > expected or (self.ended and self.position < expected):
+            found = f"only {self.position:,}" if self.ended else f"more than {expected:,}"
+            raise DataError(
+                f"{node.label} yielded {found} rows, but was declared with length={expected}.\n"
+                "  Correct the length, or leave it out."
+            )
+
+    def state(self) -> State:
+        return self.position
+
+    def close(self) -> None:
+        if isinstance(self.iterator, Generator):
+            self.iterator.close()

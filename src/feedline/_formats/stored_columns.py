@@ -1,0 +1,187 @@
+"""The kinds of array that rows can be taken from."""
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from feedline._core.ragged import Column, Ragged, take_rows, trusted_ragged
+from feedline._core.spec import Spec, reshaped, spec_of
+from feedline._core.structure import Array, Index
+from feedline._core.values import UnfitValue, as_array, is_array_like, is_instance, is_sparse, plain
+from feedline._kernels.gather import gather
+
+
+class Stored(ABC):
+    """A column of a source. `take` is safe on any thread, and gives memory of its own."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: Index) -> Column: ...
+
+    @cached_property
+    def spec(self) -> Spec:
+        """Of one row."""
+        whole: Spec = spec_of(self._typical_rows())
+        return reshaped(whole, whole.shape[1:])
+
+    def _typical_rows(self) -> Column:
+        return self.take(np.arange(min(len(self), 1), dtype=np.int64))
+
+
+@dataclass(eq=False)
+class InMemory(Stored):
+    """A NumPy array, which may be strided or memory-mapped."""
+
+    array: Array
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def take(self, rows: Index) -> Column:
+        return plain(gather(self.array, rows))
+
+    def _typical_rows(self) -> Column:
+        return self.array
+
+    def spans(self, starts: Index, size: int, stride: int) -> Array:
+        """From each start, `size` rows that are `stride` apart: one copy for each, if adjacent."""
+        array = self.array
+        if array.dtype.hasobject:
+            return plain(array[starts[:, None] + np.arange(size) * stride])
+        shape = (len(array) - (size - 1) * stride, size, *array.shape[1:])
+        strides = (array.strides[0], array.strides[0] * stride, *array.strides[1:])
+        return plain(gather(as_strided(array, shape, strides, writeable=False), starts))
+
+
+@dataclass(eq=False)
+class RaggedRows(Stored):
+    rows: Ragged
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, rows: Index) -> Column:
+        return _plain_column(take_rows(self.rows, rows))
+
+    def _typical_rows(self) -> Column:
+        return self.rows
+
+
+def _plain_column(column: Column) -> Column:
+    if isinstance(column, Ragged):
+        return trusted_ragged(_plain_column(column.values), column.offsets)
+    return plain(column)
+
+
+@dataclass(eq=False)
+class _Sparse(Stored):
+    matrix: Any
+
+    def __len__(self) -> int:
+        return int(self.matrix.shape[0])
+
+    def take(self, rows: Index) -> Column:
+        return np.ascontiguousarray(self.matrix[rows].toarray())
+
+
+@dataclass(eq=False)
+class _OnDisk(Stored):
+    """An h5py dataset or the like, which takes only rising row numbers."""
+
+    dataset: Any
+
+    def __len__(self) -> int:
+        return int(self.dataset.shape[0])
+
+    def take(self, rows: Index) -> Column:
+        distinct, which = np.unique(rows, return_inverse=True)
+        low, high = (int(distinct[0]), int(distinct[-1]) + 1) if len(rows) else (0, 0)
+        if high - low <= 4 * len(distinct):  # One slice is far faster than a selection.
+            return plain(gather(np.asarray(self.dataset[low:high]), rows - low))
+        return plain(gather(np.asarray(self.dataset[distinct]), which.astype(np.int64)))
+
+
+def stored(value: Any) -> Stored:
+    """Wraps what a user gave as an array, or raises `UnfitValue`."""
+    if isinstance(value, Ragged):
+        return RaggedRows(value)
+    if is_sparse(value):
+        return _Sparse(value.tocsr())
+    if is_instance(value, "h5py", "Dataset") or is_instance(value, "zarr", "Array"):
+        if not value.shape:
+            raise UnfitValue("it is a single value, with no rows")
+        if is_instance(value, "h5py", "Dataset") and value.dtype.hasobject:
+            _check_objects(np.asarray(value[:1]))
+        return _OnDisk(value)
+    if isinstance(value, (str, os.PathLike)):
+        raise UnfitValue("it is a name, not an array; fl.read_numpy and fl.read_matrix read files")
+    if hasattr(value, "__next__"):
+        raise UnfitValue("it is an iterator; use fl.from_generator")
+    if not (isinstance(value, (list, range, Number)) or is_array_like(value) or _is_buffer(value)):
+        raise UnfitValue(f"{type(value).__name__} is not an array; see fl.from_sequence")
+    array = _matrix_of(value) if is_instance(value, "pandas", "DataFrame") else as_array(value)
+    if array.ndim == 0:
+        raise UnfitValue("it is a single value, with no rows; a tuple holds fields, a list rows")
+    return InMemory(_check_objects(array) if array.dtype == object else array)
+
+
+def _is_buffer(value: Any) -> bool:
+    return is_instance(value, "array", "array") or isinstance(value, memoryview)
+
+
+def _matrix_of(frame: Any) -> Array:
+    kinds = []
+    for name, dtype in frame.dtypes.items():
+        kinds.append(getattr(dtype, "numpy_dtype", dtype))
+        if not isinstance(kinds[-1], np.dtype) or kinds[-1].kind not in "biuf":
+            raise UnfitValue(
+                f"a DataFrame becomes one matrix, and column {name!r} is {dtype}; "
+                "drop it, or pass a dict of columns"
+            )
+    if not kinds:
+        raise UnfitValue("the DataFrame has no columns")
+    common = np.result_type(*kinds)
+    if all(isinstance(dtype, np.dtype) for dtype in frame.dtypes):
+        matrix = frame.to_numpy(dtype=common)
+    else:
+        gaps = bool(frame.isna().to_numpy().any())
+        common = np.result_type(common, np.float32) if gaps else common
+        matrix = frame.to_numpy(dtype=common, **({"na_value": np.nan} if gaps else {}))
+    for position, kind in enumerate(kinds):
+        if common.kind == "f" and kind.kind in "iu" and (abs(matrix[:, position]) >= 2**53).any():
+            raise UnfitValue(
+                f"column {frame.columns[position]!r} has integers too large for {common}; "
+                "pass a dict of columns"
+            )
+    return np.asarray(matrix)
+
+
+def _check_objects(array: Array) -> Array:
+    """An object array may hold text and the like, but no numbers or arrays in disguise."""
+    kinds = set(map(type, array.flat))
+    if any(issubclass(kind, (np.ndarray, list, tuple, dict)) for kind in kinds):
+        raise UnfitValue("its rows are objects that hold several values; use fl.from_sequence")
+    if not kinds <= {str, bytes, type(None)} and kinds & {str, bytes}:
+        # pandas marks missing text with NaN or NA, and we mark it with None.
+        values = (None if _marks_missing(value) else value for value in array.flat)
+        array = np.fromiter(values, object, array.size).reshape(array.shape)
+        kinds = set(map(type, array.flat))
+    if any(issubclass(kind, (Number, np.bool_)) for kind in kinds):
+        names = " and ".join(sorted(kind.__name__ for kind in kinds))
+        raise UnfitValue(
+            f"it has dtype object, and holds {names}; convert it with .astype(float), "
+            "or keep text in a field of its own"
+        )
+    return array
+
+
+def _marks_missing(value: Any) -> bool:
+    return value != value if isinstance(value, float) else type(value).__name__ == "NAType"

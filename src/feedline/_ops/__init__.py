@@ -1,0 +1,1 @@
+"""One operator or family a file: its function, its frozen node and its stage."""

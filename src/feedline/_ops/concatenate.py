@@ -1,0 +1,182 @@
+"""`concatenate`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from feedline._core.blocks import Block, interleaved
+from feedline._core.chainable import Chainable, D
+from feedline._core.footprint import Cover, Footprint
+from feedline._core.indexing import NO_ROWS, offsets_of
+from feedline._core.length import LONGEST, Endless, Length
+from feedline._core.node import Node
+from feedline._core.origin import here
+from feedline._core.positions import Positions
+from feedline._core.spec import SpecMismatch, common_spec
+from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
+from feedline._core.structure import Index, StructureMismatch, render
+from feedline.errors import PlanError
+
+
+def concatenate(self: D, dataset: Chainable) -> D:
+    """This dataset's elements, and then those of `dataset`.
+
+    Both need the same fields and dtypes. Sizes may differ.
+
+    >>> fl.range(2).concatenate(fl.range(5, 7)).to_numpy()
+    array([0, 1, 5, 6])
+    """
+    step = here("concatenate")
+    if not isinstance(dataset, Chainable):
+        raise PlanError(
+            f"{step} needs a dataset, not {type(dataset).__name__}.\n"
+            "  Wrap arrays in fl.from_arrays."
+        )
+    first, second = self._plan, dataset._plan
+    if isinstance(first.length, Endless):
+        raise PlanError(
+            f"{step} would never reach its second dataset: {first.length.step} makes the first "
+            "endless.\n  Repeat after concatenating."
+        )
+    if first.batch_depth != second.batch_depth:
+        raise PlanError(
+            f"{step} would join {first.unit} to {second.unit}.\n  Batch after concatenating."
+        )
+    if not (first.spec_is_observed or second.spec_is_observed):
+        _common_spec([first, second], step)
+    # Kept flat, so that joining many datasets in a loop builds no deep plan.
+    earlier = first.inputs if isinstance(first, Concatenate) else (first,)
+    node = Concatenate((*earlier, second))
+    if isinstance(node.length, int) and node.length > LONGEST:
+        raise PlanError(f"{step} gives more than 2**63 elements.")
+    return self._then(node)
+
+
+def _common_spec(parts: Sequence[Node], step: str) -> Any:
+    try:
+        return common_spec([part.spec for part in parts])
+    except (SpecMismatch, StructureMismatch):
+        forms = " and ".join(dict.fromkeys(render(part.spec) for part in parts))
+        raise PlanError(
+            f"{step} needs the same fields, dtypes and number of axes on both sides, but got "
+            f"{forms}.\n  Convert one of them first, with map."
+        ) from None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Concatenate(Node):
+    parts: tuple[Node, ...]
+
+    name = "concatenate"
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.parts
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        return replace(self, parts=tuple(inputs))
+
+    @cached_property
+    def length(self) -> Length:
+        lengths = [part.length for part in self.parts]
+        open_ended = [length for length in lengths if not isinstance(length, int)]
+        if open_ended:
+            return open_ended[-1] if isinstance(open_ended[-1], Endless) else open_ended[0]
+        return sum(length for length in lengths if isinstance(length, int))
+
+    @cached_property
+    def spec(self) -> Any:
+        return _common_spec(
+            [part for part in self.parts if _has_spec(part)] or self.parts, self.label
+        )
+
+    @cached_property
+    def _starts(self) -> Index:
+        return offsets_of(np.array([part.length for part in self.parts[:-1]], np.int64))
+
+    def _part_of(self, at: Positions) -> Index:
+        return np.searchsorted(self._starts, at.index, side="right") - 1
+
+    def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
+        which = self._part_of(at)
+        local = at.moved(at.index - self._starts[which])
+        order = np.argsort(which, kind="stable")
+        used, firsts = np.unique(which[order], return_index=True)
+        groups = np.split(order, firsts[1:])
+        return [(self.parts[i], local.pick(rows)) for i, rows in zip(used, groups, strict=True)]
+
+    def read(self, at: Positions, run: Run) -> Block:
+        blocks = [part.read(positions, run) for part, positions in self.trace(at)]
+        return interleaved(blocks, self._part_of(at))
+
+    def narrowed(self, keys: frozenset[str]) -> Node | None:
+        parts = [narrow for part in self.parts if (narrow := part.narrowed(keys)) is not None]
+        return self.with_inputs(parts) if len(parts) == len(self.parts) else None
+
+    @property
+    def scrambled_by(self) -> Node | None:
+        return next(filter(None, (part.scrambled_by for part in self.parts)), None)
+
+    def seams(self, stop: int) -> Index:
+        found = [NO_ROWS]
+        for part, start in zip(self.parts, self._starts.tolist(), strict=True):
+            if start < stop:
+                count = part.length if isinstance(part.length, int) else stop
+                found += [np.array([start]), start + part.seams(min(count, stop - start))]
+        seams = np.unique(np.concatenate(found))
+        return seams[seams > 0]
+
+    @property
+    def footprints(self) -> tuple[Footprint, ...]:
+        if not self.indexed or not isinstance(self.length, int):
+            return super().footprints
+        return tuple(
+            replace(mark, cover=partial(_cover_of_part, mark, start, part.length), series=None)
+            if mark.cover is not None
+            else mark
+            for part, start in zip(self.parts, self._starts.tolist(), strict=True)
+            for mark in part.footprints
+            if part.length
+        )
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return _ConcatenateStage(self, run, epoch, state)
+
+
+def _has_spec(part: Node) -> bool:
+    return part.length != 0 or not part.spec_is_observed
+
+
+def _cover_of_part(mark: Footprint, start: int, count: Any, index: Index) -> Cover:
+    """Outside its own part, each position covers a row that no other does, in no group."""
+    assert mark.cover is not None
+    inside = np.clip(index - start, 0, count - 1)
+    beyond = index - start - inside
+    first, last, group = mark.cover(inside)
+    alone = np.where(beyond < 0, first, last) + beyond
+    outside = beyond != 0
+    return Cover(
+        np.where(outside, alone, first), np.where(outside, alone, last), group + np.sign(beyond)
+    )
+
+
+class _ConcatenateStage(UnaryStage):
+    def __init__(self, node: Concatenate, run: Run, epoch: int, state: State) -> None:
+        self.node, self.run, self.epoch = node, run, epoch
+        self.number, inner = resumed(state, 0, None)
+        self.upstream = run.open(node.parts[self.number], epoch, inner)
+
+    def read(self, count: int) -> Chunk | None:
+        while (chunk := self.upstream.read(count)) is None:
+            if self.number == len(self.node.parts) - 1:
+                return None
+            self.upstream.close()
+            self.number += 1
+            self.upstream = self.run.open(self.node.parts[self.number], self.epoch, None)
+        return Chunk(chunk.block, chunk.origins)
+
+    def state(self) -> State:
+        return (self.number, self.upstream.state())

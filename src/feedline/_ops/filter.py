@@ -1,0 +1,104 @@
+"""`filter`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from feedline._core.arguments import function, function_name
+from feedline._core.chainable import D
+from feedline._core.length import Endless, Length, Unknown
+from feedline._core.node import Unary
+from feedline._core.spec import describe
+from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
+from feedline._core.user_code import as_element, raise_with_context
+from feedline._core.values import UnfitValue
+from feedline.errors import PlanError
+
+# On an endless input, so many rejections in a row, over several passes, mean that none will pass.
+_HOPELESS_ROWS = 100_000
+_HOPELESS_PASSES = 3
+
+
+def filter(self: D, predicate: Callable[..., Any]) -> D:
+    """Keeps the elements for which `predicate` is true. A tuple is unpacked into arguments.
+
+    The result is a stream of unknown length. If you have a mask, `subset` keeps the length.
+
+    >>> fl.range(6).filter(lambda x: x % 2 == 0).to_numpy()
+    array([0, 2, 4])
+    """
+    return self._then(Filter(self._plan, function(predicate, "filter")))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Filter(Unary):
+    predicate: Callable[..., Any]
+
+    name = "filter"
+    indexed = False
+    ignores_order: ClassVar[bool] = True
+    calls_user_code: ClassVar[bool] = True
+    chooses_by_content: ClassVar[bool] = True
+
+    def arguments(self) -> str:
+        return function_name(self.predicate)
+
+    @cached_property
+    def length(self) -> Length:
+        count = self.input.length
+        return Unknown(self.label) if isinstance(count, int) and count else count
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return _FilterStage(self, run, run.open(self.input, epoch, state))
+
+
+class _FilterStage(UnaryStage):
+    def __init__(self, node: Filter, run: Run, upstream: Stage) -> None:
+        self.node, self.run, self.upstream = node, run, upstream
+
+    def read(self, count: int) -> Chunk | None:
+        rejected, passes = 0, set[int]()
+        while (chunk := self.upstream.read(count)) is not None:
+            chunk = chunk.holding(chunk.block.computed())
+            kept = [i for i, element in enumerate(chunk.block) if self._keeps(element, chunk, i)]
+            if kept:
+                return chunk if len(kept) == len(chunk) else chunk.take(np.array(kept, np.int64))
+            rejected += len(chunk)
+            if len(passes) <= _HOPELESS_PASSES:
+                passes.add(chunk.pass_id)
+            if rejected >= _HOPELESS_ROWS and isinstance(self.node.length, Endless):
+                self._give_up_if_hopeless(rejected, len(passes))
+        return None
+
+    def _keeps(self, element: Any, chunk: Chunk, i: int) -> bool:
+        predicate = self.node.predicate
+        try:
+            verdict = predicate(*element) if isinstance(element, tuple) else predicate(element)
+            return bool(verdict) if isinstance(verdict, (bool, np.bool_)) else _truth(verdict)
+        except Exception as error:
+            raise_with_context(error, self.node.label, self.run.source_of(chunk.origins[i]))
+
+    def _give_up_if_hopeless(self, rejected: int, passes: int) -> None:
+        if passes > _HOPELESS_PASSES or rejected > _HOPELESS_PASSES * self._longest_cycle:
+            raise PlanError(
+                f"{self.node.label} has rejected {rejected:,} {self.node.unit} in a row, several "
+                "passes of an endless input, and would look for ever.\n"
+                "  Check the predicate. Filtering before repeat shows this at once."
+            )
+
+    @cached_property
+    def _longest_cycle(self) -> float:
+        lengths = [node.length for node in self.node.input.walk()]
+        if any(isinstance(length, Unknown) for length in lengths):
+            return float("inf")
+        return max(length for length in lengths if isinstance(length, int))
+
+
+def _truth(verdict: Any) -> bool:
+    value = as_element(verdict)
+    if isinstance(value, (np.ndarray, np.generic)) and value.size == 1:
+        return bool(value)
+    raise UnfitValue(f"it is {describe(value)}, where one True or False is needed")

@@ -1,0 +1,115 @@
+"""One value for each row, given as a field or as an array: for `stratify`, `groups` and `time`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from feedline._core.blocks import Block, Columns, Mapped
+from feedline._core.node import Node
+from feedline._core.positions import Positions
+from feedline._core.rowwise import Locate, RowByRow
+from feedline._core.spec import Spec
+from feedline._core.structure import Array, Index, Path, render
+from feedline._core.values import UnfitValue, as_array, plain
+from feedline._ops.field_choice import Field, is_field, resolve, resolve_column
+from feedline._ops.requirements import finite_length
+from feedline._planner.passes import optimised
+from feedline._runtime.looking import whole_epoch
+from feedline.errors import PlanError
+
+FieldOrValues = Field | ArrayLike
+
+
+def row_values(plan: Node, given: FieldOrValues, name: str, step: str) -> Array:
+    """The values, with a first axis as long as the plan, which is finite and indexed."""
+    if is_field(given):
+        values = whole_epoch(optimised(_locate(plan, given, f"{name}= of {step}")), 0)
+    else:
+        values = _from_array(plan, given, name, step)
+    if not isinstance(values, np.ndarray):
+        raise PlanError(f"{step} needs {name}= to be one field of fixed size, unlike {given!r}.")
+    return values[:, 0] if values.shape[1:] == (1,) else values
+
+
+def _from_array(plan: Node, given: Any, name: str, step: str) -> Array:
+    try:
+        values = plain(as_array(given))
+    except UnfitValue as error:
+        raise PlanError(f"{step} cannot use {name}=: {error}.") from None
+    if values.ndim and len(values) == plan.length:
+        return values
+    for mark in plan.footprints if values.ndim else ():
+        # One value for each row of the series: a window has that of its first row.
+        if mark.cover and mark.series is not None and len(mark.series) == len(values):
+            first = mark.cover(np.arange(finite_length(plan, step), dtype=np.int64)).first
+            return values.take(first if isinstance(mark.series, range) else mark.series[first], 0)
+    found = f"{len(values):,} values" if values.ndim else repr(given)
+    raise PlanError(
+        f"{step} needs {name}= to be a field, or one value for each of the {plan.length:,} "
+        f"{plan.unit}, but got {found}."
+    )
+
+
+def _locate(plan: Node, field: Any, step: str) -> Node:
+    spec = plan.spec
+    if isinstance(spec, Spec):
+        return _OneField(plan, (), resolve_column(field, spec, step))
+    if isinstance(spec, tuple) and isinstance(field, str):
+        # As in (inputs, targets), where the inputs are a dict.
+        for position, part in enumerate(spec):
+            if isinstance(part, dict) and field in part:
+                return _OneField(plan, (position, field), None)
+    key = resolve(field, spec, step)
+    if not isinstance(spec[key], Spec):
+        raise PlanError(f"{step} needs a single field, but {field!r} is {render(spec[key])}.")
+    return _OneField(plan, (key,), None)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _OneField(RowByRow):
+    path: Path
+    column: int | None
+
+    name = "field"
+    ragged_fields = frozenset()
+
+    def _follow(self, holder: Any) -> Any:
+        for key in self.path:
+            holder = holder[key]
+        return holder
+
+    @cached_property
+    def spec(self) -> Any:
+        spec = self._follow(self.input.spec)
+        return spec if self.column is None else Spec(spec.shape[1:], spec.dtype)
+
+    @property
+    def fields_needed(self) -> frozenset[str] | None:
+        return frozenset(self.path[:1]) if isinstance(self.input.spec, dict) else None
+
+    def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
+        column = self.column
+        if isinstance(block, Columns):
+            data = self._follow(block.data)
+            return Columns(data if column is None else data[:, column].copy(), len(block))
+        if column is None:
+            return Mapped(block, lambda element, _: self._follow(element), range(len(block)))
+        return Mapped(block, lambda element, _: element[column], range(len(block)))
+
+
+def codes_of(values: Array) -> Index:
+    """Numbers the distinct values in order of first appearance, so their type does not matter."""
+    if values.ndim > 1:
+        columns = [codes_of(column) for column in values.reshape(len(values), -1).T]
+        values = np.unique(np.stack(columns, axis=1), axis=0, return_inverse=True)[1].reshape(-1)
+    if values.dtype == object:
+        seen: dict[Any, int] = {}
+        missing = (
+            None if isinstance(value, float) and value != value else value for value in values
+        )
+        return np.fromiter((seen.setdefault(value, len(seen)) for value in missing), np.int64)
+    _, first, codes = np.unique(values, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first)).astype(np.int64)[codes]

@@ -1,0 +1,99 @@
+"""Finds where a series breaks: between groups, and at gaps in time."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from feedline._core.indexing import changes
+from feedline._core.structure import Array, Index
+from feedline.errors import PlanError
+
+# Wide enough for months of 28 to 31 days, and narrow enough to notice one missing row.
+_GAP_OVER_USUAL_STEP = 1.5
+
+
+@dataclass(frozen=True)
+class TimeBreaks:
+    rows: Index
+    note: str
+
+
+def time_breaks(
+    values: Array, groups: Index | None, seams: Index, rows: Index | range, max_gap: Any, step: str
+) -> TimeBreaks:
+    """Where more than `max_gap` lies between neighbours. `rows` names them in messages."""
+    times = _as_times(values, step)
+    missing = np.flatnonzero(times != times)
+    if len(missing):
+        raise PlanError(f"{step} finds no time in row {rows[missing[0]]:,}.\n  Drop or fill it.")
+    continues = np.ones(max(len(times) - 1, 0), bool)
+    continues[seams - 1] = False
+    if groups is not None:
+        continues[changes(groups) - 1] = False
+    backward = np.flatnonzero(continues & (times[1:] <= times[:-1]))
+    if len(backward):
+        at = int(backward[0])
+        raise PlanError(
+            f"{step} needs time to rise, but row {rows[at]:,} is at {times[at]} and row "
+            f"{rows[at + 1]:,} at {times[at + 1]}.\n"
+            "  Sort the rows by time. If they hold several series, name those with groups=."
+        )
+    steps = times[1:] - times[:-1]
+    if not continues.any():
+        return TimeBreaks(np.empty(0, np.int64), "")
+    if max_gap is None:
+        usual = np.sort(steps[continues])[(int(continues.sum()) - 1) // 2]
+        is_gap, rule = steps / usual > _GAP_OVER_USUAL_STEP, f"1.5 times the usual step of {usual}"
+    else:
+        limit = _as_duration(max_gap, steps, step)
+        # In floats, 0.3 - 0.2 and 0.4 - 0.3 fall on different sides of 0.1.
+        slack = 2 * np.spacing(np.abs(times[1:])) if times.dtype.kind == "f" else 0
+        is_gap, rule = steps > limit + slack, f"max_gap={max_gap}"
+    found = np.flatnonzero(continues & is_gap) + 1
+    return TimeBreaks(found, f"Found {len(found):,} gaps in time, longer than {rule}.")
+
+
+def _as_times(values: Array, step: str) -> Array:
+    if values.ndim == 1 and values.dtype == object:
+        values = _parsed(values, step)
+    if values.ndim != 1 or values.dtype.kind not in "iufMm":
+        raise PlanError(
+            f"{step} needs time= to be one number or date a row, not {values.dtype} of shape "
+            f"{values.shape[1:]}."
+        )
+    if values.dtype.kind == "M" and np.datetime_data(values.dtype)[0] in ("Y", "M"):
+        return values.astype("datetime64[D]")
+    return values
+
+
+def _parsed(values: Array, step: str) -> Array:
+    def instant(value: Any) -> Any:
+        offset = value.utcoffset() if getattr(value, "tzinfo", None) else None
+        return value if offset is None else value.replace(tzinfo=None) - offset
+
+    try:
+        return np.array([instant(value) for value in values], dtype="datetime64")
+    except (ValueError, TypeError) as error:
+        raise PlanError(
+            f"{step} cannot read time= as dates: {error}.\n"
+            "  Pass an array of numbers or of numpy.datetime64."
+        ) from None
+
+
+def _as_duration(max_gap: Any, steps: Array, step: str) -> Any:
+    is_duration = isinstance(max_gap, (timedelta, np.timedelta64))
+    if steps.dtype.kind == "m":
+        if is_duration and np.datetime_data(np.timedelta64(max_gap).dtype)[0] not in (
+            "Y",
+            "M",
+            "generic",
+        ):
+            return np.timedelta64(max_gap)
+        wanted = 'a duration such as np.timedelta64(3, "D"), since the times are dates'
+    elif not is_duration and isinstance(max_gap, (int, float, np.number)) and max_gap > 0:
+        return max_gap
+    else:
+        wanted = "a positive number, since the times are numbers"
+    raise PlanError(f"{step} needs max_gap to be {wanted}, not {max_gap!r}.")

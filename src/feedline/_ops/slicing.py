@@ -1,0 +1,147 @@
+"""`take`, `skip` and `shard`: evenly spaced elements."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from feedline._core.arguments import whole_number
+from feedline._core.blocks import Block
+from feedline._core.chainable import D
+from feedline._core.length import Endless, Length
+from feedline._core.origin import here
+from feedline._core.positions import Passes, Positions
+from feedline._core.randomness import require_seeds
+from feedline._core.remap import Pick
+from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, UnaryStage, resumed
+from feedline._core.structure import Index
+from feedline.errors import PlanError
+
+
+def take(self: D, count: int) -> D:
+    """The first `count` elements, or all if there are fewer or `count` is -1.
+
+    It counts elements: after `batch`, those are batches.
+
+    >>> fl.range(10).take(3).to_numpy()
+    array([0, 1, 2])
+    """
+    count = whole_number(count, "count", "take", least=-1)
+    return self._then(Take(self._plan, 0, 1, None if count == -1 else count, str(count)))
+
+
+def skip(self: D, count: int) -> D:
+    """All but the first `count` elements; none if `count` is -1.
+
+    It counts elements: after `batch`, those are batches.
+
+    >>> fl.range(5).skip(3).to_numpy()
+    array([3, 4])
+    """
+    count = whole_number(count, "count", "skip", least=-1)
+    return self._then(Skip(self._plan, max(count, 0), 1, 0 if count == -1 else None, str(count)))
+
+
+def shard(self: D, num_shards: int, index: int) -> D:
+    """Every `num_shards`-th element, from element `index` on.
+
+    A shuffle before it needs a seed, so that all processes share out the same order.
+
+    >>> fl.range(10).shard(3, 1).to_numpy()
+    array([1, 4, 7])
+    """
+    num_shards = whole_number(num_shards, "num_shards", "shard")
+    index = whole_number(index, "index", "shard", least=0)
+    if index >= num_shards:
+        raise PlanError(
+            f"{here('shard')} got index {index}, but {num_shards} shards are numbered 0 to "
+            f"{num_shards - 1}.\n  The order of the arguments is shard(num_shards, index)."
+        )
+    require_seeds(self._plan, "shard")
+    return self._then(Shard(self._plan, index, num_shards, None, f"{num_shards}, {index}"))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Slice(Pick):
+    start: int
+    step: int
+    limit: int | None
+    written: str
+
+    def arguments(self) -> str:
+        return self.written
+
+    def settings(self) -> dict[str, Any]:
+        return {"arguments": self.written}
+
+    def notes(self) -> list[str]:
+        count = self.input.length
+        if self.length == 0 and isinstance(count, int) and count:
+            return [f"Leaves nothing: it counts {self.input.unit}, and there are {count:,}."]
+        return []
+
+    @cached_property
+    def length(self) -> Length:
+        count = self.input.length
+        if isinstance(count, int):
+            return len(range(self.start, count, self.step)[: self.limit])
+        if self.limit is not None and (self.limit == 0 or isinstance(count, Endless)):
+            return self.limit
+        return count
+
+    def rows(self, index: Index) -> Index:
+        return index if (self.start, self.step) == (0, 1) else self.start + index * self.step
+
+    def read_spans(self, at: Positions, size: int, stride: int, run: Run) -> Block:
+        return self.input.read_spans(self.input_positions(at), size, stride * self.step, run)
+
+    @property
+    def passes(self) -> Passes | None:
+        passes = self.input.passes
+        if passes is None or self.step > 1:
+            return None
+        return replace(passes, skipped=passes.skipped + self.start)
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return _SliceStage(self, run, epoch, state)
+
+
+class Take(_Slice):
+    name = "take"
+
+
+class Skip(_Slice):
+    name = "skip"
+
+
+class Shard(_Slice):
+    name = "shard"
+    splits_among_ranks: ClassVar[bool] = True
+
+
+class _SliceStage(UnaryStage):
+    def __init__(self, node: _Slice, run: Run, epoch: int, state: State) -> None:
+        self.node = node
+        self.seen, inner = resumed(state, 0, None)
+        self.upstream = run.open(node.input, epoch, inner)
+
+    def read(self, count: int) -> Chunk | None:
+        start, step, limit = self.node.start, self.node.step, self.node.limit
+        while True:
+            given = len(range(start, self.seen, step))
+            wanted = count if limit is None else min(count, limit - given)
+            if wanted <= 0:
+                return None
+            gap = start + given * step - self.seen
+            chunk = self.upstream.read(min(gap + (wanted - 1) * step + 1, MOST_AT_ONCE))
+            if chunk is None:
+                return None
+            self.seen += len(chunk)
+            if gap < len(chunk):
+                if step == 1:
+                    return chunk.slice(gap, len(chunk))
+                return chunk.take(np.arange(gap, len(chunk), step, dtype=np.int64))
+
+    def state(self) -> State:
+        return (self.seen, self.upstream.state())

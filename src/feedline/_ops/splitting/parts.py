@@ -1,0 +1,162 @@
+"""The nodes of a split's parts. All keep their input's order."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from feedline._core.blocks import Block
+from feedline._core.digest import digest
+from feedline._core.indexing import changes, offsets_of
+from feedline._core.length import Length
+from feedline._core.node import Node
+from feedline._core.positions import Positions
+from feedline._core.remap import Pick
+from feedline._core.seeds import Purpose, Seed
+from feedline._core.stage import Run
+from feedline._core.structure import Index
+from feedline._kernels.permutation import permute
+from feedline._ops.splitting.row_index import LazyRowIndex
+
+
+def ranks(rows: Index, total: int, seed: Seed) -> Index:
+    """Each row's place in the random order from which parts are cut."""
+    return permute(rows, total, np.array([seed.key(Purpose.SPLIT, total)], np.uint64))
+
+
+@dataclass(frozen=True)
+class Title:
+    """How a part is shown."""
+
+    step: str
+    part: str
+    how: str
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Part(Pick):
+    title: Title
+
+    varies_by_epoch = False
+
+    @property
+    def name(self) -> str:
+        return self.title.step
+
+    def arguments(self) -> str:
+        return f"{self.title.part}, {self.title.how}" + (f", {self.seed}" if self.seed else "")
+
+    def notes(self) -> list[str]:
+        return list(self.title.notes)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RandomPart(Part):
+    """The rows whose rank is in `window`, or those whose rank is not. Nothing is listed yet."""
+
+    window: range
+    inverted: bool = False
+    index: LazyRowIndex = field(default_factory=LazyRowIndex)
+
+    purpose: ClassVar[Purpose] = Purpose.SPLIT
+
+    def settings(self) -> dict[str, Any]:
+        return {"part": self.title.part, "ranks": [self.window.start, self.window.stop]}
+
+    @cached_property
+    def _total(self) -> int:
+        assert isinstance(self.input.length, int)
+        return self.input.length
+
+    @cached_property
+    def length(self) -> Length:
+        return self._total - len(self.window) if self.inverted else len(self.window)
+
+    def holds(self, rows: Index) -> Any:
+        """Whether each of these input rows is in the part."""
+        assert self.seed is not None
+        rank = ranks(rows, self._total, self.seed)
+        return ((rank >= self.window.start) & (rank < self.window.stop)) != self.inverted
+
+    def rows(self, index: Index) -> Index:
+        assert self.seed is not None
+        return self.index.get(self.seed.value, self.holds, self._total)(index)
+
+    @property
+    def scrambled_by(self) -> Node | None:
+        return self
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ListedPart(Part):
+    """Rows that were chosen by their labels or groups."""
+
+    chosen: Index
+    stretches: Index | None
+    """If the part is made of unbroken stretches of the input: each row's."""
+
+    purpose: ClassVar[Purpose] = Purpose.SPLIT
+    adopts_seed: ClassVar[bool] = False
+
+    def settings(self) -> dict[str, Any]:
+        return {"part": self.title.part, "content": self._digest}
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest(self.chosen)
+
+    @cached_property
+    def length(self) -> Length:
+        return len(self.chosen)
+
+    def rows(self, index: Index) -> Index:
+        return self.chosen[index]
+
+    @property
+    def scrambled_by(self) -> Node | None:
+        return self if self.stretches is None else self.input.scrambled_by
+
+    def seams(self, stop: int) -> Index:
+        assert self.stretches is not None
+        return np.union1d(super().seams(stop), changes(self.stretches[:stop]))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RangesPart(Part):
+    """Rising ranges of rows, none of them empty."""
+
+    starts: Index
+    stops: Index
+
+    def settings(self) -> dict[str, Any]:
+        return {"part": self.title.part, "content": digest(self.starts, self.stops)}
+
+    @cached_property
+    def _offsets(self) -> Index:
+        return offsets_of(self.stops - self.starts)
+
+    @cached_property
+    def length(self) -> Length:
+        return int(self._offsets[-1])
+
+    def rows(self, index: Index) -> Index:
+        if len(self.starts) == 1:
+            return index + int(self.starts[0])
+        which = np.searchsorted(self._offsets, index, side="right") - 1
+        return index + (self.starts - self._offsets[:-1])[which]
+
+    def read_spans(self, at: Positions, size: int, stride: int, run: Run) -> Block:
+        # A span never crosses a seam, so it lies within one range.
+        return self.input.read_spans(self.input_positions(at), size, stride, run)
+
+    def seams(self, stop: int) -> Index:
+        joins = self._offsets[1:-1]
+        return np.union1d(super().seams(stop), joins[joins < stop])
+
+
+def ranges_part(plan: Node, title: Title, starts: Index, stops: Index) -> RangesPart:
+    used = np.flatnonzero(stops > starts)
+    order = used[np.argsort(starts[used])]
+    return RangesPart(plan, title, starts[order], stops[order])

@@ -1,0 +1,145 @@
+"""What `split` and `kfold` share: their checks, and turning their choices into nodes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline._core.arguments import flag, whole_number
+from feedline._core.indexing import changes
+from feedline._core.node import Node
+from feedline._core.origin import here
+from feedline._core.seeds import Seed
+from feedline._core.structure import Index
+from feedline._ops.requirements import finite_length
+from feedline._ops.row_values import FieldOrValues, codes_of, row_values
+from feedline._ops.splitting.by_label import NO_PART, drop_shared
+from feedline._ops.splitting.in_order import Ranges, Timeline
+from feedline._ops.splitting.parts import ListedPart, Title, ranges_part
+from feedline.errors import PlanError
+
+_SPLIT_FIRST = (
+    "Split before shuffle, repeat and batch: train, validation = ds.split(validation=0.2)"
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    step: str
+    plan: Node
+    total: int
+    seed: Seed | None
+    """None for a split in order."""
+    classes: Index | None
+    groups: Index | None
+    gap: int
+
+    @property
+    def timeline(self) -> Timeline:
+        return Timeline(self.total, self.plan.footprints, self.gap)
+
+    def title(self, part: str, left_out: int = 0) -> Title:
+        kind = (
+            "stratified" if self.classes is not None else "" if self.groups is None else "grouped"
+        )
+        how = f"{kind} in order".strip() if self.seed is None else kind or "random"
+        note = f"{left_out:,} of {self.total:,} {self.plan.unit} are in no part."
+        if self.gap or self.plan.footprints:
+            note += " That includes those left out to keep the parts apart."
+        return Title(self.name, part, how, (note,) * bool(left_out))
+
+    def from_ranges(self, ranges: dict[str, Ranges], suffix: str = "") -> dict[str, Node]:
+        left_out = self.total - sum(int((stop - start).sum()) for start, stop in ranges.values())
+        return {
+            name: ranges_part(self.plan, self.title(name + suffix, left_out), *bounds)
+            for name, bounds in ranges.items()
+        }
+
+    def from_numbers(self, parts: Index, names: list[str], suffix: str = "") -> dict[str, Node]:
+        """Where windows overlap, an earlier name keeps its own and a later one gives way."""
+        if any(mark.overlapping for mark in self.plan.footprints):
+            parts = drop_shared(parts, self.plan.footprints)
+        left_out = int((parts == NO_PART).sum())
+        unbroken = self.groups is not None and len(changes(self.groups)) == self.groups.max()
+        nodes: dict[str, Node] = {}
+        for number, name in enumerate(names):
+            rows = np.flatnonzero(parts == number)
+            stretches = self.groups[rows] if unbroken and self.groups is not None else None
+            title = self.title(name + suffix, left_out)
+            nodes[name] = ListedPart(self.plan, title, rows, stretches, seed=self.seed)
+        return nodes
+
+    def refuse_empty(self, part: str, node: Node) -> None:
+        if node.length == 0:
+            raise PlanError(
+                f"{self.step} leaves {part} empty: of {self.total:,} {self.plan.unit}, too many "
+                "are left out to keep the parts apart.\n"
+                "  Hold out less, or use a smaller gap or shorter windows."
+            )
+
+
+def checked_request(
+    name: str,
+    plan: Node,
+    *,
+    seed: int | None,
+    shuffle: bool | None,
+    stratify: FieldOrValues | None,
+    groups: FieldOrValues | None,
+    gap: int,
+) -> Request:
+    step = here(name)
+    _refuse_late_split(plan, step)
+    total = finite_length(plan, step)
+    if total == 0:
+        raise PlanError(f"{step} has no rows to split.\n  ds.explain() shows where they went.")
+    gap, drawn = whole_number(gap, "gap", name, least=0), Seed.of(seed, name)
+    is_random = not plan.footprints if shuffle is None else flag(shuffle, "shuffle", name)
+    if stratify is not None and groups is not None:
+        raise PlanError(f"{step} takes stratify= or groups=, not both.\n  Groups matter more.")
+    if gap and (is_random or stratify is not None or groups is not None):
+        raise PlanError(
+            f"{step} got gap={gap}, but a random, stratified or grouped split has no single "
+            "border to leave it at.\n  Split in order, with shuffle=False alone."
+        )
+    for mark in plan.footprints:
+        if mark.overlapping and mark.cover is None:
+            raise PlanError(
+                f"{step} cannot tell which windows share rows, after {mark.step}.\n"
+                "  Split before that step."
+            )
+        if mark.overlapping and is_random and groups is None:
+            raise PlanError(
+                f"{step} would leak: neighbouring windows of {mark.step} share rows, and a "
+                "random split puts them in different parts.\n"
+                "  Leave out shuffle=True to split in time, or hold out whole series with groups=."
+            )
+    classes, codes = (
+        _codes(plan, v, n, step) for v, n in ((stratify, "stratify"), (groups, "groups"))
+    )
+    return Request(name, step, plan, total, drawn if is_random else None, classes, codes, gap)
+
+
+def _refuse_late_split(plan: Node, step: str) -> None:
+    for node in plan.walk():
+        reason = node.why_not_split
+        if plan.batch_depth and node.batch_depth:
+            reason = "its shares and counts would be of batches, not of rows"
+        if reason is not None:
+            raise PlanError(f"{step} comes after {node.label}, so {reason}.\n  {_SPLIT_FIRST}")
+
+
+def _codes(plan: Node, given: Any, name: str, step: str) -> Index | None:
+    if given is None:
+        return None
+    values = row_values(plan, given, name, step)
+    if name == "groups" and values.ndim > 1 and plan.footprints:
+        steady = values.reshape(len(values), -1)
+        if (steady != steady[:, :1]).any():
+            raise PlanError(
+                f"{step} needs one group for each window, but groups= changes within a window.\n"
+                "  Pass the same groups= to windows."
+            )
+        values = steady[:, 0]
+    return codes_of(values)

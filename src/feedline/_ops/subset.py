@@ -1,0 +1,87 @@
+"""`subset`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from feedline._core.chainable import D
+from feedline._core.digest import digest
+from feedline._core.footprint import Footprint
+from feedline._core.indexing import NO_ROWS, changes
+from feedline._core.length import Length
+from feedline._core.origin import here
+from feedline._core.remap import Pick
+from feedline._core.structure import Index
+from feedline._ops.requirements import finite_length
+from feedline.errors import PlanError
+
+
+def subset(self: D, indices_or_mask: ArrayLike) -> D:
+    """The elements at these positions, in this order, or those where a mask is true.
+
+    Unlike `filter`, it keeps the length known and the shuffle exact.
+
+    >>> fl.range(10, 15).subset([4, 0, 0]).to_numpy()
+    array([14, 10, 10])
+    """
+    step = here("subset")
+    count = finite_length(self._plan, step)
+    chosen = np.asarray(indices_or_mask)
+    if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "biu"):
+        raise PlanError(
+            f"{step} needs a flat list of integers or of booleans, but got {chosen.dtype} of "
+            f"shape {chosen.shape}."
+        )
+    if chosen.dtype == bool:
+        if len(chosen) != count:
+            raise PlanError(
+                f"{step} got a mask of {len(chosen):,} values for {count:,} {self._plan.unit}."
+            )
+        chosen = np.flatnonzero(chosen)
+    outside = chosen[(chosen < -count) | (chosen >= count)]
+    if len(outside):
+        raise PlanError(
+            f"{step} got index {outside[0]}, but there are {count:,} {self._plan.unit}."
+        )
+    rows = chosen.astype(np.int64)
+    rows[rows < 0] += count
+    return self._then(Subset(self._plan, rows))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Subset(Pick):
+    chosen: Index
+
+    name = "subset"
+
+    def arguments(self) -> str:
+        return f"{len(self.chosen):,} indices"
+
+    def settings(self) -> dict[str, Any]:
+        return {"content": self._digest}
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest(self.chosen)
+
+    @cached_property
+    def length(self) -> Length:
+        return len(self.chosen)
+
+    def rows(self, index: Index) -> Index:
+        return self.chosen[index]
+
+    def seams(self, stop: int) -> Index:
+        if stop == 0:
+            return NO_ROWS
+        rows = self.chosen[:stop]
+        return changes(np.searchsorted(self.input.seams(int(rows.max()) + 1), rows, side="right"))
+
+    @property
+    def footprints(self) -> tuple[Footprint, ...]:
+        if not self.input.footprints or (np.diff(self.chosen) >= 0).all():
+            return super().footprints
+        return tuple(mark.lost_by(self.label) for mark in self.input.footprints)

@@ -1,0 +1,160 @@
+"""`fl.zip`."""
+
+import builtins
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, overload
+
+import numpy as np
+
+from feedline._core.arguments import flag
+from feedline._core.blocks import Block, zipped
+from feedline._core.chainable import Chainable, D
+from feedline._core.footprint import Footprint
+from feedline._core.length import Endless, Length, Unknown, length_text
+from feedline._core.node import Node
+from feedline._core.origin import here
+from feedline._core.positions import Positions
+from feedline._core.stage import Chunk, Run, Stage, State, resumed
+from feedline._core.structure import Index, Path, fields, leaves, map_leaves
+from feedline.errors import DataError, PlanError
+
+_ADVICE = "Rows may no longer be paired rightly. To stop at the shortest, pass strict=False."
+
+
+@overload
+def zip(*datasets: D, strict: bool = True) -> D: ...
+@overload
+def zip(datasets: tuple[D, ...] | dict[str, D], /, *, strict: bool = True) -> D: ...
+def zip(*datasets: Any, strict: bool = True) -> Any:
+    """Pairs the datasets' elements into tuples; given a dict of datasets, into dicts.
+
+    Unequal lengths are an error, unless `strict=False` stops at the shortest.
+
+    >>> fl.zip(fl.range(3), fl.range(10, 13)).to_numpy()
+    (array([0, 1, 2]), array([10, 11, 12]))
+    """
+    nested = len(datasets) == 1 and isinstance(datasets[0], (tuple, dict))
+    structure = datasets[0] if nested else datasets
+    members = leaves(structure)
+    if not members or not all(isinstance(member, Chainable) for member in members):
+        found = ", ".join(type(member).__name__ for member in members) or "nothing"
+        raise PlanError(
+            f"{here('zip')} needs datasets, but got {found}.\n"
+            "  For arrays, use fl.from_arrays(x, y)."
+        )
+    node = Zip(map_leaves(lambda member: member._plan, structure), flag(strict, "strict", "zip"))
+    known = [part for part in node.inputs if not isinstance(part.length, Unknown)]
+    if (
+        strict
+        and len({part.length if isinstance(part.length, int) else None for part in known}) > 1
+    ):
+        lengths = ", and ".join(f"{p.label} gives {length_text(p.length, p.unit)}" for p in known)
+        raise PlanError(f"{here('zip')} got unequal lengths: {lengths}.\n  {_ADVICE}")
+    return members[0]._then(node)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Zip(Node):
+    parts: Any
+    strict: bool
+
+    name = "zip"
+
+    def arguments(self) -> str:
+        return "" if self.strict else "strict=False"
+
+    def settings(self) -> dict[str, Any]:
+        return {"inputs": len(self.inputs)}
+
+    @cached_property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(leaves(self.parts))
+
+    def arranged(self, items: Sequence[Any]) -> Any:
+        """One item for each input, in the structure that the inputs came in."""
+        remaining = iter(items)
+        return map_leaves(lambda _: next(remaining), self.parts)
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        return replace(self, parts=self.arranged(inputs))
+
+    @cached_property
+    def length(self) -> Length:
+        lengths = [part.length for part in self.inputs]
+        counts = [length for length in lengths if isinstance(length, int)]
+        unknown = [length for length in lengths if isinstance(length, Unknown)]
+        if counts and (self.strict or not unknown):
+            return min(counts)
+        return unknown[0] if unknown else next(n for n in lengths if isinstance(n, Endless))
+
+    @cached_property
+    def spec(self) -> Any:
+        return map_leaves(lambda part: part.spec, self.parts)
+
+    @property
+    def ragged_fields(self) -> frozenset[Path]:
+        return frozenset(
+            (*outer, *inner) for outer, part in fields(self.parts) for inner in part.ragged_fields
+        )
+
+    def read(self, at: Positions, run: Run) -> Block:
+        return zipped(map_leaves(lambda part: part.read(at, run), self.parts))
+
+    def read_spans(self, at: Positions, size: int, stride: int, run: Run) -> Block:
+        return zipped(map_leaves(lambda part: part.read_spans(at, size, stride, run), self.parts))
+
+    def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
+        return [(part, at) for part in self.inputs]
+
+    @property
+    def scrambled_by(self) -> Node | None:
+        return next(filter(None, (part.scrambled_by for part in self.inputs)), None)
+
+    def seams(self, stop: int) -> Index:
+        return np.unique(np.concatenate([part.seams(stop) for part in self.inputs]))
+
+    @property
+    def footprints(self) -> tuple[Footprint, ...]:
+        return tuple(mark for part in self.inputs for mark in part.footprints)
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return _ZipStage(self, run, epoch, state)
+
+
+class _ZipStage(Stage):
+    def __init__(self, node: Zip, run: Run, epoch: int, state: State) -> None:
+        self.node = node
+        self.given, states = resumed(state, 0, [None] * len(node.inputs))
+        pairs = builtins.zip(node.inputs, states, strict=True)
+        self.stages = [run.open(part, epoch, inner) for part, inner in pairs]
+
+    def read(self, count: int) -> Chunk | None:
+        leader = self.stages[0].read(count)
+        if leader is None and not self.node.strict:
+            return None
+        # Once the first input has ended, the others are asked for one more, to prove the same.
+        wanted = 1 if leader is None else len(leader)
+        chunks = [leader, *(stage.read_fully(wanted) for stage in self.stages[1:])]
+        sizes = [0 if chunk is None else len(chunk) for chunk in chunks]
+        size = min(sizes)
+        if self.node.strict and size != max(sizes):
+            short, long = (self.node.inputs[sizes.index(n)] for n in (size, max(sizes)))
+            raise DataError(
+                f"{self.node.label} got unequal lengths: {short.label} ended after "
+                f"{length_text(self.given + size, short.unit)}, and {long.label} has more.\n"
+                f"  {_ADVICE}"
+            )
+        if leader is None or size == 0:
+            return None
+        self.given += size
+        blocks = [chunk.slice(0, size).block for chunk in chunks if chunk is not None]
+        return Chunk(zipped(self.node.arranged(blocks)), leader.origins[:size])
+
+    def state(self) -> State:
+        return (self.given, tuple(stage.state() for stage in self.stages))
+
+    def close(self) -> None:
+        for stage in self.stages:
+            stage.close()

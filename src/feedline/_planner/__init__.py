@@ -1,0 +1,1 @@
+"""Turns the plan as written into the plan that runs, and describes it."""

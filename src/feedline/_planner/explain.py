@@ -1,0 +1,65 @@
+"""Describes a plan in words."""
+
+from feedline._core.length import length_text
+from feedline._core.node import Node
+from feedline._core.structure import render
+from feedline._kernels.backend import has_native
+
+_WIDEST_SPEC = 72
+
+
+def explain(plan: Node) -> str:
+    numbers: dict[Node, int] = {}
+    rows = [("", "step", "where", "gives", "element", "runs")]
+    notes = []
+    for node in dict.fromkeys(plan.walk()):
+        number = numbers[node] = len(numbers) + 1
+        sources = [numbers[source] for source in node.inputs]
+        call = node.call
+        if sources and sources != [number - 1]:
+            call += f" of {', '.join(map(str, sources))}"
+        spec, spec_note = _spec_text(node)
+        gives = length_text(node.length, node.unit)
+        rows.append((str(number), call, node.origin, gives, spec, _how_it_runs(node)))
+        drawn = ["The seed was drawn; pass it to repeat this run."] * bool(
+            node.seed and node.seed.drawn
+        )
+        notes += [f"{number}: {note}" for note in (*drawn, *node.notes(), *spec_note)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    kernels = "native" if has_native() else "NumPy twins (the native module is absent or off)"
+    return "\n".join([*table, *notes, f"Kernels: {kernels}."])
+
+
+def _spec_text(node: Node) -> tuple[str, list[str]]:
+    """The spec for its cell, and a note where the cell cannot tell all."""
+    try:
+        text = render(node.spec)
+    except Exception as error:  # A plan that fails is the one most in need of explaining.
+        inherited = any(_spec_text(source)[0] == "?" for source in node.inputs)
+        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        return "?", [] if inherited else [f"Its elements could not be observed. {reason}"]
+    if len(text) <= _WIDEST_SPEC:
+        return text, []
+    return text[: _WIDEST_SPEC - 3] + "...", [] if node.inputs else [f"In full: {text}"]
+
+
+def _how_it_runs(node: Node) -> str:
+    kind = "indexed" if node.indexed else "stream"
+    waits = any(step.calls_user_code for step in node.walk())
+    return f"{kind}, {'read ahead' if node.indexed and not waits else 'calling thread'}"
+
+
+def summary(plan: Node) -> str:
+    """One line for `repr`. It runs no user's function."""
+    spec = "" if plan.spec_is_observed else f" of {_spec_text(plan)[0]}"
+    return f"<Dataset {_chain(plan)}: {length_text(plan.length, plan.unit)}{spec}>"
+
+
+def _chain(node: Node) -> str:
+    if len(node.inputs) == 1:
+        return f"{_chain(node.inputs[0])}.{node.call}"
+    if not node.inputs:
+        return node.call
+    shown = [_chain(source) for source in node.inputs[:3]] + ["..."] * (len(node.inputs) > 3)
+    return f"{node.name}({', '.join(shown)})"

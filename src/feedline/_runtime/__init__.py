@@ -1,0 +1,1 @@
+"""Runs plans: blocks in flight, threads, epochs and saved state."""

@@ -1,0 +1,116 @@
+"""One iteration over a plan."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from feedline._core.blocks import Block
+from feedline._core.node import Node, source_of
+from feedline._core.positions import Positions
+from feedline._core.stage import Chunk, Stage, State
+from feedline._core.structure import Index
+from feedline._runtime.read_ahead import read_blocks
+from feedline._runtime.skips import Skips
+from feedline.errors import StateError
+
+
+class Iteration:
+    """The `Run` that the steps of one iteration share."""
+
+    def __init__(self, skips: Skips | None = None) -> None:
+        self._sources: dict[int, Node] = {}
+        self._skips = skips or Skips()
+
+    def skipped(self, node: Node, error: Exception, count: int = 1) -> None:
+        self._skips.add(node.label, error, count)
+
+    def open(self, node: Node, epoch: int, state: State) -> Stage:
+        if node.indexed:
+            return _IndexedStage(node, self, epoch, state)
+        return node.open(self, epoch, state)
+
+    def origins(self, node: Node, epoch: int, start: int, stop: int) -> Index:
+        self._sources[id(node)] = node
+        origins = np.empty((stop - start, 3), np.uint64)
+        origins[:] = np.array([id(node), epoch, 0], np.uint64)
+        origins[:, 2] = np.arange(start, stop)
+        return origins.view(np.int64)
+
+    def source_of(self, origin: Index) -> str:
+        identity, epoch, position = origin.view(np.uint64).tolist()
+        return source_of(self._sources[identity], Positions.of([position], epoch))
+
+
+class _IndexedStage(Stage):
+    """An indexed plan at the head of a stream. Its state is its position."""
+
+    def __init__(self, node: Node, run: Iteration, epoch: int, state: State) -> None:
+        self.node, self.run, self.epoch = node, run, epoch
+        self.position = checked_position(0 if state is None else state, node)
+        self.passes = node.passes
+        self.blocks = read_blocks(node, run, epoch, self.position)
+        self.current: Chunk | None = None
+        self.used = 0
+
+    def read(self, count: int) -> Chunk | None:
+        if self.current is None or self.used == len(self.current):
+            block = next(self.blocks, None)
+            if block is None:
+                return None
+            stop = self.position + len(block)
+            self.current = Chunk(
+                block, self.run.origins(self.node, self.epoch, self.position, stop)
+            )
+            self.used = 0
+        count, number = min(count, len(self.current) - self.used), 0
+        if self.passes is not None:
+            number, within = divmod(self.position + self.passes.skipped, self.passes.length)
+            count = min(count, self.passes.length - within)
+        chunk = self.current.slice(self.used, self.used + count)
+        chunk.pass_id = number
+        self.used += count
+        self.position += count
+        return chunk
+
+    def state(self) -> State:
+        return self.position
+
+    def close(self) -> None:
+        self.blocks.close()
+
+
+def checked_position(position: Any, node: Node) -> int:
+    end = node.length if isinstance(node.length, int) else position
+    if type(position) is not int or not 0 <= position <= end:
+        raise StateError(f"The state is damaged: {node.label} has no position {position!r}.")
+    return position
+
+
+@dataclass(slots=True)
+class Progress:
+    """What the caller has received of one epoch."""
+
+    plan: Node
+    """The plan as written, with the seeds that this epoch uses."""
+    epoch: int
+    position: int = 0
+    stream: State = None
+    exhausted: bool = False
+    skips: Skips = field(default_factory=Skips)
+
+
+def blocks_left(plan: Node, progress: Progress) -> Generator[Block, None, None]:
+    """The rest of an epoch, in blocks. A stream's state is noted as each one is handed over."""
+    run = Iteration(progress.skips)
+    if plan.indexed:
+        yield from read_blocks(plan, run, progress.epoch, progress.position)
+        return
+    with closing(run.open(plan, progress.epoch, progress.stream)) as stage:
+        while (chunk := stage.read(1)) is not None:
+            # A function may still fail here, and the state must not count that element.
+            block = chunk.block.computed()
+            progress.stream = stage.state()
+            yield block

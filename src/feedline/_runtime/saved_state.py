@@ -1,0 +1,125 @@
+"""The stored form of an iteration's state. docs/formats.md defines it."""
+
+import json
+from collections.abc import Mapping
+from contextlib import closing
+from itertools import zip_longest
+from typing import Any
+
+from feedline._core.node import Node
+from feedline._core.seeds import Seed
+from feedline._kernels.hashing import MASK
+from feedline._runtime.run import Iteration, Progress, checked_position
+from feedline.errors import StateError
+
+VERSION = 1
+_FORMAT = "feedline-state"
+_ADVICE = "Build the pipeline as it was when the state was saved, or start afresh with set_epoch."
+
+
+def save(progress: Progress, next_batch: int) -> dict[str, Any]:
+    state = {
+        "format": _FORMAT,
+        "version": VERSION,
+        "epoch": progress.epoch,
+        "position": progress.position,
+        "stream": progress.stream,
+        "next_batch": next_batch,
+        "steps": [_describe(node) for node in _deciding_steps(progress.plan)],
+    }
+    plain: dict[str, Any] = json.loads(json.dumps(state))
+    return plain
+
+
+def load(state: Any, plan: Node) -> tuple[Progress, int]:
+    """Checks `state` against `plan`, and only then adopts its seeds."""
+    state = _checked_form(state)
+    seeds = _matching_seeds(state["steps"], _deciding_steps(plan))
+    progress = Progress(plan, state["epoch"], checked_position(state["position"], plan))
+    if not plan.indexed:
+        progress.stream = state["stream"]
+        _check_stream(progress)
+    for seed, value in seeds.items():
+        seed.value = value
+    return progress, state["next_batch"]
+
+
+def _deciding_steps(plan: Node) -> list[Node]:
+    return [node for node in plan.walk() if node.decides_order]
+
+
+def _describe(node: Node) -> dict[str, Any]:
+    step = {"step": node.name, **node.settings()}
+    if node.seed is not None:
+        step["seed"] = node.seed.value
+    if isinstance(node.length, int):
+        step["length"] = node.length
+    return step
+
+
+def _checked_form(state: Any) -> dict[str, Any]:
+    if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
+        hint = " Decode JSON text with json.loads first." if isinstance(state, str) else ""
+        raise StateError(f"This is not a state from Feedline's state_dict().{hint}")
+    if state.get("version") != VERSION:
+        raise StateError(
+            f"The state has version {state.get('version')!r}, and this release of Feedline reads "
+            f"version {VERSION}.\n  Upgrade Feedline."
+        )
+    try:
+        # Checkpoint libraries hand numbers back as arrays of their own.
+        plain: dict[str, Any] = json.loads(json.dumps(dict(state), default=lambda v: v.tolist()))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise StateError(f"The state is damaged: it is not JSON ({error}).") from None
+    for key in ("epoch", "position", "next_batch"):
+        if not _is_count(plain.get(key)):
+            raise StateError(f"The state is damaged: its {key} is {plain.get(key)!r}.")
+    steps = plain.get("steps")
+    if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
+        raise StateError("The state is damaged: its list of steps is missing.")
+    plain.setdefault("stream", None)
+    return plain
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value <= MASK
+
+
+def _matching_seeds(saved: list[dict[str, Any]], nodes: list[Node]) -> dict[Seed, int]:
+    theirs, ours = [str(step.get("step")) for step in saved], [node.name for node in nodes]
+    if theirs != ours:
+        odd = next(i for i, (a, b) in enumerate(zip_longest(theirs, ours)) if a != b)
+        where = f" They part at {nodes[odd].label}." if odd < len(nodes) else ""
+        raise StateError(
+            f"The state is from another pipeline: it was saved from {' > '.join(theirs)}, "
+            f"and this one is {' > '.join(ours)}.{where}\n  {_ADVICE}"
+        )
+    seeds: dict[Seed, int] = {}
+    for step, node in zip(saved, nodes, strict=True):
+        now = json.loads(json.dumps(_describe(node)))
+        if node.seed and node.seed.drawn and node.adopts_seed and _is_count(step.get("seed")):
+            now["seed"] = seeds.setdefault(node.seed, step["seed"])
+        keys = [key for key in {**now, **step} if step.get(key) != now.get(key)]
+        if keys:
+            differences = "; ".join(_difference(key, step.get(key), now.get(key)) for key in keys)
+            raise StateError(f"The state does not fit {node.label}: {differences}.\n  {_ADVICE}")
+    return seeds
+
+
+def _difference(key: str, saved: Any, now: Any) -> str:
+    if key == "content":
+        return "its content differs"
+    saved, now = (
+        f"{value:,}" if key == "length" and type(value) is int else value for value in (saved, now)
+    )
+    return f"its {key} was {saved} and is now {now}"
+
+
+def _check_stream(progress: Progress) -> None:
+    if progress.position and progress.stream is None:
+        raise StateError("The state is damaged: it has no position for this stream.")
+    try:
+        with closing(Iteration().open(progress.plan, progress.epoch, progress.stream)):
+            pass
+    except (TypeError, ValueError, LookupError) as error:
+        raise StateError(f"The state is damaged: its stream does not fit ({error}).") from None
