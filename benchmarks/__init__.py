@@ -1,0 +1,1 @@
+"""Feedline against its peers. Run `make bench`, or `python -m benchmarks NAME...`."""
