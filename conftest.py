@@ -17,6 +17,13 @@ def _names_in_examples(doctest_namespace):
     doctest_namespace.update(fl=fl, np=np)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _private_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEEDLINE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """Public files with known answers, which lie beside the checkout."""
