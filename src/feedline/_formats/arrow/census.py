@@ -1,0 +1,195 @@
+"""Decides one `Spec` for each field of a whole source, so that no block has its own dtype."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline._core.spec import Spec
+from feedline._core.structure import Path, field_name, fields
+from feedline._formats.arrow import layouts
+from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType
+from feedline.errors import DataError
+
+
+@dataclass(frozen=True)
+class _Scalar:
+    dtype: np.dtype[Any] | None
+    """None while no value has been seen. Text is `U`, and binary is `S`."""
+    missing: bool = False
+
+
+@dataclass(frozen=True)
+class _List:
+    size: int | None
+    item: _Kind
+
+
+@dataclass(frozen=True)
+class _Unusable:
+    """Refused only when it is asked for, so that the other columns can be read."""
+
+    reason: str
+
+
+_Kind = _Scalar | _List | _Unusable | dict[str, Any]
+
+
+class Census:
+    """Sees the parts of a source one by one, and then gives the spec that covers them all."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, _Kind] | None = None
+
+    def add(self, table: ArrowTable, where: str) -> None:
+        """Counts in one more part. A column that only some parts have is missing in the rest."""
+        check_names(table.schema.names, where)
+        columns = zip(table.schema.names, table.columns, strict=True)
+        kinds: _Kind = {name: _column_kind(column, (name,), where) for name, column in columns}
+        merged = kinds if self._kinds is None else _merged(self._kinds, kinds, (), where)
+        assert isinstance(merged, dict)
+        self._kinds = merged
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._kinds or ())
+
+    def spec(self, names: list[str] | None = None) -> dict[str, Any]:
+        """The spec of these columns, by default all. Raises `DataError` if one has none."""
+        kinds = self._kinds or {}
+        return {name: _spec(kinds[name], ()) for name in (kinds if names is None else names)}
+
+
+def spec_of_table(table: ArrowTable, where: str) -> dict[str, Any]:
+    census = Census()
+    census.add(table, where)
+    return census.spec()
+
+
+def ragged_paths(spec: Any) -> frozenset[Path]:
+    """The fields whose columns are `Ragged`."""
+    return frozenset(path for path, leaf in fields(spec) if None in leaf.shape)
+
+
+def check_names(names: list[str], where: str) -> None:
+    if len(set(names)) < len(names):
+        name, count = Counter(names).most_common(1)[0]
+        raise DataError(
+            f"{where} has {count} columns named {name!r}, and a row is a dict.\n"
+            "  Give each column a name of its own."
+        )
+
+
+def natural_dtype(kind: ArrowType) -> np.dtype[Any] | None:
+    """The dtype for a scalar type when no value is missing; None if there is no such dtype."""
+    types = pa.types
+    if layouts.is_text(kind) or layouts.is_binary(kind):
+        return np.dtype("U" if layouts.is_text(kind) else "S")
+    if types.is_decimal(kind):
+        # Databases export their keys as decimals without a fraction.
+        return np.dtype(np.float64 if kind.scale > 0 else np.int64)
+    if types.is_timestamp(kind):
+        return np.dtype(f"datetime64[{kind.unit}]")
+    if types.is_date(kind):
+        return np.dtype("datetime64[D]" if types.is_date32(kind) else "datetime64[ms]")
+    if types.is_duration(kind) or types.is_time(kind):
+        return np.dtype(f"timedelta64[{kind.unit}]")
+    if types.is_boolean(kind):
+        return np.dtype(bool)
+    if types.is_floating(kind):
+        return np.dtype(f"f{kind.bit_width // 8}")
+    if types.is_integer(kind):
+        return np.dtype(f"{'i' if types.is_signed_integer(kind) else 'u'}{kind.bit_width // 8}")
+    return None
+
+
+def _column_kind(column: ArrowArray, path: Path, where: str) -> _Kind:
+    kinds = (_kind(chunk, path, where) for chunk in layouts.chunks_of(column))
+    return reduce(lambda one, other: _merged(one, other, path, where), kinds)
+
+
+def _kind(array: ArrowArray, path: Path, where: str, shape: tuple[int | None, ...] = ()) -> _Kind:
+    shape = layouts.declared_shape(array.type) or shape
+    if pa.types.is_dictionary(array.type) and natural_dtype(array.type.value_type) in ("U", "S"):
+        array = array.dictionary  # Text may always be missing, so its rows need no look.
+    array = layouts.decoded(array)
+    kind = array.type
+    if pa.types.is_null(kind):
+        return _Scalar(None, len(array) > 0)
+    if pa.types.is_struct(kind):
+        names = [field.name for field in kind]
+        check_names(names, f"{field_name(path)} of {where}")
+        children = zip(names, array.flatten(), strict=True)
+        return {name: _kind(child, (*path, name), where) for name, child in children}
+    if layouts.is_list(kind):
+        size = shape[0] if shape else getattr(kind, "list_size", None)
+        found = _List(size, _kind(array.flatten(), path, where, shape[1:]))
+        return _with_missing(found) if array.null_count else found
+    if (dtype := natural_dtype(kind)) is None:
+        return _Unusable(
+            f"{field_name(path)} of {where} has the Arrow type {kind}, which no NumPy array can "
+            "hold.\n  Convert that column first, or leave it out with columns=."
+        )
+    return _Scalar(dtype, array.null_count > 0)
+
+
+def _with_missing(kind: _Kind) -> _Kind:
+    if isinstance(kind, dict):
+        return {name: _with_missing(child) for name, child in kind.items()}
+    if isinstance(kind, _List):
+        # A missing list of variable length is empty, and has no items to miss.
+        return kind if kind.size is None else _List(kind.size, _with_missing(kind.item))
+    return replace(kind, missing=True) if isinstance(kind, _Scalar) else kind
+
+
+def _merged(old: _Kind, new: _Kind, path: Path, where: str) -> _Kind:
+    for one, other in ((old, new), (new, old)):
+        if isinstance(one, _Unusable):
+            return one
+        if isinstance(one, _Scalar) and one.dtype is None:
+            return _with_missing(other) if one.missing else other
+    if isinstance(new, _Unusable):
+        return new
+    if isinstance(old, dict) and isinstance(new, dict):
+        absent = _Scalar(None, True)
+        return {
+            name: _merged(old.get(name, absent), new.get(name, absent), (*path, name), where)
+            for name in {**old, **new}
+        }
+    if isinstance(old, _List) and isinstance(new, _List):
+        size = old.size if old.size == new.size else None
+        return _List(size, _merged(old.item, new.item, path, where))
+    if isinstance(old, _Scalar) and isinstance(new, _Scalar):
+        assert old.dtype is not None and new.dtype is not None  # noqa: PT018
+        kinds = {old.dtype.kind, new.dtype.kind}
+        if len(kinds) == 1 or kinds <= set("iuf"):
+            dtype = old.dtype if kinds & set("US") else np.promote_types(old.dtype, new.dtype)
+            return _Scalar(dtype, old.missing or new.missing)
+    return _Unusable(
+        f"{field_name(path)} is {_in_words(new)} in {where}, but {_in_words(old)} before that.\n"
+        "  Say which it is with schema=, or leave it out with columns=."
+    )
+
+
+def _in_words(kind: _Kind) -> str:
+    if isinstance(kind, _Scalar) and kind.dtype is not None:
+        return {"U": "text", "S": "binary"}.get(kind.dtype.kind, str(kind.dtype))
+    return "a list" if isinstance(kind, _List) else "a group of fields"
+
+
+def _spec(kind: _Kind, shape: tuple[int | None, ...]) -> Any:
+    if isinstance(kind, _Unusable):
+        raise DataError(kind.reason)
+    if isinstance(kind, dict):
+        return {name: _spec(child, shape) for name, child in kind.items()}
+    if isinstance(kind, _List):
+        # A `Ragged` can hold dense rows, but an array cannot hold ragged ones.
+        outer = shape if kind.size is not None else (None,) * len(shape)
+        return _spec(kind.item, (*outer, kind.size))
+    needs_nan = kind.dtype is None or (kind.missing and kind.dtype.kind in "biu")
+    return Spec(shape, np.float64 if needs_nan else kind.dtype)
