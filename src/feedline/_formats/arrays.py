@@ -18,7 +18,7 @@ from feedline._core.stage import Run
 from feedline._core.structure import Index, Path, field_name, fields, leaves, like, map_leaves
 from feedline._core.values import UnfitValue
 from feedline._dataset import Dataset
-from feedline._formats.stored_columns import InMemory, RaggedRows, stored
+from feedline._formats.stored_columns import stored
 from feedline.errors import PlanError
 
 
@@ -85,7 +85,7 @@ class Arrays(Node):
 
     @cached_property
     def ragged_fields(self) -> frozenset[Path]:
-        return frozenset(p for p, column in fields(self.columns) if isinstance(column, RaggedRows))
+        return frozenset(p for p, column in fields(self.columns) if column.is_ragged)
 
     def settings(self) -> dict[str, Any]:
         return {"schema": spec_text(self.spec), "content": self._content}
@@ -101,7 +101,7 @@ class Arrays(Node):
         return Columns(self._take(at.index), len(at))
 
     def read_spans(self, at: Positions, size: int, stride: int, run: Run) -> Block:
-        if not all(isinstance(column, InMemory) for column in leaves(self.columns)):
+        if self.ragged_fields:
             return super().read_spans(at, size, stride, run)
         data = map_leaves(lambda column: column.spans(at.index, size, stride), self.columns)
         return Columns(data, len(at))

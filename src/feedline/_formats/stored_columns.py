@@ -1,64 +1,17 @@
 """The kinds of array that rows can be taken from."""
 
 import os
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Number
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from feedline._core.ragged import Column, Ragged, take_rows, trusted_ragged
-from feedline._core.spec import Spec, reshaped, spec_of
 from feedline._core.structure import Array, Index
 from feedline._core.values import UnfitValue, as_array, is_array_like, is_instance, is_sparse, plain
 from feedline._kernels.gather import gather
-
-
-class Stored(ABC):
-    """A column of a source. `take` is safe on any thread, and gives memory of its own."""
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def take(self, rows: Index) -> Column: ...
-
-    @cached_property
-    def spec(self) -> Spec:
-        """Of one row."""
-        whole: Spec = spec_of(self._typical_rows())
-        return reshaped(whole, whole.shape[1:])
-
-    def _typical_rows(self) -> Column:
-        return self.take(np.arange(min(len(self), 1), dtype=np.int64))
-
-
-@dataclass(eq=False)
-class InMemory(Stored):
-    """A NumPy array, which may be strided or memory-mapped."""
-
-    array: Array
-
-    def __len__(self) -> int:
-        return len(self.array)
-
-    def take(self, rows: Index) -> Column:
-        return plain(gather(self.array, rows))
-
-    def _typical_rows(self) -> Column:
-        return self.array
-
-    def spans(self, starts: Index, size: int, stride: int) -> Array:
-        """From each start, `size` rows that are `stride` apart: one copy for each, if adjacent."""
-        array = self.array
-        if array.dtype.hasobject:
-            return plain(array[starts[:, None] + np.arange(size) * stride])
-        shape = (len(array) - (size - 1) * stride, size, *array.shape[1:])
-        strides = (array.strides[0], array.strides[0] * stride, *array.strides[1:])
-        return plain(gather(as_strided(array, shape, strides, writeable=False), starts))
+from feedline._storage.stored import InMemory, Stored
 
 
 @dataclass(eq=False)

@@ -1,0 +1,71 @@
+"""Checks of the arguments that all readers share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline._core.arguments import flag, one_of
+from feedline._core.origin import here
+from feedline._core.spec import Spec
+from feedline._storage.files import Files
+from feedline.errors import PlanError
+
+LARGE_REMOTE_BYTES = 1 << 30
+
+
+def reads_in_order(files: Files, streaming: bool | None, on_error: str, reader: str) -> bool:
+    """Whether the source is a stream. Checks both arguments, and refuses a large download."""
+    skips = one_of(on_error, "on_error", reader, "raise", "skip") == "skip"
+    if streaming is not None:
+        if not flag(streaming, "streaming", reader) and skips:
+            raise PlanError(
+                f"{here(reader)} got on_error='skip', which makes a stream, and streaming=False.\n"
+                "  Leave streaming out. To index what is left, add materialize()."
+            )
+        return bool(streaming)
+    remote = sum(file.size for file in files if not file.is_local)
+    if not skips and remote > LARGE_REMOTE_BYTES:
+        raise PlanError(
+            f"{here(reader)} would first download {remote / 1e9:,.1f} GB to index it.\n"
+            "  Pass streaming=False to do so once, into the cache folder, for a length and a true "
+            "shuffle; or streaming=True to read the files in order as they are needed."
+        )
+    return skips
+
+
+def checked_schema(schema: Any, reader: str, *also: type) -> dict[str, Any] | None:
+    """`schema=` as a dict of `Spec`. A dtype, `str` or `bytes` stands for a single value.
+
+    Instances of `also`, which are a reader's own kinds of field, pass as they are.
+    """
+    if schema is None:
+        return None
+    example = (
+        '  For example schema={"price": "float32", "name": str, "ids": fl.Spec((None,), "int64")}, '
+        "or the element_spec of another dataset before it is batched."
+    )
+    if not isinstance(schema, Mapping) or not schema:
+        raise PlanError(
+            f"{here(reader)} needs schema= to be a dict of one or more fields, not "
+            f"{repr(schema)[:80]}.\n{example}"
+        )
+    checked = {}
+    for name, kind in schema.items():
+        checked[name] = kind if isinstance(kind, (Spec, *also)) else _single_value(kind)
+        if not isinstance(name, str) or checked[name] is None:
+            raise PlanError(
+                f"{here(reader)} needs schema= to give a dtype or an fl.Spec for each name, but "
+                f"got {name!r}: {kind!r}.\n{example}"
+            )
+    return checked
+
+
+def _single_value(kind: Any) -> Spec | None:
+    if not isinstance(kind, (str, type, np.dtype)):
+        return None
+    try:
+        spec = Spec((), kind)
+    except PlanError:
+        return None
+    return None if spec.dtype == object and spec.holds is None else spec

@@ -1,0 +1,1 @@
+"""Files, compression, the cache folder and stored columns: what every reader stands on."""

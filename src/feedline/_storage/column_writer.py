@@ -1,0 +1,288 @@
+"""Writes a column store a block at a time, in memory for as long as it is small."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Callable
+from itertools import repeat
+from operator import is_
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import dtype_to_descr
+
+from feedline._core.indexing import offsets_of, sizes_of
+from feedline._core.ragged import Ragged
+from feedline._core.spec import Spec
+from feedline._core.structure import Array, StructureMismatch, field_name, map_leaves, merge_leaves
+from feedline._core.structure import Path as FieldPath
+from feedline._core.values import plain
+from feedline._storage.column_store import (
+    FORMAT,
+    MANIFEST,
+    VERSION,
+    Store,
+    column_of,
+    from_layout,
+    open_store,
+)
+from feedline._storage.stored import PackedRagged, PackedText
+from feedline.errors import DataError
+
+_HELD_ONCE_ON_DISK = 16 << 20
+_OWN_FILE_FROM = 16 << 20  # Smaller buffers share a file, so a wide table needs few maps.
+_ALIGNMENT = 64
+_SHARED = "shared.bin"
+
+
+class ColumnWriter:
+    """Collects blocks of rows. With no `folder` they stay in memory.
+
+    Once it holds more than `memory` bytes it calls `folder()`, which must give an empty folder,
+    and from then on holds little. It keeps no file open.
+    """
+
+    def __init__(self, folder: Callable[[], Path] | None = None, memory: int = -1) -> None:
+        self._new_folder, self._memory = folder, memory
+        self._folder: Path | None = None
+        self._buffers: list[bytearray] = []
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets every row and type, for a reader that must start again."""
+        for number in range(len(self._buffers) if self._folder else 0):
+            self._path(number).unlink(missing_ok=True)
+        self._buffers, self._written = [], list[int]()
+        self._layout: Any = None
+        self._held = self.rows = 0
+
+    def declare(self, specs: Any) -> None:
+        """Fixes the fields from their specs, for data that may have no rows or only None."""
+        self.append(map_leaves(empty_column, specs))
+
+    def append(self, data: Any) -> None:
+        """Copies a block: an element's structure with equally long columns at its leaves.
+
+        A column is an array, an object array of str, bytes and None, a `PackedText`, or a `Ragged`
+        or `PackedRagged` of those. Each block has the fields, dtypes and shapes of the first.
+        """
+        if self._layout is None:
+            self._layout = map_leaves(self._new_column, data)
+        counts = set[int]()
+
+        def add(path: FieldPath, pair: list[Any]) -> None:
+            counts.add(len(pair[1]))
+            pair[0].add(pair[1], field_name(path))
+
+        try:
+            merge_leaves(add, [self._layout, data])
+        except StructureMismatch:
+            raise DataError(f"The fields change after row {self.rows:,}.") from None
+        assert len(counts) == 1, "the columns of a block differ in length"
+        self.rows += counts.pop()
+        limit = self._memory if self._folder is None else _HELD_ONCE_ON_DISK
+        if self._new_folder is not None and self._held > limit:
+            self._spill(self._new_folder)
+
+    def finish(self, metadata: Any = None) -> Store:
+        """The finished store. `metadata` comes back as JSON would give it, in memory too."""
+        assert self._layout is not None, "declare or append first"
+        layout, metadata = json.loads(json.dumps([_described(self._layout), metadata]))
+        if self._folder is None:
+            buffers = [np.frombuffer(buffer, np.uint8) for buffer in self._buffers]
+            columns = from_layout(layout, lambda leaf: column_of(leaf, buffers.__getitem__))
+            return Store(columns, metadata)
+        self._spill(lambda: Path())
+        places = self._share_small_buffers(self._folder)
+        manifest = {
+            "format": FORMAT,
+            "version": VERSION,
+            "layout": layout,
+            "buffers": places,
+            "files": {name: (self._folder / name).stat().st_size for name, _, _ in places},
+            "metadata": metadata,
+        }
+        (self._folder / MANIFEST).write_text(json.dumps(manifest))
+        return open_store(self._folder)
+
+    def _new_column(self, column: Any) -> _Column:
+        if isinstance(column, (Ragged, PackedRagged)):
+            return _RaggedColumn(self, self._new_column(column.values))
+        if isinstance(column, PackedText):
+            return _TextColumn(self, column.shape)
+        column = _as_array(column)
+        if column.dtype == object:
+            return _TextColumn(self, column.shape[1:])
+        return _ArrayColumn(self, column.dtype, column.shape[1:])
+
+    def new_buffer(self) -> int:
+        self._buffers.append(bytearray())
+        self._written.append(0)
+        return len(self._buffers) - 1
+
+    def write(self, number: int, array: Array) -> None:
+        if array.size:
+            self._buffers[number] += np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            self._held += array.nbytes
+
+    def _path(self, number: int) -> Path:
+        assert self._folder is not None
+        return self._folder / f"{number}.bin"
+
+    def _spill(self, new_folder: Callable[[], Path]) -> None:
+        self._folder = self._folder or new_folder()
+        for number, buffer in enumerate(self._buffers):
+            if buffer:
+                with open(self._path(number), "ab") as stream:
+                    self._written[number] += stream.write(buffer)
+                buffer.clear()
+        self._held = 0
+
+    def _share_small_buffers(self, folder: Path) -> list[tuple[str, int, int]]:
+        places = []
+        with open(folder / _SHARED, "wb") as shared:
+            for number, size in enumerate(self._written):
+                path = self._path(number)
+                if size >= _OWN_FILE_FROM:
+                    places.append((path.name, 0, size))
+                    continue
+                shared.write(bytes(-shared.tell() % _ALIGNMENT))
+                places.append((_SHARED, shared.tell(), size))
+                if size:
+                    with open(path, "rb") as stream:
+                        shutil.copyfileobj(stream, shared)
+                    path.unlink()
+        return places
+
+
+def empty_column(spec: Spec) -> Any:
+    """A column of no rows that `ColumnWriter.append` takes."""
+    if spec.shape[:1] == (None,):
+        inner = empty_column(Spec(spec.shape[1:], spec.holds or spec.dtype))
+        return PackedRagged(inner, np.zeros(1, np.int64))
+    shape: Any = spec.shape
+    if spec.holds is None:
+        return np.empty((0, *shape), spec.dtype)
+    return PackedText(np.empty(0, np.uint8), np.zeros(1, np.int64), spec.holds, None, shape)
+
+
+def _as_array(column: Any) -> Array:
+    return plain(np.asarray(getattr(column, "array", column)))
+
+
+def _described(tree: Any) -> dict[str, Any]:
+    if isinstance(tree, tuple):
+        return {"kind": "tuple", "items": [_described(item) for item in tree]}
+    if isinstance(tree, dict):
+        return {"kind": "dict", "items": [[key, _described(item)] for key, item in tree.items()]}
+    layout: dict[str, Any] = tree.layout()
+    return layout
+
+
+def _unlike(name: str, before: object, now: object) -> DataError:
+    return DataError(f"{name.capitalize()} cannot be stored: it was {before}, and is now {now}.")
+
+
+def _kind_of(column: Any) -> object:
+    if isinstance(column, (Ragged, PackedRagged)):
+        return "variable in length"
+    return column.spec if isinstance(column, PackedText) else Spec(column.shape[1:], column.dtype)
+
+
+class _ArrayColumn:
+    def __init__(self, writer: ColumnWriter, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        self.writer, self.dtype, self.shape = writer, dtype, shape
+        self.data, self.rows = writer.new_buffer(), 0
+
+    def add(self, column: Any, name: str) -> None:
+        if not isinstance(column, (Ragged, PackedRagged, PackedText)):
+            column = _as_array(column)
+        if not isinstance(column, np.ndarray) or (column.dtype, column.shape[1:]) != (
+            self.dtype,
+            self.shape,
+        ):
+            raise _unlike(name, Spec(self.shape, self.dtype), _kind_of(column))
+        self.writer.write(self.data, column)
+        self.rows += len(column)
+
+    def layout(self) -> dict[str, Any]:
+        described = {"dtype": dtype_to_descr(self.dtype), "shape": self.shape, "rows": self.rows}
+        return {"kind": "array", **described, "data": self.data}
+
+
+class _Offsets:
+    def __init__(self, writer: ColumnWriter) -> None:
+        self.writer, self.number, self.end = writer, writer.new_buffer(), 0
+        writer.write(self.number, np.zeros(1, "<i8"))
+
+    def add(self, offsets: Array) -> None:
+        self.writer.write(self.number, offsets[1:].astype("<i8") + (self.end - int(offsets[0])))
+        self.end += int(offsets[-1]) - int(offsets[0])
+
+
+class _TextColumn:
+    def __init__(self, writer: ColumnWriter, shape: tuple[int, ...]) -> None:
+        self.writer, self.shape, self.offsets = writer, shape, _Offsets(writer)
+        self.data, self.missing = writer.new_buffer(), writer.new_buffer()
+        self.holds: type | None = None
+
+    def add(self, column: Any, name: str) -> None:
+        was = Spec(self.shape, self.holds or str)
+        if isinstance(column, (Ragged, PackedRagged)):
+            raise _unlike(name, was, _kind_of(column))
+        if isinstance(column, PackedText):
+            text, holds = column, column.holds
+        else:
+            text, holds = self._packed(_as_array(column), name)
+        if text.shape != self.shape or (holds and self.holds and holds is not self.holds):
+            raise _unlike(name, was, text.spec)
+        self.holds = self.holds or holds
+        count = len(text.offsets) - 1
+        self.writer.write(self.data, text.data[text.offsets[0] : text.offsets[-1]])
+        self.writer.write(
+            self.missing, np.zeros(count, bool) if text.missing is None else text.missing
+        )
+        self.offsets.add(text.offsets)
+
+    def _packed(self, array: Array, name: str) -> tuple[PackedText, Any]:
+        values = array.reshape(-1).tolist()
+        kinds = {str if kind is np.str_ else kind for kind in set(map(type, values))}
+        kinds.discard(type(None))
+        if array.dtype != object or kinds not in (set(), {str}, {bytes}):
+            found = " and ".join(sorted(kind.__name__ for kind in kinds)) or array.dtype
+            raise DataError(
+                f"{name.capitalize()} cannot be stored: it holds {found}, where either str or "
+                "bytes is needed."
+            )
+        holds = kinds.pop() if kinds else None
+        missing = np.fromiter(map(is_, values, repeat(None)), bool, len(values))
+        if missing.any():
+            values = [(holds or bytes)() if value is None else value for value in values]
+        if holds is str:
+            values = list(map(str.encode, values, repeat("utf-8"), repeat("surrogatepass")))
+        data, offsets = np.frombuffer(b"".join(values), np.uint8), offsets_of(sizes_of(values))
+        return PackedText(data, offsets, holds or str, missing, array.shape[1:]), holds
+
+    def layout(self) -> dict[str, Any]:
+        buffers = {"data": self.data, "offsets": self.offsets.number, "missing": self.missing}
+        return {"kind": (self.holds or str).__name__, "shape": self.shape, **buffers}
+
+
+class _RaggedColumn:
+    def __init__(self, writer: ColumnWriter, values: _Column) -> None:
+        self.offsets, self.values = _Offsets(writer), values
+
+    def add(self, column: Any, name: str) -> None:
+        if not isinstance(column, (Ragged, PackedRagged)):
+            raise _unlike(name, "variable in length", _kind_of(column))
+        assert (column.offsets[0], column.offsets[-1]) == (0, len(column.values))
+        self.values.add(column.values, name)
+        self.offsets.add(column.offsets)
+
+    def layout(self) -> dict[str, Any]:
+        return {"kind": "ragged", "offsets": self.offsets.number, "values": self.values.layout()}
+
+
+_Column = _ArrayColumn | _TextColumn | _RaggedColumn

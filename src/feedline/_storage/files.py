@@ -1,0 +1,164 @@
+"""A file as it was when a dataset was built, and the list of a source's files."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, BinaryIO, cast
+
+from feedline._core.digest import digest
+from feedline._core.length import length_text
+from feedline.errors import DataError
+
+_SAMPLE_BYTES = 4096
+_NAMED_IN_STATE = 6
+_REMOTE_STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+
+
+class Unavailable(DataError):
+    """A file that is gone, changed or forbidden. It is not damage, so it is never skipped."""
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    """For messages: as the user would write it."""
+    name: str
+    """Without the data's folder, for saved states."""
+    size: int
+    stamp: str
+    """Changes when the content does."""
+    location: str
+    """An absolute path, or the path within `filesystem`."""
+    touched: int = 0
+    """Also changes with an edit that restores the modification time, and with `chmod`."""
+    filesystem: Any = field(default=None, repr=False, compare=False)
+    content: bytes | None = field(default=None, repr=False, compare=False)
+    """All of it, for a small copy that is held in memory."""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether `location` is a path on this machine that holds these bytes."""
+        return self.filesystem is None and self.content is None
+
+    def open(self) -> BinaryIO:
+        """The bytes as they are stored, seekable. Raises `Unavailable` if they have changed."""
+        if self.content is not None:
+            return io.BytesIO(self.content)
+        try:
+            if self.filesystem is None:
+                self.check_unchanged()
+                return open(self.location, "rb")
+            self.filesystem.invalidate_cache(self.location)
+            info = self.filesystem.info(self.location)
+            stamp = remote_stamp(info)
+            comparable = stamp.partition("=")[0] == self.stamp.partition("=")[0]
+            self._compare(info["size"], stamp if comparable else self.stamp)
+            return cast(BinaryIO, self.filesystem.open(self.location, "rb"))
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def head(self, size: int) -> bytes:
+        """The first bytes, without the read-ahead that opening a remote file brings."""
+        return self._bytes_at(0, size)
+
+    def _bytes_at(self, start: int, size: int) -> bytes:
+        stop = min(start + size, self.size)
+        if self.filesystem is None or self.content is not None:
+            with self.open() as stream:
+                stream.seek(start)
+                return stream.read(size)
+        try:
+            part = self.filesystem.cat_file(self.location, start, stop) if stop > start else b""
+        except OSError as error:
+            raise self._unreadable(error) from error
+        return bytes(part[:size])
+
+    def check_unchanged(self) -> None:
+        """Raises `Unavailable` if a local file has changed. Others are checked by `open`."""
+        if self.is_local:
+            try:
+                status = os.stat(self.location)
+            except OSError as error:
+                raise self._unreadable(error) from error
+            self._compare(status.st_size, str(status.st_mtime_ns))
+
+    def _compare(self, size: int, stamp: str) -> None:
+        if (size, stamp) != (self.size, self.stamp):
+            how = f"it had {self.size:,} bytes and has {size:,}"
+            raise Unavailable(
+                f"{self.path} has changed since the dataset was built: "
+                f"{'it was written to' if size == self.size else how}.\n"
+                "  Build the dataset again once the file is complete."
+            )
+
+    def _unreadable(self, error: OSError) -> Unavailable:
+        return Unavailable(f"{self.path} cannot be read: {error.strerror or repr(error)}.")
+
+    def sample(self) -> str:
+        """A digest of the start, the middle and the end."""
+        starts = {0, self.size // 2, max(0, self.size - _SAMPLE_BYTES)}
+        return digest(*(self._bytes_at(start, _SAMPLE_BYTES) for start in sorted(starts)))
+
+
+def local_file(path: str, name: str, location: str) -> File:
+    status = os.stat(location)
+    return File(path, name, status.st_size, str(status.st_mtime_ns), location, status.st_ctime_ns)
+
+
+def remote_stamp(info: Mapping[str, Any]) -> str:
+    return next((f"{key}={info[key]}" for key in _REMOTE_STAMPS if info.get(key)), "")
+
+
+class Files(tuple[File, ...]):
+    """A source's files, in order."""
+
+    left_out: tuple[str, ...] = ()
+    """What the folder or the pattern also held."""
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self)
+
+    def arguments(self) -> str:
+        """For `Node.arguments`."""
+        return repr(self[0].name) if len(self) == 1 else length_text(len(self), "files")
+
+    def notes(self) -> list[str]:
+        """For `Node.notes`."""
+        if not self.left_out:
+            return []
+        return [f"Left out, as not data: {listed(self.left_out)}."]
+
+    def settings(self) -> dict[str, Any]:
+        """For `Node.settings`: names, sizes and a sample of the content. It stays small."""
+        return {**self.listing, "content": self.sample}
+
+    @cached_property
+    def listing(self) -> dict[str, Any]:
+        """The names and sizes. A change here would change what saved states hold."""
+        names, sizes = [file.name for file in self], [str(file.size) for file in self]
+        return {
+            "number of files": len(self),
+            "list of files": _short(names),
+            "size in bytes": _short(sizes),
+        }
+
+    @cached_property
+    def sample(self) -> str:
+        chosen = sorted({0, len(self) // 2, len(self) - 1})
+        return digest(*(self[number].sample() for number in chosen))
+
+
+def _short(items: list[str]) -> str:
+    if len(items) <= _NAMED_IN_STATE:
+        return ", ".join(items)
+    return f"{items[0]}, ..., {items[-1]} (digest {digest(*items)})"
+
+
+def listed(names: tuple[str, ...] | list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -1,0 +1,40 @@
+"""How much memory a source may keep, and how far a file may unpack."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from feedline.errors import PlanError
+
+_MOST_IN_MEMORY = 256 << 20
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+UNPACK_ALLOWANCE = 256 << 20
+"""Any file may unpack to this much, whatever its ratio."""
+
+
+def memory_budget() -> int:
+    """The bytes that one source may keep in memory. Larger data goes to the cache folder."""
+    caps = []
+    if sys.platform != "win32":
+        import resource
+
+        limits = (resource.RLIMIT_DATA, resource.RLIMIT_AS)
+        caps += [resource.getrlimit(limit)[0] for limit in limits]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            caps.append(int(Path(path).read_text()))
+    budget = min([_MOST_IN_MEMORY, *(cap // 16 for cap in caps if cap > 0)])
+    return _setting("FEEDLINE_MEMORY_BYTES", budget)
+
+
+def most_unpack_ratio() -> int:
+    return _setting("FEEDLINE_MAX_UNPACK_RATIO", 500)
+
+
+def _setting(name: str, default: int) -> int:
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise PlanError(f"The environment variable {name} must be a whole number, not {text!r}.")
+    return int(text) if text else default
