@@ -3,4 +3,5 @@
 NB_MODULE(_native, module) {
     bind_gather(module);
     bind_permute(module);
+    bind_tfrecord(module);
 }

@@ -1,0 +1,93 @@
+// Finds which features some records have, and of what kinds and sizes.
+#pragma once
+
+#include "parse.hpp"
+
+namespace tfrecord {
+
+struct Range {
+    int64_t least = INT64_MAX, most = 0;
+
+    void cover(const Range& other) {
+        least = std::min(least, other.least);
+        most = std::max(most, other.most);
+    }
+};
+
+// One record's entry, of which the values are only counted.
+struct Sighting {
+    int64_t record = -1, steps = 0, count = 0;
+    Range counts;
+    unsigned kinds = 0, kinds_with_values = 0;  // A bit for each kind.
+
+    void restart(Kind) { count = 0; }
+    void add_bytes(Span) { ++count; }
+    void add_floats(Span run) { count += int64_t(run.size() / 4); }
+    void add_int(uint64_t) { ++count; }
+
+    void done(Kind kind) {
+        counts.cover({count, count});
+        kinds |= 1u << kind;
+        if (count) kinds_with_values |= 1u << kind;
+        ++steps;
+        count = 0;
+    }
+};
+
+struct Tally {
+    int64_t records = 0;
+    unsigned kinds = 0;
+    int64_t first_with[4] = {-1, -1, -1, -1};  // The first record with values of each kind.
+    Range counts, steps;
+    Sighting latest;
+
+    void add_latest() {
+        ++records;
+        kinds |= latest.kinds;
+        counts.cover(latest.counts);
+        steps.cover({latest.steps, latest.steps});
+        for (int kind = kBytes; kind <= kInt; ++kind)
+            if (latest.kinds_with_values >> kind & 1 && first_with[kind] < 0)
+                first_with[kind] = latest.record;
+    }
+};
+
+class Survey {
+public:
+    // A record that fails adds nothing. The survey ends at one with a name too many.
+    Survey(const Spans& records, bool verify, size_t most_names) {
+        for (size_t i = 0; i < records.count; ++i) {
+            try {
+                if (verify && !intact(records[i])) give_up(Verdict::kBadChecksum);
+                read(records[i], int64_t(i), most_names);
+            } catch (const Unreadable& error) {
+                failures.push_back({int64_t(i), error.verdict});
+                if (error.verdict == Verdict::kTooManyNames) return;
+            }
+        }
+    }
+
+    Names names;
+    std::vector<Tally> tallies;  // One for each name.
+    std::vector<Failure> failures;
+
+private:
+    void read(Span record, int64_t number, size_t most_names) {
+        seen_.clear();
+        for_each_entry(record, true, [&](bool is_list, const Entry& entry) {
+            const size_t which = names.number_of(entry.name, is_list);
+            if (which >= most_names) give_up(Verdict::kTooManyNames);
+            if (which == tallies.size()) tallies.emplace_back();
+            Sighting& latest = tallies[which].latest;
+            if (latest.record != number) seen_.push_back(which);
+            latest = Sighting();
+            latest.record = number;
+            read_entry(entry, is_list, latest);
+        });
+        for (size_t which : seen_) tallies[which].add_latest();
+    }
+
+    std::vector<size_t> seen_;
+};
+
+}  // namespace tfrecord
