@@ -5,16 +5,16 @@
 #include <stdexcept>
 
 #include "bindings.hpp"
+#include "gil.hpp"
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#define FEEDLINE_AVX2 1
+#include <immintrin.h>
+#endif
 
 namespace {
 
 constexpr size_t kCacheLine = 64;
-
-inline void prefetch(const uint8_t* address) {
-#ifdef __GNUC__
-    __builtin_prefetch(address, 0, 2);
-#endif
-}
 
 struct Copy {
     const uint8_t* source;
@@ -25,22 +25,82 @@ struct Copy {
     uint8_t* out;
 };
 
-// Random rows miss the cache, so rows are requested well before they are copied.
+// Random rows miss the cache, so each is requested well before it is handed to `copy`.
 // A width known at compile time turns memcpy into plain moves; 0 means any width.
-template <size_t kWidth>
-void copy_rows(const Copy job) {
+template <size_t kWidth, typename Fn>
+inline void for_each_row(const Copy job, Fn copy) {
     const size_t width = kWidth ? kWidth : job.width;
-    const size_t fetched = std::min<size_t>(width, 16 * kCacheLine);
-    const size_t ahead = std::clamp<size_t>(2048 / width, 2, 32);
+    // The hardware takes over in a long row.
+    const size_t fetched = std::min(width, 16 * kCacheLine);
+    const size_t ahead = std::clamp<size_t>(4096 / width, 1, 32);
     for (size_t i = 0; i < job.count; ++i) {
+#ifdef __GNUC__
         if (i + ahead < job.count) {
             const uint8_t* later = job.source + job.rows[i + ahead] * job.stride;
-            for (size_t offset = 0; offset < fetched; offset += kCacheLine) prefetch(later + offset);
-            if (width > 8) prefetch(later + fetched - 1);
+            for (size_t at = 0; at < fetched; at += kCacheLine) __builtin_prefetch(later + at, 0, 2);
+            if (width > 8) __builtin_prefetch(later + fetched - 1, 0, 2);
         }
-        std::memcpy(job.out + i * width, job.source + job.rows[i] * job.stride, width);
+#endif
+        copy(job.out + i * width, job.source + job.rows[i] * job.stride, width);
     }
 }
+
+template <size_t kWidth>
+void copy_rows(const Copy job) {
+    for_each_row<kWidth>(job, [](uint8_t* to, const uint8_t* from, size_t width) {
+        std::memcpy(to, from, kWidth ? kWidth : width);
+    });
+}
+
+#ifdef FEEDLINE_AVX2
+// A block outgrows this core's cache, and another core reads it. Storing past the cache saves
+// first loading every line that is about to be overwritten. It pays for wide rows only.
+constexpr size_t kStreamedBlock = 1 << 20, kStreamedRow = 512, kVector = 32;
+
+__attribute__((target("avx2"))) void stream(uint8_t* to, const uint8_t* from, size_t size) {
+    for (size_t at = 0; at < size; at += kVector)
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
+                            _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
+}
+
+// Such stores must be aligned, so rows of other widths are first collected into whole lines.
+void stream_uneven_rows(const Copy job) {
+    constexpr size_t kPiece = 1024;
+    alignas(kCacheLine) uint8_t staged[2 * kPiece + kCacheLine];
+    size_t filled = 0;
+    uint8_t* next = job.out;
+    for_each_row<0>(job, [&](uint8_t*, const uint8_t* from, size_t width) {
+        for (size_t at = 0; at < width; at += kPiece) {
+            size_t size = std::min(kPiece, width - at);
+            // Knowing a bound, GCC would inline a `rep movs` that is far slower than the library's.
+            asm("" : "+r"(size));
+            std::memcpy(staged + filled, from + at, size);
+            filled += size;
+            if (filled < kPiece) continue;
+            const size_t whole = filled / kCacheLine * kCacheLine;
+            stream(next, staged, whole);
+            std::memcpy(staged, staged + whole, kCacheLine);
+            next += whole;
+            filled -= whole;
+        }
+    });
+    std::memcpy(next, staged, filled);
+}
+
+bool try_to_stream(const Copy job) {
+    if (job.width < kStreamedRow || job.count * job.width < kStreamedBlock) return false;
+    if (reinterpret_cast<uintptr_t>(job.out) % kVector || !__builtin_cpu_supports("avx2"))
+        return false;
+    if (job.width % kVector == 0)
+        for_each_row<0>(job, stream);
+    else
+        stream_uneven_rows(job);
+    _mm_sfence();
+    return true;
+}
+#else
+bool try_to_stream(const Copy) { return false; }
+#endif
 
 void gather(nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu> source,
             Vector<const int64_t> rows, Vector<uint8_t> out) {
@@ -52,11 +112,14 @@ void gather(nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu> source,
     if (out.size() / job.width != job.count || out.size() % job.width != 0)
         throw std::invalid_argument("out does not have the size of the chosen rows");
 
-    nb::gil_scoped_release released;
+    // A large source may be a mapped file, where even one row can mean waiting for the disk.
+    ReleaseGilIf released(job.count >= 4096 || out.size() >= (64 << 10) ||
+                          source.size() >= (16 << 20));
     bool outside = false;
     for (size_t i = 0; i < job.count; ++i) outside |= uint64_t(job.rows[i]) >= row_count;
     if (outside) throw std::out_of_range("a row lies outside the source");
 
+    if (try_to_stream(job)) return;
     switch (job.width) {
         case 1: return copy_rows<1>(job);
         case 2: return copy_rows<2>(job);

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "bindings.hpp"
+#include "gil.hpp"
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define FEEDLINE_AVX2 1
@@ -102,7 +103,7 @@ void permute(Vector<const int64_t> positions, int64_t size, Vector<const uint64_
     if (out.size() != count || (!one_key && keys.size() != count))
         throw std::invalid_argument("positions, keys and out differ in length");
 
-    nb::gil_scoped_release released;
+    ReleaseGilIf released(count >= 4096);
     for (size_t start = 0, stop; start < count; start = stop) {
         const uint64_t key = keys.data()[one_key ? 0 : start];
         const size_t limit = std::min(count, start + kTile);

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._kernels import backend
+from feedline._kernels.memory import allocate
 
 Array = NDArray[Any]
 
@@ -15,7 +16,7 @@ def gather(source: Array, rows: NDArray[np.int64]) -> Array:
     if len(rows) == 0 or source.size == 0 or not _has_dense_rows(source):
         _check_rows(rows, len(source))
         return np.ascontiguousarray(source[rows])
-    out = np.empty((len(rows), *source.shape[1:]), source.dtype)
+    out = allocate((len(rows), *source.shape[1:]), source.dtype)
     row_bytes = source.reshape(len(source), -1).view(np.uint8)
     if backend.native is not None:
         backend.native.gather(row_bytes, rows, out.reshape(-1).view(np.uint8))

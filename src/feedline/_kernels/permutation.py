@@ -3,6 +3,8 @@
 This is a stored format, defined in docs/formats.md: its results must never change.
 """
 
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,6 +18,7 @@ Half = NDArray[np.uint32]
 _LARGEST_SORTED = 256
 _ROUNDS = 8
 _SORTED_AT_ONCE = 1024
+_SLAB = 1 << 16
 
 
 def permute(positions: Index, size: int, keys: Keys) -> Index:
@@ -29,11 +32,23 @@ def permute(positions: Index, size: int, keys: Keys) -> Index:
         return out
     if len(positions) == 0:
         return positions.copy()
-    if positions.view(np.uint64).max() >= np.uint64(size):
+    low, high = int(positions.min()), int(positions.max())
+    if low < 0 or high >= size:
         raise IndexError("a position lies outside the permutation")
-    if size > _LARGEST_SORTED:
+    if size <= _LARGEST_SORTED:
+        return _sorted_hashes(positions, size, keys)
+    first, last = low // _SLAB, high // _SLAB
+    if len(keys) > 1 or last - first > 1 or not _LARGEST_SORTED < len(positions) < _SLAB // 2:
         return _feistel(positions, size, keys)
-    return _sorted_hashes(positions, size, keys)
+    slabs = [_slab(size, int(keys[0]), number) for number in range(first, last + 1)]
+    return (slabs[0] if first == last else np.concatenate(slabs))[positions - first * _SLAB]
+
+
+@lru_cache(maxsize=4)
+def _slab(size: int, key: int, number: int) -> Index:
+    """Serves several small blocks: each of the twin's many NumPy calls hands over the GIL."""
+    positions = np.arange(number * _SLAB, min((number + 1) * _SLAB, size), dtype=np.int64)
+    return _feistel(positions, size, np.array([key], np.uint64))
 
 
 def _sorted_hashes(positions: Index, size: int, keys: Keys) -> Index:

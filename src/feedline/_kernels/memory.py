@@ -1,0 +1,56 @@
+"""Memory for blocks, used again once the last array on it is gone.
+
+malloc gives blocks of this size back to the system, and faulting their pages in again costs as
+much as filling them.
+"""
+
+from collections import deque
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SMALLEST, _LARGEST = 128 << 10, 8 << 20
+_CACHE_LINE = 64
+
+# A deque needs no lock, which `__del__` could not safely take.
+_idle: deque[NDArray[np.uint8]] = deque(maxlen=12)
+
+
+class _Lease:
+    """The base of an array, so that it lives exactly as long as any view or tensor on it."""
+
+    def __init__(self, memory: NDArray[np.uint8], size: int) -> None:
+        self.memory, self.give_back = memory, _idle.append
+        start = -(-memory.ctypes.data // _CACHE_LINE) * _CACHE_LINE
+        self.__array_interface__ = {
+            "data": (start, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+    def __del__(self) -> None:
+        self.give_back(self.memory)
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """As `np.empty`."""
+    size = prod(shape) * dtype.itemsize
+    if not _SMALLEST <= size <= _LARGEST or dtype.hasobject:
+        return np.empty(shape, dtype)
+    return np.asarray(_Lease(_memory_for(size + _CACHE_LINE), size)).view(dtype).reshape(shape)
+
+
+def _memory_for(size: int) -> NDArray[np.uint8]:
+    for _ in range(len(_idle)):
+        try:
+            memory = _idle.pop()
+        except IndexError:  # Another thread took the last one.
+            break
+        if size <= len(memory) <= 2 * size:
+            return memory
+        _idle.appendleft(memory)
+    # Some slack lets a slightly larger block use it later.
+    return np.empty(size + size // 16, np.uint8)
