@@ -89,6 +89,23 @@ def skip_to(stream: BinaryIO, offset: int) -> None:
         pass
 
 
+def read_up_to(stream: BinaryIO, size: int) -> bytes:
+    """As `stream.read(size)`, which would allocate all that a damaged length field asks for."""
+    pieces = []
+    while size > 0 and (piece := stream.read(min(size, 16 * _UNPACKED_AT_ONCE))):
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)
+
+
+def unpacked_head(file: File, compression: str | None, size: int) -> bytes:
+    """The first bytes of the content."""
+    if compression is None:
+        return file.head(size)
+    with open_unpacked(file, compression=compression) as stream:
+        return stream.read(size)
+
+
 class _Counted(io.RawIOBase):
     """A file's stored bytes, counted as they are read."""
 

@@ -15,6 +15,7 @@ from feedline.errors import DataError
 
 _SAMPLE_BYTES = 4096
 _NAMED_IN_STATE = 6
+_REMOTE_BLOCK = 8 << 20
 _REMOTE_STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
 
 
@@ -57,7 +58,9 @@ class File:
             stamp = remote_stamp(info)
             comparable = stamp.partition("=")[0] == self.stamp.partition("=")[0]
             self._compare(info["size"], stamp if comparable else self.stamp)
-            return cast(BinaryIO, self.filesystem.open(self.location, "rb"))
+            return cast(
+                BinaryIO, self.filesystem.open(self.location, "rb", block_size=_REMOTE_BLOCK)
+            )
         except OSError as error:
             raise self._unreadable(error) from error
 

@@ -1,0 +1,258 @@
+"""`read_webdataset`: samples that are groups of files in tar shards."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from feedline._core.indexing import offsets_of, sizes_of
+from feedline._core.origin import here, warn
+from feedline._core.ragged import Column, Ragged
+from feedline._core.spec import Spec
+from feedline._core.structure import Array, Index
+from feedline._dataset import Dataset
+from feedline._formats.file_columns import FileColumns
+from feedline._formats.file_stream import Damage, FileStream, Piece
+from feedline._formats.reader_arguments import checked_schema, reads_in_order
+from feedline._formats.tar_fields import KEY, Census, check_schema, is_label, value_of
+from feedline._formats.tar_samples import Sample, samples_in
+from feedline._storage.cached_columns import cached_columns
+from feedline._storage.column_writer import ColumnWriter
+from feedline._storage.compression import open_unpacked, skip_to
+from feedline._storage.files import File, Files, Unavailable, listed
+from feedline._storage.paths import Paths, resolve_paths
+from feedline._storage.progress import progress_bar
+from feedline._storage.random_access import local_copies, read_pieces
+from feedline._storage.stored import Stored
+from feedline.errors import DataError, PlanError
+
+PIECE_BYTES = 4 << 20
+_SAMPLED, _SAMPLED_BYTES = 1000, 64 << 20
+_INDEXED_AT_ONCE = 8192
+_SUFFIXES = (".tar", ".tgz", ".tbz", ".txz", ".tzst")
+
+
+def read_webdataset(
+    paths: Paths,
+    *,
+    schema: Mapping[str, Any] | None = None,
+    streaming: bool | None = None,
+    on_error: str = "raise",
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """A dict per sample of tar shards, plain or compressed.
+
+    Neighbouring members whose names agree up to the first dot are one sample: `a/1.jpg` and
+    `a/1.cls` give `{"__key__": "a/1", "jpg": ..., "cls": ...}`. Values are bytes, except that
+    `cls` is an int64 and `txt`, `text`, `transcript` and `json` are str. A member that a sample
+    lacks is None, or NaN. `schema` chooses the fields and their types.
+
+    `streaming=True` reads the shards in order, with no index. `on_error="skip"` does so too, and
+    leaves out and counts damaged samples. `storage_options` go to fsspec.
+    """
+    step = here("read_webdataset")
+    given = checked_schema(schema, "read_webdataset")
+    check_schema(given or {}, step)
+    files = resolve_paths(paths, step, storage_options=storage_options, wanted=_has_suffix)
+    if not reads_in_order(files, streaming, on_error, "read_webdataset"):
+        return Dataset(_indexed(files, given, step))
+    census = _sampled(files, on_error == "skip")
+    if given is not None:
+        if absent := [name for name in given if name not in census.types()]:
+            warn(f"{step} found no member {absent[0]!r} in the first {census.samples:,} samples.")
+        return Dataset(TarStream(files, given, None, on_error=on_error))
+    remarks = (f"The fields are those of the first {census.samples:,} samples.", *census.remarks())
+    specs = _specs(census.types())
+    return Dataset(TarStream(files, specs, frozenset(specs), on_error=on_error, remarks=remarks))
+
+
+def _has_suffix(name: str) -> bool:
+    return any(suffix in name.lower() for suffix in _SUFFIXES)
+
+
+def _specs(types: dict[str, str]) -> dict[str, Spec]:
+    return {name: Spec((), kind) for name, kind in types.items()}
+
+
+def _where(key: str, file: File) -> str:
+    return f"Sample {key!r} of {file.path}"
+
+
+def _check_whole(sample: Sample, file: File) -> None:
+    if sample.flaw is not None:
+        raise DataError(f"{_where(sample.key, file)} {sample.flaw}.")
+
+
+def _column(values: list[Any], spec: Spec) -> Array:
+    return np.fromiter(values, spec.dtype, len(values))
+
+
+def _indexed(files: Files, given: dict[str, Spec] | None, step: str) -> FileColumns:
+    copies = local_copies(files)
+    store = cached_columns(files, "tar1", (), partial(_write_index, copies))
+    found = _specs(store.metadata["types"])
+    names = list(found)[1:]
+    columns: dict[str, Stored] = {}
+    for name, spec in (given or found).items():
+        if name not in found and len(store):
+            raise PlanError(
+                f"{step} found no member {name!r} in any sample. There are {listed(names, 20)}."
+            )
+        number = names.index(name) if name in names else -1
+        column = _Members(copies, store.columns, number, name, spec)
+        columns[name] = store.columns["key"] if name == KEY else column
+    rows, remarks = store.metadata["rows"], store.metadata["remarks"]
+    return FileColumns(columns, "read_webdataset", files, rows, remarks, row_word="sample")
+
+
+def _write_index(copies: Files, writer: ColumnWriter) -> dict[str, Any]:
+    """For each sample: its key, its file, and each member's field number, start and size."""
+    census, rows = Census(), []
+    writer.declare(
+        {"key": Spec((), str), "file": Spec((), "int32"), "members": Spec((None, 3), "int64")}
+    )
+
+    def flush(samples: list[Sample], file_number: int) -> None:
+        numbers = {name: number for number, name in enumerate(census.present)}
+        members = [(numbers[name], *m[:2]) for s in samples for name, m in s.members.items()]
+        offsets = offsets_of(sizes_of(sample.members for sample in samples))
+        writer.append(
+            {
+                "key": np.array([sample.key for sample in samples], object),
+                "file": np.full(len(samples), file_number, np.int32),
+                "members": Ragged(np.array(members, np.int64).reshape(-1, 3), offsets),
+            }
+        )
+        samples.clear()
+
+    with progress_bar("Indexing", copies.size) as advance:
+        for number, file in enumerate(copies):
+            before, samples = census.samples, []
+            with file.open() as stream:
+                for sample in samples_in(stream, file.path, is_label, census.left_out.append):
+                    _check_whole(sample, file)
+                    census.add(sample)
+                    samples.append(sample)
+                    if len(samples) == _INDEXED_AT_ONCE:
+                        flush(samples, number)
+            flush(samples, number)
+            rows.append(census.samples - before)
+            advance(file.size)
+    return {"rows": rows, "types": census.types(), "remarks": census.remarks()}
+
+
+@dataclass(eq=False)
+class _Members(Stored):
+    """One field, read from the shards where the index says."""
+
+    files: Files
+    index: dict[str, Any]
+    number: int
+    name: str
+    wanted: Spec
+
+    def __len__(self) -> int:
+        return len(self.index["file"])
+
+    @cached_property
+    def spec(self) -> Spec:
+        return self.wanted
+
+    def take(self, rows: Index) -> Column:
+        members, which = self.index["members"].take(rows), self.index["file"].take(rows)
+        ours = members.values[:, 0] == self.number
+        present = np.repeat(np.arange(len(rows)), members.lengths)[ours]
+        contents = np.full(len(rows), None, object)
+        contents[present] = read_pieces(self.files, which[present], *members.values[ours, 1:].T)
+        if self.spec.holds is bytes:
+            return contents
+        places = map(_where, self.index["key"].take(rows), (self.files[n] for n in which.tolist()))
+        values = [
+            value_of(c, self.name, self.spec, at) for c, at in zip(contents, places, strict=True)
+        ]
+        return _column(values, self.spec)
+
+
+def _sampled(files: Files, skips: bool) -> Census:
+    census, failure = Census(), None
+    for file in files:
+        try:
+            with open_unpacked(file) as stream:
+                for sample in samples_in(stream, file.path, is_label, census.left_out.append):
+                    census.add(sample)
+                    if census.samples == _SAMPLED or sample.offset > _SAMPLED_BYTES:
+                        return census
+        except DataError as error:
+            if not skips or isinstance(error, Unavailable):
+                raise
+            failure = failure or error
+    if failure is not None and not census.samples:
+        raise failure
+    return census
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TarStream(FileStream):
+    known: frozenset[str] | None
+    """The fields that were inferred. None if the user chose them, and so leaves out any others."""
+
+    name = "read_webdataset"
+    row_word: ClassVar[str] = "sample"
+
+    def read_file(self, file: File, token: Any) -> Iterator[Piece | Damage]:
+        rows: list[list[Any]] = []
+        first = 0
+        with closing(self._rows(file, token or 0)) as results:
+            try:
+                for offset, row in results:
+                    if rows and (isinstance(row, DataError) or offset - first >= PIECE_BYTES):
+                        yield self._piece(rows, first)
+                    if isinstance(row, DataError):
+                        yield Damage(row)
+                    else:
+                        first = first if rows else offset
+                        rows.append(row)
+            except DataError:
+                if rows:
+                    yield self._piece(rows, first)
+                raise
+        if rows:
+            yield self._piece(rows, first)
+
+    def _piece(self, rows: list[list[Any]], offset: int) -> Piece:
+        """Empties `rows`."""
+        columns = zip(self.schema.items(), zip(*rows, strict=True), strict=True)
+        data = {name: _column(list(values), spec) for (name, spec), values in columns}
+        rows.clear()
+        return Piece(data, offset)
+
+    def _rows(
+        self, file: File, start: int
+    ) -> Generator[tuple[int, list[Any] | DataError], None, None]:
+        with open_unpacked(file) as stream:
+            skip_to(stream, start)
+            for sample in samples_in(stream, file.path, self.schema.__contains__, len):
+                try:
+                    row: list[Any] | DataError = self._row(sample, file)
+                except DataError as error:
+                    row = error
+                yield sample.offset, row
+
+    def _row(self, sample: Sample, file: File) -> list[Any]:
+        _check_whole(sample, file)
+        where = _where(sample.key, file)
+        if self.known is not None and (new := sorted(sample.members.keys() - self.known)):
+            raise DataError(
+                f"{where} has {new[0]!r}, which the first samples lack.\n"
+                "  Pass schema= with the fields that you want."
+            )
+        contents = {name: member.content for name, member in sample.members.items()}
+        return [
+            sample.key if name == KEY else value_of(contents.get(name), name, spec, where)
+            for name, spec in self.schema.items()
+        ]
