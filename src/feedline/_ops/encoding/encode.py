@@ -1,0 +1,151 @@
+"""`encode`."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from feedline._core.chainable import D
+from feedline._core.digest import digest
+from feedline._core.node import Node
+from feedline._core.origin import here
+from feedline._core.remap import Remap
+from feedline._core.spec import Spec
+from feedline._core.structure import Path, field_name, fields, like, render
+from feedline._ops.batch import Batch
+from feedline._ops.columnwise import ColumnWise, as_column
+from feedline._ops.encoding.encoder import Encoder
+from feedline._ops.encoding.rules import Dropped, Rule
+from feedline._ops.encoding.stored_form import to_text
+from feedline._ops.select import Select
+from feedline.errors import PlanError
+
+
+def encode(self: D, encoder: Encoder) -> D:
+    """Scales, fills and encodes the fields as `encoder` learnt to, before or after `batch`.
+
+    Fields come in the order that the encoder was fitted on, whatever their order here. Those that
+    it does not know follow, unchanged. A target may be absent, as when predicting.
+
+    >>> train, test = fl.from_arrays({"x": [1.0, 3.0]}), fl.from_arrays({"x": [5.0, np.nan]})
+    >>> test.encode(fl.Encoder.fit(train)).to_numpy()
+    {'x': array([3., 0.], dtype=float32)}
+    """
+    if not isinstance(encoder, Encoder):
+        raise PlanError(
+            f"{here('encode')} needs an fl.Encoder, but got {type(encoder).__name__}.\n"
+            "  Learn one with fl.Encoder.fit(train), or read one with fl.Encoder.load(path)."
+        )
+    plan = Encode(self._plan, encoder._rules)
+    if not plan.spec_is_observed:
+        plan.spec  # noqa: B018 (a table that does not fit is refused at this line)
+    return self._then(plan)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Encode(ColumnWise):
+    rules: tuple[Rule, ...]
+
+    name = "encode"
+
+    def notes(self) -> list[str]:
+        shown = [f"{field_name(rule.path)}: {rule.describe()}." for rule in self.rules[:20]]
+        return shown + [f"And {len(self.rules) - 20:,} more fields."] * (len(self.rules) > 20)
+
+    def settings(self) -> dict[str, Any]:
+        return {"encoder": digest(to_text(self.rules))}
+
+    @cached_property
+    def spec(self) -> Any:
+        specs = dict(fields(self.input.spec))
+        for rule in self.rules:
+            if rule.path in specs:
+                self._check(rule, specs[rule.path])
+            elif rule.is_feature:
+                raise PlanError(
+                    f"{self.label} needs {field_name(rule.path)}, as the encoder was fitted on "
+                    f"it, but the elements are {render(self.input.spec)[:300]}.\n"
+                    "  Fit and encode at the same point of the pipeline, and select afterwards."
+                )
+        return self._rebuilt(self.input.spec, (), lambda rule, spec: rule.spec(spec))
+
+    def _check(self, rule: Rule, spec: Spec) -> None:
+        needed = rule.needs(spec)
+        if rule.path in self.input.ragged_fields and type(rule) not in (Rule, Dropped):
+            needed = "of fixed size"
+        if needed is not None:
+            raise PlanError(
+                f"{self.label} needs {field_name(rule.path)} to be {needed}, as in training, but "
+                f"it is {spec}.\n  Read both files alike, with schema=train.element_spec, and "
+                "encode only once."
+            )
+
+    @property
+    def ragged_fields(self) -> frozenset[Path]:
+        dropped = {rule.path for rule in self.rules if isinstance(rule, Dropped)}
+        return self.input.ragged_fields - dropped
+
+    @cached_property
+    def _by_path(self) -> dict[Path, Rule]:
+        return {rule.path: rule for rule in self.rules}
+
+    @cached_property
+    def _ranks(self) -> dict[Path, int]:
+        starts = (rule.path[:n] for rule in self.rules for n in range(1, len(rule.path) + 1))
+        return {path: rank for rank, path in enumerate(dict.fromkeys(starts))}
+
+    def _rebuilt(self, tree: Any, path: Path, change: Any) -> Any:
+        if isinstance(tree, tuple):
+            return like(tree, [self._rebuilt(v, (*path, i), change) for i, v in enumerate(tree)])
+        if not isinstance(tree, dict):
+            rule = self._by_path.get(path)
+            return tree if rule is None or type(rule) is Rule else change(rule, tree)
+        result = {}
+        for key in sorted(tree, key=lambda key: self._ranks.get((*path, key), len(self._ranks))):
+            if not isinstance(self._by_path.get((*path, key)), Dropped):
+                value = self._rebuilt(tree[key], (*path, key), change)
+                if not isinstance(value, dict) or value:
+                    result[key] = value
+        return result
+
+    def transform(self, data: Any, leading: int) -> Any:
+        self.spec  # noqa: B018 (after a user's function, the fields have not been checked yet)
+        return self._rebuilt(data, (), lambda rule, values: rule.apply(as_column(values))[()])
+
+    @property
+    def fields_needed(self) -> frozenset[str] | None:
+        if self.spec_is_observed or not isinstance(self.spec, dict):
+            return None
+        return frozenset(self.spec) if len(self.spec) < len(self.input.spec) else None
+
+    def narrowed(self, keys: frozenset[str]) -> Node | None:
+        if self.spec_is_observed or not isinstance(self.spec, dict) or not keys <= set(self.spec):
+            return None
+        rules = tuple(rule for rule in self.rules if rule.path[0] in keys)
+        source = self.input.narrowed(keys) or Select(self.input, tuple(sorted(keys, key=str)))
+        return replace(self, input=source, rules=rules)
+
+
+def sparing_targets(plan: Node, targets: list[Path], step: str) -> Node:
+    """`plan`, in which no `encode` treats these fields as features, which would scale a label."""
+
+    def spared(node: Node, obstacle: Node | None) -> Node:
+        moves_rows_only = isinstance(node, (Remap, Batch, Select))
+        inputs = [spared(n, obstacle or (None if moves_rows_only else node)) for n in node.inputs]
+        if any(new is not old for new, old in zip(inputs, node.inputs, strict=True)):
+            node = node.with_inputs(inputs)
+        if not isinstance(node, Encode):
+            return node
+        wrong = [r for r in node.rules if r.is_feature and r.path[:1] in targets]
+        if not wrong:
+            return node
+        if obstacle is not None or not wrong[0].path:
+            cure = "Call as_supervised first, and then fit and encode its result."
+            if wrong[0].path:
+                cure = f"Name the target: fl.Encoder.fit(train, target={wrong[0].path[0]!r})."
+            raise PlanError(
+                f"{step} takes its target from {field_name(wrong[0].path)}, which {node.label} "
+                f"has encoded as a feature: {wrong[0].describe()}.\n  {cure}"
+            )
+        return replace(node, rules=tuple(r.as_target() if r in wrong else r for r in node.rules))
+
+    return spared(plan, None)

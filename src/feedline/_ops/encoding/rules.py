@@ -1,0 +1,230 @@
+"""What an encoder does to one field. Each rule works on arrays with any leading axes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from feedline._core.spec import Spec
+from feedline._core.structure import Array, Path
+from feedline._ops.columnwise import RefusedValue
+
+NO_TARGET = (
+    "and a target is never filled in.\n"
+    "  Leave out those rows with filter or subset; to predict, leave out the field with select."
+)
+DTYPE_KINDS = {"number": "biuf", "time": "M", "duration": "m"}
+"""What `Numbers.measures` may be, and the dtypes that go with each."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """By itself, it leaves the field as it is."""
+
+    path: Path
+
+    @property
+    def is_feature(self) -> bool:
+        """Whether the model needs it, so that every table must have it."""
+        return False
+
+    def needs(self, spec: Spec) -> str | None:
+        """What the field would have to be, if `spec` will not do."""
+        return None
+
+    def spec(self, spec: Spec) -> Spec:
+        return spec
+
+    def apply(self, values: Array) -> Array:
+        return values
+
+    def as_target(self) -> Rule:
+        return self
+
+    def describe(self) -> str:
+        return "kept as it is"
+
+
+class Dropped(Rule):
+    def describe(self) -> str:
+        return "dropped"
+
+
+class PlainTarget(Rule):
+    """Never scaled: whole numbers stay as they are, and floats become float32."""
+
+    def needs(self, spec: Spec) -> str | None:
+        return None if spec.dtype.kind in "biuf" else "numbers"
+
+    def spec(self, spec: Spec) -> Spec:
+        return Spec(spec.shape, np.float32) if spec.dtype.kind == "f" else spec
+
+    def apply(self, values: Array) -> Array:
+        if values.dtype.kind != "f":
+            return values
+        if (missing := np.isnan(values)).any():
+            raise RefusedValue(self.path, values, missing, NO_TARGET)
+        return _finite_float32(self.path, values, values)
+
+    def describe(self) -> str:
+        return "a target, not scaled"
+
+
+@dataclass(frozen=True)
+class Numbers(Rule):
+    """`(value - center) / scale`, with one entry in each list for each value of a row."""
+
+    measures: str
+    shape: tuple[int, ...]
+    center: tuple[float, ...]
+    scale: tuple[float, ...]
+    """0 where training had no value at all: nothing was learnt there, so the result is 0."""
+    fill: tuple[float, ...] | None
+    """None for a target."""
+
+    @property
+    def is_feature(self) -> bool:
+        return self.fill is not None
+
+    def needs(self, spec: Spec) -> str | None:
+        fits = spec.dtype.kind in DTYPE_KINDS[self.measures]
+        if fits and spec.shape[len(spec.shape) - len(self.shape) :] == self.shape:
+            return None
+        return f"{self.shape[0]} {self.measures}s a row" if self.shape else f"{self.measures}s"
+
+    def spec(self, spec: Spec) -> Spec:
+        return Spec(spec.shape, np.float32)
+
+    def _row(self, entries: tuple[float, ...]) -> Array:
+        return np.array(entries, np.float64).reshape(self.shape)
+
+    def apply(self, values: Array) -> Array:
+        numbers = as_floats(values)
+        if values.dtype.kind not in "biu" and (missing := np.isnan(numbers)).any():
+            if self.fill is None:
+                raise RefusedValue(self.path, values, missing, NO_TARGET)
+            np.copyto(numbers, self._row(self.fill), where=missing)
+        scale = self._row(self.scale)
+        with np.errstate(all="ignore"):
+            numbers -= self._row(self.center)
+            numbers /= np.where(scale == 0, np.inf, scale)
+        return _finite_float32(self.path, values, numbers)
+
+    def inverse(self, values: Array) -> Array:
+        return np.asarray(values * self._row(self.scale) + self._row(self.center))
+
+    def as_target(self) -> Rule:
+        return PlainTarget(self.path) if self.is_feature else self
+
+    def describe(self) -> str:
+        role = "" if self.is_feature else "a target, "
+        if self.shape:
+            return f"{role}{self.shape[0]} numbers, each scaled on its own"
+        if self.scale == (0,):
+            return "0 in every row, as training had no value"
+        fill = "" if self.fill is None else f", missing is {self.fill[0]:.6g}"
+        return f"{role}(x - {self.center[0]:.6g}) / {self.scale[0]:.6g}{fill}"
+
+
+@dataclass(frozen=True)
+class Categories(Rule):
+    values: tuple[Any, ...]
+    """Sorted text or numbers, and then None if training had a missing value."""
+    output: str
+    """"one_hot", "index", or "target", which is an index that must be known."""
+    unseen: str
+
+    @property
+    def is_feature(self) -> bool:
+        return self.output != "target"
+
+    @cached_property
+    def _codes(self) -> dict[Any, int]:
+        return {value: code for code, value in enumerate(self.values)}
+
+    @cached_property
+    def _is_text(self) -> bool:
+        return all(value is None or isinstance(value, str) for value in self.values)
+
+    def needs(self, spec: Spec) -> str | None:
+        if not self._is_text:
+            return None if spec.dtype.kind in "biuf" else "numbers"
+        # A text column that is missing in every row of a file is read as floats.
+        fits = spec.dtype.kind in "Of" and spec.holds is not bytes
+        return None if fits else "text"
+
+    def spec(self, spec: Spec) -> Spec:
+        if self.output == "one_hot":
+            return Spec((*spec.shape, len(self.values)), np.float32)
+        return Spec(spec.shape, np.int64)
+
+    def apply(self, values: Array) -> Array:
+        count, words = len(self.values), as_words(values)
+        codes = np.fromiter(map(self._codes.get, words, repeat(count)), np.int64, len(words))
+        if self.output == "target" and None in self._codes:
+            codes[codes == self._codes[None]] = count
+        codes = codes.reshape(values.shape)
+        if (unseen := codes == count).any():
+            self._check_unseen(values, unseen, words[int(unseen.argmax())])
+        if self.output != "one_hot":
+            return codes
+        hot = np.zeros((codes.size, count), np.float32)
+        known = np.flatnonzero(~unseen)
+        hot[known, codes.reshape(-1)[known]] = 1
+        return hot.reshape(*codes.shape, count)
+
+    def _check_unseen(self, values: Array, unseen: Array, first: Any) -> None:
+        if self._is_text and values.dtype.kind == "f" and not np.isnan(values).all():
+            why = "but the encoder learnt text.\n  Read with schema=train.element_spec."
+            raise RefusedValue(self.path, values, ~np.isnan(values), why)
+        if self.output == "target" and first is None:
+            raise RefusedValue(self.path, values, unseen, NO_TARGET)
+        if self.output == "target" or self.unseen == "error":
+            cure = 'Fit with unseen="unknown" to let such values through.'
+            if self.output == "target":
+                cure = "Mend its spelling, or split with stratify= to keep every class in train."
+            why = f"which training did not have: it had {self._listed()}.\n  {cure}"
+            raise RefusedValue(self.path, values, unseen, why)
+
+    def as_target(self) -> Rule:
+        return Categories(self.path, self.values, "target", "error")
+
+    def _listed(self) -> str:
+        more = f" and {len(self.values) - 6:,} more" if len(self.values) > 6 else ""
+        return ", ".join(repr(value)[:40] for value in self.values[:6]) + more
+
+    def describe(self) -> str:
+        form = {"one_hot": "one-hot", "index": "the index", "target": "a target, the index"}
+        other = "all zeros" if self.output == "one_hot" else str(len(self.values))
+        other = "an error" if self.unseen == "error" else other
+        return f"{form[self.output]} of {self._listed()}; any other is {other}"
+
+
+def as_floats(values: Array) -> Array:
+    """A float64 copy. Times are seconds since 1970, and durations are seconds."""
+    if values.dtype.kind == "M":
+        values = np.asarray(values - np.datetime64(0, "s"))
+    if values.dtype.kind == "m":
+        values = values / np.timedelta64(1, "s")
+    return np.array(values, np.float64)
+
+
+def as_words(values: Array) -> list[Any]:
+    """The values as a flat list of dict keys, in which None stands for any missing value."""
+    if values.dtype.kind == "f":
+        values = np.where(np.isnan(values), np.array(None), values.astype(object))
+    words: list[Any] = values.reshape(-1).tolist()
+    return words
+
+
+def _finite_float32(path: Path, values: Array, numbers: Array) -> Array:
+    with np.errstate(over="ignore"):
+        result = numbers.astype(np.float32)
+    if not (finite := np.isfinite(result)).all():
+        why = "which is beyond float32.\n  Replace it with NaN in a map, or leave out that row."
+        raise RefusedValue(path, values, ~finite, why)
+    return result

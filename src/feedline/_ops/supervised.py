@@ -1,0 +1,280 @@
+"""`as_supervised`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from feedline._core.chainable import D
+from feedline._core.origin import here
+from feedline._core.spec import Spec, reshaped
+from feedline._core.structure import Array, Path, field_name, fields, render
+from feedline._ops.columnwise import ColumnWise, RefusedValue, as_column
+from feedline._ops.encoding.encode import sparing_targets
+from feedline._ops.field_choice import Field, is_field, resolve, resolve_column
+from feedline.errors import PlanError
+
+Choice = Field | tuple[Field, ...]
+"""One field, which is given as it is, or several, which become a matrix."""
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def as_supervised(
+    self: D,
+    target: Field | Iterable[Field],
+    *,
+    features: Field | Iterable[Field] | None = None,
+    dtype: DTypeLike | None = None,
+) -> D:
+    """Turns each element into `(x, y)`, before or after `batch`.
+
+    `target` and `features` are each one field, which is given as it is, or a list of numeric
+    fields, which become the columns of one float32 matrix. By default the features are all the
+    other fields, in their order. Where rows are flat arrays, positions name their columns.
+
+    A number above 16,777,216 that float32 would change is an error. `dtype="float64"` keeps it,
+    and `dtype="float32"` accepts the rounding.
+
+    >>> table = fl.from_arrays({"a": [1, 2], "b": [0.5, 1.5], "label": [0, 1]})
+    >>> x, y = table.as_supervised("label").to_numpy()
+    >>> x.tolist(), x.dtype, y
+    ([[1.0, 0.5], [2.0, 1.5]], dtype('float32'), array([0, 1]))
+    """
+    step, plan = here("as_supervised"), self._plan
+    y = _choice(target, "target", step)
+    x = None if features is None else _choice(features, "features", step)
+    names: list[Any] = list(_listed(y))
+    if not plan.spec_is_observed and isinstance(plan.spec, tuple):
+        names = [resolve(name, plan.spec, step) for name in names]
+    whole_rows = [()] if not plan.spec_is_observed and isinstance(plan.spec, Spec) else []
+    plan = sparing_targets(plan, [*((name,) for name in names), *whole_rows], step)
+    node = Supervised(plan, y, x, _float_dtype(dtype, step))
+    if not node.spec_is_observed:
+        node.spec  # noqa: B018 (a field that does not fit is refused at this line)
+    return self._then(node)
+
+
+def _listed(choice: Choice) -> tuple[Field, ...]:
+    return choice if isinstance(choice, tuple) else (choice,)
+
+
+def _choice(given: Any, name: str, step: str) -> Choice:
+    if is_field(given):
+        return given  # type: ignore[no-any-return]
+    # A set has no order, so the columns would differ from one process to the next.
+    is_list = isinstance(given, Iterable) and not isinstance(given, (set, frozenset, bytes))
+    if not is_list or not (names := tuple(given)) or not all(map(is_field, names)):
+        raise PlanError(f"{step} needs {name} to be a field or a list of fields, not {given!r}.")
+    return names
+
+
+def _float_dtype(dtype: Any, step: str) -> np.dtype[Any] | None:
+    try:
+        if dtype is None or np.dtype(dtype).kind == "f":
+            return None if dtype is None else np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        pass
+    raise PlanError(f'{step} needs dtype to be a float type such as "float64", not {dtype!r}.')
+
+
+@dataclass(frozen=True)
+class _Side:
+    """x or y: the keys that it is made from, and whether they become a matrix."""
+
+    keys: tuple[Any, ...]
+    is_matrix: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Supervised(ColumnWise):
+    target: Choice
+    features: Choice | None
+    dtype: np.dtype[Any] | None
+
+    name = "as_supervised"
+
+    def arguments(self) -> str:
+        return repr(list(self.target) if isinstance(self.target, tuple) else self.target)[:60]
+
+    def settings(self) -> dict[str, Any]:
+        return {"target": repr(self.target), "x": repr(self.features), "dtype": str(self.dtype)}
+
+    def notes(self) -> list[str]:
+        keys = self._sides[0].keys
+        more = f" and {len(keys) - 30:,} more" if len(keys) > 30 else ""
+        return [f"x is made from {', '.join(map(repr, keys[:30]))}{more}."]
+
+    @cached_property
+    def _array_row(self) -> Spec | None:
+        """The spec of one row, if that is a single array."""
+        spec = self.input.spec
+        if not isinstance(spec, Spec):
+            return None
+        row = reshaped(spec, spec.shape[self.batch_depth :])
+        if len(row.shape) != 1:
+            raise PlanError(f"{self.label} needs fields, or flat rows, but the rows are {row}.")
+        return row
+
+    def _keys(self, choice: Choice) -> tuple[Any, ...]:
+        if self._array_row is None:
+            keys = [resolve(field, self.input.spec, self.label) for field in _listed(choice)]
+        else:
+            keys = [resolve_column(f, self._array_row, self.label) for f in _listed(choice)]
+        if len(set(keys)) < len(keys):
+            raise PlanError(f"{self.label} names a field twice: {list(_listed(choice))!r}.")
+        return tuple(keys)
+
+    @cached_property
+    def _sides(self) -> tuple[_Side, _Side]:
+        y = _Side(self._keys(self.target), isinstance(self.target, tuple))
+        if self.features is None:
+            return self._rest(y.keys), y
+        x = _Side(self._keys(self.features), isinstance(self.features, tuple))
+        if both := [key for key in y.keys if key in x.keys]:
+            raise PlanError(
+                f"{self.label} has the target {both[0]!r} among the features, so a model would "
+                "be handed the answer.\n  Take it out of features=."
+            )
+        return x, y
+
+    def _rest(self, targets: tuple[Any, ...]) -> _Side:
+        spec, row = self.input.spec, self._array_row
+        count = len(spec) if row is None else row.shape[0] or 0
+        every = spec if isinstance(spec, dict) else range(count)
+        keys = tuple(key for key in every if key not in targets)
+        if not keys:
+            raise PlanError(f"{self.label} has no field left for the features.")
+        if len(keys) > 1 or row is not None or not isinstance(only := spec[keys[0]], Spec):
+            return _Side(keys, True)
+        # A lone image or text is the input itself, and a lone number is a matrix of one column.
+        return _Side(keys, only.dtype.kind != "O" and len(only.shape) == self.batch_depth)
+
+    def _leaves(self, side: _Side) -> list[tuple[Path, Spec]]:
+        spec = self.input.spec
+        return [pair for key in side.keys for pair in fields(spec[key], (key,))]
+
+    @cached_property
+    def _layouts(self) -> list[list[tuple[Path, int]]]:
+        """For each side that is a matrix of fields: each leaf, and how many columns it takes."""
+        return [
+            [(path, self._width(path, spec)) for path, spec in self._leaves(side)]
+            if side.is_matrix and self._array_row is None
+            else []
+            for side in self._sides
+        ]
+
+    def _width(self, path: Path, spec: Spec) -> int:
+        row = spec.shape[self.batch_depth :]
+        start = f"{self.label} joins numbers into a matrix, but {field_name(path)} is"
+        if spec.dtype.kind not in "biuf":
+            what = "text" if spec.holds is str else render(reshaped(spec, row))
+            raise PlanError(
+                f"{start} {what}.\n  Encode it first, with ds.encode(fl.Encoder.fit(train, "
+                f"target={self.arguments()})),\n  or list the fields to use in features=."
+            )
+        if len(row) > 1 or None in row:
+            raise PlanError(
+                f"{start} {reshaped(spec, row)}, not one number or a flat row of fixed size.\n"
+                f"  Pass features={path[0]!r} to get it alone, as it is, or list the other fields."
+            )
+        if row and self.footprints and not any(node.calls_user_code for node in self.walk()):
+            raise PlanError(
+                f"{start} a window, whose steps would pass for columns.\n"
+                "  Call as_supervised before windows, or use windows(..., horizon=, target=)."
+            )
+        return prod(size or 0 for size in row)
+
+    @cached_property
+    def spec(self) -> Any:
+        return tuple(map(self._side_spec, self._sides, self._layouts))
+
+    def _side_spec(self, side: _Side, layout: list[tuple[Path, int]]) -> Any:
+        spec, dtype = self.input.spec, self.dtype or np.float32
+        if self._array_row is not None:
+            if not side.is_matrix:
+                return reshaped(spec, spec.shape[:-1])
+            self._width((), spec)
+            return Spec((*spec.shape[:-1], len(side.keys)), dtype)
+        if not side.is_matrix:
+            return spec[side.keys[0]]
+        batch = self._leaves(side)[0][1].shape[: self.batch_depth]
+        return Spec((*batch, sum(width for _, width in layout)), dtype)
+
+    @property
+    def ragged_fields(self) -> frozenset[Path]:
+        return frozenset(
+            (position, *path[1:])
+            for path in self.input.ragged_fields
+            for position, side in enumerate(self._sides)
+            if not side.is_matrix and path[:1] == side.keys
+        )
+
+    @property
+    def fields_needed(self) -> frozenset[str] | None:
+        if self.features is None:
+            return None
+        names = (*_listed(self.target), *_listed(self.features))
+        keys = frozenset(name for name in names if isinstance(name, str))
+        return keys if len(keys) == len(names) else None
+
+    def transform(self, data: Any, leading: int) -> Any:
+        pairs = zip(self._sides, self._layouts, strict=True)
+        return tuple(self._side(side, layout, data, leading) for side, layout in pairs)
+
+    def _side(self, side: _Side, layout: list[tuple[Path, int]], data: Any, leading: int) -> Any:
+        if self._array_row is not None:
+            values = data.take(side.keys if side.is_matrix else side.keys[0], axis=-1)
+            return (
+                self._matrix([((), values, len(side.keys))], leading) if side.is_matrix else values
+            )
+        if not side.is_matrix:
+            return data[side.keys[0]]
+        columns = []
+        for path, width in layout:
+            values = data
+            for key in path:
+                values = values[key]
+            columns.append((path, as_column(values), width))
+        return self._matrix(columns, leading)
+
+    def _matrix(self, columns: list[tuple[Path, Array, int]], leading: int) -> Array:
+        rows = columns[0][1].shape[:leading]
+        for path, values, width in columns:
+            if values.dtype.kind not in "biuf" or values.size != prod(rows) * width:
+                why = "unlike the elements before it.\n  Declare what the map gives with spec=."
+                found = np.array(f"{values.dtype} of shape {values.shape}", object)
+                raise RefusedValue(path, found, np.array(True), why)
+        # Fields are laid down as rows and transposed once, which is kinder to the cache.
+        flipped = np.empty((sum(c[2] for c in columns), prod(rows)), self.dtype or np.float32)
+        start = 0
+        with np.errstate(over="ignore"):
+            for _, values, width in columns:
+                flipped[start : start + width] = values.reshape(prod(rows), width).T
+                start += width
+        high = np.fmax.reduce(flipped, axis=None, initial=0)
+        low = np.fmin.reduce(flipped, axis=None, initial=0)
+        if max(float(high), -float(low)) >= _EXACT_IN_FLOAT32:
+            for path, values, _ in columns:
+                self._check_large(path, values)
+        return np.ascontiguousarray(flipped.T).reshape(*rows, len(flipped))
+
+    def _check_large(self, path: Path, values: Array) -> None:
+        with np.errstate(all="ignore"):
+            cast = values.astype(self.dtype or np.float32)
+            damaged = np.isinf(cast) & np.isfinite(values)
+            if self.dtype is None:
+                damaged |= (np.abs(cast) >= _EXACT_IN_FLOAT32) & (
+                    cast.astype(values.dtype) != values
+                )
+        if damaged.any():
+            why = (
+                f"which {cast.dtype} would turn into {float(cast[damaged].flat[0]):.17g}.\n"
+                '  Scale it first with fl.Encoder, leave it out of features=, pass dtype="float64",'
+                ' or accept rounding with dtype="float32".'
+            )
+            raise RefusedValue(path, values, np.asarray(damaged), why)
