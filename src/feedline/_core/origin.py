@@ -7,15 +7,20 @@ from types import FrameType
 
 from feedline.errors import FeedlineWarning
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# By module, not by file: a dataclass's generated __init__ has no file.
+_NOT_THE_USERS = ("feedline", "contextlib", "dataclasses", "functools")
 
 
 def _user_frame() -> tuple[FrameType, int]:
     """The nearest frame outside Feedline, and its depth from our caller, which is 1."""
     frame, depth = sys._getframe(1), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and _package_of(frame) in _NOT_THE_USERS:
         frame, depth = frame.f_back, depth + 1
     return frame, depth
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def user_line() -> str:

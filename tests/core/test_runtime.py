@@ -1,0 +1,161 @@
+"""Blocks, threads and memory."""
+
+import gc
+import subprocess
+import sys
+import textwrap
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import h5py
+import numpy as np
+import pytest
+
+import feedline as fl
+from feedline._kernels import memory
+
+
+def our_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("feedline")]
+
+
+def large():
+    return fl.range(10**12).shuffle(seed=0)
+
+
+def run(code):
+    code = "import feedline as fl, numpy as np, os, threading\n" + textwrap.dedent(code)
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def peak_megabytes(work):
+    memory._idle.clear()
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("leave", ["break", "raise", "drop"])
+def test_leaving_a_loop_early_ends_its_threads(streams, leave):
+    gc.collect()
+    ds = (large().filter(lambda _: True) if streams else large()).batch(1000)
+
+    def loop():
+        for number, _ in enumerate(ds):
+            if number == 30:
+                assert our_threads()
+                if leave == "raise":
+                    raise KeyError
+                break
+
+    if leave == "drop":
+        batches = iter(ds)
+        _ = list(islice(batches, 30))
+        assert our_threads()
+        del batches
+    elif leave == "raise":
+        with pytest.raises(KeyError):
+            loop()
+    else:
+        loop()
+    assert not our_threads()
+
+
+def test_small_data_starts_no_thread():
+    gc.collect()
+    for _ in fl.from_arrays(np.zeros((150, 4))).shuffle().batch(16):
+        assert not our_threads()
+
+
+def test_kept_batches_are_never_overwritten():
+    x = np.arange(200_000 * 64, dtype=np.int32).reshape(-1, 64)
+    ds = fl.from_arrays(x, np.arange(len(x))).shuffle(seed=0).batch(100)
+    kept = [batch for _ in range(3) for batch in islice(ds, 0, None, 450)]
+    assert all(np.array_equal(rows, x[numbers]) for rows, numbers in kept)
+
+
+def test_threads_may_read_one_plan_at_once():
+    train = fl.range(300_000).split(test=0.1).train.shuffle(seed=0)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda size: train.batch(size).to_numpy(), range(50, 54)))
+    assert all(np.array_equal(result, train.to_numpy()) for result in results)
+
+
+def test_an_error_in_a_block_comes_after_every_batch_before_it(tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        x = file.create_dataset("x", data=np.arange(9000), chunks=(100,), fletcher32=True)
+        offset = x.id.get_chunk_info(77).byte_offset
+    with open(tmp_path / "x.h5", "r+b") as file:
+        file.seek(offset)
+        file.write(b"damage")
+    batches = []
+    with h5py.File(tmp_path / "x.h5") as file, pytest.raises(OSError, match="read"):
+        batches.extend(fl.from_arrays(file["x"]).batch(10))
+    assert np.concatenate(batches).tolist() == list(range(7700))
+
+
+def test_a_trillion_rows_shuffle_in_constant_memory():
+    assert peak_megabytes(lambda: large().batch(100).peek()) < 1
+    assert peak_megabytes(lambda: sum(1 for _ in islice(large().batch(100), 50_000))) < 30
+
+
+def test_windows_are_never_materialised():
+    series = np.zeros((1_462_220, 1), np.float32)
+
+    def epoch():
+        train, _ = fl.from_arrays(series).windows(30, horizon=30).split(validation=0.2)
+        assert sum(1 for _ in train.shuffle().batch(500)) == 2340
+
+    assert peak_megabytes(epoch) < 50
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(500), slice(None, None, 2)])
+def test_a_mapped_source_is_never_read_whole(kernels, tmp_path, columns):
+    """The file is sparse, and far larger than memory: reading it whole would never end."""
+    huge = np.memmap(tmp_path / "x", np.float32, "w+", shape=(2 * 10**8, 1000))
+
+    def look():
+        ds = fl.from_arrays(huge[:, columns]).shuffle(seed=0).batch(4)
+        assert not ds.peek().any()
+        assert ds.state_dict()
+        assert ds.explain()
+
+    assert peak_megabytes(look) < 5
+
+
+def test_a_program_may_end_in_mid_epoch():
+    assert run("""
+        batches = iter(fl.from_arrays(np.zeros((10**5, 500))).shuffle().repeat().batch(100))
+        print(len([next(batches) for _ in range(200)]))
+    """) == ["200"]
+
+
+def test_an_epoch_goes_on_after_the_main_thread_has_ended():
+    assert run("""
+        def train():
+            threading.main_thread().join()
+            print(sum(map(len, fl.range(10**6).shuffle().batch(100))))
+        threading.Thread(target=train).start()
+    """) == ["1000000"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no fork")
+def test_a_forked_child_finishes_the_epoch_without_the_threads():
+    assert (
+        run("""
+        batches = iter(fl.range(2 * 10**6).shuffle(seed=0).batch(100))
+        seen = sum(int(next(batches).sum()) for _ in range(500))
+        if os.fork():
+            os.wait()
+        print(seen + sum(int(batch.sum()) for batch in batches), flush=True)
+    """)
+        == [str(sum(range(2 * 10**6)))] * 2
+    )
