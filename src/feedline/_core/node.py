@@ -85,6 +85,11 @@ class Node:
         return frozenset().union(*(node.ragged_fields for node in self.inputs))
 
     @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """What a source's labels stand for."""
+        return None
+
+    @property
     def batch_depth(self) -> int:
         return max((node.batch_depth for node in self.inputs), default=0)
 

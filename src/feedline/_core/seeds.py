@@ -22,6 +22,8 @@ class Purpose(IntEnum):
     SPLIT = 3
     BUFFER = 4
     FILES = 5
+    MIX = 6
+    BUCKETS = 7
 
 
 @dataclass(eq=False)
