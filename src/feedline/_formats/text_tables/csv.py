@@ -1,0 +1,72 @@
+"""`read_csv`: tables in text files, as people save them."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from feedline._core.origin import here
+from feedline._dataset import Dataset
+from feedline._formats.reader_arguments import checked_schema
+from feedline._formats.text_tables.options import checked_options
+from feedline._formats.text_tables.source import text_dataset
+from feedline._storage.paths import Paths, resolve_paths
+from feedline.errors import PlanError
+
+
+def read_csv(
+    paths: Paths,
+    *,
+    schema: Mapping[str, Any] | None = None,
+    missing: Collection[str | float] | str | float | None = None,
+    header: bool | None = None,
+    names: Sequence[str] | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    quote: str | None = None,
+    comment: str | None = None,
+    skip_lines: int | Collection[int] | None = None,
+    skip_footer: int | None = None,
+    streaming: bool | None = None,
+    on_error: str = "raise",
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """A dict for each row of one or more text tables.
+
+    The delimiter, decimal mark, encoding, header, titles, comments and footer are recognised.
+    `explain()` shows what was guessed and which lines were left out, and each guess has an
+    argument that overrides it. A file that could be read in two ways is a `DataError`.
+
+    A column is int64, float64, bool or text. A missing number is NaN, and missing text is None.
+    `schema` gives the types of some columns, or of all: another dataset's `element_spec` serves.
+    `missing` lists more cells that stand for no value. Without a header or `names`, the columns
+    are `column_0`, `column_1`, ... `skip_lines` is a count from the top, or line numbers from 1.
+
+    >>> import pathlib, tempfile
+    >>> path = pathlib.Path(tempfile.mkdtemp(), "prices.csv")
+    >>> _ = path.write_text("Prices in 2024\\n\\nitem;price\\ntea;2,5\\ncake;?\\n")
+    >>> fl.read_csv(path).to_numpy()
+    {'item': array(['tea', 'cake'], dtype=object), 'price': array([2.5, nan])}
+    """
+    options = checked_options(
+        "read_csv",
+        missing=missing,
+        header=header,
+        names=names,
+        delimiter=delimiter,
+        decimal=decimal,
+        encoding=encoding,
+        quote=quote,
+        comment=comment,
+        skip_lines=skip_lines,
+        skip_footer=skip_footer,
+    )
+    given = checked_schema(schema, "read_csv") or {}
+    for name, spec in given.items():
+        if spec.shape or not (spec.holds or spec.dtype.kind in "biufM"):
+            raise PlanError(
+                f"{here('read_csv')} needs schema= to give one number, bool, date or text for "
+                f"each column, but {name!r} is {spec}.\n"
+                "  If it is an element_spec, take that before batch or windows."
+            )
+    files = resolve_paths(paths, here("read_csv"), storage_options=storage_options)
+    return text_dataset("read_csv", files, options, given, streaming, on_error)

@@ -1,0 +1,93 @@
+"""Reads text tables into a column store.
+
+Types are guessed from the first rows, and nearly always hold. If a later cell contradicts them,
+every row is surveyed and the reading starts again, so the result never depends on the guess.
+"""
+
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any
+
+from feedline._core.node import Node
+from feedline._formats.file_columns import FileColumns
+from feedline._formats.text_tables.cell_values import packed
+from feedline._formats.text_tables.column_types import Types
+from feedline._formats.text_tables.conversion import Converted, converted
+from feedline._formats.text_tables.remarks import Remarks
+from feedline._formats.text_tables.request import Request
+from feedline._formats.text_tables.table import Part, Table, worked_on
+from feedline._storage.cached_columns import cached_columns
+from feedline._storage.column_writer import ColumnWriter
+from feedline._storage.progress import progress_bar
+from feedline.errors import DataError
+
+_CACHE_KIND = "text1"
+"""Its number rises whenever a file could be read differently than before."""
+GUESS_BYTES = 1 << 20
+
+
+class _Contradicted(Exception):
+    """The types that the first rows suggested do not hold."""
+
+
+def indexed_source(request: Request) -> Node:
+    key = [request.reader, repr(request.options), repr(request.schema)]
+    store = cached_columns(request.files, _CACHE_KIND, key, partial(_fill, request))
+    rows, remarks = store.metadata["rows"], store.metadata["remarks"]
+    return FileColumns(store.columns, request.reader, request.files, rows, remarks)
+
+
+def _fill(request: Request, writer: ColumnWriter) -> Any:
+    table = Table(request.files, request.options)
+    survey = table.surveyed(request.given(table), GUESS_BYTES)
+    if not survey.is_complete:
+        with suppress(_Contradicted):
+            try:
+                guess = request.types(table, survey)
+            except DataError:  # Later rows may settle what these leave open.
+                raise _Contradicted from None
+            if not guess.could_change:
+                return _store(request, table, guess, writer, is_guess=True)
+        writer.clear()
+        with progress_bar("Finding column types", request.files.size) as advance:
+            survey = table.surveyed(request.given(table), None, advance)
+    return _store(request, table, request.types(table, survey), writer, is_guess=False)
+
+
+def _store(
+    request: Request, table: Table, types: Types, writer: ColumnWriter, *, is_guess: bool
+) -> Any:
+    def convert(part: Part) -> Converted:
+        return converted(part.piece, part.source.layout, types, every_misfit=False)
+
+    writer.declare(request.spec(types))
+    rows, remarks = [0] * len(request.files), Remarks(types)
+    with (
+        progress_bar(f"Reading {request.files[0].name}", request.files.size) as advance,
+        closing(table.parts(advance)) as parts,
+        closing(worked_on(parts, convert)) as results,
+    ):
+        for part, result in results:
+            layout = part.source.layout
+            is_open = not request.options.decimal and not types.decimals.get(
+                layout.dialect.delimiter
+            )
+            # With semicolons, 1.234 must not pass while no number has shown the decimal mark.
+            doubts = is_open and layout.dialect.delimiter == ";" and b"." in part.piece.data
+            if is_guess and (result.misfits or doubts):
+                raise _Contradicted
+            if faults := result.damage | result.misfits:
+                raise DataError(faults[min(faults)])
+            writer.append(_storable(result.data, types))
+            rows[part.number] += len(result.lines)
+            remarks.add_omissions(layout, result.omissions)
+            if part.piece.is_last:
+                remarks.add_file(layout, part.source.decoder.encoding)
+    return {"rows": rows, "remarks": remarks.lines()}
+
+
+def _storable(data: Any, types: Types) -> Any:
+    if not isinstance(data, dict):
+        return data
+    holds = {name: column.spec.holds for name, column in types.columns.items()}
+    return {name: packed(c, kind) if (kind := holds[name]) else c for name, c in data.items()}

@@ -1,0 +1,203 @@
+"""How one file is laid out, as its head shows."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from feedline._formats.text_tables.cells import Profile, shown
+from feedline._formats.text_tables.delimiters import split_head, usable
+from feedline._formats.text_tables.header import HeaderSearch, Heading
+from feedline._formats.text_tables.options import ALIGNED, Options
+from feedline._formats.text_tables.quotes import Dialect
+from feedline._formats.text_tables.records import Records, Row
+from feedline.errors import DataError
+
+_SEPARATOR_LINE = re.compile(rb'"?sep=([ -~\t])"?[,;\t]*[\r\n]')
+_ROWS_LOOKED_AT, _CELLS_LOOKED_AT, _LONGEST_PREAMBLE = 300, 8000, 2000
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    line: int
+    why: str
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Layout:
+    file: str
+    options: Options
+    dialect: Dialect
+    profile: Profile
+    names: tuple[str, ...]
+    """Empty if the file holds no table at all."""
+    header_line: int | None = None
+    header_text: bytes | None = None
+    """The header, if it is so unlike data that it can be recognised where it comes again."""
+    data_offset: int = 0
+    data_line: int = 1
+    left_out: list[LeftOut] = field(default_factory=list)
+    renamed: list[str] = field(default_factory=list)
+    is_named: bool = False
+
+    @property
+    def width(self) -> int:
+        return len(self.names)
+
+
+def layout_of(head: bytes, is_whole: bool, options: Options, file: str) -> Layout:
+    """`head` is the first lines of a file, or all of them."""
+    if declared := _SEPARATOR_LINE.match(head):
+        options = replace(options, delimiter=options.delimiter or declared[1].decode())
+    records, width = split_head(head, options, file)
+    if records.dialect.delimiter == "\t" and options.quote is None and records.is_broken.any():
+        # Tab-separated prose is seldom quoted, but may well start with a quotation.
+        bare = Records(head, Dialect("\t", ""))
+        records = bare if bare.fit(width)[usable(bare, options)][1:].all() else records
+    indices = usable(records, options)[1 if declared and not options.skip_lines else 0 :]
+    if not is_whole and records.is_broken[indices[1:]].any():  # The head may end within quotes.
+        indices = indices[indices < np.flatnonzero(records.is_broken)[-1]]
+    elif is_whole and options.skip_footer:
+        indices = indices[: -options.skip_footer]
+    if not len(indices):
+        return Layout(file, options, records.dialect, Profile([], 0, options), ())
+    preamble = min(int(np.argmax(records.widths[indices] == width)), _LONGEST_PREAMBLE)
+    count = max(12, min(_ROWS_LOOKED_AT, _CELLS_LOOKED_AT // width))
+    rows = records.rows(indices[: preamble + count])
+    width = _without_trailing_separators(rows, width, options)
+    profile = Profile(_typical(rows, width), width, options)
+    heading = HeaderSearch(rows, profile, options, file).heading()
+    if heading.names is None and options.header is not False and not options.numbers_only:
+        heading = _with_commented_names(heading, rows, records, profile)
+    return _laid_out(heading, rows, records, profile, options, file)
+
+
+def _without_trailing_separators(rows: list[Row], width: int, options: Options) -> int:
+    """A last column that has neither a name nor any value is no column."""
+    reach = max((row.reach for row in rows if len(row.cells) == width), default=width)
+    named = max((row.reach for row in rows[:1] if row.reach <= width), default=0)
+    return max(reach, named, min(len(options.names or ()), width), 1)
+
+
+def _typical(rows: list[Row], width: int) -> list[Row]:
+    """Rows that are likely to be data, rather than what lies above or below it."""
+    rows = [row for row in rows if row.fits(width)]
+    if len(rows) >= 12:
+        return rows[len(rows) // 3 : -max(2, len(rows) // 10)]
+    full = [row for row in rows if len(row.filled) > width / 2] or rows
+    return full[(len(full) + 1) // 3 :]
+
+
+def _with_commented_names(
+    heading: Heading, rows: list[Row], records: Records, profile: Profile
+) -> Heading:
+    """`numpy.savetxt` and many others put a "#" before the header."""
+    above = rows[heading.start].index - 1
+    comment = profile.options.comment or "#"
+    if above < 0 or records.lines[above] in profile.options.skip_lines:
+        return heading
+    if not records.raw(above).startswith(comment):
+        return heading
+    bare = Records(records.raw(above).lstrip(comment).encode(), records.dialect)
+    row = replace(bare.rows(np.arange(1))[0], index=above, line=int(records.lines[above]))
+    row = replace(row, cells=[cell.rstrip(",") for cell in row.cells])
+    is_names = len(set(row.filled)) == profile.width and row.fits(profile.width)
+    if profile.width == 1 and " " in row.cells[0]:
+        return heading
+    return Heading(row, heading.start) if is_names and not profile.values(row) else heading
+
+
+def _laid_out(
+    heading: Heading,
+    rows: list[Row],
+    records: Records,
+    profile: Profile,
+    options: Options,
+    file: str,
+) -> Layout:
+    header, width = heading.names, profile.width
+    above = [row.index + 1 for row in rows[: heading.start]]
+    start = max([*above, header.index + 1 if header else 0])
+    cells: list[str] = []
+    if options.names is not None:
+        if len(options.names) != width:
+            raise DataError(
+                f"names= has {len(options.names):,} names, but the rows of {file} have "
+                f"{width:,} cells.\n  Give one name for each column, or another delimiter=."
+            )
+        cells = list(options.names)
+    elif header is not None:
+        # A matrix needs no names, but more of them than cells means that cells are absent.
+        is_longer = header.reach > width and not records.dialect.is_spaced
+        if not options.numbers_only or header.fits(width) or is_longer:
+            cells = _header_cells(header, rows[heading.start :], records, width, file)
+    names, renamed = _distinct(cells or [""] * width)
+    left_out = [
+        LeftOut(int(records.lines[i]), "above the data", records.raw(i))
+        for i in np.flatnonzero(~records.is_empty[:start]).tolist()
+        if header is None or i != header.index
+    ]
+    is_recognisable = header is not None and bool(profile.misfits(header))
+    return Layout(
+        file,
+        options,
+        records.dialect,
+        profile,
+        names,
+        header.line if header else None,
+        records.tidy(header.index) if header and is_recognisable else None,
+        int(records.raw_starts[start]),
+        int(records.lines[start]) if start < len(records) else int(records.lines[-1]) + 1,
+        left_out,
+        renamed if cells and not options.numbers_only else [],
+        bool(cells),
+    )
+
+
+def _header_cells(
+    header: Row, data: list[Row], records: Records, width: int, file: str
+) -> list[str]:
+    if records.is_broken[header.index]:
+        raise DataError(
+            f"Line {header.line:,} of {file}, the header, has a quote that is never closed.\n"
+            '  Mend it, or pass quote="" if quotes mean nothing in this file.'
+        )
+    if header.fits(width):
+        return header.cells[:width]
+    if records.dialect.is_spaced:
+        aligned = Records(
+            records.raw(header.index).encode(), replace(records.dialect, delimiter=ALIGNED)
+        )
+        if aligned.widths[0] == width:
+            return aligned.rows(np.arange(1))[0].cells
+    # R and pandas write no name above their row labels.
+    labels = [row.cells[0] for row in data if row.fits(width)]
+    is_quoted = records.raw(data[0].index).startswith('"') if data else False
+    is_counted = labels[:2] in (["0", "1"], ["1", "2"]) and records.dialect.is_spaced
+    has_labels = len(set(labels)) == len(labels) and (is_quoted or is_counted)
+    if len(header.cells) == width - 1 and has_labels:
+        return ["", *header.cells]
+    line = next((row.line for row in data if row.fits(width)), header.line + 1)
+    raise DataError(
+        f"Line {header.line:,} of {file}, {shown(records.raw(header.index))}, has "
+        f"{header.reach:,} names, but line {line:,} has {width:,} cells.\n"
+        f"  If it is a title, pass skip_lines={header.line}. If it is a header, name the columns "
+        "with names=[...], or pass another delimiter=."
+    )
+
+
+def _distinct(cells: list[str]) -> tuple[tuple[str, ...], list[str]]:
+    names: dict[str, None] = {}
+    given, renamed = {cell.strip() for cell in cells}, []
+    for position, cell in enumerate(cell.strip() for cell in cells):
+        name = base = cell or f"column_{position}"
+        copies = 0
+        while name in names or (name != cell and name in given):
+            copies += 1
+            name = f"{base}_{copies}"
+        names[name] = None
+        if name != cell:
+            had = f"a second {cell!r}" if cell else "no name"
+            renamed.append(f"Column {position + 1} has {had}, and is called {name!r}.")
+    return tuple(names), renamed

@@ -1,0 +1,94 @@
+"""Parses a piece with pyarrow: as it is where that is safe, and after tidying otherwise."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from feedline._formats.text_tables.delimiters import asked_to_skip
+from feedline._formats.text_tables.layout import Layout
+from feedline._formats.text_tables.options import ALIGNED, SPACES
+from feedline._formats.text_tables.pieces import Piece
+from feedline._formats.text_tables.tidying import Tidied, tidied
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """The columns that pyarrow may read as numbers at once. If it fails, all come as text."""
+
+    types: dict[int, Any]
+    missing: tuple[str, ...]
+    decimal: str = "."
+
+
+def parsed(piece: Piece, layout: Layout, shortcut: Shortcut) -> tuple[Any, Tidied]:
+    """A record batch with a column for each of the layout's, and where its rows came from."""
+    lines = np.arange(piece.line_count, dtype=np.int64) + piece.first_line
+    dialect = layout.dialect
+    if _may_be_plain(piece, layout) and not asked_to_skip(lines, layout.options).any():
+        delimiter = " " if dialect.is_spaced else dialect.separator
+        batch = _read(piece.data, layout, delimiter, shortcut)
+        if batch is not None and len(batch) == len(lines) and not _has_empty_cells(batch, layout):
+            return batch, Tidied(piece.data, lines)
+    rows = tidied(piece, layout)
+    batch = _read(rows.data, layout, dialect.separator, shortcut)
+    if batch is None:
+        batch = _read(rows.data, layout, dialect.separator, Shortcut({}, ()), is_last_try=True)
+    if len(batch) != len(rows.lines):
+        raise AssertionError(f"pyarrow finds other rows in {layout.file} than Feedline does")
+    return batch, rows
+
+
+def _may_be_plain(piece: Piece, layout: Layout) -> bool:
+    dialect, comment = layout.dialect, layout.options.comment
+    if piece.is_last or dialect.delimiter == ALIGNED:
+        return False
+    signs = [dialect.quote.encode(), (comment or "#").encode(), layout.header_text]
+    signs += [b"\t"] if dialect.delimiter == SPACES else [bytes([b]) for b in dialect.blanks]
+    return not any(sign and sign in piece.data for sign in signs)
+
+
+def _has_empty_cells(batch: Any, layout: Layout) -> bool:
+    """In the first column, where an empty row would show; or in any, if spaces part them."""
+    columns = batch.columns if layout.dialect.is_spaced else [batch.column(0)]
+    return any(
+        pc.min(pc.binary_length(c)).as_py() == 0 if pa.types.is_string(c.type) else c.null_count
+        for c in columns
+    )
+
+
+def _read(
+    data: bytes, layout: Layout, delimiter: str, shortcut: Shortcut, *, is_last_try: bool = False
+) -> Any:
+    text = pa.string()
+    types = {str(i): shortcut.types.get(i, text) for i in range(layout.width)}
+    if not data:
+        return pa.record_batch({name: pa.array([], kind) for name, kind in types.items()})
+    # pyarrow drops a byte-order mark at the start of whatever it is given.
+    data = b"\n" + data if data.startswith(b"\xef\xbb\xbf") else data
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(data) + 1, column_names=list(types)
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter,
+                quote_char=layout.dialect.quote or False,
+                newlines_in_values=True,
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=types,
+                null_values=list(shortcut.missing),
+                decimal_point=shortcut.decimal,
+            ),
+        )
+    except pa.ArrowInvalid:
+        if is_last_try:
+            raise
+        return None
+    batches = table.combine_chunks().to_batches()
+    return batches[0] if batches else _read(b"", layout, delimiter, shortcut)

@@ -1,0 +1,88 @@
+"""Reads text tables in order, with the types that their first rows show."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from feedline._core.digest import digest
+from feedline._core.node import Node
+from feedline._core.structure import map_leaves
+from feedline._formats.arrow.scalars import scalars
+from feedline._formats.file_stream import Damage, FileStream, Piece
+from feedline._formats.text_tables.column_types import Types
+from feedline._formats.text_tables.conversion import Converted, converted
+from feedline._formats.text_tables.remarks import Remarks
+from feedline._formats.text_tables.request import Request
+from feedline._formats.text_tables.table import Table
+from feedline._storage.files import File
+from feedline.errors import DataError
+
+SAMPLE_BYTES = 8 << 20
+
+
+def stream_source(request: Request, on_error: str) -> Node:
+    table = Table(request.files, request.options, skips_damage=on_error == "skip")
+    survey = table.surveyed(request.given(table), SAMPLE_BYTES)
+    types = request.types(table, survey)
+    remarks = Remarks(types)
+    for layout, encoding, omissions in survey.files.values():
+        remarks.add_file(layout, encoding)
+        remarks.add_omissions(layout, omissions)
+    lines = remarks.lines()
+    if not survey.is_complete:
+        lines.append(f"The types and these notes come from the first {SAMPLE_BYTES >> 20} MB.")
+    return TextStream(
+        request.files,
+        request.spec(types),
+        request.reader,
+        table,
+        types,
+        on_error=on_error,
+        remarks=tuple(lines),
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TextStream(FileStream):
+    reader: str
+    table: Table
+    types: Types
+
+    @property
+    def name(self) -> str:
+        return self.reader
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "options": digest(repr(self.table.options))}
+
+    def read_file(self, file: File, token: Any) -> Iterator[Piece | Damage]:
+        types = self.types
+        if isinstance(self.schema, dict):
+            types = replace(types, columns={name: types.columns[name] for name in self.schema})
+        with closing(self.table.opened(file)) as source:
+            for piece in source.pieces(token):
+                skips = self.on_error == "skip"
+                result = converted(piece, source.layout, types, every_misfit=skips)
+                yield from self._in_order(result, source.token_of(piece))
+
+    def _in_order(self, result: Converted, token: Any) -> Iterator[Piece | Damage]:
+        """The runs of good rows, with the damage between them."""
+        data = result.data
+        if isinstance(data, dict):
+            specs = self.schema
+            data = {k: scalars(c, specs[k]) if specs[k].holds else c for k, c in data.items()}
+        faults, start = result.damage | result.misfits, 0
+        for line in [*sorted(faults), None]:
+            stop = len(result.lines) if line is None else int(np.searchsorted(result.lines, line))
+            if start < stop:
+                yield Piece(_rows(data, start, stop), token)
+            if line is not None:
+                yield Damage(DataError(faults[line]))
+            start, token = stop + (line in result.misfits), None
+
+
+def _rows(data: Any, start: int, stop: int) -> Any:
+    return map_leaves(lambda column: column[start:stop], data)

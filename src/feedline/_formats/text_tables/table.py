@@ -1,0 +1,174 @@
+"""Several files as one table: matches their columns, and works on their pieces in order."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
+
+from feedline._core.spec import Spec
+from feedline._formats.text_tables.column_types import Tallies
+from feedline._formats.text_tables.layout import Layout
+from feedline._formats.text_tables.options import Options
+from feedline._formats.text_tables.pieces import Piece
+from feedline._formats.text_tables.tally import MANY_WORDS, Tally, tallied
+from feedline._formats.text_tables.text_file import TextFile
+from feedline._formats.text_tables.tidying import Omissions
+from feedline._runtime.threads import Workers, usable_cores
+from feedline._storage.files import File, Files, Unavailable
+from feedline._storage.limits import memory_budget
+from feedline._storage.progress import Advance, ignore
+from feedline.errors import DataError
+
+T = TypeVar("T")
+_MOST_THREADS, _BYTES_PER_THREAD = 16, 8 << 20
+
+
+@dataclass(frozen=True)
+class Part:
+    number: int
+    """Of its file."""
+    source: TextFile
+    piece: Piece
+
+
+@dataclass
+class Survey:
+    tallies: Tallies = field(default_factory=dict)
+    files: dict[int, tuple[Layout, str | None, Omissions]] = field(default_factory=dict)
+    """For each file of a sample: its layout, its encoding, and the lines left out."""
+    is_complete: bool = True
+
+
+class Table:
+    """`first` is the layout of the first file that holds anything. It names the columns."""
+
+    def __init__(self, files: Files, options: Options, *, skips_damage: bool = False) -> None:
+        self.files, self.options = files, options
+        failure = DataError(
+            f"{files[0].path} holds no table: it has only empty lines and comments, or nothing.\n"
+            "  Did its download or export fail?"
+        )
+        for file in files:
+            try:
+                with closing(TextFile(file, options)) as source:
+                    self.first = source.layout
+            except DataError as error:
+                if isinstance(error, Unavailable) or not skips_damage:
+                    raise
+                failure = error
+                continue
+            if self.first.names:
+                return
+        raise failure
+
+    def opened(self, file: File, advance: Advance = ignore) -> TextFile:
+        known = self.first if file.path == self.first.file else None
+        source = TextFile(file, self.options, advance, known)
+        try:
+            source.layout = self._matched(source.layout)
+        except DataError:
+            source.close()
+            raise
+        return source
+
+    def _matched(self, layout: Layout) -> Layout:
+        """Columns are matched by name. Those of a file without a header, by position."""
+        first = self.first
+        if not layout.names or set(layout.names) == set(first.names):
+            return layout
+        by_position = not layout.is_named or (self.options.numbers_only and not first.is_named)
+        if by_position and layout.width == first.width:
+            return replace(layout, names=first.names)
+        if by_position:
+            difference = f"{layout.width:,} columns, and {first.file} has {first.width:,}"
+        elif odd := [name for name in layout.names if name not in first.names]:
+            difference = f"a column {odd[0]!r}, which {first.file} lacks"
+        else:
+            absent = next(name for name in first.names if name not in layout.names)
+            difference = f"no column {absent!r}, which {first.file} has"
+        raise DataError(
+            f"{layout.file} has {difference}.\n"
+            "  Read them apart. If the first line of one was misjudged, pass header=True or "
+            "header=False."
+        )
+
+    def parts(self, advance: Advance, *, forgiving: bool = False) -> Generator[Part, None, None]:
+        for number, file in enumerate(self.files):
+            try:
+                with closing(self.opened(file, advance)) as source:
+                    yield from (Part(number, source, piece) for piece in source.pieces())
+            except DataError as error:
+                if isinstance(error, Unavailable) or not forgiving:
+                    raise
+
+    def surveyed(
+        self, schema: Mapping[str, Spec], most_bytes: int | None, advance: Advance = ignore
+    ) -> Survey:
+        """Damage is stepped over here: it is reported, in its place, when the rows are read."""
+        survey = Survey()
+        settled = {name for name, spec in schema.items() if spec.dtype.kind not in "iuf"}
+
+        def sample(parts: Iterator[Part]) -> Iterator[Part]:
+            size = 0
+            for part in parts:
+                if most_bytes is not None and size >= most_bytes:
+                    survey.is_complete = False
+                    return
+                # A file has a cost of its own, which bounds how many small ones are opened.
+                size += max(len(part.piece.data), 64 << 10)
+                yield part
+
+        def count(part: Part) -> tuple[list[Tally], Omissions]:
+            layout = part.source.layout
+            done = {i for i, name in enumerate(layout.names) if name in settled}
+            return tallied(part.piece, layout, done)
+
+        with closing(self.parts(advance, forgiving=True)) as parts:
+            for part, (tallies, omissions) in worked_on(sample(parts), count):
+                layout = part.source.layout
+                if most_bytes is not None:
+                    seen = (layout, part.source.decoder.encoding, Omissions())
+                    survey.files.setdefault(part.number, seen)[2].absorb(omissions)
+                group = survey.tallies.setdefault(layout.dialect.delimiter, {})
+                for name, tally in zip(layout.names, tallies, strict=True):
+                    group.setdefault(name, Tally()).absorb(tally)
+                    if group[name].counts["words"] - group[name].counts["dressed"] >= MANY_WORDS:
+                        settled.add(name)
+        return survey
+
+
+def worked_on(
+    parts: Iterator[Part], work: Callable[[Part], T]
+) -> Generator[tuple[Part, T], None, None]:
+    """Each part with its result, in order, and so are errors. Threads work a little ahead."""
+    threads = min(usable_cores(), _MOST_THREADS, max(2, memory_budget() // _BYTES_PER_THREAD))
+    workers, failure = Workers(threads), None
+    ahead: deque[tuple[Part, Future[T]]] = deque()
+
+    def oldest() -> tuple[Part, T]:
+        part, future = ahead.popleft()
+        return part, future.result() if workers.running else work(part)
+
+    try:
+        while True:
+            try:
+                part = next(parts)
+            except StopIteration:
+                break
+            except DataError as error:
+                failure = error
+                break
+            ahead.append((part, workers.submit(partial(work, part))))
+            if len(ahead) > threads + 1:
+                yield oldest()
+        while ahead:
+            yield oldest()
+        if failure is not None:
+            raise failure
+    finally:
+        for _, future in ahead:
+            future.cancel()
+        workers.close()

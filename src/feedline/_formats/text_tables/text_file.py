@@ -1,0 +1,105 @@
+"""One open file: its layout, and its text in pieces."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from feedline._formats.text_tables import pieces
+from feedline._formats.text_tables.encoding import Decoder
+from feedline._formats.text_tables.layout import Layout, layout_of
+from feedline._formats.text_tables.options import Options
+from feedline._formats.text_tables.pieces import Piece, after_last_line, check_row_length
+from feedline._formats.text_tables.records import line_ends
+from feedline._storage.compression import open_unpacked, skip_to
+from feedline._storage.files import File, Unavailable
+from feedline._storage.progress import Advance, ignore
+from feedline.errors import DataError
+
+_HEAD_BYTES, _HEAD_LINES = 48 << 10, 24
+_BYTES_PER_FOOTER_ROW = 4 << 10
+
+
+class TextFile:
+    def __init__(
+        self, file: File, options: Options, advance: Advance = ignore, known: Layout | None = None
+    ) -> None:
+        self.file, self.decoder = file, Decoder(options, file.path)
+        self._stream = open_unpacked(file, advance=advance)
+        self._failure: DataError | None = None
+        try:
+            self._chunks = self.decoder.decoded(self._stored_chunks())
+            self._start, head = self._head()
+            is_whole = len(head) == len(self._start)
+            if is_whole and self._failure:
+                head = head[: after_last_line(head + b" ", len(head))]
+            self.layout = known or layout_of(head, is_whole, options, file.path)
+            if self._failure and not self.layout.names:
+                raise self._failure
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def _stored_chunks(self) -> Iterator[bytes]:
+        """Ends at damage, which is raised once the rows before it have been given."""
+        while self._failure is None:
+            parts, wanted = [], pieces.PIECE_BYTES
+            try:
+                while wanted and (part := self._stream.read1(wanted)):  # type: ignore[attr-defined]
+                    parts.append(part)
+                    wanted -= len(part)
+            except Unavailable:
+                raise
+            except DataError as error:
+                self._failure = error
+            if not parts:
+                return
+            yield b"".join(parts)
+
+    def _head(self) -> tuple[bytes, bytes]:
+        """What has been read, and the whole lines at its start from which to guess."""
+        start, size = b"", _HEAD_BYTES
+        for chunk in self._chunks:
+            start += chunk
+            while size < len(start):
+                ends = np.flatnonzero(line_ends(start[: size + 1])[:-1])
+                if len(ends) >= _HEAD_LINES or (len(ends) > 1 and size > pieces.LONGEST_ROW // 8):
+                    return start, start[: ends[-1] + 1]
+                check_row_length(size - int(ends.max(initial=0)), len(ends) + 1, self.file.path)
+                size += size // 2
+        return start, start.removesuffix(b"\x1a")
+
+    def pieces(self, token: Any = None) -> Generator[Piece, None, None]:
+        """The rows after the header, or from a piece whose `token_of` is given."""
+        layout = self.layout
+        if not layout.names:
+            return
+        offset, line = layout.data_offset, layout.data_line
+        chunks: Iterator[bytes] = chain([self._start[offset:]], self._chunks)
+        self._start = b""
+        if token is not None:
+            offset, line, self.decoder.encoding = token
+            self.close()
+            self._stream, self._failure = open_unpacked(self.file), None
+            skip_to(self._stream, offset + self.decoder.mark_size)
+            chunks = self.decoder.decoded(self._stored_chunks(), from_start=False)
+        tail = pieces.TAIL_BYTES + _BYTES_PER_FOOTER_ROW * (layout.options.skip_footer or 0)
+        for piece in pieces.cut_into_pieces(chunks, layout.dialect, line, tail, layout.file):
+            if piece.is_last and self._failure:
+                whole = piece.data[: after_last_line(piece.data + b" ", len(piece.data))]
+                yield replace(piece, data=whole, offset=offset, is_last=False)
+                line = piece.first_line + piece.line_count
+                self._failure.add_note(f"It can be read up to line {line - 1:,}.")
+                raise self._failure
+            yield replace(piece, offset=offset)
+            offset += len(piece.data)
+
+    def token_of(self, piece: Piece) -> Any:
+        """None for an encoding in which offsets are not those of UTF-8."""
+        encoding = self.decoder.encoding
+        return (piece.offset, piece.first_line, encoding) if encoding in (None, "utf-8") else None

@@ -1,0 +1,147 @@
+"""Parts a piece into clean rows, lines that are not data, and damage."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from feedline._core.structure import Array, Index
+from feedline._formats.text_tables.cells import shown
+from feedline._formats.text_tables.delimiters import asked_to_skip
+from feedline._formats.text_tables.footer import MOST_FOOTER_ROWS, footer_length
+from feedline._formats.text_tables.layout import Layout, LeftOut
+from feedline._formats.text_tables.pieces import Piece
+from feedline._formats.text_tables.records import Records
+from feedline.errors import DataError
+
+_SPREADSHEET_ERROR = re.compile(rb"#(?:N/?A\b|[A-Z/0]+[!?]|#+(?:[,;\t]|$)(?<=[,;\t]))")
+
+
+@dataclass
+class Omissions:
+    """The lines that were left out: how many for each reason, and the first few."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    firsts: dict[str, list[LeftOut]] = field(default_factory=dict)
+
+    def add(self, why: str, count: int, firsts: list[LeftOut]) -> None:
+        if count:
+            self.counts[why] = self.counts.get(why, 0) + count
+            self.firsts[why] = [*self.firsts.get(why, []), *firsts][:5]
+
+    def absorb(self, other: "Omissions") -> None:
+        for why, count in other.counts.items():
+            self.add(why, count, other.firsts[why])
+
+
+@dataclass
+class Tidied:
+    data: bytes
+    lines: Index
+    """The line on which each row of `data` starts."""
+    omissions: Omissions = field(default_factory=Omissions)
+    damage: dict[int, str] = field(default_factory=dict)
+    """A message for each damaged line."""
+
+
+def tidied(piece: Piece, layout: Layout) -> Tidied:
+    if not piece.data:
+        return Tidied(b"", np.empty(0, np.int64))
+    records = Records(piece.data, layout.dialect, piece.first_line)
+    keep, fits, omissions = np.ones(len(records), bool), records.fit(layout.width), Omissions()
+
+    def leave_out(why: str, which: Array | list[int]) -> None:
+        indices = np.arange(len(records))[which]
+        indices = indices[keep[indices]]
+        keep[indices] = False
+        firsts = [LeftOut(int(records.lines[i]), why, records.raw(i)) for i in indices[:5]]
+        omissions.add(why, len(indices), firsts)
+
+    leave_out("on request", asked_to_skip(records.lines, layout.options))
+    leave_out("as empty", records.is_empty)
+    leave_out("as comments", _comments(records, fits, layout))
+    if layout.header_text is not None:
+        leave_out("as the header again", _copies(records, layout.header_text))
+    if piece.is_last:
+        leave_out("as a footer", _footer(records, np.flatnonzero(keep), piece, layout))
+    damage = {i: _misshapen(records, i, layout) for i in np.flatnonzero(keep & ~fits).tolist()}
+    for index in _not_utf8(records):
+        if keep[index]:
+            damage[index] = (
+                f"Line {records.lines[index]:,} of {layout.file} is not UTF-8: "
+                f"{shown(records.raw(index))}.\n"
+                "  Mend the line, or name the file's encoding with encoding=."
+            )
+    keep[list(damage)] = False
+    by_line = {int(records.lines[index]): message for index, message in damage.items()}
+    return Tidied(records.joined(keep, layout.width), records.lines[keep], omissions, by_line)
+
+
+def _comments(records: Records, fits: Array, layout: Layout) -> list[int]:
+    given = layout.options.comment
+    if given is not None:
+        return records.starting_with(given.encode()).tolist() if given else []
+    found = records.starting_with(b"#").tolist()
+    if 0 in layout.profile.typed:
+        return [i for i in found if not _SPREADSHEET_ERROR.match(records.tidy(i))]
+    # Text may start with "#", so a line that has the shape of a row is one.
+    starts_text = any(cell.startswith("#") for cell in layout.profile.columns[0])
+    return [i for i in found if not fits[i] and (not starts_text or records.tidy(i)[1:2] == b" ")]
+
+
+def _copies(records: Records, header: bytes) -> list[int]:
+    alike = np.flatnonzero(records.ends - records.starts == len(header))
+    alike = alike[records.text[records.starts[alike]] == header[0]]
+    return [i for i in alike.tolist() if records.tidy(i) == header]
+
+
+def _footer(records: Records, kept: Index, piece: Piece, layout: Layout) -> Index:
+    length = layout.options.skip_footer
+    if length is None:
+        is_alone = piece.first_line == layout.data_line
+        length = footer_length(records.rows(kept[-MOST_FOOTER_ROWS:]), layout.profile)
+        length = 0 if is_alone and length == len(kept) else length
+    elif length > len(kept) and piece.first_line != layout.data_line:
+        raise DataError(
+            f"The last {length:,} rows of {layout.file} are too long for skip_footer=.\n"
+            "  Name their lines with skip_lines=[...] instead."
+        )
+    return kept[max(len(kept) - length, 0) :]
+
+
+def _not_utf8(records: Records) -> list[int]:
+    found: list[int] = []
+    position = 0
+    while not records.data.isascii():
+        try:
+            str(memoryview(records.data)[position:], "utf-8")
+            break
+        except UnicodeDecodeError as error:
+            index = int(np.searchsorted(records.raw_starts, position + error.start, "right")) - 1
+            found.append(index)
+            position = int(records.raw_starts[index + 1])
+    return found
+
+
+def _misshapen(records: Records, index: int, layout: Layout) -> str:
+    line, count = int(records.lines[index]), int(records.widths[index])
+    where, text = f"Line {line:,} of {layout.file}", shown(records.raw(index))
+    if records.is_broken[index]:
+        return (
+            f"{where} has a quote that is not closed at the end of its cell: {text}.\n"
+            '  Was the file cut? A quote within quotes is written twice. Pass quote="" if quotes '
+            "mean nothing in this file."
+        )
+    cells = f"{count:,} cell{'s' * (count != 1)}"
+    if count < layout.width:
+        problem = f"{cells}, not {layout.width:,}, so column {count + 1} is absent"
+    else:
+        problem = f"{cells}, not {layout.width:,}, so column {layout.width + 1} is one too many"
+    cure = f"Mend it, or leave it out with skip_lines=[{line}]."
+    if index >= len(records) - 1 or records.is_empty[index + 1 :].all():
+        cure = "Was the file cut? If the line is a footer, pass skip_footer=1."
+    if layout.dialect.delimiter == "," and layout.width <= 2:
+        cure += (
+            ' If each line is one value, pass decimal="," for numbers or delimiter="\\n" for text.'
+        )
+    return f"{where} has {problem}: {text}.\n  {cure}"
