@@ -142,10 +142,8 @@ def _bad_header(
         return DataError(
             f"{path} is not a tar archive: it {found}.\n  `feedline inspect` tells a file's format."
         )
-    after = f", after {last}," if last else ""
-    return DataError(
-        f"The tar header at byte {position:,} of {path}{after} is damaged: {why or 'it is cut short'}."
-    )
+    after, why = f", after {last}," if last else "", why or "it is cut short"
+    return DataError(f"The tar header at byte {position:,} of {path}{after} is damaged: {why}.")
 
 
 def _number(digits: bytes) -> int:

@@ -182,7 +182,7 @@ def _described(tree: Any) -> dict[str, Any]:
 
 
 def _unlike(name: str, before: object, now: object) -> DataError:
-    return DataError(f"{name.capitalize()} cannot be stored: it was {before}, and is now {now}.")
+    return DataError(f"Cannot store {name}: it was {before}, and is now {now}.")
 
 
 def _kind_of(column: Any) -> object:
@@ -253,8 +253,7 @@ class _TextColumn:
         if array.dtype != object or kinds not in (set(), {str}, {bytes}):
             found = " and ".join(sorted(kind.__name__ for kind in kinds)) or array.dtype
             raise DataError(
-                f"{name.capitalize()} cannot be stored: it holds {found}, where either str or "
-                "bytes is needed."
+                f"Cannot store {name}: it holds {found}, where either str or bytes is needed."
             )
         holds = kinds.pop() if kinds else None
         missing = np.fromiter(map(is_, values, repeat(None)), bool, len(values))

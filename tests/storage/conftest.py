@@ -1,0 +1,21 @@
+import pytest
+
+
+@pytest.fixture
+def cache(tmp_path_factory, monkeypatch):
+    """An empty cache folder, to which even the smallest data goes."""
+    folder = tmp_path_factory.mktemp("own-cache")
+    monkeypatch.setenv("FEEDLINE_CACHE_DIR", str(folder))
+    monkeypatch.setenv("FEEDLINE_MEMORY_BYTES", "0")
+    return folder
+
+
+@pytest.fixture(params=["memory", "disk"])
+def either_place(request):
+    if request.param == "disk":
+        request.getfixturevalue("cache")
+
+
+@pytest.fixture(params=[None, True], ids=["indexed", "streaming"])
+def streaming(request):
+    return request.param

@@ -1,0 +1,157 @@
+import json
+import os
+import pickle
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from feedline._core.blocks import Columns, joined
+from feedline._core.structure import map_leaves
+from feedline._storage import column_writer
+from feedline._storage.column_store import open_store
+from feedline._storage.column_writer import ColumnWriter
+from feedline._storage.stored import PackedText
+from tests.contract.checks import plain
+
+
+def block(seed, rows):
+    rng = np.random.default_rng(seed)
+
+    def ragged(values_of, count):
+        offsets = np.append(0, rng.integers(0, 4, count).cumsum())
+        return fl.Ragged(values_of(offsets[-1]), offsets)
+
+    def words(*shape):
+        return rng.choice(np.array(["", "é\0", "\udc80", "word", None], object), shape)
+
+    return {
+        "matrix": rng.random((rows, 2, 3), np.float32),
+        "nothing": np.zeros((rows, 0)),
+        "time": rng.integers(0, 99, rows).astype("M8[ms]"),
+        "record": rng.integers(0, 9, rows * 5, "u1").view([("a", "u1"), ("b", "<i2", (2,))]),
+        "text": (words(rows), words(rows, 2)),
+        7: rng.choice(np.array([b"", b"\xff\0", None], object), rows),
+        "ragged": ragged(lambda n: rng.random((n, 2)) > 0.5, rows),
+        "nested": ragged(lambda n: ragged(words, n), rows),
+    }
+
+
+def taken(store, rows):
+    return plain(map_leaves(lambda column: column.take(rows), store.columns))
+
+
+@pytest.mark.parametrize("memory", [-1, 3000, 10**9])
+@pytest.mark.parametrize("own_file_from", [100, 10**9])
+def test_round_trip(tmp_path, monkeypatch, kernels, memory, own_file_from):
+    monkeypatch.setattr(column_writer, "_OWN_FILE_FROM", own_file_from)
+    blocks = [Columns(block(seed, rows), rows) for seed, rows in enumerate([1, 0, 30, 7, 50])]
+    writer = ColumnWriter(lambda: tmp_path, memory)
+    writer.append({"forgotten": np.arange(999)})
+    writer.clear()
+    for part in blocks:
+        writer.append(part.data)
+    store = writer.finish({"rows": (1, 2)})
+    assert (len(store), store.metadata) == (88, {"rows": [1, 2]})
+    assert (store.folder is None) == (memory == 10**9)
+    for rows in (np.random.default_rng(0).integers(0, 88, 200), np.arange(0)):
+        wanted = plain(joined(blocks).take(rows).data)
+        assert taken(store, rows) == taken(pickle.loads(pickle.dumps(store)), rows) == wanted
+
+
+def test_declared_fields_survive_without_rows(tmp_path):
+    specs = {"a": fl.Spec((None, None), bytes), "b": fl.Spec((2,), "int8"), "c": fl.Spec((), str)}
+    writer = ColumnWriter(lambda: tmp_path)
+    writer.declare(specs)
+    store = writer.finish()
+    assert (len(store), repr({k: c.spec for k, c in store.columns.items()})) == (0, repr(specs))
+
+
+def test_packed_text_may_be_a_slice():
+    writer = ColumnWriter()
+    for _ in range(2):
+        writer.append(PackedText(np.frombuffer(b"..abc.", np.uint8), np.array([2, 3, 5])))
+    assert writer.finish().columns.take(np.arange(4)).tolist() == ["a", "bc", "a", "bc"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (np.zeros(1, "f4"), np.zeros(1, "f8")),
+        (np.zeros((1, 2)), np.zeros((1, 3))),
+        (np.array(["a"]), np.array([b"a"])),
+        (np.array(["a"]), np.array([1], object)),
+        (np.array(["a"]), np.zeros(1)),
+        (np.zeros(1), fl.Ragged([1.0], [0, 1])),
+        (fl.Ragged([1.0], [0, 1]), np.zeros(1)),
+    ],
+)
+def test_a_field_that_changes_is_refused(first, second):
+    writer = ColumnWriter()
+    writer.append({"Mixed": first})
+    with pytest.raises(fl.DataError, match="field 'Mixed'"):
+        writer.append({"Mixed": second})
+
+
+def test_writing_needs_bounded_memory(tmp_path):
+    writer, rows = ColumnWriter(lambda: tmp_path), np.ones(1 << 17)
+    tracemalloc.start()
+    for _ in range(80):
+        writer.append(rows)
+    writer.finish()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30 << 20
+
+
+@pytest.fixture
+def store(tmp_path):
+    writer = ColumnWriter(lambda: tmp_path)
+    writer.append({"n": np.array([1, 2], "<i2"), "t": np.array(["é", None])})
+    return writer.finish()
+
+
+def test_version_1_is_pinned(store):
+    assert json.loads((store.folder / "columns.json").read_text()) == {
+        "format": "feedline-columns",
+        "version": 1,
+        "layout": {
+            "kind": "dict",
+            "items": [
+                ["n", {"kind": "array", "dtype": "<i2", "shape": [], "rows": 2, "data": 0}],
+                ["t", {"kind": "str", "shape": [], "data": 2, "offsets": 1, "missing": 3}],
+            ],
+        },
+        "buffers": [["shared.bin", 64 * i, size] for i, size in enumerate([4, 24, 2, 2])],
+        "files": {"shared.bin": 194},
+        "metadata": None,
+    }
+    buffers = [b"\1\0\2\0", np.array([0, 2, 2], "<i8").tobytes(), "é".encode()]
+    content = b"".join(buffer.ljust(64, b"\0") for buffer in buffers) + b"\0\1"
+    assert (store.folder / "shared.bin").read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [('"version": 1', '"version": 2', "Upgrade Feedline"), ("<i2", "|O", "cannot hold objects")],
+)
+def test_a_foreign_store_is_refused(store, old, new, message):
+    manifest = store.folder / "columns.json"
+    manifest.write_text(manifest.read_text().replace(old, new))
+    with pytest.raises(fl.DataError, match=message):
+        open_store(store.folder)
+
+
+def test_a_cut_store_is_an_error_not_a_crash(store):
+    os.truncate(store.folder / "shared.bin", 0)
+    with pytest.raises(fl.DataError, match="cut while in use"):
+        taken(store, np.arange(2))
+    with pytest.raises(fl.DataError, match="has 0 bytes, not 194"):
+        open_store(store.folder)
+
+
+def test_a_deleted_store_stays_readable(store):
+    shutil.rmtree(store.folder)
+    assert store.columns["t"].take(np.arange(2)).tolist() == ["é", None]
