@@ -28,9 +28,13 @@ class RowByRow(Unary):
     def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
         raise NotImplementedError
 
+    def apply_in(self, run: Run, block: Block, at: Positions, locate: Locate) -> Block:
+        """Written instead of `apply` by a step that needs the run."""
+        return self.apply(block, at, locate)
+
     def read(self, at: Positions, run: Run) -> Block:
         block = self.input.read(at, run)
-        return self.apply(block, at, lambda i: source_of(self.input, at.pick([i])))
+        return self.apply_in(run, block, at, lambda i: source_of(self.input, at.pick([i])))
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         return _RowByRowStage(self, run, epoch, state)
@@ -67,7 +71,8 @@ class _RowByRowStage(UnaryStage):
         at = Positions.between(self.position, self.position + len(chunk), self.epoch)
         self.position += len(chunk)
         run, origins = self.run, chunk.origins
-        return chunk.holding(self.node.apply(chunk.block, at, lambda i: run.source_of(origins[i])))
+        block = self.node.apply_in(run, chunk.block, at, lambda i: run.source_of(origins[i]))
+        return chunk.holding(block)
 
     def state(self) -> State:
         inner = self.upstream.state()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -113,3 +113,10 @@ class Run(Protocol):
 
     def skipped(self, node: Node, error: Exception, count: int = 1) -> None:
         """Counts what `on_error="skip"` left out, so that the user hears of it."""
+
+    def each(self, fn: Callable[[int, int], object], count: int) -> None:
+        """Calls `fn(start, stop)` over `range(count)` on all cores, and returns when it is done.
+
+        For built-in work that releases the GIL. Safe on any thread. Of several errors, the one
+        from the earliest piece is raised.
+        """

@@ -11,7 +11,8 @@ from feedline._core.length import LONGEST
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.stage import Run
-from feedline._runtime.threads import Workers, usable_cores
+from feedline._runtime.cores import usable_cores
+from feedline._runtime.threads import Workers
 
 BLOCK_BYTES = 4 << 20
 BLOCK_SECONDS = 0.02

@@ -1,6 +1,7 @@
 """One iteration over a plan."""
 
-from collections.abc import Generator
+import weakref
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +13,11 @@ from feedline._core.node import Node, source_of
 from feedline._core.positions import Positions
 from feedline._core.stage import Chunk, Stage, State
 from feedline._core.structure import Index
+from feedline._runtime.cores import usable_cores
+from feedline._runtime.fan_out import fan_out
 from feedline._runtime.read_ahead import read_blocks
 from feedline._runtime.skips import Skips
+from feedline._runtime.threads import Workers
 from feedline.errors import StateError
 
 
@@ -23,6 +27,16 @@ class Iteration:
     def __init__(self, skips: Skips | None = None) -> None:
         self._sources: dict[int, Node] = {}
         self._skips = skips or Skips()
+        self._cores = usable_cores()
+        self._helpers = Workers(self._cores - 1)
+        # A run that only takes a look is dropped, not closed.
+        weakref.finalize(self, self._helpers.close)
+
+    def close(self) -> None:
+        self._helpers.close()
+
+    def each(self, fn: Callable[[int, int], object], count: int) -> None:
+        fan_out(fn, count, self._helpers, self._cores if self._helpers.usable else 1)
 
     def skipped(self, node: Node, error: Exception, count: int = 1) -> None:
         self._skips.add(node.label, error, count)
@@ -104,13 +118,13 @@ class Progress:
 
 def blocks_left(plan: Node, progress: Progress) -> Generator[Block, None, None]:
     """The rest of an epoch, in blocks. A stream's state is noted as each one is handed over."""
-    run = Iteration(progress.skips)
-    if plan.indexed:
-        yield from read_blocks(plan, run, progress.epoch, progress.position)
-        return
-    with closing(run.open(plan, progress.epoch, progress.stream)) as stage:
-        while (chunk := stage.read(1)) is not None:
-            # A function may still fail here, and the state must not count that element.
-            block = chunk.block.computed()
-            progress.stream = stage.state()
-            yield block
+    with closing(Iteration(progress.skips)) as run:
+        if plan.indexed:
+            yield from read_blocks(plan, run, progress.epoch, progress.position)
+            return
+        with closing(run.open(plan, progress.epoch, progress.stream)) as stage:
+            while (chunk := stage.read(1)) is not None:
+                # A function may still fail here, and the state must not count that element.
+                block = chunk.block.computed()
+                progress.stream = stage.state()
+                yield block

@@ -9,14 +9,12 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from feedline._runtime.cores import usable_cores
+
+__all__ = ["Workers", "usable_cores"]
+
 T = TypeVar("T")
 _Task = tuple[Future[Any], Callable[[], Any]]
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 class Workers:
@@ -28,6 +26,8 @@ class Workers:
         self._count = count
         self._process = os.getpid()
         self._closed = False
+        # Re-entrant, since the garbage collector may close an iterator at any point.
+        self._lock = threading.RLock()
         _open.add(self)
 
     @property
@@ -38,18 +38,23 @@ class Workers:
     def submit(self, work: Callable[[], T]) -> Future[T]:
         """Queues `work`. If no thread can start, it waits for the caller to cancel and do it."""
         future: Future[T] = Future()
-        self._tasks.put((future, work))
-        if len(self._threads) < self._count:
-            thread = threading.Thread(
-                target=_serve, args=(self._tasks,), name="feedline-read", daemon=True
-            )
-            try:
-                thread.start()
-            except RuntimeError:
-                self._count = len(self._threads)
-            else:
-                self._threads.append(thread)
+        with self._lock:
+            if not self._closed:
+                self._tasks.put((future, work))
+                if len(self._threads) < self._count:
+                    self._start_thread()
         return future
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(
+            target=_serve, args=(self._tasks,), name="feedline-read", daemon=True
+        )
+        try:
+            thread.start()
+        except RuntimeError:
+            self._count = len(self._threads)
+        else:
+            self._threads.append(thread)
 
     @property
     def running(self) -> bool:
@@ -58,7 +63,8 @@ class Workers:
     def close(self) -> None:
         if not self.usable:
             return
-        self._closed = True
+        with self._lock:
+            self._closed = True
         for _ in self._threads:
             self._tasks.put(None)
         # The garbage collector may close an iterator on one of its own workers.
