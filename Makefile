@@ -1,9 +1,9 @@
 # Each target sets up what it needs in .venv, so each works alone in a fresh clone.
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.cpp native/*.hpp)
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.?pp native/*/*.hpp)
 
-.PHONY: demo test quick lint bench clean
+.PHONY: demo test quick lint fuzz bench clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -19,6 +19,9 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+fuzz: .venv/.test
+	$(BIN)/python -m tests.tfrecord.fuzz $(ROUNDS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -1,0 +1,42 @@
+"""What a whole process holds at its peak, beyond the data that it was given."""
+
+import subprocess
+import sys
+
+_MEASURE = """
+import time
+from itertools import islice
+import numpy as np, psutil, feedline as fl
+{data}
+process = psutil.Process()
+before = peak = process.memory_info().rss
+began = time.perf_counter()
+batches = iter({pipeline})
+next(batches)
+first = time.perf_counter() - began
+for number, _ in enumerate(islice(batches, {batches})):
+    if number % 20 == 0:
+        peak = max(peak, process.memory_info().rss)
+print(f"{{1000 * first:.1f}} ms | {{(peak - before) / 1e6:.0f}} MB")
+"""
+
+_RANGE = "fl.range(10**12).shuffle().batch(100)"
+_CASES = [
+    (f"`{_RANGE}`, 10,000 batches", "", _RANGE, 10_000),
+    ("The same, 1,000,000 batches", "", _RANGE, 1_000_000),
+    (
+        "1,462,161 windows of 30 with 30 targets, shuffled, batch 500",
+        "series = np.ones((1_462_220, 1), np.float32)",
+        "fl.from_arrays(series).windows(30, horizon=30).shuffle().batch(500)",
+        None,
+    ),
+]
+
+
+def report() -> str:
+    lines = ["| Plan | Building and first batch | Memory beyond the data |", "|---|---|---|"]
+    for name, data, pipeline, batches in _CASES:
+        code = _MEASURE.format(data=data, pipeline=pipeline, batches=batches)
+        figures = subprocess.check_output([sys.executable, "-c", code], text=True)
+        lines.append(f"| {name} | {figures.strip()} |")
+    return "\n".join(lines)
