@@ -13,10 +13,28 @@ using Index = Vector<const int64_t>;
 
 Span span_of(const Buffer& buffer) { return {buffer.data(), buffer.data() + buffer.size()}; }
 
-Spans spans_of(const Buffer& buffer, const Index& starts, const Index& sizes, size_t trailer = 0) {
-    if (starts.size() != sizes.size()) throw std::invalid_argument("each start needs one size");
-    return Spans(span_of(buffer), starts.data(), sizes.data(), starts.size(), trailer);
-}
+// The arguments that name spans. It holds the buffers, so it must end while the GIL is held.
+class Chosen {
+public:
+    Chosen(nb::handle scattered, Index starts, Index sizes) : starts_(starts), sizes_(sizes) {
+        for (nb::handle part : scattered[0]) {
+            held_.push_back(nb::cast<Buffer>(part, false));
+            memory_.parts.push_back(span_of(held_.back()));
+        }
+        for (nb::handle base : scattered[1]) memory_.bases.push_back(nb::cast<uint64_t>(base));
+        if (memory_.bases.size() != held_.size()) throw std::invalid_argument("each part needs a base");
+        if (starts.size() != sizes.size()) throw std::invalid_argument("each start needs one size");
+    }
+
+    Spans spans(size_t trailer = 0) const {
+        return Spans(memory_, starts_.data(), sizes_.data(), starts_.size(), trailer);
+    }
+
+private:
+    std::vector<Buffer> held_;
+    Memory memory_;
+    Index starts_, sizes_;
+};
 
 template <typename As, typename T>
 nb::object to_numpy(Growing<T>& items) {
@@ -42,30 +60,33 @@ nb::tuple record_bounds(Buffer buffer, uint64_t longest) {
     return nb::make_tuple(to_numpy<int64_t>(frames.bounds), int(frames.stop));
 }
 
-void checksums(Buffer buffer, Index starts, Index sizes, Vector<uint32_t> out) {
+void checksums(nb::handle buffer, Index starts, Index sizes, Vector<uint32_t> out) {
     if (out.size() != starts.size()) throw std::invalid_argument("out needs an item for each span");
+    const Chosen chosen(buffer, starts, sizes);
     nb::gil_scoped_release released;
-    const Spans spans = spans_of(buffer, starts, sizes);
+    const Spans spans = chosen.spans();
     for (size_t i = 0; i < spans.count; ++i) {
         spans.prefetch_after(i);
         out.data()[i] = checksum(spans[i]);
     }
 }
 
-void join_spans(Buffer buffer, Index starts, Index sizes, Vector<uint8_t> out) {
-    nb::gil_scoped_release released;
-    const Spans spans = spans_of(buffer, starts, sizes);
-    size_t used = 0;
-    for (size_t i = 0; i < spans.count; ++i) {
-        const Span span = spans[i];
-        if (span.size() > out.size() - used) throw std::invalid_argument("out is too small");
-        if (!span.empty()) std::memcpy(out.data() + used, span.at, span.size());
-        used += span.size();
+nb::object join_spans(nb::handle buffer, Index starts, Index sizes) {
+    const Chosen chosen(buffer, starts, sizes);
+    Growing<uint8_t> joined;
+    {
+        nb::gil_scoped_release released;
+        const Spans spans = chosen.spans();
+        uint8_t* out = joined.room_for(spans.bytes);
+        for (size_t i = 0; i < spans.count; ++i) out = std::copy(spans[i].at, spans[i].end, out);
+        joined.size = spans.bytes;
     }
+    return to_numpy<uint8_t>(joined);
 }
 
-nb::list spans_as_bytes(Buffer buffer, Index starts, Index sizes) {
-    const Spans spans = spans_of(buffer, starts, sizes);
+nb::list spans_as_bytes(nb::handle buffer, Index starts, Index sizes) {
+    const Chosen chosen(buffer, starts, sizes);
+    const Spans spans = chosen.spans();
     nb::list values;
     // Long values are filled once the GIL is released. Nothing else can see them until then.
     std::vector<std::pair<char*, Span>> unfilled;
@@ -97,14 +118,15 @@ Field field_of(nb::handle item) {
             nb::cast<bool>(item[6])};
 }
 
-nb::tuple parse_examples(Buffer buffer, Index starts, Index sizes, nb::sequence wanted, bool verify,
-                         bool closed) {
+nb::tuple parse_examples(nb::handle buffer, Index starts, Index sizes, nb::sequence wanted,
+                         bool verify, bool closed) {
     std::vector<Field> fields;
     for (nb::handle item : wanted) fields.push_back(field_of(item));
+    const Chosen chosen(buffer, starts, sizes);
     std::optional<Parser> parser;
     {
         nb::gil_scoped_release released;
-        parser.emplace(fields, spans_of(buffer, starts, sizes, verify ? kFooter : 0), verify, closed);
+        parser.emplace(fields, chosen.spans(verify ? kFooter : 0), verify, closed);
     }
     nb::list columns;
     for (Column& column : parser->columns) {
@@ -118,11 +140,13 @@ nb::tuple parse_examples(Buffer buffer, Index starts, Index sizes, nb::sequence 
     return nb::make_tuple(columns, to_list(parser->failures));
 }
 
-nb::tuple survey_examples(Buffer buffer, Index starts, Index sizes, bool verify, size_t most_names) {
+nb::tuple survey_examples(nb::handle buffer, Index starts, Index sizes, bool verify,
+                          size_t most_names) {
+    const Chosen chosen(buffer, starts, sizes);
     std::optional<Survey> survey;
     {
         nb::gil_scoped_release released;
-        survey.emplace(spans_of(buffer, starts, sizes, verify ? kFooter : 0), verify, most_names);
+        survey.emplace(chosen.spans(verify ? kFooter : 0), verify, most_names);
     }
     nb::list tallies;
     for (size_t i = 0; i < survey->tallies.size(); ++i) {
@@ -141,11 +165,11 @@ nb::tuple survey_examples(Buffer buffer, Index starts, Index sizes, bool verify,
 }  // namespace
 
 void bind_tfrecord(nb::module_& module) {
-    const auto buffer = nb::arg("buffer").noconvert(), out = nb::arg("out").noconvert();
+    const auto buffer = nb::arg("buffer");
     const auto starts = nb::arg("starts"), sizes = nb::arg("sizes"), verify = nb::arg("verify");
-    module.def("record_bounds", &record_bounds, buffer, nb::arg("longest"));
-    module.def("checksums", &checksums, buffer, starts, sizes, out);
-    module.def("join_spans", &join_spans, buffer, starts, sizes, out);
+    module.def("record_bounds", &record_bounds, nb::arg("buffer").noconvert(), nb::arg("longest"));
+    module.def("checksums", &checksums, buffer, starts, sizes, nb::arg("out").noconvert());
+    module.def("join_spans", &join_spans, buffer, starts, sizes);
     module.def("spans_as_bytes", &spans_as_bytes, buffer, starts, sizes);
     module.def("parse_examples", &parse_examples, buffer, starts, sizes, nb::arg("fields"), verify,
                nb::arg("closed"));

@@ -8,6 +8,7 @@
 #include <new>
 #include <stdexcept>
 #include <utility>
+#include <vector>
 
 namespace tfrecord {
 
@@ -31,40 +32,58 @@ inline T load(const uint8_t* at) {
     return value;
 }
 
-// Parts of one buffer. Making them checks that each lies inside it, with `trailer` bytes after it.
+// Buffers that count as one: the first byte of `parts[i]` has the position `bases[i]`, which rise.
+struct Memory {
+    std::vector<Span> parts;
+    std::vector<uint64_t> bases;
+
+    // The bytes at `start`, which must lie in one part, with `trailer` more bytes after them.
+    Span at(uint64_t start, uint64_t size, size_t trailer) const {
+        size_t part = 0;
+        // Shuffled positions would make a branch here a coin toss.
+        for (size_t left = parts.size(); left > 1; left -= left / 2)
+            part += (bases[part + left / 2] <= start) * (left / 2);
+        const uint64_t room = parts.empty() ? 0 : parts[part].size();
+        if (parts.empty() || (start -= bases[part]) > room || size > room - start ||
+            trailer > room - start - size)
+            throw std::out_of_range("a span lies outside the buffer");
+        return {parts[part].at + start, parts[part].at + start + size};
+    }
+};
+
+// Chosen runs of bytes, each of which is known to lie inside its buffer.
 class Spans {
 public:
-    Spans(Span buffer, const int64_t* starts, const int64_t* sizes, size_t count, size_t trailer)
-        : buffer(buffer), count(count), starts_(starts), sizes_(sizes) {
-        const uint64_t room = buffer.size();
+    Spans(const Memory& memory, const int64_t* starts, const int64_t* sizes, size_t count,
+          size_t trailer)
+        : count(count), starts_(starts) {
+        spans_.reserve(count);
         for (size_t i = 0; i < count; ++i) {
-            const uint64_t start = uint64_t(starts[i]), size = uint64_t(sizes[i]);
-            if (start > room || size > room - start || trailer > room - start - size)
-                throw std::out_of_range("a span lies outside the buffer");
+            spans_.push_back(memory.at(uint64_t(starts[i]), uint64_t(sizes[i]), trailer));
+            bytes += spans_.back().size();
         }
     }
 
-    Span operator[](size_t i) const {
-        return {buffer.at + starts_[i], buffer.at + starts_[i] + sizes_[i]};
-    }
+    Span operator[](size_t i) const { return spans_[i]; }
+    int64_t start(size_t i) const { return starts_[i]; }
 
     // Shuffled records miss the cache, so they are requested well before they are read.
     void prefetch_after(size_t i) const {
 #ifdef __GNUC__
         if (i + 4 >= count) return;
-        const Span later = (*this)[i + 4];
+        const Span later = spans_[i + 4];
         const size_t size = std::min<size_t>(later.size(), 1024);
         for (size_t offset = 0; offset < size; offset += 64) __builtin_prefetch(later.at + offset);
         __builtin_prefetch(later.at + size);
 #endif
     }
 
-    const Span buffer;
     const size_t count;
+    size_t bytes = 0;
 
 private:
     const int64_t* starts_;
-    const int64_t* sizes_;
+    std::vector<Span> spans_;
 };
 
 // Unlike a vector, it leaves new items unset, and can hand its memory to NumPy.

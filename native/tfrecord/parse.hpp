@@ -29,19 +29,27 @@ struct Failure {
     int64_t field = -1, found = 0, size = 0;
 };
 
+// The record that is being read.
+struct Place {
+    const uint8_t* first = nullptr;
+    int64_t start = 0;
+
+    int64_t position_of(Span value) const { return start + (value.at - first); }
+};
+
 class Column {
 public:
-    Column(const Field& field, Span buffer, size_t records)
+    Column(const Field& field, const Place& place, const Spans& records)
         : field(field),
           varies(field.count == kAny || field.optional),
           required(field.kind != kUnset && (field.is_list ? field.steps > 0 : !allows(0))),
           scalar(!field.is_list && !varies && field.count == 1 ? field.kind : kUnset),
-          base_(buffer.at) {
+          place_(place) {
         if (varies) offsets.push(0);
         if (field.is_list) step_offsets.push(0);
         // Only a guess, which the input bounds: a schema may claim any count.
         const size_t each = size_t(std::clamp<int64_t>(field.count, 1, 1 << 16));
-        const size_t guess = std::min(records * each, records + buffer.size());
+        const size_t guess = std::min(records.count * each, records.bytes);
         if (field.kind == kFloat) floats.room_for(guess);
         else if (field.kind != kUnset) words.room_for(guess * (field.kind == kBytes ? 2 : 1));
     }
@@ -92,7 +100,7 @@ public:
     void add_bytes(Span value) {
         ++count_;
         if (!wanted_) return;
-        words.push(value.at - base_);
+        words.push(place_.position_of(value));
         words.push(int64_t(value.size()));
     }
 
@@ -132,7 +140,7 @@ private:
         found = what;
     }
 
-    const uint8_t* base_;
+    const Place& place_;
     size_t features_ = 0, start_ = 0;  // Features so far, and values before the current one.
     int64_t count_ = 0;
     bool wanted_ = false;
@@ -142,11 +150,12 @@ class Parser {
 public:
     // With `closed`, a name that is not among the fields fails its record.
     Parser(const std::vector<Field>& fields, const Spans& records, bool verify, bool closed)
-        : buffer_(records.buffer), closed_(closed), with_lists_(closed) {
+        : closed_(closed), with_lists_(closed) {
         columns.reserve(fields.size());
-        for (const Field& field : fields) add(field, records.count);
+        for (const Field& field : fields) add(field, records);
         for (size_t i = 0; i < records.count; ++i) {
             records.prefetch_after(i);
+            place_ = {records[i].at, records.start(i)};
             Failure failure{int64_t(i), Verdict::kFine};
             try {
                 if (verify && !intact(records[i])) failure.verdict = Verdict::kBadChecksum;
@@ -164,17 +173,19 @@ public:
         }
     }
 
+    Parser(const Parser&) = delete;
+
     std::vector<Column> columns;
     std::vector<Failure> failures;
 
 private:
-    void add(const Field& field, size_t records) {
+    void add(const Field& field, const Spans& records) {
         const auto* text = reinterpret_cast<const uint8_t*>(field.name.data());
         if (names_.number_of({text, text + field.name.size()}, field.is_list) != columns.size())
             throw std::invalid_argument("a field is named twice");
         if (field.count < kAny || field.steps < kAny || field.multiple < 1)
             throw std::invalid_argument("a field has an impossible size");
-        Column& column = columns.emplace_back(field, buffer_, records);
+        Column& column = columns.emplace_back(field, place_, records);
         if (field.kind == kUnset) return;
         with_lists_ |= field.is_list;
         required_ += column.required;
@@ -204,7 +215,7 @@ private:
             const size_t which = names_.number_of(entry.name, is_list);
             if (which >= known) {
                 if (closed_ && failure.verdict == Verdict::kFine)
-                    failure = {number, Verdict::kUnexpected, -1, entry.name.at - buffer_.at,
+                    failure = {number, Verdict::kUnexpected, -1, place_.position_of(entry.name),
                                int64_t(entry.name.size())};
                 return;
             }
@@ -230,7 +241,7 @@ private:
         }
     }
 
-    const Span buffer_;
+    Place place_;
     const bool closed_;
     bool with_lists_;
     Names names_;

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._kernels import backend
-from feedline._kernels.spans import Buffer, Index, join_spans, views
+from feedline._kernels.spans import Index, Memory, join_spans, scattered, views
 
 Checksums = NDArray[np.uint32]
 
@@ -14,25 +14,25 @@ _PIECE = 32
 _ALL_ONES = np.uint32(0xFFFFFFFF)
 
 
-def checksums(buffer: Buffer, starts: Index, sizes: Index) -> Checksums:
+def checksums(buffer: Memory, starts: Index, sizes: Index) -> Checksums:
     """The checksum of each of these parts of `buffer`."""
     out = np.empty(len(starts), np.uint32)
     if backend.native is not None:
-        backend.native.checksums(buffer, starts, sizes, out)
+        backend.native.checksums(scattered(buffer), starts, sizes, out)
     elif len(starts):
         crc = _crcs(buffer, starts, sizes)
         out[:] = (crc >> np.uint32(15) | crc << np.uint32(17)) + np.uint32(0xA282EAD8)
     return out
 
 
-def intact(buffer: Buffer, starts: Index, sizes: Index) -> NDArray[np.bool_]:
+def intact(buffer: Memory, starts: Index, sizes: Index) -> NDArray[np.bool_]:
     """For each part, whether the four bytes after it are its checksum."""
     stored = join_spans(buffer, starts + sizes, np.full(len(starts), 4, np.int64)).view("<u4")
     same: NDArray[np.bool_] = checksums(buffer, starts, sizes) == stored
     return same
 
 
-def _crcs(buffer: Buffer, starts: Index, sizes: Index) -> Checksums:
+def _crcs(buffer: Memory, starts: Index, sizes: Index) -> Checksums:
     """A CRC is linear, so all pieces of all parts are worked on at once, and then added up."""
     counts = sizes // _PIECE + 1
     ends = np.cumsum(counts)

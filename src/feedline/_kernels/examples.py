@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from feedline._kernels import backend
 from feedline._kernels.crc32c import intact
 from feedline._kernels.example_wire import Feature, Kind, Unreadable, Verdict, entries, features
-from feedline._kernels.spans import Buffer, Index, views
+from feedline._kernels.spans import Index, Memory, scattered, views
 
 ANY = -1
 NO_RANGE = (2**63 - 1, 0)
@@ -29,6 +29,10 @@ class Field(NamedTuple):
     steps: int = ANY
     optional: bool = False
     """Whether a feature may be empty, whatever `size` says."""
+
+    @property
+    def required(self) -> bool:
+        return self.steps > 0 if self.is_list else not self.allows(0)
 
     def allows(self, size: int) -> bool:
         if self.size == ANY:
@@ -81,14 +85,16 @@ class Tally(NamedTuple):
 
 
 def parse_examples(
-    buffer: Buffer, starts: Index, sizes: Index, fields: Sequence[Field], verify: bool, closed: bool
+    buffer: Memory, starts: Index, sizes: Index, fields: Sequence[Field], verify: bool, closed: bool
 ) -> tuple[list[Parsed], list[Failure]]:
     """A column for each field that has a kind, of the records that did not fail.
 
     With `closed`, a name that is not among the fields fails its record.
     """
     if backend.native is not None:
-        done, failed = backend.native.parse_examples(buffer, starts, sizes, fields, verify, closed)
+        done, failed = backend.native.parse_examples(
+            scattered(buffer), starts, sizes, fields, verify, closed
+        )
         return list(map(Parsed._make, done)), list(map(Failure._make, failed))
     numbers = {(field.name, field.is_list): i for i, field in enumerate(fields)}
     wanted = {i: field for i, field in enumerate(fields) if field.kind}
@@ -116,7 +122,7 @@ def parse_examples(
 
 
 def _sound_records(
-    buffer: Buffer, starts: Index, sizes: Index, verify: bool, failures: list[Failure]
+    buffer: Memory, starts: Index, sizes: Index, verify: bool, failures: list[Failure]
 ) -> Iterator[tuple[int, bytes]]:
     sound = intact(buffer, starts, sizes) if verify else np.ones(len(starts), bool)
     for number, record in enumerate(views(buffer, starts, sizes)):
@@ -128,8 +134,7 @@ def _sound_records(
 
 def _objection(field: Field, found: list[Feature] | None) -> tuple[Verdict, int] | None:
     if found is None:
-        required = field.steps > 0 if field.is_list else not field.allows(0)
-        return (Verdict.MISSING, 0) if required else None
+        return (Verdict.MISSING, 0) if field.required else None
     for kind, values in found:
         if values and kind != field.kind:
             return Verdict.WRONG_KIND, kind
@@ -165,11 +170,13 @@ def _offsets(sizes: Iterator[int]) -> Index:
 
 
 def survey_examples(
-    buffer: Buffer, starts: Index, sizes: Index, verify: bool, most_names: int
+    buffer: Memory, starts: Index, sizes: Index, verify: bool, most_names: int
 ) -> tuple[list[Tally], list[Failure]]:
     """A record that fails adds nothing. The survey ends at one with a name too many."""
     if backend.native is not None:
-        found, failed = backend.native.survey_examples(buffer, starts, sizes, verify, most_names)
+        found, failed = backend.native.survey_examples(
+            scattered(buffer), starts, sizes, verify, most_names
+        )
         return list(map(Tally._make, found)), list(map(Failure._make, failed))
     tallies: dict[tuple[bytes, bool], Tally | None] = {}
     failures: list[Failure] = []

@@ -1,6 +1,8 @@
-"""Copies parts of a buffer, each given by its start and its size."""
+"""Copies runs of bytes, each given by its start and its size."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from operator import getitem
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,30 +13,45 @@ Buffer = NDArray[np.uint8]
 Index = NDArray[np.int64]
 
 
-def join_spans(buffer: Buffer, starts: Index, sizes: Index) -> Buffer:
-    """The parts, one after another, in new memory."""
+class Scattered(NamedTuple):
+    """Buffers that count as one, so that a block may draw on many files without a copy."""
+
+    parts: Sequence[Buffer]
+    bases: Sequence[int]
+    """The position of each part's first byte. They rise."""
+
+
+Memory = Buffer | Scattered
+
+
+def scattered(buffer: Memory) -> Scattered:
+    return buffer if isinstance(buffer, Scattered) else Scattered([buffer], [0])
+
+
+def join_spans(buffer: Memory, starts: Index, sizes: Index) -> Buffer:
+    """The spans, one after another, in new memory."""
     if backend.native is None:
         return np.frombuffer(bytearray().join(views(buffer, starts, sizes)), np.uint8)
-    check_spans(buffer, starts, sizes)  # Their sizes decide how much is allocated.
-    out = np.empty(int(sizes.sum()), np.uint8)
-    backend.native.join_spans(buffer, starts, sizes, out)
-    return out
+    joined: Buffer = backend.native.join_spans(scattered(buffer), starts, sizes)
+    return joined
 
 
-def spans_as_bytes(buffer: Buffer, starts: Index, sizes: Index) -> list[bytes]:
+def spans_as_bytes(buffer: Memory, starts: Index, sizes: Index) -> list[bytes]:
     if backend.native is None:
         return list(map(bytes, views(buffer, starts, sizes)))
-    values: list[bytes] = backend.native.spans_as_bytes(buffer, starts, sizes)
+    values: list[bytes] = backend.native.spans_as_bytes(scattered(buffer), starts, sizes)
     return values
 
 
-def views(buffer: Buffer, starts: Index, sizes: Index) -> Iterator[memoryview]:
-    check_spans(buffer, starts, sizes)
-    return map(buffer.data.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
-
-
-def check_spans(buffer: Buffer, starts: Index, sizes: Index) -> None:
+def views(buffer: Memory, starts: Index, sizes: Index) -> Iterator[memoryview]:
     if len(starts) != len(sizes):
         raise ValueError("each start needs one size")
-    if ((starts < 0) | (sizes < 0) | (sizes > len(buffer) - starts)).any():
+    parts, bases = scattered(buffer)
+    which = np.searchsorted(bases, starts, "right") - 1
+    # A start before the first base picks the last entries, which hold nothing.
+    within = starts - np.array([*bases, 0], np.int64)[which]
+    room = np.array([*map(len, parts), -1], np.int64)[which]
+    if ((which < 0) | (sizes < 0) | (sizes > room - within)).any():
         raise IndexError("a span lies outside the buffer")
+    chosen = map([part.data for part in parts].__getitem__, which.tolist())
+    return map(getitem, chosen, map(slice, within.tolist(), (within + sizes).tolist()))

@@ -1,0 +1,1 @@
+"""TFRecord files of `Example`, `SequenceExample` or raw payloads."""

@@ -1,0 +1,163 @@
+"""How one feature of a file becomes one field: what the parser is asked, and what follows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from feedline._core.indexing import offsets_of
+from feedline._core.ragged import Column, trusted_ragged
+from feedline._core.spec import Spec
+from feedline._core.structure import Array, Index
+from feedline._formats.tfrecord.feature import Feature, checked_cast
+from feedline._kernels.example_wire import Kind
+from feedline._kernels.examples import ANY, Field, Parsed
+from feedline._kernels.spans import Memory, join_spans, spans_as_bytes
+from feedline.errors import PlanError
+
+KIND_NAMES: dict[int, str] = {Kind.BYTES: "bytes", Kind.FLOAT: "float", Kind.INT: "int64"}
+MOST_VALUES = 2**31
+
+
+class UnfitValues(Exception):
+    """Values that the field's spec cannot hold: for each such row, what it has."""
+
+    def __init__(self, rows: dict[int, str]) -> None:
+        self.rows = rows
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    """Of the feature in the file."""
+    spec: Spec
+    is_list: bool
+
+    @cached_property
+    def raw(self) -> bool:
+        return isinstance(self.spec, Feature) and self.spec.raw
+
+    @cached_property
+    def shape(self) -> tuple[int | None, ...]:
+        """Of one feature: in a feature list, of one step."""
+        return self.spec.shape[self.is_list :]
+
+    @cached_property
+    def varies(self) -> bool:
+        return None in self.shape
+
+    @cached_property
+    def _cell(self) -> tuple[int, ...]:
+        """The axes that never vary."""
+        return tuple(size for size in self.shape if size is not None)
+
+    @cached_property
+    def _default(self) -> Array | None:
+        if not isinstance(self.spec, Feature) or self.spec.default is None:
+            return None
+        return np.broadcast_to(np.array(self.spec.default, self.spec.dtype), self._cell)
+
+    def check(self, step: str) -> None:
+        """Raises unless a feature can be read as this spec."""
+        spec, problem = self.spec, None
+        if spec.dtype.kind not in "biufO" and not self.raw:
+            problem = "features hold bytes, text, floats or integers"
+        elif self.is_list and not spec.shape:
+            problem = "it is a feature list, whose first axis counts its steps, as in (None,)"
+        elif None in self.shape[1:]:
+            problem = "the file holds its values flat, so only their first axis may vary"
+        elif not 0 < math.prod(self._cell) < MOST_VALUES:
+            problem = f"a feature's sizes must multiply to between 1 and {MOST_VALUES - 1:,}"
+        elif self.is_list and (spec.shape[0] or 0) >= MOST_VALUES:
+            problem = f"a feature list has fewer than {MOST_VALUES:,} steps"
+        else:
+            try:
+                if self._default is not None and self.varies:
+                    problem = "a length that varies is 0 where values are absent; drop the default"
+            except ValueError:
+                problem = f"the default needs to be one value, or of shape {self._cell}"
+        if problem:
+            raise PlanError(f"{step} cannot read {self.name!r} as {spec!r}: {problem}.")
+
+    @cached_property
+    def field(self) -> Field:
+        kind = Kind.FLOAT if self.spec.dtype.kind == "f" else Kind.INT
+        if self.raw or self.spec.dtype.hasobject:
+            kind = Kind.BYTES
+        steps = self.spec.shape[0] if self.is_list else None
+        field = Field(self.name.encode(), self.is_list, kind, steps=ANY if steps is None else steps)
+        if self.raw:
+            return field._replace(size=1, optional=self.varies or self._default is not None)
+        if self.varies:
+            return field._replace(multiple=math.prod(self._cell))
+        return field._replace(size=math.prod(self._cell), optional=self._default is not None)
+
+    def column(self, parsed: Parsed, buffer: Memory) -> Column:
+        """The parser's flat values in their dtype and shape. Raises `UnfitValues`."""
+        values, offsets = self._values(parsed, buffer)
+        cells = values.reshape(-1, *self._cell)
+        column: Column = cells
+        if offsets is not None and self.varies:
+            size = math.prod(self._cell)
+            column = trusted_ragged(cells, offsets if size == 1 else offsets // size)
+        elif offsets is not None and len(cells) < len(offsets) - 1:
+            column = np.empty((len(offsets) - 1, *self._cell), cells.dtype)
+            column[...] = self._default
+            column[offsets[1:] > offsets[:-1]] = cells
+        if parsed.step_offsets is None:
+            return column
+        if self.field.steps == ANY or not isinstance(column, np.ndarray):
+            return trusted_ragged(column, parsed.step_offsets)
+        return column.reshape(len(parsed.step_offsets) - 1, self.field.steps, *self._cell)
+
+    def _values(self, parsed: Parsed, buffer: Memory) -> tuple[Array, Index | None]:
+        values, offsets, _ = parsed
+        if self.field.kind != Kind.BYTES:
+            if values.dtype == self.spec.dtype:
+                return values, offsets
+            cast, kept = checked_cast(values, self.spec.dtype)
+            if not kept.all():
+                raise self._unfit(parsed, ~kept, "the value {}", values)
+            return cast, offsets
+        starts, sizes = values.reshape(-1, 2).T.copy()
+        if self.raw:
+            return self._tensors(parsed, buffer, starts, sizes)
+        strings = spans_as_bytes(buffer, starts, sizes)
+        if self.spec.holds is not str:
+            return np.fromiter(strings, object, len(strings)), offsets
+        try:
+            return np.fromiter(map(bytes.decode, strings), object, len(strings)), offsets
+        except UnicodeDecodeError:
+            broken = np.array([text.decode(errors="ignore").encode() != text for text in strings])
+            raise self._unfit(parsed, broken, "{:,} bytes that are not UTF-8", sizes) from None
+
+    def _tensors(
+        self, parsed: Parsed, buffer: Memory, starts: Index, sizes: Index
+    ) -> tuple[Array, Index | None]:
+        dtype = self.spec.dtype
+        needed = math.prod(self._cell) * dtype.itemsize
+        wrong = sizes % needed != 0 if self.varies else sizes != needed
+        if wrong.any():
+            wanted = f"a multiple of {needed:,}" if self.varies else f"{needed:,}"
+            raise self._unfit(parsed, wrong, f"{{:,}} bytes, not {wanted}", sizes)
+        content = join_spans(buffer, starts, sizes)
+        stored = content if dtype.kind == "b" else content.view(dtype.newbyteorder("<"))
+        offsets = None if parsed.offsets is None else offsets_of(sizes)[parsed.offsets]
+        return stored.astype(
+            dtype, copy=False
+        ), None if offsets is None else offsets // dtype.itemsize
+
+    def _unfit(self, parsed: Parsed, wrong: Array, phrase: str, shown: Array) -> UnfitValues:
+        which = np.flatnonzero(wrong)
+        if parsed.offsets is None:
+            rows = which // self.field.size
+        else:
+            rows = np.searchsorted(parsed.offsets, which, "right") - 1
+        if parsed.step_offsets is not None:
+            rows = np.searchsorted(parsed.step_offsets, rows, "right") - 1
+        rows, first = np.unique(rows, return_index=True)
+        phrases = map(phrase.format, shown[which[first]].tolist())
+        return UnfitValues(dict(zip(rows.tolist(), phrases, strict=True)))

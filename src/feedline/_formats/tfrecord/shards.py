@@ -1,0 +1,113 @@
+"""The files of one write. They get their names only once all of them are whole."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from feedline._kernels.spans import Buffer
+from feedline.errors import PlanError
+
+_WINDOW_BITS = {"gzip": 31, "zlib": 15}
+_SUFFIXES = re.compile(r"(\.(tfrecords?|tfrec|records?|tfr))?(\.(gz|gzip|zz|zlib))?$")
+
+
+class Shards:
+    """Leaving the `with` block removes whatever was not published."""
+
+    def __init__(
+        self, path: str, compression: str, options: Mapping[str, Any], overwrite: bool, step: str
+    ) -> None:
+        import fsspec
+
+        self.compression, self.overwrite, self.step = compression, overwrite, step
+        try:
+            self.filesystem, location = fsspec.core.url_to_fs(path, **options)
+        except (ImportError, ValueError) as error:
+            raise PlanError(f"{step} cannot open {path}: {error}") from error
+        self.is_local = "file" in self.filesystem.protocol
+        if path.endswith(("/", os.sep)) or self.filesystem.isdir(location):
+            raise PlanError(
+                f"{step} needs the name of a file, and {path} is a folder.\n"
+                f"  Try {path.rstrip('/') + '/train.tfrecord'!r}; shards are named after it."
+            )
+        name = location.rpartition("/")[2]
+        self.folder, self.shown_folder = location.removesuffix(name), path.removesuffix(name)
+        self.stem = _SUFFIXES.sub("", name)
+        self.suffix = name[len(self.stem) :]
+        self.unfinished: list[str] = []
+        self._stream: Any = None
+        self._packer: Any = None
+        self._earlier_files()
+        if self.is_local:
+            os.makedirs(self.folder, exist_ok=True)
+
+    def __enter__(self) -> Shards:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        if self._stream is not None:
+            with suppress(OSError):
+                self._stream.close()
+        for location in self.unfinished:
+            with suppress(OSError):
+                self.filesystem.rm_file(location)
+
+    def _earlier_files(self) -> list[str]:
+        """Those of any earlier write to this path: left beside ours, they would be read with it."""
+        ours = re.compile(
+            rf"{re.escape(self.stem)}(-\d{{5,}}-of-\d{{5,}})?{re.escape(self.suffix)}"
+        )
+        self.filesystem.invalidate_cache()
+        try:
+            found = self.filesystem.ls(self.folder or "/", detail=False)
+        except FileNotFoundError:
+            return []
+        names = sorted(filter(ours.fullmatch, (path.rpartition("/")[2] for path in found)))
+        if names and not self.overwrite:
+            raise PlanError(
+                f"{self.step} would replace {self.shown_folder}{names[0]}"
+                f"{f' and {len(names) - 1:,} more' * (len(names) > 1)}.\n"
+                "  Pass overwrite=True, or choose another name."
+            )
+        return names
+
+    def begin(self) -> None:
+        """Ends the current shard and starts the next. Readers pass over its hidden name."""
+        self._end()
+        self.unfinished.append(f"{self.folder}.{self.stem[:100]}.{os.urandom(6).hex()}.part")
+        self._stream = self.filesystem.open(self.unfinished[-1], "wb")
+        bits = _WINDOW_BITS.get(self.compression)
+        self._packer = bits and zlib.compressobj(wbits=bits)
+
+    def write(self, content: Buffer) -> None:
+        self._stream.write(self._packer.compress(content) if self._packer else content.data)
+
+    def _end(self) -> None:
+        if self._stream is None:
+            return
+        if self._packer:
+            self._stream.write(self._packer.flush())
+        if self.is_local:  # After a power cut, a file may have its name and not its content.
+            self._stream.flush()
+            os.fsync(self._stream.fileno())
+        self._stream.close()
+        self._stream = None
+
+    def publish(self, numbered: bool) -> list[str]:
+        self._end()
+        count = len(self.unfinished)
+        marks = [f"-{number:05}-of-{count:05}" * numbered for number in range(count)]
+        names = [self.stem + mark + self.suffix for mark in marks]
+        # Old shards go first, so that no interruption leaves a full set that is part old, part new.
+        for name in self._earlier_files():
+            if [name] != names:
+                self.filesystem.rm_file(self.folder + name)
+        for location, name in zip(self.unfinished, names, strict=True):
+            (os.replace if self.is_local else self.filesystem.mv)(location, self.folder + name)
+        self.unfinished = []
+        return [self.shown_folder + name for name in names]

@@ -1,0 +1,190 @@
+"""`write_tfrecord`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import closing
+from itertools import chain, islice, repeat
+from typing import Any
+
+import numpy as np
+
+from feedline._core.arguments import flag, one_of, whole_number
+from feedline._core.blocks import Block, Columns, Items
+from feedline._core.length import LONGEST, Endless
+from feedline._core.origin import here
+from feedline._core.ragged import column_bytes
+from feedline._core.structure import Index
+from feedline._core.values import UnfitValue, own
+from feedline._dataset import Dataset
+from feedline._formats.tfrecord.encode import Strings, examples, framed
+from feedline._formats.tfrecord.scan import LONGEST_RECORD
+from feedline._formats.tfrecord.shards import Shards
+from feedline._formats.tfrecord.to_features import Converter
+from feedline._kernels.spans import Buffer
+from feedline._runtime.looking import _large_blocks
+from feedline.errors import DataError, PlanError
+
+_WRITER = "write_tfrecord"
+_BLOCK_BYTES, _MOST_ROWS = 4 << 20, 4096
+
+
+def write_tfrecord(
+    data: Dataset | Iterable[Mapping[str, Any]] | Iterable[bytes],
+    path: str | os.PathLike[str],
+    *,
+    shards: int | None = None,
+    shard_size: int | None = None,
+    compression: str | None = None,
+    round_floats: bool = False,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Writes a record for each dict (or `bytes`) of `data`, in order, and returns the files' paths.
+
+    `shards` files of equal length, or files of `shard_size` records, are named as in
+    train-00000-of-00004.tfrecord. `compression` is "gzip", "zlib" or "none"; by default gzip if
+    the name ends in .gz. Files get their names only once all are whole, and replace those of an
+    earlier write only with `overwrite=True`.
+
+    Features hold bytes, int64 or float32, so a float that float32 would change is an error unless
+    `round_floats=True`. An array is written flat, and a list of lists as a feature list.
+
+    >>> rows = fl.from_arrays({"x": np.ones((5, 2, 3), "float32"), "name": list("abcde")})
+    >>> paths = fl.write_tfrecord(rows, "memory://example/train.tfrecord", shards=2)
+    >>> fl.read_tfrecord(paths, schema=rows.element_spec).peek()["x"].shape
+    (2, 3)
+    """
+    step = here(_WRITER)
+    _check_data(data, step)
+    if not isinstance(path, (str, os.PathLike)) or not (path := os.fspath(path)):
+        raise PlanError(f"{step} needs the data first and then a path, not {repr(path)[:80]}.")
+    if compression is None:
+        compression = "gzip" if path.endswith((".gz", ".gzip")) else "none"
+    one_of(compression, "compression", _WRITER, "gzip", "zlib", "none")
+    sizes, least = _shard_sizes(data, shards, shard_size, step)
+    converter = Converter(step, flag(round_floats, "round_floats", _WRITER))
+    overwrite = flag(overwrite, "overwrite", _WRITER)
+    with (
+        Shards(path, compression, storage_options or {}, overwrite, step) as files,
+        closing(_blocks(data)) as blocks,
+    ):
+        room = 0
+        for buffer, bounds in _encoded(blocks, converter, step):
+            while len(bounds) > 1:
+                if room == 0:
+                    files.begin()
+                    room = next(sizes)
+                count = min(room, len(bounds) - 1)
+                files.write(buffer[bounds[0] : bounds[count]])
+                bounds, room = bounds[count:], room - count
+        while len(files.unfinished) < least:
+            files.begin()
+        return files.publish(numbered=shards is not None or shard_size is not None)
+
+
+def _check_data(data: Any, step: str) -> None:
+    if isinstance(data, Dataset):
+        if data._plan.batch_depth:
+            raise PlanError(
+                f"{step} got batches, each of which would become one record.\n"
+                "  Write the dataset before batch(), or add unbatch()."
+            )
+        if isinstance(length := data._plan.length, Endless):
+            raise PlanError(f"{step} needs an end, and {length.step} has none.\n  Add take(n).")
+    elif isinstance(data, (str, bytes, Mapping)) or not isinstance(data, Iterable):
+        raise PlanError(
+            f"{step} needs a dataset or an iterable of dicts, and then a path, but got "
+            f"{type(data).__name__} first.\n  For a dict of columns, pass fl.from_arrays(columns)."
+        )
+
+
+def _shard_sizes(
+    data: Any, shards: int | None, shard_size: int | None, step: str
+) -> tuple[Iterator[int], int]:
+    """The most records in each file, and the least number of files."""
+    if shards is None:
+        size = LONGEST if shard_size is None else whole_number(shard_size, "shard_size", _WRITER)
+        return repeat(size), 1
+    count = whole_number(shards, "shards", _WRITER, most=1_000_000)
+    if shard_size is not None:
+        raise PlanError(f"{step} got both shards= and shard_size=. Give one of them.")
+    known = (
+        isinstance(data._plan.length, int) if isinstance(data, Dataset) else isinstance(data, Sized)
+    )
+    if not known and count > 1:
+        raise PlanError(
+            f"{step} cannot cut data of unknown length into {count:,} equal shards.\n"
+            "  Say how many records each should hold, as in shard_size=10_000."
+        )
+    size, larger = divmod(len(data) if known else 0, count)
+    sizes = [size + (number < larger) for number in range(count - 1)]
+    return chain(filter(None, sizes), [LONGEST]), count
+
+
+def _blocks(data: Any) -> Generator[Block, None, None]:
+    if not isinstance(data, Dataset):
+        yield from _in_blocks(map(_snapshot, data))
+        return
+    plan, progress = data._cursor.upcoming()
+    with closing(_large_blocks(plan, progress.epoch)) as blocks:
+        for block in blocks:
+            yield from [block] if isinstance(block, Columns) else _in_blocks(iter(block))
+
+
+def _snapshot(value: Any) -> Any:
+    """A generator may fill one dict, list or array again for each row."""
+    if isinstance(value, (str, bytes, int, float, np.generic)):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _snapshot(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_snapshot, value))
+    try:
+        return own(value)
+    except UnfitValue:
+        return value  # The converter refuses it, and names the field and the record.
+
+
+def _in_blocks(rows: Iterator[Any]) -> Iterator[Block]:
+    size = 1
+    while items := list(islice(rows, size)):
+        yield Items(items)
+        held = max(map(_bytes_in, items[:: max(1, size // 8)]))
+        size = max(1, min(4 * size, _MOST_ROWS, _BLOCK_BYTES // held))
+
+
+def _bytes_in(value: Any) -> int:
+    if isinstance(value, (dict, list)):
+        return 8 + sum(map(_bytes_in, value.values() if isinstance(value, dict) else value))
+    return 8 + column_bytes(value)
+
+
+def _encoded(
+    blocks: Iterator[Block], converter: Converter, step: str
+) -> Iterator[tuple[Buffer, Index]]:
+    first, raw = 0, None
+    for block in filter(len, blocks):
+        if isinstance(block, Columns) and isinstance(block.data, dict) and not raw:
+            raw, payloads = False, examples(converter.of_columns(block.data, first), len(block))
+        else:
+            rows = list(block)
+            raw = isinstance(rows[0], bytes) if raw is None else raw
+            for number, row in enumerate(rows, first):
+                if not isinstance(row, bytes if raw else Mapping):
+                    raise DataError(
+                        f"{step} needs every element to be a dict, or every one to be bytes, and "
+                        f"element {number:,} is {type(row).__name__}.\n"
+                        '  Name the fields first, as in map(lambda x, y: {"x": x, "y": y}).'
+                    )
+            payloads = (
+                Strings.of(rows) if raw else examples(converter.of_rows(rows, first), len(rows))
+            )
+        if (longest := int(payloads.sizes.max())) > LONGEST_RECORD:
+            raise DataError(
+                f"{step} cannot write record {first + int(payloads.sizes.argmax()):,}: it has "
+                f"{longest:,} bytes, and the limit is {LONGEST_RECORD:,}.\n  Cut it into several."
+            )
+        yield framed(payloads)
+        first += len(block)
