@@ -24,14 +24,17 @@ def time_breaks(
     values: Array, groups: Index | None, seams: Index, rows: Index | range, max_gap: Any, step: str
 ) -> TimeBreaks:
     """Where more than `max_gap` lies between neighbours. `rows` names them in messages."""
+    continues = np.ones(max(len(values) - 1, 0), bool)
+    continues[seams - 1] = False
+    if groups is not None:
+        continues[changes(groups) - 1] = False
+    how = ""
+    if (texts := _as_text(values, max_gap)) is not None:
+        values, how = _dates(texts, continues, rows, step)
     times = _as_times(values, step)
     missing = np.flatnonzero(times != times)
     if len(missing):
         raise PlanError(f"{step} finds no time in row {rows[missing[0]]:,}.\n  Drop or fill it.")
-    continues = np.ones(max(len(times) - 1, 0), bool)
-    continues[seams - 1] = False
-    if groups is not None:
-        continues[changes(groups) - 1] = False
     backward = np.flatnonzero(continues & (times[1:] <= times[:-1]))
     if len(backward):
         at = int(backward[0])
@@ -52,7 +55,66 @@ def time_breaks(
         slack = 2 * np.spacing(np.abs(times[1:])) if times.dtype.kind == "f" else 0
         is_gap, rule = steps > limit + slack, f"max_gap={max_gap}"
     found = np.flatnonzero(continues & is_gap) + 1
-    return TimeBreaks(found, f"Found {len(found):,} gaps in time, longer than {rule}.")
+    return TimeBreaks(found, f"Found {len(found):,} gaps in time, longer than {rule}.{how}")
+
+
+def _as_text(values: Array, max_gap: Any) -> Array | None:
+    """The values as str and None, if they are dates that are spelt out."""
+    if values.ndim != 1 or not len(values):
+        return None
+    allows_dates = max_gap is None or isinstance(max_gap, (timedelta, np.timedelta64))
+    kind = values.dtype.kind
+    if kind in "SU" or (kind in "iu" and allows_dates and _are_days(values)):
+        return values.astype(str).astype(object)
+    kinds = set(map(type, values)) - {type(None)} if values.dtype == object else set()
+    if kinds == {bytes}:
+        return np.array([value and value.decode(errors="replace") for value in values], object)
+    return values if kinds and all(issubclass(kind, str) for kind in kinds) else None
+
+
+def _are_days(numbers: Array) -> bool:
+    """Such as 20240131, after which 20240201 is no gap."""
+    if numbers.min() < 18000101 or numbers.max() > 21001231:
+        return False
+    years, months, days = numbers // 10000, numbers // 100 % 100, numbers % 100
+    starts = ((years.astype(np.int64) - 1970) * 12 + months - 1).astype("datetime64[M]")
+    lengths = (starts + 1).astype("datetime64[D]") - starts.astype("datetime64[D]")
+    return bool(((months >= 1) & (months <= 12) & (days >= 1) & (days <= lengths.view("i8"))).all())
+
+
+def _dates(texts: Array, continues: Array, rows: Index | range, step: str) -> tuple[Array, str]:
+    """Where the calendar allows both 01/02 and 02/01, the times must rise, and rise evenly."""
+    from feedline._ops.dates import UnreadableDate, readings
+
+    try:
+        found = readings(texts)
+    except UnreadableDate as error:
+        raise PlanError(
+            f"{step} cannot read time= as dates: {texts[error.row]!r} in row "
+            f"{rows[error.row]:,} {error.why}.\n"
+            "  Mend it, or pass an array of numbers or of numpy.datetime64."
+        ) from None
+    for is_likely in (_rises, _rises_evenly):
+        found = [one for one in found if is_likely(np.diff(one.times)[continues])] or found
+    one, other = found[0], found[-1]
+    differ = np.flatnonzero((one.times != other.times) & (one.times == one.times))
+    if len(differ) and _rises(np.diff(one.times)[continues]):
+        at = int(differ[0])
+        raise PlanError(
+            f"{step} finds time= ambiguous: {texts[at]!r} in row {rows[at]:,} is {one.times[at]} "
+            f"{one.order}, or {other.times[at]} {other.order}, and no other row settles it.\n"
+            "  Pass time= as an array of numpy.datetime64, such as "
+            'pandas.to_datetime(dates, format="%d/%m/%Y").to_numpy().'
+        )
+    return one.times, f" Dates were read {one.order}." if one.order else ""
+
+
+def _rises(steps: Array) -> bool:
+    return bool((steps > np.timedelta64(0)).all())
+
+
+def _rises_evenly(steps: Array) -> bool:
+    return _rises(steps) and (not len(steps) or steps.max() / steps.min() <= _GAP_OVER_USUAL_STEP)
 
 
 def _as_times(values: Array, step: str) -> Array:

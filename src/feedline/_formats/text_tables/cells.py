@@ -97,9 +97,9 @@ class Profile:
         return [i for i in self.typed if i < len(cells) and self.look(cells[i]) is self.looks[i]]
 
     def misfits(self, row: Row) -> list[int]:
-        """The columns of numbers or dates in which this row has a word."""
-        cells = row.cells
-        return [i for i in self.typed if i < len(cells) and self.look(cells[i]) is Look.WORD]
+        """The columns of numbers or dates in which this row has a word, or a date for a number."""
+        looks = ((i, self.look(row.cells[i])) for i in self.typed if i < len(row.cells))
+        return [i for i, look in looks if look in (Look.WORD, Look.DATE) and look != self.looks[i]]
 
 
 def shown(text: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedline._core.structure import Index
+from feedline._core.structure import Array, Index
 from feedline._formats.text_tables.cells import Look, look_of, shown
 from feedline._formats.text_tables.options import ALIGNED, ONE_COLUMN, SPACES, Options
 from feedline._formats.text_tables.quotes import Dialect
@@ -38,7 +38,7 @@ def _are_prose(records: Records, comments: Index) -> bool:
     return all(records.tidy(i)[1:2] in b" \t#" for i in comments[:20].tolist())
 
 
-def asked_to_skip(lines: Index, options: Options) -> Index:
+def asked_to_skip(lines: Index, options: Options) -> Array:
     skipped = options.skip_lines
     return lines < skipped.stop if isinstance(skipped, range) else np.isin(lines, skipped)
 
@@ -97,7 +97,8 @@ def _tried(records: Records, options: Options) -> _Trial | None:
     if records.dialect.is_spaced:
         # Prose has spaces too, so they part columns only if the evidence is good.
         is_regular = fits[first:].mean() >= 0.9 and (not first or typed_share > 0.5)
-        is_regular = is_regular and (typed_share > 0 or delimiter == ALIGNED or fits.sum() > 4)
+        is_wide = width > 2 and fits.sum() > 4
+        is_regular = is_regular and (typed_share > 0 or delimiter == ALIGNED or is_wide)
         if not (is_regular or typed_share > 0.8):
             return None
         if any(sum(cell.endswith(mark) for cell in cells) >= len(rows) for mark in ",;|"):
@@ -124,6 +125,8 @@ def _is_one_column(lines: Records, best: _Trial | None, options: Options, file: 
         return False
     if len(commas) < len(rows) - 1:
         return len(commas) > 1
+    if rows[1].after_gap:  # A title, then.
+        return False
     raise DataError(
         f"{file} is ambiguous: line {commas[0].line:,}, {shown(commas[0].cells[0])}, may be one "
         "number with a decimal comma, or two numbers.\n"

@@ -142,7 +142,7 @@ class HeaderSearch:
         return not any(recurs) and max(map(len, row.cells)) <= 80
 
     def _are_numbered_names(self, row: Row) -> bool:
-        """Years, dates, or the 0, 1, 2 that pandas writes for unnamed columns."""
+        """Years, or the 0, 1, 2 that pandas writes for unnamed columns."""
         profile = self.profile
         numeric = [i for i in profile.typed if profile.looks[i] is Look.NUMBER and row.cells[i]]
         cells = [row.cells[i] for i in numeric]
@@ -150,8 +150,6 @@ class HeaderSearch:
         under = [other.cells[i] for other in below if other.fits(self.width) for i in numeric]
         if not under or not cells:
             return False
-        if all(profile.look(cell) is Look.DATE for cell in cells):
-            return True
         if not all(cell.isascii() and cell.isdigit() for cell in cells):
             return False
         numbers = list(map(int, cells))
@@ -177,18 +175,22 @@ class HeaderSearch:
     def _without_names(self, solid: int) -> Heading:
         """Above the data there may be titles, or names that are too few or too many."""
         for at, row in enumerate(self.rows[:solid]):
-            is_value = [self.profile.look(cell) is not Look.WORD for cell in row.filled]
-            if is_value[:1] != [False] or (all(is_value[1:] or [False]) and not self._is_sparse(row)):
-                return Heading(None, at)
-            if self._is_sparse(row) and row.fits(self.width) and 0 not in self.profile.typed:
+            if self._may_be_data(row):
                 return Heading(None, at)
         if 0 < solid < len(self.rows) and not self.rows[solid].after_gap:
             above = self.rows[solid - 1]
             if len(above.filled) > max(1, self.width / 2):
-                if 0 not in self.profile.typed and self.profile.values(above):
-                    return Heading(None, solid - 1)
                 return Heading(above, solid)
         return Heading(None, solid if solid < len(self.rows) else 0)
+
+    def _may_be_data(self, row: Row) -> bool:
+        """Damaged, perhaps, which is then reported. A title has words where data has none."""
+        words = [self.profile.look(cell) is Look.WORD for cell in row.filled]
+        if 0 in self.profile.typed:
+            return sum(words) < len(words) / 2 and not any(words[:1])
+        if row.fits(self.width):
+            return not self.profile.misfits(row)
+        return bool(self.profile.values(row)) and not self.profile.misfits(row)
 
     def _undecided(self, row: Row, column: int | None = None) -> DataError:
         what = f"{shown(_text(row))}, may be column names or data"

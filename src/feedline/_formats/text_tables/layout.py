@@ -99,7 +99,9 @@ def _with_commented_names(
         return heading
     if not records.raw(above).startswith(comment):
         return heading
-    bare = Records(records.raw(above).lstrip(comment).encode(), records.dialect)
+    text = records.raw(above)
+    is_a_name = text.startswith(comment + records.dialect.delimiter) and text[1:2] not in " \t"
+    bare = Records((text if is_a_name else text.lstrip(comment)).encode(), records.dialect)
     row = replace(bare.rows(np.arange(1))[0], index=above, line=int(records.lines[above]))
     row = replace(row, cells=[cell.rstrip(",") for cell in row.cells])
     is_names = len(set(row.filled)) == profile.width and row.fits(profile.width)

@@ -41,7 +41,7 @@ class Quoted:
     def outside(self, positions: Index) -> Index:
         if not len(self.bounds):
             return positions
-        return positions[np.searchsorted(self.bounds, positions) % 2 == 0]
+        return np.compress(np.searchsorted(self.bounds, positions) % 2 == 0, positions)
 
 
 def quoted_stretches(data: bytes, dialect: Dialect) -> Quoted:

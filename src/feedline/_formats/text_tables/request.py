@@ -33,7 +33,10 @@ class Request:
         return self.schema
 
     def types(self, table: Table, survey: Survey) -> Types:
-        return decided(table.first.names, survey.tallies, self.given(table), self.options)
+        given, names = self.given(table), table.first.names
+        # The order of the columns becomes that of a model's inputs, so a whole schema sets it.
+        names = tuple(given) if len(given) == len(names) else names
+        return decided(names, survey.tallies, given, self.options)
 
     def spec(self, types: Types) -> Any:
         if isinstance(self.schema, Spec):
