@@ -43,15 +43,21 @@ _Kind = _Scalar | _List | _Unusable | dict[str, Any]
 class Census:
     """Sees the parts of a source one by one, and then gives the spec that covers them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, first_wins: bool = False) -> None:
+        """With `first_wins`, a conflict of types is left for the conversion, which names a row."""
+        self._first_wins = first_wins
         self._kinds: dict[str, _Kind] | None = None
 
     def add(self, table: ArrowTable, where: str) -> None:
         """Counts in one more part. A column that only some parts have is missing in the rest."""
         check_names(table.schema.names, where)
-        columns = zip(table.schema.names, table.columns, strict=True)
-        kinds: _Kind = {name: _column_kind(column, (name,), where) for name, column in columns}
-        merged = kinds if self._kinds is None else _merged(self._kinds, kinds, (), where)
+        self.add_columns(dict(zip(table.schema.names, table.columns, strict=True)), where)
+
+    def add_columns(self, columns: dict[str, ArrowArray], where: str) -> None:
+        """As `add`, for columns whose lengths may differ."""
+        kinds: _Kind = {name: _column_kind(c, (name,), where) for name, c in columns.items()}
+        culprit = None if self._first_wins else where
+        merged = kinds if self._kinds is None else _merged(self._kinds, kinds, (), culprit)
         assert isinstance(merged, dict)
         self._kinds = merged
 
@@ -147,7 +153,7 @@ def _with_missing(kind: _Kind) -> _Kind:
     return replace(kind, missing=True) if isinstance(kind, _Scalar) else kind
 
 
-def _merged(old: _Kind, new: _Kind, path: Path, where: str) -> _Kind:
+def _merged(old: _Kind, new: _Kind, path: Path, where: str | None) -> _Kind:
     for one, other in ((old, new), (new, old)):
         if isinstance(one, _Unusable):
             return one
@@ -170,6 +176,8 @@ def _merged(old: _Kind, new: _Kind, path: Path, where: str) -> _Kind:
         if len(kinds) == 1 or kinds <= set("iuf"):
             dtype = old.dtype if kinds & set("US") else np.promote_types(old.dtype, new.dtype)
             return _Scalar(dtype, old.missing or new.missing)
+    if where is None:
+        return old
     return _Unusable(
         f"{field_name(path)} is {_in_words(new)} in {where}, but {_in_words(old)} before that.\n"
         "  Say which it is with schema=, or leave it out with columns=."

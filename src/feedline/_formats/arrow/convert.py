@@ -22,6 +22,12 @@ class UnfitRow(DataError):
     row: int = 0
 
 
+def unfit_row(row: int, message: str) -> UnfitRow:
+    error = UnfitRow(message)
+    error.row = row
+    return error
+
+
 def to_columns(table: ArrowTable, spec: dict[str, Any], locate: Callable[[int], str]) -> Any:
     """The spec's structure with a column at each leaf, in writable memory of its own.
 
@@ -49,9 +55,7 @@ def _field(
             columns.append(_column(array, within, leaf.shape, leaf))
         except UnfitCell as cell:
             row = start + cell.position
-            error = UnfitRow(_complaint(cell, (*path, *within), leaf, locate(row)))
-            error.row = row
-            raise error from None
+            raise unfit_row(row, _complaint(cell, (*path, *within), leaf, locate(row))) from None
     remaining = iter(columns)
     return map_leaves(lambda _: next(remaining), wanted)
 

@@ -1,0 +1,82 @@
+"""Columns of an Arrow table as a source of rows. The table is not copied."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline._core.indexing import changes, offsets_of, sizes_of
+from feedline._core.ragged import Column, take_rows
+from feedline._core.spec import Spec
+from feedline._core.structure import Index, Path, leaves, map_fields
+from feedline._formats.arrow import layouts
+from feedline._formats.arrow.census import natural_dtype
+from feedline._formats.arrow.convert import to_columns
+from feedline._formats.arrow.layouts import ArrowArray
+from feedline._storage.stored import InMemory, Stored
+
+
+def stored_columns(
+    columns: dict[str, ArrowArray], spec: dict[str, Any], order: Index | None, step: str
+) -> Any:
+    """The spec's structure with a `Stored` at each leaf. `order` picks the table's rows."""
+
+    def column(path: Path, leaf: Spec) -> Stored:
+        chunks = [_ready(chunk) for chunk in layouts.chunks_of(columns[path[0]])]
+        only, kind = chunks[0], chunks[0].type
+        is_flat = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+        is_whole = order is None and len(chunks) == 1 and not only.null_count
+        if is_flat and is_whole and len(path) == 1 and leaf == Spec((), natural_dtype(kind)):
+            return InMemory(only.to_numpy())
+        return _ArrowColumn(chunks, path, leaf, order, step)
+
+    return map_fields(column, spec)
+
+
+def _ready(chunk: ArrowArray) -> ArrowArray:
+    is_runs = pa.types.is_run_end_encoded(chunk.type)
+    return layouts.takeable(layouts.decoded(chunk) if is_runs else chunk)
+
+
+@dataclass(eq=False)
+class _ArrowColumn(Stored):
+    chunks: list[ArrowArray]
+    path: Path
+    wanted: Spec
+    order: Index | None
+    step: str
+
+    def __len__(self) -> int:
+        return int(self._starts[-1]) if self.order is None else len(self.order)
+
+    @cached_property
+    def spec(self) -> Spec:
+        return self.wanted
+
+    @cached_property
+    def _starts(self) -> Index:
+        return offsets_of(sizes_of(self.chunks))
+
+    def take(self, rows: Index) -> Column:
+        places = rows if self.order is None else self.order[rows]
+        # Arrow would join all the chunks to take from them, so each is asked by itself.
+        which = np.searchsorted(self._starts, places, side="right") - 1
+        by_chunk = np.argsort(which, kind="stable")
+        which, within = which[by_chunk], pa.array((places - self._starts[which])[by_chunk])
+        bounds = pairwise([0, *changes(which).tolist(), len(rows)]) if len(rows) else ()
+        parts = [self.chunks[which[a]].take(within[a:b]) for a, b in bounds]
+        taken = pa.chunked_array(parts, self.chunks[0].type)
+        if len(parts) > 1 and not pa.types.is_dictionary(taken.type) and taken.nbytes < 1 << 30:
+            taken = taken.combine_chunks()
+        spec: Any = self.wanted
+        for key in reversed(self.path):
+            spec = {key: spec}
+
+        def locate(row: int) -> str:
+            return f"row {rows[by_chunk[row]]:,} of {self.step}"
+
+        column: Column = leaves(to_columns(pa.table({self.path[0]: taken}), spec, locate))[0]
+        return column if len(parts) <= 1 else take_rows(column, np.argsort(by_chunk))

@@ -1,0 +1,1 @@
+"""How `read_jsonl` reads. These modules load pyarrow, so import them late."""

@@ -1,0 +1,127 @@
+"""Cuts a file into chunks of whole lines."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import BinaryIO
+
+import numpy as np
+
+from feedline._core.structure import Index
+from feedline._storage.compression import compression_of, open_unpacked, skip_to
+from feedline._storage.files import File, Unavailable
+from feedline._storage.progress import Advance, ignore
+from feedline.errors import DataError
+
+LONGEST_LINE = 256 << 20
+_FIRST_CHUNK, _CHUNK = 64 << 10, 1 << 20
+_ARRAY_OF_RECORDS = re.compile(rb"\s*\[\s*[{\n]")
+_WIDE_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+@dataclass(frozen=True)
+class Chunk:
+    data: bytes
+    """UTF-8, in which every line ends with a line feed."""
+    first_line: int
+    """Counted from 1, as an editor does."""
+    offset: int | None
+    """In the unpacked file, if reading can start there."""
+
+    @cached_property
+    def starts(self) -> Index:
+        """Where each line starts, and where the last one ends."""
+        return np.concatenate([[0], np.flatnonzero(np.frombuffer(self.data, np.uint8) == 10) + 1])
+
+    def place_of(self, line: int) -> list[int] | None:
+        if self.offset is None:
+            return None
+        return [self.offset + int(self.starts[line - self.first_line]), line]
+
+
+def chunks_of(
+    file: File, place: list[int] | None = None, advance: Advance = ignore
+) -> Generator[Chunk, None, None]:
+    """The lines from `place` on. Those before a cut or other damage come first, then the error."""
+    compression = compression_of(file)
+    with open_unpacked(file, compression=compression) as stream:
+        head = stream.read1(_FIRST_CHUNK) if compression else stream.read(_FIRST_CHUNK)  # type: ignore[attr-defined]
+    encoding = next((name for mark, name in _WIDE_MARKS.items() if head.startswith(mark)), None)
+    offset, line = place or (len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8), 1)
+    ends_in_return = b"\r" in head[:-4] and b"\n" not in head
+    with open_unpacked(file, compression=compression, advance=advance) as stream:
+        skip_to(stream, offset)
+        pieces = _pieces(stream, file, encoding)
+        if ends_in_return:
+            pieces = (piece.replace(b"\r", b"\n") for piece in pieces)
+        try:
+            for data in _whole_lines(pieces):
+                if line == 1 and _ARRAY_OF_RECORDS.match(data):
+                    raise _OneArray
+                yield Chunk(data, line, None if encoding else offset)
+                offset, line = offset + len(data), line + data.count(b"\n")
+        except _OneArray:
+            raise DataError(
+                f"{file.path} holds one JSON array from line 1 on, where JSON Lines has one "
+                "object a line.\n  Read it with fl.from_table(pandas.read_json(path)), or convert "
+                "it with: jq -c '.[]'"
+            ) from None
+        except _TooLong:
+            raise DataError(
+                f"Line {line:,} of {file.path} is longer than {LONGEST_LINE >> 20} MB.\n"
+                "  JSON Lines has one object a line. Is this another kind of file?"
+            ) from None
+        except Unavailable:
+            raise
+        except DataError as error:
+            raise DataError(f"Reading stopped at line {line:,}: {error}") from None
+
+
+class _TooLong(Exception):
+    pass
+
+
+class _OneArray(Exception):
+    pass
+
+
+def _pieces(stream: BinaryIO, file: File, encoding: str | None) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+    read = getattr(stream, "read1", stream.read)
+    try:
+        while piece := read(_FIRST_CHUNK):
+            yield decoder.decode(piece).encode() if decoder else piece
+        if decoder:
+            decoder.decode(b"", final=True)
+    except UnicodeError as error:
+        raise DataError(f"{file.path} starts as {encoding}, but is damaged: {error}.") from None
+
+
+def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    held, whole, wanted = bytearray(), 0, _FIRST_CHUNK
+    try:
+        for piece in pieces:
+            if (end := piece.rfind(b"\n")) >= 0:
+                whole = len(held) + end + 1
+            held += piece
+            if len(held) - whole > LONGEST_LINE:
+                raise _TooLong
+            if whole >= wanted:
+                yield bytes(held[:whole])
+                del held[:whole]
+                whole, wanted = 0, min(_CHUNK, 4 * wanted)
+    except (DataError, _TooLong):
+        if whole:
+            yield bytes(held[:whole])
+        raise
+    if held:
+        yield bytes(held if whole == len(held) else held + b"\n")

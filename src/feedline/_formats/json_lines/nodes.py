@@ -1,0 +1,171 @@
+"""The indexed and the streaming source of JSON Lines files."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from feedline._core.origin import warn
+from feedline._core.structure import Index
+from feedline._formats.arrow.census import Census
+from feedline._formats.arrow.convert import to_columns
+from feedline._formats.arrow.layouts import ArrowTable
+from feedline._formats.arrow.reading import Locate, check_as_inferred, fitting_runs, storable
+from feedline._formats.arrow.selection import Selection
+from feedline._formats.file_columns import FileColumns
+from feedline._formats.file_stream import Damage, FileStream, Piece
+from feedline._formats.json_lines.lines import chunks_of
+from feedline._formats.json_lines.parsing import Records, parsed
+from feedline._storage.cached_columns import cached_columns
+from feedline._storage.column_writer import ColumnWriter
+from feedline._storage.files import File, Files, Unavailable, listed
+from feedline._storage.limits import memory_budget
+from feedline._storage.progress import progress_bar
+from feedline.errors import DataError, StateError
+
+_SAMPLED_FILES, _SAMPLED_BYTES = 4, 1 << 20
+
+
+def _lines_of(file: File, lines: Index) -> Locate:
+    return lambda row: f"line {lines[row]:,} of {file.path}"
+
+
+class _Survey:
+    def __init__(self, chosen: Selection) -> None:
+        self.chosen, self.census = chosen, Census(first_wins=True)
+        self.found: dict[str, None] = {}
+
+    def add(self, table: ArrowTable, file: File) -> None:
+        self.found.update(dict.fromkeys(table.schema.names))
+        self.census.add(_inferred_part(table, self.chosen), file.path)
+
+    def spec(self, files: Files) -> dict[str, Any]:
+        chosen = self.chosen
+        if not self.found and not chosen.schema:
+            what = f"the keys {list(chosen.columns)!r}" if chosen.columns else "any key"
+            raise DataError(
+                f"{listed([file.path for file in files])} has no record with {what}.\n"
+                "  If it may be empty, give its fields with schema=."
+            )
+        names = chosen.names(list({**self.found, **chosen.schema}))
+        return chosen.spec(names, self.census.spec(list(filter(chosen.infers, names))))
+
+
+def _inferred_part(table: ArrowTable, chosen: Selection) -> ArrowTable:
+    return table.select(list(filter(chosen.infers, table.schema.names)))
+
+
+def indexed(files: Files, chosen: Selection) -> FileColumns:
+    options = (chosen.columns, chosen.schema)
+    store = cached_columns(files, "jsonl1", options, partial(_fill, files, chosen))
+    if absent := store.metadata["absent"]:
+        warn(
+            f"{chosen.step} finds no record with {listed(list(map(repr, absent)))}, which "
+            "schema= names, so it is missing in every row.\n"
+            f"  The keys are {listed(store.metadata['keys'], 20)}."
+        )
+    return FileColumns(
+        store.columns, "read_jsonl", files, store.metadata["rows"], row_word="record"
+    )
+
+
+def _all_records(files: Files, chosen: Selection, title: str) -> Iterator[tuple[int, Records]]:
+    with progress_bar(title, files.size) as advance:
+        for number, file in enumerate(files):
+            for chunk in chunks_of(file, advance=advance):
+                for item in parsed(chunk, file.path, chosen):
+                    if isinstance(item, Damage):
+                        raise item.error
+                    yield number, item
+
+
+def _fill(files: Files, chosen: Selection, writer: ColumnWriter) -> dict[str, Any]:
+    """Types come from every record, so what is too large to hold is parsed twice."""
+    survey, rows, room = _Survey(chosen), [0] * len(files), memory_budget()
+    held: list[tuple[int, Records]] = []
+    for number, records in _all_records(files, chosen, "Scanning JSON Lines"):
+        survey.add(records.table, files[number])
+        rows[number] += len(records.lines)
+        room -= records.table.get_total_buffer_size() + records.lines.nbytes + 4096
+        held.append((number, records))
+        if room < 0:
+            held.clear()
+    spec = survey.spec(files)
+    writer.declare(spec)
+    kept = (held.pop(0) for _ in range(len(held)))
+    for number, records in kept if room >= 0 else _all_records(files, chosen, "Reading JSON Lines"):
+        locate = _lines_of(files[number], records.lines)
+        check_as_inferred(_inferred_part(records.table, chosen), spec, locate)
+        writer.append(storable(records.table, spec, locate))
+    absent = [name for name in spec if name not in survey.found and any(rows)]
+    return {"rows": rows, "absent": absent, "keys": list(survey.found)[:21]}
+
+
+def streamed(files: Files, chosen: Selection, on_error: str) -> JsonLinesStream:
+    survey, failures = _Survey(chosen), list[DataError]()
+    spread = set(np.linspace(0, len(files) - 1, _SAMPLED_FILES, dtype=int).tolist())
+    for number, file in enumerate(files):
+        if number in spread or not survey.found:
+            failures += _sample(file, survey)[:1]
+    # Other damage is met in its turn, after the rows before it.
+    if failures and not survey.found and not chosen.schema:
+        raise failures[0]
+    spec = survey.spec(files)
+    remarks = ("The types come from a sample. A record that contradicts them is an error.",)
+    return JsonLinesStream(files, spec, chosen, spec, on_error=on_error, remarks=remarks)
+
+
+def _sample(file: File, survey: _Survey) -> list[DataError]:
+    failures, size = [], 0
+    try:
+        with closing(chunks_of(file)) as chunks:
+            for chunk in chunks:
+                for item in parsed(chunk, file.path, survey.chosen):
+                    if isinstance(item, Damage):
+                        failures.append(item.error)
+                    else:
+                        survey.add(item.table, file)
+                if (size := size + len(chunk.data)) >= _SAMPLED_BYTES:
+                    break
+    except Unavailable:
+        raise
+    except DataError as error:
+        failures.append(error)
+    return failures
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class JsonLinesStream(FileStream):
+    """A token is the offset and the number of a line."""
+
+    chosen: Selection
+    every_field: dict[str, Any]
+    """The spec before a later step narrowed it."""
+
+    name = "read_jsonl"
+    row_word = "record"
+
+    def read_file(self, file: File, token: Any) -> Iterator[Piece | Damage]:
+        if token is not None and not (
+            isinstance(token, list) and [type(n) is int and n >= 0 for n in token] == [True, True]
+        ):
+            raise StateError(f"The state is damaged: {file.path} has no position {token!r}.")
+        for chunk in chunks_of(file, token):
+            for item in parsed(chunk, file.path, self.chosen):
+                if isinstance(item, Damage):
+                    yield item
+                    continue
+                for run in fitting_runs(item.table, self._converted, _lines_of(file, item.lines)):
+                    if isinstance(run, Damage):
+                        yield run
+                    else:
+                        yield Piece(run[1], chunk.place_of(int(item.lines[run[0]])))
+
+    def _converted(self, table: ArrowTable, locate: Locate) -> Any:
+        check_as_inferred(_inferred_part(table, self.chosen), self.every_field, locate)
+        return to_columns(table, self.schema, locate)

@@ -1,0 +1,261 @@
+"""Parses lines with pyarrow, and finds the ones that it refuses or would misread."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from feedline._core.spec import Spec
+from feedline._core.structure import Index
+from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType
+from feedline._formats.arrow.selection import Selection
+from feedline._formats.file_stream import Damage
+from feedline._formats.json_lines.lines import Chunk
+from feedline.errors import DataError
+
+DEEPEST = 64
+_CELLS_FOR_A_BYTE = 16
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}\n'))
+_LONG_INTEGER = re.compile(rb"[:,\[]\s*(-?\d{16,308})\s*(?=[,\]}])")
+_NULL_ITEM = re.compile(rb"\[\s*null")
+
+
+class Records(NamedTuple):
+    table: ArrowTable
+    lines: Index
+    """The number of each row's line."""
+
+
+class _Refused(Exception):
+    """Why some lines cannot be one table. For a single line, it ends the sentence about it."""
+
+
+def parsed(chunk: Chunk, path: str, chosen: Selection) -> Iterator[Records | Damage]:
+    """The chunk's records in order, with `Damage` in the place of each bad line."""
+    depths = _depths(chunk.data)
+    lines = _object_lines(chunk)
+    if lines is not None and depths.max() <= DEEPEST:
+        try:
+            if len(lines):
+                table = _table(chunk.data, len(lines), chosen)
+                _check_keys_are_names(table, len(chunk.data), path)
+                yield Records(table, lines + chunk.first_line)
+            return
+        except _Refused:
+            pass
+    good: list[tuple[int, bytes]] = []
+    texts = zip(chunk.data.split(b"\n"), depths.tolist(), strict=False)
+    for number, (text, depth) in enumerate(texts, chunk.first_line):
+        try:
+            # Files that were joined with cat keep their byte order marks.
+            if text := text.removeprefix(b"\xef\xbb\xbf").rstrip():
+                good.append((number, _tidied(text, depth, chosen)))
+        except _Refused as why:
+            yield from _largest_tables(good, path, chosen)
+            yield _damage(number, path, why)
+            good = []
+    yield from _largest_tables(good, path, chosen)
+
+
+def _damage(line: int, path: str, why: _Refused) -> Damage:
+    return Damage(DataError(f"Cannot read line {line:,} of {path}: {why}"))
+
+
+def _largest_tables(
+    lines: list[tuple[int, bytes]], path: str, chosen: Selection
+) -> Iterator[Records | Damage]:
+    if not lines:
+        return
+    numbers, texts = zip(*lines, strict=True)
+    try:
+        table = _table(b"\n".join(texts), len(texts), chosen)
+    except _Refused as why:
+        if len(lines) == 1:
+            yield _damage(numbers[0], path, why)
+        else:
+            yield from _largest_tables(lines[: len(lines) // 2], path, chosen)
+            yield from _largest_tables(lines[len(lines) // 2 :], path, chosen)
+    else:
+        yield Records(table, np.array(numbers, np.int64))
+
+
+def _object_lines(chunk: Chunk) -> Index | None:
+    """The lines that are not empty, if each has a brace at both ends."""
+    text, starts = np.frombuffer(chunk.data, np.uint8), chunk.starts
+    lasts = starts[1:] - 2
+    lasts -= text[lasts] == ord("\r")
+    lines = np.flatnonzero(lasts >= starts[:-1])
+    braced = (text[starts[lines]] == ord("{")) & (text[lasts[lines]] == ord("}"))
+    return lines if braced.all() else None
+
+
+def _depths(data: bytes) -> Index:
+    """How deeply each line nests. pyarrow would follow any depth, until its stack overflows."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(data.translate(None, _NOT_STRUCTURE).replace(b'""', b""), np.uint8)
+    ends = np.flatnonzero(marks == ord("\n"))
+    sizes = np.diff(ends, prepend=-1)
+
+    def within_line(steps: Any) -> Index:
+        total = np.cumsum(steps, dtype=np.int64)
+        return total - np.repeat(np.concatenate([[0], total[ends[:-1]]]), sizes)
+
+    opens, closes = ((marks | 32) == ord(brace) for brace in "{}")  # The bit makes [ of {.
+    outside_text = within_line(marks == ord('"')) % 2 == 0
+    steps = (opens.view(np.int8) - closes.view(np.int8)) * outside_text
+    return np.maximum.reduceat(within_line(steps), ends - sizes + 1)
+
+
+def _wants_text(spec: Any) -> bool:
+    """pyarrow has no unsigned integers in JSON, so they are converted from text too."""
+    return isinstance(spec, Spec) and (spec.holds is str or spec.dtype == np.uint64)
+
+
+def _tidied(text: bytes, depth: int, chosen: Selection) -> bytes:
+    """One line, read by Python, whose complaints are clearer, and written as pyarrow needs it."""
+    if depth > DEEPEST:
+        raise _Refused(f"it nests {depth:,} levels deep, and the limit is {DEEPEST}.")
+    try:
+        record = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError as error:
+        raise _Refused(
+            f"byte {error.start + 1:,} is not UTF-8.\n  Save the file as UTF-8."
+        ) from None
+    except json.JSONDecodeError as error:
+        near = error.doc[max(0, error.pos - 30) : error.pos + 20]
+        hint = "Each line must be one whole JSON object."
+        if text.strip() == b"{":
+            hint += " To undo pretty-printing, use: jq -c ."
+        raise _Refused(
+            f"it is not JSON at column {error.pos + 1:,} ({error.msg}), near {near!r}.\n"
+            f'  {hint} To leave out bad lines, pass on_error="skip".'
+        ) from None
+    except ValueError as error:
+        raise _Refused(f"{error}.") from None
+    if not isinstance(record, dict):
+        shown = text[:40].decode(errors="replace")
+        raise _Refused(f'it holds {shown}, where an object such as {{"x": 1}} is needed.')
+    kept = {k: _as_asked(v, chosen.schema.get(k)) for k, v in record.items() if chosen.wants(k)}
+    return json.dumps(kept).encode()
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        twice = next(key for i, (key, _) in enumerate(pairs) if key != [*record, None][i])
+        raise ValueError(f"it has the key {twice!r} twice")
+    return record
+
+
+def _as_asked(value: Any, spec: Any, depth: int = 0) -> Any:
+    if spec is None or value is None:
+        return value
+    if isinstance(value, dict) and isinstance(spec, dict):
+        return {
+            key: _as_asked(item, spec[key], depth) for key, item in value.items() if key in spec
+        }
+    if isinstance(value, list) and (isinstance(spec, dict) or depth < len(spec.shape)):
+        return [_as_asked(item, spec, depth + 1) for item in value]
+    if _wants_text(spec) and not isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    return value
+
+
+def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
+    try:
+        data.isascii() or data.decode()
+        table = _read(data, None)
+        wanted = [field for field in table.schema if chosen.wants(field.name)]
+        schema = pa.schema([field.with_type(_without_times(field.type)) for field in wanted])
+        # pyarrow takes text for times, and loses the nulls that start a list of unknown type.
+        if schema != pa.schema(wanted) or (wanted and _NULL_ITEM.search(data)):
+            table = _read(data, schema)
+        table = table.select(schema.names)
+        table.validate()
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeDecodeError) as error:
+        cause = str(error).removeprefix("JSON parse error: ").removesuffix(" in row 0").rstrip(".")
+        raise _Refused(
+            f"{cause}.\n  To read a field as JSON text, give it the type str in schema=."
+        ) from None
+    if table.num_rows != rows:
+        raise _Refused("it holds more than one object.")
+    for name in table.schema.names:
+        if not _is_as_asked(table.schema.field(name).type, chosen.schema.get(name)):
+            raise _Refused(f"field {name!r} does not fit schema=.")
+        _check_integers(table.column(name), name, data)
+    return table
+
+
+def _read(data: bytes, schema: Any) -> ArrowTable:
+    return pyarrow.json.read_json(
+        pa.BufferReader(data),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+        pyarrow.json.ParseOptions(
+            explicit_schema=schema, unexpected_field_behavior="ignore" if schema else "infer"
+        ),
+    )
+
+
+def _without_times(kind: ArrowType) -> ArrowType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_without_times(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_without_times(kind.value_type))
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _is_as_asked(kind: ArrowType, spec: Any, depth: int = 0) -> bool:
+    """Whether what should be text is text already, so that 1.0 is not spelt in two ways."""
+    if spec is None or pa.types.is_null(kind):
+        return True
+    if pa.types.is_list(kind) and (isinstance(spec, dict) or depth < len(spec.shape)):
+        return _is_as_asked(kind.value_type, spec, depth + 1)
+    if pa.types.is_struct(kind) and isinstance(spec, dict):
+        return all(_is_as_asked(field.type, spec.get(field.name), depth) for field in kind)
+    return not _wants_text(spec) or bool(pa.types.is_string(kind))
+
+
+def _flat_arrays(column: ArrowArray) -> Iterator[ArrowArray]:
+    if pa.types.is_struct(column.type):
+        for child in column.flatten():
+            yield from _flat_arrays(child)
+    elif pa.types.is_list(column.type):
+        yield from _flat_arrays(pc.list_flatten(column))
+    else:
+        yield column
+
+
+def _check_integers(column: ArrowArray, name: str, data: bytes) -> None:
+    """pyarrow rounds a long integer in silence if it is beyond int64, or stands among floats."""
+    for array in _flat_arrays(column):
+        if not pa.types.is_floating(array.type):
+            continue
+        values = array.to_numpy()
+        if large := set(values[np.abs(values) >= 2**53].tolist()):
+            for number in map(int, _LONG_INTEGER.findall(data)):
+                if float(number) != number and float(number) in large:
+                    raise _Refused(
+                        f"field {name!r} has the integer {number}, of which float64 would lose "
+                        f"digits.\n  Read it as text, with schema={{{name!r}: str}}."
+                    )
+
+
+def _check_keys_are_names(table: ArrowTable, size: int, path: str) -> None:
+    """Objects whose keys are data, such as word counts, would need a column for every key."""
+    widths = {name: sum(1 for _ in _flat_arrays(table[name])) for name in table.schema.names}
+    total = sum(widths.values())
+    if total > 500 and total * table.num_rows > _CELLS_FOR_A_BYTE * size:
+        widest = max(widths, key=widths.__getitem__)
+        cure = f"Read {widest!r} as JSON text, with schema={{{widest!r}: str}}"
+        raise DataError(
+            f"{path} has {total:,} different keys in {table.num_rows:,} records, and each key "
+            f"would be a column.\n  {cure if widths[widest] > 1 else 'Pick some with columns='}."
+        )
