@@ -11,6 +11,7 @@ import tarfile
 import textwrap
 import zipfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -98,6 +99,12 @@ def python(code, *arguments):
 
 
 def output_of(code, *arguments):
-    done = subprocess.run(python(code, *arguments), capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        python(code, *arguments),
+        capture_output=True,
+        text=True,
+        timeout=300,
+        cwd=Path(__file__).parents[2],
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout

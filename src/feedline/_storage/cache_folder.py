@@ -60,7 +60,9 @@ class Entry:
         states = [(file.size, file.stamp, file.touched) for file in files]
         self.home = cache_root() / f"entries-v{VERSION}"
         self.slot = re.sub(r"\W", "_", kind) + "-" + digest(repr((places, options)))
-        self.folder = self.home / f"{self.slot}-{digest(repr(states), self.files.sample)}"
+        # Times are coarse and may be absent. An ETag is a digest already, and saves requests.
+        sample = "" if all(f.stamp.startswith("ETag") for f in files) else self.files.sample
+        self.folder = self.home / f"{self.slot}-{digest(repr(states), sample)}"
         self._unfinished: Path | None = None
         self._held = ExitStack()
 

@@ -58,11 +58,10 @@ class File:
             stamp = remote_stamp(info)
             comparable = stamp.partition("=")[0] == self.stamp.partition("=")[0]
             self._compare(info["size"], stamp if comparable else self.stamp)
-            return cast(
-                BinaryIO, self.filesystem.open(self.location, "rb", block_size=_REMOTE_BLOCK)
-            )
+            stream = self.filesystem.open(self.location, "rb", block_size=_REMOTE_BLOCK)
+            return cast(BinaryIO, io.BufferedReader(_Remote(self, stream), 1 << 16))
         except OSError as error:
-            raise self._unreadable(error) from error
+            raise self.unreadable(error) from error
 
     def head(self, size: int) -> bytes:
         """The first bytes, without the read-ahead that opening a remote file brings."""
@@ -74,10 +73,12 @@ class File:
             with self.open() as stream:
                 stream.seek(start)
                 return stream.read(size)
+        if stop <= start:
+            return b""
         try:
-            part = self.filesystem.cat_file(self.location, start, stop) if stop > start else b""
-        except OSError as error:
-            raise self._unreadable(error) from error
+            part = self.filesystem.cat_file(self.location, start=start, end=stop)
+        except Exception as error:
+            raise self.unreadable(error) from error
         return bytes(part[:size])
 
     def check_unchanged(self) -> None:
@@ -86,7 +87,7 @@ class File:
             try:
                 status = os.stat(self.location)
             except OSError as error:
-                raise self._unreadable(error) from error
+                raise self.unreadable(error) from error
             self._compare(status.st_size, str(status.st_mtime_ns))
 
     def _compare(self, size: int, stamp: str) -> None:
@@ -98,13 +99,45 @@ class File:
                 "  Build the dataset again once the file is complete."
             )
 
-    def _unreadable(self, error: OSError) -> Unavailable:
-        return Unavailable(f"{self.path} cannot be read: {error.strerror or repr(error)}.")
+    def unreadable(self, error: Exception) -> Unavailable:
+        reason = getattr(error, "strerror", None) or repr(error)
+        return Unavailable(f"{self.path} cannot be read: {reason}.")
 
     def sample(self) -> str:
         """A digest of the start, the middle and the end."""
         starts = {0, self.size // 2, max(0, self.size - _SAMPLE_BYTES)}
         return digest(*(self._bytes_at(start, _SAMPLE_BYTES) for start in sorted(starts)))
+
+
+class _Remote(io.RawIOBase):
+    """Keeps a failing connection from passing for damage, or for the end of the file."""
+
+    def __init__(self, file: File, stream: Any) -> None:
+        self.file, self.stream = file, stream
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self.stream.seek(offset, whence)
+        return int(self.stream.tell())
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            part = self.stream.read(len(buffer))
+            if len(buffer) and not part and self.stream.tell() < self.file.size:
+                raise OSError(f"it ended at byte {self.stream.tell():,} of {self.file.size:,}")
+        except Exception as error:  # Each file system has error types of its own.
+            raise self.file.unreadable(error) from error
+        buffer[: len(part)] = part
+        return len(part)
+
+    def close(self) -> None:
+        self.stream.close()
+        super().close()
 
 
 def local_file(path: str, name: str, location: str) -> File:

@@ -88,7 +88,9 @@ class _Search:
             if path.startswith("file://"):
                 return self._local(path.removeprefix("file://"))
             return self._remote(path) if _URL.match(path) else self._local(path)
-        except OSError as error:
+        except (PlanError, Warning):
+            raise
+        except Exception as error:  # Such as a store's own error for missing credentials.
             raise PlanError(f"{self.step} cannot read {path}: {error}.") from error
 
     def _local(self, given: str) -> list[File]:

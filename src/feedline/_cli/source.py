@@ -1,0 +1,165 @@
+"""Tells which reader a path needs, from the content of its files."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import MAGIC_PREFIX
+
+from feedline._dataset import Dataset
+from feedline._formats.idx import is_idx, read_idx
+from feedline._formats.image_folder import read_image_folder
+from feedline._formats.jsonl import read_jsonl
+from feedline._formats.npy import read_numpy
+from feedline._formats.parquet import read_parquet
+from feedline._formats.tar_samples import is_tar
+from feedline._formats.text_tables.csv import read_csv
+from feedline._formats.text_tables.matrix import read_matrix
+from feedline._formats.tfrecord.read import read_tfrecord
+from feedline._formats.webdataset import read_webdataset
+from feedline._kernels.framing import Stop, record_bounds
+from feedline._storage.compression import compression_of, open_unpacked
+from feedline._storage.files import File, Files
+from feedline._storage.paths import resolve_paths
+from feedline.errors import DataError, PlanError
+
+READERS: dict[str, Callable[..., Dataset]] = {
+    "csv": read_csv,
+    "idx": read_idx,
+    "images": read_image_folder,
+    "jsonl": read_jsonl,
+    "matrix": read_matrix,
+    "npy": read_numpy,
+    "npz": read_numpy,
+    "parquet": read_parquet,
+    "tfrecord": read_tfrecord,
+    "webdataset": read_webdataset,
+}
+
+_HEAD_BYTES = 4096
+_FILES_TRIED = 8
+_IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}", re.S)
+_BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
+# For a file that is empty, or damaged at its very start.
+_NAMES = {
+    "tfrecord": r"tfrec|\.records?\b",
+    "parquet": r"\.(parquet|pq)\b",
+    "jsonl": r"\.(jsonl|ndjson)\b",
+    "webdataset": r"\.(tar|tgz)\b",
+    "npy": r"\.npy\b",
+    "npz": r"\.npz\b",
+    "idx": r"idx\d",
+    "csv": r"\.[ct]sv\b",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A call of a reader."""
+
+    path: str | list[str]
+    files: Files
+    format: str
+    compression: str | None
+    options: dict[str, Any]
+
+    def read(self, **more: Any) -> Dataset:
+        return READERS[self.format](self.path, **{**self.options, **more})
+
+    def given(self, **more: Any) -> Source:
+        return replace(self, options={**self.options, **more})
+
+    def python(self) -> str:
+        arguments = [json.dumps(self.path, ensure_ascii=False)]
+        for name, value in self.options.items():
+            # Storage options may hold a password.
+            arguments.append(f"{name}={'...' if name == 'storage_options' else repr(value)}")
+        return f"fl.{READERS[self.format].__name__}({', '.join(arguments)})"
+
+
+def source_at(paths: list[str], chosen_format: str | None, options: dict[str, Any]) -> Source:
+    storage = options.get("storage_options")
+    files = resolve_paths(paths, "feedline", storage_options=storage, recursive=True)
+    # A folder's notes and listings are smaller than its data.
+    tried = sorted(files, key=lambda file: -file.size)[:_FILES_TRIED]
+    guesses = (_by_content(file) for file in tried)
+    found, compression = next((guess for guess in guesses if guess[0]), (None, None))
+    named = next((name for name, mark in _NAMES.items() if re.search(mark, tried[0].name)), None)
+    if found is None and named is None and not files.size:
+        named = "tfrecord"  # The only format in which no bytes are a whole file.
+    if (name := chosen_format or found or named) is None:
+        raise DataError(
+            f"{tried[0].path} is in no format that Feedline knows, or its start is damaged: it "
+            f"starts with {tried[0].head(12)!r}.\n  If you know its format, pass --format."
+        )
+    known = list(inspect.signature(READERS[name]).parameters)[1:]
+    if unknown := [option for option in options if option not in known]:
+        raise PlanError(
+            f"{READERS[name].__name__} has no argument {unknown[0]!r}. It takes {', '.join(known)}."
+        )
+    source = Source(paths[0] if len(paths) == 1 else paths, files, name, compression, options)
+    if name == "tfrecord" and "parse" not in options and not _holds_examples(source):
+        return source.given(parse=False)
+    return source
+
+
+def _by_content(file: File) -> tuple[str | None, str | None]:
+    """The format and the compression."""
+    if _is_tfrecord(file.head(_HEAD_BYTES)):
+        return "tfrecord", None
+    compression = compression_of(file)
+    if compression == "zip" and file.head(300)[30:].partition(b".npy")[1]:
+        return "npz", None
+    head = b""
+    try:
+        with open_unpacked(file, compression=compression) as stream:
+            while len(head) < _HEAD_BYTES and (more := stream.read1(_HEAD_BYTES)):  # type: ignore[attr-defined]
+                head += more
+    except DataError:
+        if not head and compression == "zip":
+            raise
+    return _format_of(head), compression
+
+
+def _format_of(head: bytes) -> str | None:
+    if _is_tfrecord(head):
+        return "tfrecord"
+    if head.startswith(MAGIC_PREFIX):
+        return "npy"
+    if is_tar(head) or head[257:263] in (b"ustar\0", b"ustar "):
+        return "webdataset"
+    if is_idx(head):
+        return "idx"
+    if _IMAGE.match(head):
+        return "images"
+    if head.startswith(b"PAR1") and head[4:5] not in b"\t ,;_0123456789\r\n":
+        return "parquet"
+    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    is_wide = head.startswith(_BYTE_ORDER_MARKS) or head[:32].count(0) == len(head[:32]) // 2
+    if not text or (not is_wide and re.search(rb"[\0-\x06\x0e-\x19]", head[:256])):
+        return None
+    return "jsonl" if re.match(rb'\{\s*["}]|\[\s*[{[]', text) else "csv"
+
+
+def _is_tfrecord(head: bytes) -> bool:
+    """Whether it starts with a length and that length's checksum."""
+    stop = record_bounds(np.frombuffer(head[:12], np.uint8), 1 << 62)[1]
+    return len(head) >= 12 and stop is not Stop.BAD_LENGTH
+
+
+def _holds_examples(source: Source) -> bool:
+    """False if the records are whole, and yet do not parse."""
+    try:
+        source.read(streaming=True)
+    except DataError:
+        try:
+            source.read(streaming=True, on_error="skip")
+        except DataError:
+            return False
+    return True

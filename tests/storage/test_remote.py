@@ -1,0 +1,113 @@
+"""`s3://` paths, against a server that these tests start on loopback."""
+
+import os
+import pickle
+import uuid
+
+import fsspec
+import numpy as np
+import pytest
+
+import feedline as fl
+from feedline._formats import reader_arguments
+from feedline.cli import main
+from tests.storage.samples import FORMATS, ids_in
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    from moto.server import ThreadedMotoServer
+
+    absent = str(tmp_path_factory.mktemp("aws") / "absent")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_CONFIG_FILE", absent)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", absent)
+        patch.setenv("no_proxy", "127.0.0.1")
+        server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+        server.start()
+        yield {
+            "key": "testing",
+            "secret": "not-a-secret",
+            "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+            "client_kwargs": {"region_name": "us-east-1"},
+        }
+        server.stop()
+
+
+@pytest.fixture
+def upload(options, tmp_path):
+    store, bucket = fsspec.filesystem("s3", **options), uuid.uuid4().hex
+    store.call_s3("create_bucket", Bucket=bucket)
+    store.pipe(f"{bucket}/data/_SUCCESS", b"")
+
+    def put(suffix, number, ids):
+        path = tmp_path / f"{number}.{suffix}"
+        FORMATS[suffix][1](path, np.array(ids))
+        store.put_file(str(path), f"{bucket}/data/{path.name}")
+        return f"s3://{bucket}/data"
+
+    return put
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_every_format(options, upload, tmp_path, cache, suffix, streaming):
+    upload(suffix, 0, range(20))
+    url, reader = upload(suffix, 1, range(20, 50)), FORMATS[suffix][0]
+
+    def batches(paths, **more):
+        return reader(paths, streaming=streaming, **more).shuffle(8, seed=0).batch(10)
+
+    remote = batches(url, storage_options=options)
+    assert sorted(ids_in(remote.to_numpy())) == list(range(50))
+    assert ids_in(remote.to_numpy()) == ids_in(batches(tmp_path).to_numpy())
+    assert bool(list(cache.iterdir())) == (not streaming)
+    assert "not-a-secret" not in remote.explain() + str(remote.state_dict())
+
+    # A state from the bucket resumes there, and on a local copy.
+    rest = iter(remote)
+    next(rest)
+    resumed = [batches(f"{url}/*.{suffix}", storage_options=options), batches(tmp_path)]
+    for dataset in resumed:
+        dataset.load_state_dict(remote.state_dict())
+    wanted = [ids_in(batch) for batch in rest]
+    assert [[ids_in(batch) for batch in dataset] for dataset in resumed] == [wanted] * 2
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_large_source_asks_first(options, upload, cache, monkeypatch, suffix):
+    monkeypatch.setattr(reader_arguments, "LARGE_REMOTE_BYTES", 10)
+    url, reader = upload(suffix, 0, range(20)), FORMATS[suffix][0]
+    with pytest.raises(fl.PlanError, match="would first download(.|\n)*streaming=True"):
+        reader(url, storage_options=options)
+    assert not list(cache.iterdir())
+    assert len(reader(url, streaming=False, storage_options=options)) == 20
+
+
+def test_a_replaced_object_is_noticed(options, upload, cache):
+    url = upload("npy", 0, [1, 2])
+    assert ids_in(fl.read_numpy(url, storage_options=options).to_numpy()) == [1, 2]
+    stream = pickle.loads(pickle.dumps(fl.read_numpy(url, streaming=True, storage_options=options)))
+    assert ids_in(stream.to_numpy()) == [1, 2]
+    upload("npy", 0, [3, 4])
+    assert ids_in(fl.read_numpy(url, storage_options=options).to_numpy()) == [3, 4]
+    with pytest.raises(fl.DataError, match="s3://.*0.npy has changed"):
+        stream.to_numpy()
+
+
+def test_a_missing_object(options, upload):
+    with pytest.raises(fl.PlanError, match="no file or folder 's3://"):
+        fl.read_numpy(upload("npy", 0, [1]) + "/1.npy", storage_options=options)
+
+
+def test_the_command_line(options, upload, capsys):
+    url = upload("tar", 0, range(5))
+    assert main(["inspect", url, "-o", f"storage_options={options}"]) == 0
+    assert main(["verify", url, "-o", f"storage_options={options}"]) == 0
+    output = capsys.readouterr().out
+    assert "Read 5 rows as webdataset: no damage" in output
+    assert "not-a-secret" not in output
