@@ -1,0 +1,253 @@
+"""`fl.mix`."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+
+from feedline._core.arguments import one_of
+from feedline._core.blocks import Block, interleaved
+from feedline._core.chainable import Chainable, D
+from feedline._core.length import LONGEST, Endless, Length, Unknown
+from feedline._core.node import Node
+from feedline._core.origin import here
+from feedline._core.positions import Positions
+from feedline._core.seeds import FileOrder, Purpose, Seed
+from feedline._core.spec import SpecMismatch, common_spec
+from feedline._core.stage import Run, Stage, State
+from feedline._core.structure import Index, StructureMismatch, render
+from feedline._kernels.hashing import combine, combine_each
+from feedline._ops.mix_order import Phases, Shares
+from feedline._ops.mix_stream import MixStage, empty_source
+from feedline._ops.repeat import Repeat
+from feedline.errors import PlanError
+
+# Keeps the arithmetic on positions within the processor's cache.
+_LOCATED_AT_ONCE = 8192
+
+
+def mix(
+    datasets: Iterable[D],
+    weights: Iterable[float] | None = None,
+    *,
+    seed: int | None = None,
+    stop: str = "all",
+) -> D:
+    """Draws each element from one of the datasets, in proportion to `weights` (by default equal).
+
+    Each dataset keeps its own order. The result is indexed if they all are. `stop` says when an
+    epoch ends:
+
+    - `"all"`: when all have ended. One that ends drops out, so every element comes exactly once.
+    - `"first"`: when the first one ends, so the weights hold throughout.
+    - `"never"`: one that ends starts its next pass, as with `repeat()`.
+
+    >>> rare, common = fl.from_arrays([1, 1]), fl.from_arrays([0] * 6)
+    >>> sorted(fl.mix([rare.repeat(), common], stop="first", seed=0).to_numpy().tolist())
+    [0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1]
+    """
+    step = here("mix")
+    members = _checked_datasets(datasets, step)
+    shares = _checked_weights(weights, len(members), step)
+    stop = one_of(stop, "stop", "mix", "all", "first", "never")
+    parts = [member._plan for member in members]
+    for number, part in enumerate(parts):
+        if part.length == 0 and shares[number]:
+            emptied = next(node for node in part.walk() if node.length == 0)
+            raise empty_source(step, number, f"{emptied.label} gives nothing")
+        if part.batch_depth != parts[0].batch_depth:
+            raise PlanError(
+                f"{step} would mix {parts[0].unit} (dataset 0) with {part.unit} (dataset "
+                f"{number}).\n  Batch after mixing."
+            )
+    _common_spec({i: part for i, part in enumerate(parts) if not part.spec_is_observed}, step)
+    if stop == "never":
+        parts = [
+            _Restart(part, None) if share and not isinstance(part.length, Endless) else part
+            for part, share in zip(parts, shares, strict=True)
+        ]
+    node = Mix(tuple(parts), shares, stop, seed=Seed.of(seed, "mix"))
+    if isinstance(node.length, int) and node.length >= LONGEST:
+        raise PlanError(f"{step} gives more than 2**63 elements. Use stop='never'.")
+    return members[0]._then(node)
+
+
+def _listed(values: Any) -> list[Any] | None:
+    """None for what has no order of its own, or is no collection."""
+    if isinstance(values, (Chainable, Mapping, Set, str, bytes)) or getattr(values, "ndim", 1) != 1:
+        return None
+    return list(values) if isinstance(values, Iterable) else None
+
+
+def _checked_datasets(datasets: Iterable[D], step: str) -> list[D]:
+    members = _listed(datasets)
+    if members and all(isinstance(member, Chainable) for member in members):
+        return members
+    found = type(datasets).__name__
+    if members is not None:
+        kinds = ", ".join(dict.fromkeys(type(member).__name__ for member in members))
+        found = f"a list of {kinds or 'nothing'}"
+    raise PlanError(
+        f"{step} needs a list of datasets, but got {found}.\n"
+        "  For example fl.mix([a, b], [0.7, 0.3]). Wrap arrays in fl.from_arrays."
+    )
+
+
+def _checked_weights(weights: Any, count: int, step: str) -> tuple[float, ...]:
+    values = [1.0] * count if weights is None else _listed(weights)
+    if values is None or not all(isinstance(value, Real) for value in values):
+        raise PlanError(f"{step} needs weights to be a list of numbers, not {weights!r}.")
+    if len(values) != count:
+        raise PlanError(
+            f"{step} got {len(values):,} weights for {count:,} datasets.\n  Give one for each."
+        )
+    shares = tuple(map(float, values))
+    for number, share in enumerate(shares):
+        if not 0 <= share < float("inf"):
+            raise PlanError(
+                f"{step} needs weights that are finite and not negative, but weight {number} is "
+                f"{share:g}."
+            )
+    if not any(shares):
+        raise PlanError(f"{step} has nothing to draw from: every weight is zero.")
+    if min(filter(None, shares)) < max(shares) * 2.0**-32:
+        raise PlanError(
+            f"{step} cannot keep weights as far apart as {min(filter(None, shares)):g} and "
+            f"{max(shares):g}.\n  Give the weight 0 to a dataset that is to be left out."
+        )
+    return shares
+
+
+def _common_spec(parts: Mapping[int, Node], step: str) -> Any:
+    spec = None
+    for number, part in parts.items():
+        try:
+            spec = part.spec if spec is None else common_spec([spec, part.spec])
+        except (SpecMismatch, StructureMismatch):
+            raise PlanError(
+                f"{step} needs the same fields, dtypes and number of axes in every dataset, but "
+                f"dataset {number} has {render(part.spec)} and those before it have "
+                f"{render(spec)}.\n  Convert it first, with map or select."
+            ) from None
+    return spec
+
+
+class _Restart(Repeat):
+    """The `repeat` that `stop="never"` stands for."""
+
+    @property
+    def label(self) -> str:
+        return f"mix(stop='never') at {self.origin}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mix(Node):
+    parts: tuple[Node, ...]
+    weights: tuple[float, ...]
+    stop: str
+
+    name = "mix"
+    purpose: ClassVar[Purpose] = Purpose.MIX
+    why_not_split: ClassVar[str] = "the parts would trade rows from one epoch to the next"
+
+    def arguments(self) -> str:
+        shown = ", ".join(f"{weight:g}" for weight in self.weights[:6])
+        return f"[{shown}{', ...' * (len(self.weights) > 6)}], {self.seed}, stop={self.stop!r}"
+
+    def notes(self) -> list[str]:
+        sizes, total = self._sizes, self.length
+        if self.stop == "first" and isinstance(total, int):
+            counts = self._shares.counts(total)
+            unread = sum(size - int(counts[number]) for number, size in sizes.items())
+            return [f"Leaves out the last {unread:,} {self.unit} of the others."] * bool(unread)
+        if self.stop == "all" and sizes and not self._unknown:
+            first = self._shares.end(sizes)
+            if not isinstance(total, int) or first < 0.99 * total:
+                return [f"The weights hold for {first:,} {self.unit}; then a dataset has ended."]
+        return []
+
+    def settings(self) -> dict[str, Any]:
+        return {"weights": list(self.weights), "stop": self.stop}
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.parts
+
+    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+        return replace(self, parts=tuple(inputs))
+
+    @cached_property
+    def _drawn(self) -> dict[int, Node]:
+        return {number: part for number, part in enumerate(self.parts) if self.weights[number]}
+
+    @cached_property
+    def _sizes(self) -> dict[int, int]:
+        return {i: part.length for i, part in self._drawn.items() if isinstance(part.length, int)}
+
+    @property
+    def _unknown(self) -> list[Unknown]:
+        return [part.length for part in self._drawn.values() if isinstance(part.length, Unknown)]
+
+    @cached_property
+    def _shares(self) -> Shares:
+        return Shares(np.array(self.weights))
+
+    @cached_property
+    def length(self) -> Length:
+        endless = [p.length for p in self._drawn.values() if isinstance(p.length, Endless)]
+        if endless and (self.stop != "first" or len(endless) == len(self._drawn)):
+            return endless[0]
+        if self._unknown:
+            return self._unknown[0]
+        return self._shares.end(self._sizes) if self.stop == "first" else sum(self._sizes.values())
+
+    @cached_property
+    def spec(self) -> Any:
+        return _common_spec(self._drawn, self.label)
+
+    @cached_property
+    def _phases(self) -> Phases:
+        if self.stop == "all":
+            return Phases.until_all_end(self.weights, self._sizes)
+        return Phases.single(self._shares, 0, self._shares.end(self._sizes))
+
+    def _key(self) -> int:
+        assert self.seed is not None
+        return self.seed.key(Purpose.MIX, self.earlier_alike)
+
+    def _locate(self, at: Positions) -> tuple[Index, list[tuple[Node, Positions]]]:
+        which, rows = np.empty(len(at), np.int64), np.empty(len(at), np.int64)
+        for start in range(0, len(at), _LOCATED_AT_ONCE):
+            cut = slice(start, start + _LOCATED_AT_ONCE)
+            some = at.pick(cut)
+            keys = combine_each(self._key(), some.epochs)
+            which[cut], rows[cut] = self._phases.locate(some.index, keys)
+        # NumPy sorts integers of up to 16 bits by radix, which is several times faster.
+        which = which.astype(np.min_scalar_type(len(self.parts)))
+        groups = np.split(np.argsort(which, kind="stable"), np.cumsum(np.bincount(which))[:-1])
+        local = at.moved(rows)
+        return which, [(self.parts[i], local.pick(g)) for i, g in enumerate(groups) if len(g)]
+
+    def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
+        return self._locate(at)[1]
+
+    def read(self, at: Positions, run: Run) -> Block:
+        which, wanted = self._locate(at)
+        blocks = [part.read(rows, run) for part, rows in wanted or [(self.parts[0], at)]]
+        return interleaved(blocks, which)
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        key = combine(self._key(), epoch)
+        return MixStage(self, self.weights, self.stop == "first", key, run, epoch, state)
+
+    def narrowed(self, keys: frozenset[str]) -> Node | None:
+        parts = [narrow for part in self.parts if (narrow := part.narrowed(keys)) is not None]
+        return self.with_inputs(parts) if len(parts) == len(self.parts) else None
+
+    def with_file_order(self, order: FileOrder) -> Node | None:
+        if self.stop == "first":  # Another order would leave out other rows.
+            return None
+        return self.with_inputs([part.with_file_order(order) or part for part in self.parts])
