@@ -123,7 +123,7 @@ def test_another_files_spec_makes_two_files_agree(saved):
     validation = fl.read_csv(other, schema=train.element_spec)
     assert list(validation.element_spec.items()) == list(train.element_spec.items())
     assert validation.peek() == {"zip": "75001", "age": 3.0}
-    with pytest.raises(fl.DataError, match="schema= has 'zip', but the columns .* are 'age'"):
+    with pytest.raises(fl.PlanError, match="no field 'zip'. The fields are 'age'"):
         fl.read_csv(saved("age\n3\n"), schema=train.element_spec)
 
 
@@ -140,3 +140,10 @@ def test_files_are_matched_by_name_and_share_their_types(saved, any_size):
 def test_files_with_other_columns_are_refused(saved, text, message):
     with pytest.raises(fl.DataError, match=message):
         fl.read_csv([saved("a,b\n1,2\n"), saved(text)])
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_columns_picks_and_orders_and_spares_the_others(saved, streaming):
+    path = saved(table_of(["oops", "8"], 50).replace("\n", ",z\n"))
+    table = columns(path, columns=["z", "n"], streaming=streaming)
+    assert list(table.items()) == [("z", ["z"] * 52), ("n", list(range(52)))]

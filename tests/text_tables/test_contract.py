@@ -98,3 +98,22 @@ def test_whatever_the_csv_module_writes_comes_back(saved, small_pieces, cells, d
     csv.writer(out, delimiter=delimiter, quoting=quoting).writerows([("a", "n", "b"), *rows])
     table = columns(saved(out.getvalue()), schema=dict.fromkeys("anb", str))
     assert [tuple(c or "" for c in row) for row in zip(*table.values(), strict=True)] == rows
+
+
+@pytest.mark.parametrize("memory", ["0", "100000000"])
+@pytest.mark.parametrize("fields", [None, ("f3", "i1"), ("t", *(f"f{n}" for n in range(8, 2, -1)))])
+def test_wide_tables(saved, monkeypatch, memory, fields):
+    monkeypatch.setenv("FEEDLINE_MEMORY_BYTES", memory)
+    table = {"t": [f"row {row}" for row in range(12)]}
+    for n in range(10):
+        table[f"i{n}"] = [100 * row + n for row in range(12)]
+        table[f"f{n}"] = [row + n / 16 for row in range(12)]
+    rows = [list(table), *zip(*table.values(), strict=True)]
+    path = saved("".join(",".join(map(str, row)) + "\n" for row in rows))
+    whole = fl.read_csv(path)
+    chosen = whole.select(*fields) if fields else whole
+    for batch in check_contract(lambda: chosen.shuffle(seed=0).batch(5)):
+        order = [int(value) for value in batch["f3"]]
+        assert list(batch) == list(fields or table)
+        assert all(batch[name].tolist() == [table[name][row] for row in order] for name in batch)
+    assert whole.windows(2).peek()["i3"].tolist() == [3, 103]

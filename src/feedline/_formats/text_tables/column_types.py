@@ -1,7 +1,7 @@
 """Decides, from the tallies, on the decimal mark and on what each column holds."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from feedline._core.spec import Spec
@@ -34,7 +34,7 @@ class Types:
 
 
 def decided(
-    names: tuple[str, ...], tallies: Tallies, schema: Mapping[str, Spec], options: Options
+    names: Sequence[str], tallies: Tallies, schema: Mapping[str, Spec], options: Options
 ) -> Types:
     types = Types({}, {})
     for delimiter, group in tallies.items():

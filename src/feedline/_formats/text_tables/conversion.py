@@ -1,5 +1,6 @@
-"""Turns a piece into columns or a matrix, and names each cell that does not fit."""
+"""Turns a piece into columns and matrices, and names each cell that does not fit."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,56 +24,73 @@ _WORTH_A_SEARCH = 8
 
 @dataclass
 class Converted:
-    data: Any
-    """A matrix, or a dict of arrays and of Arrow text. Rows with a misfit are still in it."""
+    groups: list[Any]
+    """For each group, a matrix of its columns, or Arrow text. Rows with a misfit are still in."""
     lines: Index
     omissions: Omissions
     damage: dict[int, str]
-    """By line: rows that could not be split into cells, and are not in `data`."""
+    """By line: rows that could not be split into cells, and are not in `groups`."""
     misfits: dict[int, str]
     """By line: rows with a cell that contradicts its column's type."""
 
 
-def converted(piece: Piece, layout: Layout, types: Types, *, every_misfit: bool) -> Converted:
-    """The columns that `types` has, in its order."""
-    options = layout.options
+def grouped(types: Types, fewest: int) -> list[list[str]]:
+    """Numeric columns of one type go together if there are so many. The others stand alone."""
+    alike: dict[ColumnType | str, list[str]] = {}
+    for name, column in types.columns.items():
+        alike.setdefault(name if column.spec.holds else column, []).append(name)
+    groups = []
+    for names in alike.values():
+        groups += [names] if len(names) >= fewest else [[name] for name in names]
+    return groups
+
+
+def converted(
+    piece: Piece,
+    layout: Layout,
+    types: Types,
+    groups: Sequence[Sequence[str]],
+    *,
+    every_misfit: bool,
+) -> Converted:
+    options, where = layout.options, {name: i for i, name in enumerate(layout.names)}
     decimal = options.decimal or types.decimals.get(layout.dialect.delimiter)
-    wanted = {
-        i: types.columns[name] for i, name in enumerate(layout.names) if name in types.columns
-    }
-    shortcut = Shortcut(_direct_types(piece, wanted), gap_marks(options), decimal or ".")
+    chosen = [([where[name] for name in names], types.columns[names[0]]) for names in groups]
+    shortcut = Shortcut(_direct_types(piece, chosen), gap_marks(options), decimal or ".")
     batch, rows = parsed(piece, layout, shortcut)
-    where = {name: i for i, name in enumerate(layout.names)}
-    order = [where[name] for name in types.columns]
-    is_direct = bool(shortcut.types) and batch.column(min(shortcut.types)).type != pa.string()
-    direct = [i for i in order if i in shortcut.types] if is_direct else []
-    blocks = _direct_blocks(batch, direct, wanted, layout)
-    if blocks is None:
-        batch, blocks = parsed(piece, layout, Shortcut({}, ()))[0], []
-    misfits: dict[int, str] = {}
-    if options.numbers_only and blocks:
-        return Converted(blocks[0][1], rows.lines, rows.omissions, rows.damage, misfits)
-    columns = {i: c for chosen, block in blocks for i, c in zip(chosen, block.T, strict=True)}
-    for position in sorted(wanted.keys() - columns.keys()):
-        cells = batch.column(position)
-        columns[position], bad = values_of(cells, wanted[position], decimal, options)
-        for row in [] if bad is None else np.flatnonzero(bad)[: None if every_misfit else 1]:
-            if (line := int(rows.lines[row])) not in misfits:
-                misfits[line] = _misfit(
-                    cells[row].as_py(), line, position, wanted[position], layout
-                )
-    data: Any = {layout.names[i]: columns[i] for i in order}
-    if options.numbers_only:
-        data = np.stack(list(data.values()), axis=1)
-    return Converted(data, rows.lines, rows.omissions, rows.damage, misfits)
+    as_text, results, faults = None, [], []
+    for positions, wanted in chosen:
+        cells = batch
+        if batch.column(positions[0]).type != pa.string():
+            if (block := _direct_block(batch.select(positions), wanted, layout)) is not None:
+                results.append(block)
+                continue
+            cells = as_text = as_text or parsed(piece, layout, Shortcut({}, ()))[0]
+        # One call for all of a group's columns, since a call costs as much as a thousand cells.
+        joined = pa.concat_arrays([cells.column(position) for position in positions])
+        values, bad = values_of(joined, wanted, decimal, options)
+        shape = (len(positions), len(batch))
+        results.append(values if wanted.spec.holds else values.reshape(shape).T)
+        if bad is not None:
+            for row in np.flatnonzero(bad.reshape(shape).any(axis=0))[
+                : None if every_misfit else 1
+            ]:
+                position = min(np.compress(bad.reshape(shape)[:, row], positions).tolist())
+                line, cell = int(rows.lines[row]), cells.column(position)[row].as_py()
+                faults.append((position, line, _misfit(cell, line, position, wanted, layout)))
+    misfits = {line: message for _, line, message in sorted(faults, reverse=True)}
+    return Converted(results, rows.lines, rows.omissions, rows.damage, misfits)
 
 
-def _direct_types(piece: Piece, wanted: dict[int, ColumnType]) -> dict[int, Any]:
-    chosen = {i: column for i, column in wanted.items() if column.spec.dtype in _DIRECT}
-    guarded = sum(column.guards_digits for column in chosen.values())
+def _direct_types(piece: Piece, groups: list[tuple[list[int], ColumnType]]) -> dict[int, Any]:
+    groups = [(positions, wanted) for positions, wanted in groups if wanted.spec.dtype in _DIRECT]
+    guarded = sum(len(positions) for positions, wanted in groups if wanted.guards_digits)
     if guarded and (guarded < _WORTH_A_SEARCH or _has_leading_zeros(piece.data)):
-        chosen = {i: column for i, column in chosen.items() if not column.guards_digits}
-    return {i: _DIRECT[column.spec.dtype] for i, column in chosen.items()}
+        groups = [(positions, wanted) for positions, wanted in groups if not wanted.guards_digits]
+    types: dict[int, Any] = {}
+    for positions, wanted in groups:
+        types |= dict.fromkeys(positions, _DIRECT[wanted.spec.dtype])
+    return types
 
 
 def _has_leading_zeros(data: bytes) -> bool:
@@ -83,36 +101,25 @@ def _has_leading_zeros(data: bytes) -> bool:
     return bool((starts & (is_digit[2:] | (text[2:] | 32 == ord("x")))).any())
 
 
-def _direct_blocks(
-    batch: Any, positions: list[int], wanted: dict[int, ColumnType], layout: Layout
-) -> list[tuple[list[int], Array]] | None:
-    """The columns that pyarrow has read as numbers, as one matrix for each dtype.
-
-    None if a value needs a second look at its text.
-    """
-    blocks, sentinels = [], numerals.sentinels(layout.options.missing)
-    for dtype in _DIRECT:
-        chosen = [i for i in positions if wanted[i].spec.dtype == dtype]
-        if not chosen or not len(batch):
-            blocks += [(chosen, np.empty((0, len(chosen)), dtype))] if chosen else []
-            continue
-        is_float, by_rows = dtype.kind == "f", layout.options.numbers_only
-        try:
-            tensor = batch.select(chosen).to_tensor(null_to_nan=is_float, row_major=by_rows)
-        except pa.ArrowTypeError:  # An integer is missing.
+def _direct_block(batch: Any, wanted: ColumnType, layout: Layout) -> Array | None:
+    """Columns that pyarrow has read as numbers. None if a value needs a look at its text."""
+    dtype = wanted.spec.dtype
+    if not len(batch):
+        return np.empty((0, batch.num_columns), dtype)
+    try:
+        block: Array = batch.to_tensor(null_to_nan=dtype.kind == "f").to_numpy()
+    except pa.ArrowTypeError:  # An integer is missing.
+        return None
+    block = np.require(block, requirements="W")
+    if sentinels := numerals.sentinels(layout.options.missing):
+        gaps = np.isin(block, np.array(sentinels, dtype if dtype.kind == "f" else float))
+        if gaps.any() and dtype.kind != "f":
             return None
-        block = tensor.to_numpy()
-        block = block if block.flags.writeable else block.copy(order="K")
-        if sentinels and (gaps := np.isin(block, np.array(sentinels).astype(dtype))).any():
-            if not is_float:
-                return None
-            block[gaps] = np.nan
-        if is_float:
-            guarded = [at for at, i in enumerate(chosen) if wanted[i].guards_digits]
-            if np.isinf(block).any() or (abs(block[:, guarded]) >= numerals.EXACT_IN_FLOAT).any():
-                return None
-        blocks.append((chosen, block))
-    return blocks
+        block[gaps] = np.nan if dtype.kind == "f" else 0
+    if dtype.kind != "f":
+        return block
+    is_doubtful = abs(block) >= numerals.EXACT_IN_FLOAT if wanted.guards_digits else np.isinf(block)
+    return None if is_doubtful.any() else block
 
 
 def _misfit(cell: str, line: int, position: int, wanted: ColumnType, layout: Layout) -> str:

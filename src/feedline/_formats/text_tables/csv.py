@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from feedline._core.origin import here
+from feedline._core.spec import Spec
 from feedline._dataset import Dataset
-from feedline._formats.reader_arguments import checked_schema
+from feedline._formats.arrow.selection import selection
 from feedline._formats.text_tables.options import checked_options
 from feedline._formats.text_tables.source import text_dataset
 from feedline._storage.paths import Paths, resolve_paths
@@ -15,6 +16,7 @@ from feedline.errors import PlanError
 def read_csv(
     paths: Paths,
     *,
+    columns: Sequence[str] | None = None,
     schema: Mapping[str, Any] | None = None,
     missing: Collection[str | float] | str | float | None = None,
     header: bool | None = None,
@@ -37,9 +39,10 @@ def read_csv(
     argument that overrides it. A file that could be read in two ways is a `DataError`.
 
     A column is int64, float64, bool or text. A missing number is NaN, and missing text is None.
-    `schema` gives the types of some columns, or of all: another dataset's `element_spec` serves.
-    `missing` lists more cells that stand for no value. Without a header or `names`, the columns
-    are `column_0`, `column_1`, ... `skip_lines` is a count from the top, or line numbers from 1.
+    `columns` picks columns, and `schema` gives the types of some or all: another dataset's
+    `element_spec` serves. `missing` lists more cells that stand for no value. Without a header or
+    `names`, the columns are `column_0`, `column_1`, ... `skip_lines` is a count from the top, or
+    line numbers from 1.
 
     >>> import pathlib, tempfile
     >>> path = pathlib.Path(tempfile.mkdtemp(), "prices.csv")
@@ -60,13 +63,14 @@ def read_csv(
         skip_lines=skip_lines,
         skip_footer=skip_footer,
     )
-    given = checked_schema(schema, "read_csv") or {}
-    for name, spec in given.items():
-        if spec.shape or not (spec.holds or spec.dtype.kind in "biufM"):
+    wanted = selection("read_csv", columns, schema)
+    for name, spec in wanted.schema.items():
+        is_single = isinstance(spec, Spec) and not spec.shape
+        if not is_single or not (spec.holds or spec.dtype.kind in "biufM"):
             raise PlanError(
                 f"{here('read_csv')} needs schema= to give one number, bool, date or text for "
                 f"each column, but {name!r} is {spec}.\n"
                 "  If it is an element_spec, take that before batch or windows."
             )
     files = resolve_paths(paths, here("read_csv"), storage_options=storage_options)
-    return text_dataset("read_csv", files, options, given, streaming, on_error)
+    return text_dataset("read_csv", files, options, wanted, streaming, on_error)

@@ -69,16 +69,21 @@ def _read(
         return pa.record_batch({name: pa.array([], kind) for name, kind in types.items()})
     # pyarrow drops a byte-order mark at the start of whatever it is given.
     data = b"\n" + data if data.startswith(b"\xef\xbb\xbf") else data
+    # Small blocks stay in the processor's cache, but cannot hold a very long row.
+    has_quotes = bool(layout.dialect.quote) and layout.dialect.quote.encode() in data
+    block_size = len(data) + 1 if is_last_try or has_quotes else max(1 << 19, layout.width << 11)
     try:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(data),
             pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=len(data) + 1, column_names=list(types)
+                use_threads=False,
+                block_size=min(block_size, len(data) + 1),
+                column_names=list(types),
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter,
-                quote_char=layout.dialect.quote or False,
-                newlines_in_values=True,
+                quote_char=has_quotes and layout.dialect.quote,
+                newlines_in_values=has_quotes,
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=types,

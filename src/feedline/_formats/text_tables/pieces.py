@@ -9,7 +9,7 @@ from feedline._formats.text_tables.quotes import Dialect, quoted_stretches
 from feedline._formats.text_tables.records import line_ends
 from feedline.errors import DataError
 
-PIECE_BYTES = 2 << 20
+PIECE_BYTES = 4 << 20
 TAIL_BYTES = 16 << 10
 """The least that the last piece holds, so that a footer lies within it."""
 LONGEST_ROW = 32 << 20

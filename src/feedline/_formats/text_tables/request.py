@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline._core.spec import Spec
+from feedline._formats.arrow.selection import Selection
 from feedline._formats.text_tables.column_types import Types, decided
 from feedline._formats.text_tables.options import Options
 from feedline._formats.text_tables.table import Survey, Table
 from feedline._storage.files import Files
-from feedline.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -17,28 +17,26 @@ class Request:
     reader: str
     files: Files
     options: Options
-    schema: Mapping[str, Spec] | Spec
-    """The types of some columns, or the one of every cell of a matrix."""
+    wanted: Selection | Spec
+    """The columns of a table and the types of some, or the type of every cell of a matrix."""
+
+    @property
+    def cache_key(self) -> list[str]:
+        wanted = self.wanted
+        choice = wanted if isinstance(wanted, Spec) else (wanted.columns, wanted.schema)
+        return [repr(self.options), repr(choice)]
 
     def given(self, table: Table) -> Mapping[str, Spec]:
-        first = table.first
-        if isinstance(self.schema, Spec):
-            return dict.fromkeys(first.names, self.schema)
-        for name in self.schema.keys() - set(first.names):
-            listed = ", ".join(map(repr, first.names[:12])) + ", ..." * (first.width > 12)
-            raise DataError(
-                f"schema= has {name!r}, but the columns of {first.file} are {listed}.\n"
-                "  Leave it out of the schema, or name the columns with names=[...]."
-            )
-        return self.schema
+        if isinstance(self.wanted, Spec):
+            return dict.fromkeys(table.first.names, self.wanted)
+        return self.wanted.schema
 
     def types(self, table: Table, survey: Survey) -> Types:
-        given, names = self.given(table), table.first.names
-        # The order of the columns becomes that of a model's inputs, so a whole schema sets it.
-        names = tuple(given) if len(given) == len(names) else names
-        return decided(names, survey.tallies, given, self.options)
+        names = table.first.names
+        chosen = names if isinstance(self.wanted, Spec) else self.wanted.names(names)
+        return decided(chosen, survey.tallies, self.given(table), self.options)
 
     def spec(self, types: Types) -> Any:
-        if isinstance(self.schema, Spec):
-            return Spec((len(types.columns),), self.schema.dtype)
+        if isinstance(self.wanted, Spec):
+            return Spec((len(types.columns),), self.wanted.dtype)
         return {name: column.spec for name, column in types.columns.items()}

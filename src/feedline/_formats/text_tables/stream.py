@@ -13,7 +13,7 @@ from feedline._core.structure import map_leaves
 from feedline._formats.arrow.scalars import scalars
 from feedline._formats.file_stream import Damage, FileStream, Piece
 from feedline._formats.text_tables.column_types import Types
-from feedline._formats.text_tables.conversion import Converted, converted
+from feedline._formats.text_tables.conversion import Converted, converted, grouped
 from feedline._formats.text_tables.remarks import Remarks
 from feedline._formats.text_tables.request import Request
 from feedline._formats.text_tables.table import Table
@@ -62,18 +62,25 @@ class TextStream(FileStream):
         types = self.types
         if isinstance(self.schema, dict):
             types = replace(types, columns={name: types.columns[name] for name in self.schema})
+        groups, skips = grouped(types, 1), self.on_error == "skip"
         with closing(self.table.opened(file)) as source:
             for piece in source.pieces(token):
-                skips = self.on_error == "skip"
-                result = converted(piece, source.layout, types, every_misfit=skips)
-                yield from self._in_order(result, source.token_of(piece))
+                result = converted(piece, source.layout, types, groups, every_misfit=skips)
+                data = self._data(groups, result.groups)
+                yield from self._in_order(data, result, source.token_of(piece))
 
-    def _in_order(self, result: Converted, token: Any) -> Iterator[Piece | Damage]:
+    def _data(self, groups: list[list[str]], values: list[Any]) -> Any:
+        if not isinstance(self.schema, dict):
+            return np.ascontiguousarray(values[0])
+        data = {}
+        for names, group in zip(groups, values, strict=True):
+            spec = self.schema[names[0]]
+            columns = [scalars(group, spec)] if spec.holds else np.ascontiguousarray(group.T)
+            data.update(zip(names, columns, strict=True))
+        return data
+
+    def _in_order(self, data: Any, result: Converted, token: Any) -> Iterator[Piece | Damage]:
         """The runs of good rows, with the damage between them."""
-        data = result.data
-        if isinstance(data, dict):
-            specs = self.schema
-            data = {k: scalars(c, specs[k]) if specs[k].holds else c for k, c in data.items()}
         faults, start = result.damage | result.misfits, 0
         for line in [*sorted(faults), None]:
             stop = len(result.lines) if line is None else int(np.searchsorted(result.lines, line))
