@@ -22,7 +22,8 @@ public:
             memory_.parts.push_back(span_of(held_.back()));
         }
         for (nb::handle base : scattered[1]) memory_.bases.push_back(nb::cast<uint64_t>(base));
-        if (memory_.bases.size() != held_.size()) throw std::invalid_argument("each part needs a base");
+        if (memory_.bases.size() != held_.size())
+            throw std::invalid_argument("each part needs a base");
         if (starts.size() != sizes.size()) throw std::invalid_argument("each start needs one size");
     }
 
@@ -42,7 +43,9 @@ nb::object to_numpy(Growing<T>& items) {
     const size_t size = items.size;
     T* data = items.release();
     nb::capsule owner(data, [](void* memory) noexcept { std::free(memory); });
-    return nb::cast(nb::ndarray<nb::numpy, As, nb::ndim<1>>(data, {size}, owner));
+    nb::object array = nb::cast(nb::ndarray<nb::numpy, As, nb::ndim<1>>(data, {size}, owner));
+    // It arrives as `longlong`, which equals NumPy's `int64` and yet is another scalar type.
+    return std::is_same_v<As, int64_t> ? array.attr("view")("int64") : array;
 }
 
 nb::list to_list(const std::vector<Failure>& failures) {

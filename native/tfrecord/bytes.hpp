@@ -10,6 +10,13 @@
 #include <utility>
 #include <vector>
 
+// The hot loops are written as small visitors, which are only fast as one function.
+#ifdef __GNUC__
+#define FEEDLINE_FLATTEN __attribute__((flatten))
+#else
+#define FEEDLINE_FLATTEN
+#endif
+
 namespace tfrecord {
 
 struct Span {
@@ -71,10 +78,13 @@ public:
     void prefetch_after(size_t i) const {
 #ifdef __GNUC__
         if (i + 4 >= count) return;
+        // One line from further ahead, so that the page is known when the rest is asked for.
+        __builtin_prefetch(spans_[std::min(i + 12, count - 1)].at);
         const Span later = spans_[i + 4];
         const size_t size = std::min<size_t>(later.size(), 1024);
         for (size_t offset = 0; offset < size; offset += 64) __builtin_prefetch(later.at + offset);
         __builtin_prefetch(later.at + size);
+        asm volatile("");  // Or GCC finds that this function has no effect, and drops the call.
 #endif
     }
 

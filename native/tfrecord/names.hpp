@@ -19,14 +19,15 @@ public:
 
     // A new name gets the next number.
     size_t number_of(Span text, bool is_list) {
-        if (last_ < all.size()) {
-            const size_t guess = all[last_].next;
-            if (all[guess].is_list == is_list && same(all[guess].text, text)) return last_ = guess;
+        if (last < all.size()) {
+            const size_t guess = all[last].next;
+            if (all[guess].is_list == is_list && same(all[guess].text, text)) return last = guess;
         }
         return look_up(text, is_list);
     }
 
     std::vector<Name> all;
+    size_t last = SIZE_MAX;  // The number of the name that came last.
 
 private:
     // Two loads that overlap cover a short name, which is much quicker than calling memcmp.
@@ -48,12 +49,11 @@ private:
         const std::string_view key(reinterpret_cast<const char*>(text.at), text.size());
         const auto [place, added] = numbers_[is_list].try_emplace(key, all.size());
         if (added) all.push_back({text, is_list, 0});
-        if (last_ < all.size()) all[last_].next = place->second;
-        return last_ = place->second;
+        if (last < all.size()) all[last].next = place->second;
+        return last = place->second;
     }
 
     std::unordered_map<std::string_view, size_t> numbers_[2];
-    size_t last_ = SIZE_MAX;
 };
 
 }  // namespace tfrecord

@@ -1,11 +1,9 @@
 // Parses records straight into columns.
 #pragma once
 
-#include <string>
-
 #include "framing.hpp"
 #include "names.hpp"
-#include "wire.hpp"
+#include "shortcut.hpp"
 
 namespace tfrecord {
 
@@ -43,8 +41,8 @@ public:
         : field(field),
           varies(field.count == kAny || field.optional),
           required(field.kind != kUnset && (field.is_list ? field.steps > 0 : !allows(0))),
-          scalar(!field.is_list && !varies && field.count == 1 ? field.kind : kUnset),
           place_(place) {
+        if (!field.is_list && !varies && field.count == 1) shortcut = {field.name, field.kind};
         if (varies) offsets.push(0);
         if (field.is_list) step_offsets.push(0);
         // Only a guess, which the input bounds: a schema may claim any count.
@@ -56,7 +54,7 @@ public:
 
     const Field& field;
     const bool varies, required;
-    const Kind scalar;  // Set if every record has exactly one value.
+    Shortcut shortcut;
 
     Growing<uint32_t> floats;
     Growing<int64_t> words;         // Integers, or the start and the size of each string.
@@ -192,26 +190,34 @@ private:
         if (column.varies || field.is_list) uneven_.push_back(&column);
     }
 
-    // The commonest entry by far: one number, for a column of single numbers.
-    static bool read_scalar(const Entry& entry, Column& column) {
-        if (entry.plain != column.scalar) return false;
-        Span run = entry.body;
-        if (entry.plain == kFloat && run.size() == 4) {
-            column.floats.push(load<uint32_t>(run.at));
-            return true;
+    // Takes entries for as long as each is the single number that the one before predicts.
+    Span read_scalars(Span map, int64_t record, size_t& required) {
+        const Names::Name* const names = names_.all.data();
+        Column* const first = columns.data();
+        const size_t known = columns.size();
+        size_t last = names_.last, taken = 0;
+        for (size_t which; known && (which = names[last].next) < known; last = which, ++taken) {
+            Column& column = first[which];
+            uint64_t value;
+            const size_t size = column.shortcut.read(map, value);
+            if (size == 0 || column.seen_in == record) break;
+            column.seen_in = record;
+            if (column.shortcut.is_float) column.floats.push(uint32_t(value));
+            else column.words.push(int64_t(value));
+            map.at += size;
         }
-        if (entry.plain != kInt || run.empty()) return false;
-        const uint64_t value = read_varint(run);
-        if (run.empty()) column.words.push(int64_t(value));
-        return run.empty();
+        names_.last = last;
+        required += taken;
+        return map;
     }
 
-    void read(Span record, Failure& failure) {
+    FEEDLINE_FLATTEN void read(Span record, Failure& failure) {
         const int64_t number = failure.record;
         const size_t known = columns.size();
         size_t required = 0;
         bool doubtful = false;
-        for_each_entry(record, with_lists_, [&](bool is_list, const Entry& entry) {
+        const auto hurry = [&](Span map) { return read_scalars(map, number, required); };
+        for_each_entry(record, with_lists_, hurry, [&](bool is_list, const Entry& entry) {
             const size_t which = names_.number_of(entry.name, is_list);
             if (which >= known) {
                 if (closed_ && failure.verdict == Verdict::kFine)
@@ -220,11 +226,8 @@ private:
                 return;
             }
             Column& column = columns[which];
-            if (column.seen_in != number) {
-                column.seen_in = number;
-                required += column.required;
-                if (read_scalar(entry, column)) return;
-            }
+            required += column.required && column.seen_in != number;
+            column.seen_in = number;
             if (column.field.kind == kUnset) return;
             column.keep(rows_);  // Of two entries with one name, the last counts.
             read_entry(entry, is_list, column);

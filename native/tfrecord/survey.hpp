@@ -72,9 +72,9 @@ public:
     std::vector<Failure> failures;
 
 private:
-    void read(Span record, int64_t number, size_t most_names) {
+    FEEDLINE_FLATTEN void read(Span record, int64_t number, size_t most_names) {
         seen_.clear();
-        for_each_entry(record, true, [&](bool is_list, const Entry& entry) {
+        for_each_entry(record, true, [](Span map) { return map; }, [&](bool is_list, const Entry& entry) {
             const size_t which = names.number_of(entry.name, is_list);
             if (which >= most_names) give_up(Verdict::kTooManyNames);
             if (which == tallies.size()) tallies.emplace_back();

@@ -40,7 +40,9 @@ struct Unreadable {
     Verdict verdict;
 };
 
-[[noreturn]] inline void give_up(Verdict verdict = Verdict::kMalformed) { throw Unreadable{verdict}; }
+[[noreturn]] inline void give_up(Verdict verdict = Verdict::kMalformed) {
+    throw Unreadable{verdict};
+}
 
 // Each of these takes what it reads from the front of `rest`.
 
@@ -122,7 +124,8 @@ inline void read_feature(Span feature, Kind& kind, Sink& sink) {
         while (!list.empty()) {
             const uint32_t tag = read_tag(list);
             if (tag == tag_of(1, kDelimited)) read_run(kind, read_delimited(list), sink);
-            else if (kind == kFloat && tag == tag_of(1, kFixed32)) sink.add_floats(read_bytes(list, 4));
+            else if (kind == kFloat && tag == tag_of(1, kFixed32))
+                sink.add_floats(read_bytes(list, 4));
             else if (kind == kInt && tag == tag_of(1, kVarint)) sink.add_int(read_varint(list));
             else skip_value(list, tag);
         }
@@ -156,10 +159,12 @@ inline bool read_plain_entry(Span& map, Entry& entry) {
 }
 
 // Visits each entry of the context (or an Example's features), and of the feature lists if asked.
-template <typename Visit>
-inline void for_each_entry(Span record, bool with_lists, Visit&& visit) {
+// Before each entry of the context, `hurry(map)` may take any number of entries for itself.
+template <typename Hurry, typename Visit>
+inline void for_each_entry(Span record, bool with_lists, Hurry&& hurry, Visit&& visit) {
     for_each_field(record, 1, with_lists ? 2 : 1, [&](uint32_t part, Span map) {
         while (!map.empty()) {
+            if (part == 1 && (map = hurry(map)).empty()) break;
             Entry entry;
             if (part == 2 || !read_plain_entry(map, entry)) {
                 const uint32_t tag = read_tag(map);
@@ -184,7 +189,9 @@ inline void read_entry(const Entry& entry, bool is_list, Sink& sink) {
         sink.restart(kind);
         read_run(kind, entry.body, sink);
     } else if (!is_list) {
-        for_each_field(entry.body, 2, 2, [&](uint32_t, Span part) { read_feature(part, kind, sink); });
+        for_each_field(entry.body, 2, 2, [&](uint32_t, Span part) {
+            read_feature(part, kind, sink);
+        });
     } else {
         return for_each_field(entry.body, 2, 2, [&](uint32_t, Span list) {
             for_each_field(list, 1, 1, [&](uint32_t, Span step) {

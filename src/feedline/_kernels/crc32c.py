@@ -34,11 +34,11 @@ def intact(buffer: Memory, starts: Index, sizes: Index) -> NDArray[np.bool_]:
 
 def _crcs(buffer: Memory, starts: Index, sizes: Index) -> Checksums:
     """A CRC is linear, so all pieces of all parts are worked on at once, and then added up."""
-    counts = sizes // _PIECE + 1
+    parts, counts = views(buffer, starts, sizes), sizes // _PIECE + 1
     ends = np.cumsum(counts)
     # Zeros in front add nothing.
     padded = bytearray(int(ends[-1]) * _PIECE)
-    for part, end in zip(views(buffer, starts, sizes), (ends * _PIECE).tolist(), strict=True):
+    for part, end in zip(parts, (ends * _PIECE).tolist(), strict=True):
         padded[end - len(part) : end] = part
     crcs = np.zeros(int(ends[-1]), np.uint32)
     for words in np.frombuffer(padded, "<u4").reshape(len(crcs), -1).T:

@@ -1,7 +1,6 @@
 """Copies runs of bytes, each given by its start and its size."""
 
-from collections.abc import Iterator, Sequence
-from operator import getitem
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,4 +53,5 @@ def views(buffer: Memory, starts: Index, sizes: Index) -> Iterator[memoryview]:
     if ((which < 0) | (sizes < 0) | (sizes > room - within)).any():
         raise IndexError("a span lies outside the buffer")
     chosen = map([part.data for part in parts].__getitem__, which.tolist())
-    return map(getitem, chosen, map(slice, within.tolist(), (within + sizes).tolist()))
+    cut: Callable[[memoryview, slice], memoryview] = memoryview.__getitem__
+    return map(cut, chosen, map(slice, within.tolist(), (within + sizes).tolist()))
