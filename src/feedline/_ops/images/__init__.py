@@ -1,0 +1,1 @@
+"""Decoding and augmenting images. OpenCV, Pillow and simplejpeg are loaded on first use."""

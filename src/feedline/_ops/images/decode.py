@@ -1,0 +1,196 @@
+"""`decode_image`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from feedline._core.arguments import one_of, whole_number
+from feedline._core.chainable import D
+from feedline._core.length import Endless, Length, Unknown
+from feedline._core.origin import here
+from feedline._core.positions import Positions
+from feedline._core.spec import Spec
+from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
+from feedline._core.structure import Array
+from feedline._ops.images.any_format import decode_mask, decode_rgb
+from feedline._ops.images.jpeg import decode_jpeg
+from feedline._ops.images.libraries import require
+from feedline._ops.images.parts import Parts, Place
+from feedline._ops.images.resizing import Size
+from feedline._ops.images.scene import FITS, Fill, Scene, scaled_size
+from feedline._ops.images.step import ImageStep
+from feedline._ops.images.transform import checked_size
+from feedline._ops.images.unfit import Unfit, kind_of
+from feedline.errors import DataError, PlanError
+
+MAX_PIXELS = 80_000_000
+# On an endless input, so many failures in a row, or so many whole passes, mean that all will fail.
+_HOPELESS_ROWS = 100_000
+_HOPELESS_PASSES = 3
+
+
+def decode_image(
+    self: D,
+    field: Place = None,
+    *,
+    size: int | Sequence[int] | None = None,
+    fit: str = "stretch",
+    fill: int = 0,
+    mask: Place | list[Place] = None,
+    mask_fill: int = 0,
+    boxes: Place = None,
+    box_format: str | None = None,
+    max_pixels: int = MAX_PIXELS,
+    on_error: str = "raise",
+) -> D:
+    """Replaces a field's bytes with upright uint8 RGB, height by width. It uses all cores.
+
+    The format is told by the content. `size` is (height, width), and `fit` says how to reach it:
+    `"stretch"`, `"crop"` the centre, or `"pad"` with `fill`. `mask` names encoded masks, which
+    keep their stored numbers, and `boxes` a field in `box_format`; both follow their image.
+
+    A cut or undecodable image, or one of more than `max_pixels`, is a `DataError`.
+    `on_error="skip"` leaves its row out, counts it in `ds.skipped`, and makes a stream.
+
+    >>> red_and_blue = b"P6 2 1 255 " + bytes([255, 0, 0, 0, 0, 255])
+    >>> fl.from_arrays({"image": [red_and_blue]}).decode_image("image").peek()["image"].tolist()
+    [[[255, 0, 0], [0, 0, 255]]]
+    """
+    name, plan = "decode_image", self._plan
+    require(here(name), "simplejpeg", "cv2", "PIL.Image", "PIL.ImageFile")
+    skips = one_of(on_error, "on_error", name, "raise", "skip") == "skip"
+    if plan.batch_depth and skips:
+        raise PlanError(
+            f"{here(name)} follows batch, where on_error='skip' would lose a whole batch for one "
+            "image.\n  Decode before batch, which is as fast."
+        )
+    if one_of(fit, "fit", name, *FITS) != "stretch" and size is None:
+        raise PlanError(f"{here(name)} needs a size for fit={fit!r}.")
+    fills = {"fill": fill, "mask_fill": mask_fill}
+    node = (_DecodeOrSkip if skips else DecodeImage)(
+        plan,
+        Parts.of(field, mask, boxes, box_format, name),
+        None if size is None else checked_size(size, name),
+        fit,
+        Fill(*(whole_number(value, key, name, least=0, most=255) for key, value in fills.items())),
+        whole_number(max_pixels, "max_pixels", name),
+    )
+    return self._then(node.checked())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DecodeImage(ImageStep):
+    size: Size | None
+    fit: str
+    fill: Fill
+    max_pixels: int
+
+    name = "decode_image"
+
+    def arguments(self) -> str:
+        fit = "" if self.fit == "stretch" else f", fit={self.fit!r}"
+        return f"{self.parts}, size={self.size}{fit}" if self.size else str(self.parts)
+
+    @property
+    def fixes_size(self) -> bool:
+        return self.size is not None
+
+    def row_specs(self, specs: list[Spec]) -> list[Spec]:
+        encoded, size = self.parts.masks.stop, self.size or (None, None)
+        for number, spec in enumerate(specs[:encoded]):
+            if spec.shape or spec.dtype != object or spec.holds is str:
+                raise _not_bytes(str(spec), number - 1 if number else "image")
+        masks = [Spec(size, np.uint8) for _ in self.parts.masks]
+        return [Spec((*size, 3), np.uint8), *masks, *specs[encoded:]]
+
+    def work(self, values: list[Any], key: int) -> list[Array]:
+        content, box_format = _content(values[0]), self.parts.box_format
+        if content.startswith(b"\xff\xd8\xff"):
+            needed = self.size and partial(scaled_size, want=self.size, fit=self.fit)
+            image, size = decode_jpeg(content, self.max_pixels, needed)
+        else:
+            image = decode_rgb(content, self.max_pixels)
+            size = (image.shape[0], image.shape[1])
+        values = [image, *values[1:]]
+        for position in self.parts.masks:
+            try:
+                values[position] = decode_mask(_content(values[position]), self.max_pixels)
+            except Unfit as unfit:
+                raise Unfit(unfit.why, position - 1) from None
+        scene = Scene.of(values, box_format, size)
+        if self.size is None:
+            return values
+        return scene.fitted(self.size, self.fit, self.fill).values(values, box_format)
+
+
+def _content(value: Any) -> bytes:
+    if value is None:
+        raise Unfit("is missing.")
+    if not isinstance(value, bytes):
+        raise _not_bytes(kind_of(value), "image")
+    return value
+
+
+def _not_bytes(kind: str, part: str | int) -> Unfit:
+    advice = "If it is decoded already, resize it with augment and fl.image.Resize."
+    if kind in ("str", "PosixPath", "WindowsPath"):
+        advice = "If it is a file's name, read it first: Path(name).read_bytes() in a map."
+    elif kind.startswith("bytes"):
+        advice = "Give each row one image: pick it in a map, or use flat_map."
+    return Unfit(f"is {kind}, where the bytes of an encoded image are needed.\n  {advice}", part)
+
+
+class _DecodeOrSkip(DecodeImage):
+    indexed = False
+    can_be_absorbed = False
+    passes = None
+    decides_order: ClassVar[bool] = True
+    chooses_by_content: ClassVar[bool] = True
+
+    def arguments(self) -> str:
+        return f"{super().arguments()}, on_error='skip'"
+
+    def settings(self) -> dict[str, Any]:
+        return {"max_pixels": self.max_pixels}
+
+    @cached_property
+    def length(self) -> Length:
+        count = self.input.length
+        return Unknown(self.label) if isinstance(count, int) and count else count
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return _SkippingStage(self, run, run.open(self.input, epoch, state))
+
+
+class _SkippingStage(UnaryStage):
+    def __init__(self, node: DecodeImage, run: Run, upstream: Stage) -> None:
+        self.node, self.run, self.upstream = node, run, upstream
+
+    def read(self, count: int) -> Chunk | None:
+        failed, passes = 0, set[int]()
+        while (chunk := self.upstream.read(count)) is not None:
+            kept, errors = self._decoded(chunk)
+            for error in errors:
+                self.run.skipped(self.node, error)
+            if len(kept):
+                return kept
+            failed += len(chunk)
+            passes.add(chunk.pass_id)
+            hopeless = failed >= _HOPELESS_ROWS or len(passes) > _HOPELESS_PASSES
+            if hopeless and isinstance(self.node.length, Endless):
+                raise DataError(
+                    f"{self.node.label} has skipped {failed:,} rows of an endless input, one "
+                    f"after another, and would look for ever.\n  The last: {errors[-1]}"
+                )
+        return None
+
+    def _decoded(self, chunk: Chunk) -> tuple[Chunk, list[DataError]]:
+        run, at = self.run, Positions.between(0, len(chunk))
+        job = self.node.job(run, at, lambda i: run.source_of(chunk.origins[i]))
+        block, failures = job.done(chunk.block, range(len(chunk)))
+        done = chunk.holding(block)
+        kept = done.take(np.delete(at.index, list(failures))) if failures else done
+        return kept, list(failures.values())

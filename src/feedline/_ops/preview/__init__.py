@@ -1,0 +1,1 @@
+"""Draws the first rows of a dataset."""

@@ -1,0 +1,24 @@
+"""Transforms for `Dataset.augment`. Each can also be called on one image: `flip(image, rng)`."""
+
+from feedline._ops.images.colour import ColorJitter, Normalize
+from feedline._ops.images.geometry import (
+    CenterCrop,
+    RandomCrop,
+    RandomFlip,
+    RandomResizedCrop,
+    RandomRotation,
+    Resize,
+)
+from feedline._ops.images.transform import Transform
+
+__all__ = [
+    "CenterCrop",
+    "ColorJitter",
+    "Normalize",
+    "RandomCrop",
+    "RandomFlip",
+    "RandomResizedCrop",
+    "RandomRotation",
+    "Resize",
+    "Transform",
+]
