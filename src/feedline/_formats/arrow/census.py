@@ -61,14 +61,14 @@ class Census:
         assert isinstance(merged, dict)
         self._kinds = merged
 
-    @property
-    def names(self) -> list[str]:
-        return list(self._kinds or ())
-
     def spec(self, names: list[str] | None = None) -> dict[str, Any]:
         """The spec of these columns, by default all. Raises `DataError` if one has none."""
         kinds = self._kinds or {}
-        return {name: _spec(kinds[name], ()) for name in (kinds if names is None else names)}
+        return {name: _spec(kinds[name], (), True) for name in (kinds if names is None else names)}
+
+    def as_found(self) -> dict[str, Any]:
+        """As `spec`, but a missing value changes no dtype: it tells booleans from numbers."""
+        return {name: _spec(kind, (), False) for name, kind in (self._kinds or {}).items()}
 
 
 def spec_of_table(table: ArrowTable, where: str) -> dict[str, Any]:
@@ -190,14 +190,15 @@ def _in_words(kind: _Kind) -> str:
     return "a list" if isinstance(kind, _List) else "a group of fields"
 
 
-def _spec(kind: _Kind, shape: tuple[int | None, ...]) -> Any:
+def _spec(kind: _Kind, shape: tuple[int | None, ...], widen: bool) -> Any:
     if isinstance(kind, _Unusable):
         raise DataError(kind.reason)
     if isinstance(kind, dict):
-        return {name: _spec(child, shape) for name, child in kind.items()}
+        return {name: _spec(child, shape, widen) for name, child in kind.items()}
     if isinstance(kind, _List):
         # A `Ragged` can hold dense rows, but an array cannot hold ragged ones.
         outer = shape if kind.size is not None else (None,) * len(shape)
-        return _spec(kind.item, (*outer, kind.size))
-    needs_nan = kind.dtype is None or (kind.missing and kind.dtype.kind in "biu")
-    return Spec(shape, np.float64 if needs_nan else kind.dtype)
+        return _spec(kind.item, (*outer, kind.size), widen)
+    if kind.dtype is None or (widen and kind.missing and kind.dtype.kind in "biu"):
+        return Spec(shape, np.float64)
+    return Spec(shape, kind.dtype)

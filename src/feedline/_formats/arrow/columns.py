@@ -29,7 +29,12 @@ def stored_columns(
         only, kind = chunks[0], chunks[0].type
         is_flat = pa.types.is_integer(kind) or pa.types.is_floating(kind)
         is_whole = order is None and len(chunks) == 1 and not only.null_count
-        if is_flat and is_whole and len(path) == 1 and leaf == Spec((), natural_dtype(kind)):
+        if (
+            is_flat
+            and is_whole
+            and len(path) == 1
+            and (leaf.shape, leaf.dtype) == ((), natural_dtype(kind))
+        ):
             return InMemory(only.to_numpy())
         return _ArrowColumn(chunks, path, leaf, order, step)
 

@@ -50,6 +50,7 @@ def check_as_inferred(table: ArrowTable, inferred: dict[str, Any], locate: Locat
     """Raises `UnfitRow` for a field that was not foreseen, or a value of another sort.
 
     The conversion would drop the first, and turn "12" into 12, as it does for a given schema.
+    `inferred` is from `Census.as_found`.
     """
     for name, column in zip(table.schema.names, table.columns, strict=True):
         start = 0
@@ -84,8 +85,7 @@ def _surprise(array: ArrowArray, spec: Any, path: Path) -> tuple[int, Path, str,
         return next(filter(None, surprises), None)
     if isinstance(spec, Spec) and (dtype := natural_dtype(array.type)) is not None:
         kinds = (dtype.kind, np.dtype(spec.holds or spec.dtype).kind)
-        # Booleans with a missing value are floats.
-        if len({_FAMILIES.get(k, k) for k in kinds}) == 1 or kinds == ("b", "f"):
+        if len({_FAMILIES.get(k, k) for k in kinds}) == 1:
             return None
     cell = first_value(array)
     return cell.position, path, cell.what, spec

@@ -143,7 +143,7 @@ def _numbers(array: ArrowArray, dtype: np.dtype[Any]) -> Array:
 
 def _changed(values: Array, cast: Array) -> Array:
     if values.dtype.kind == cast.dtype.kind == "f":
-        return np.isinf(cast) & ~np.isinf(values)  # type: ignore[no-any-return]
+        return np.isinf(cast) & ~np.isinf(values)
     changed: Array = (cast.astype(values.dtype) != values) | ((cast < 0) != (values < 0))
     floats, whole = (cast, values) if cast.dtype.kind == "f" else (values, cast)
     if floats.dtype.kind == "f" and whole.dtype.kind in "iu":

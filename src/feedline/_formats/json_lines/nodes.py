@@ -95,12 +95,12 @@ def _fill(files: Files, chosen: Selection, writer: ColumnWriter) -> dict[str, An
         held.append((number, records))
         if room < 0:
             held.clear()
-    spec = survey.spec(files)
+    spec, as_found = survey.spec(files), survey.census.as_found()
     writer.declare(spec)
     kept = (held.pop(0) for _ in range(len(held)))
     for number, records in kept if room >= 0 else _all_records(files, chosen, "Reading JSON Lines"):
         locate = _lines_of(files[number], records.lines)
-        check_as_inferred(_inferred_part(records.table, chosen), spec, locate)
+        check_as_inferred(_inferred_part(records.table, chosen), as_found, locate)
         writer.append(storable(records.table, spec, locate))
     absent = [name for name in spec if name not in survey.found and any(rows)]
     return {"rows": rows, "absent": absent, "keys": list(survey.found)[:21]}
@@ -115,9 +115,9 @@ def streamed(files: Files, chosen: Selection, on_error: str) -> JsonLinesStream:
     # Other damage is met in its turn, after the rows before it.
     if failures and not survey.found and not chosen.schema:
         raise failures[0]
-    spec = survey.spec(files)
+    spec, as_found = survey.spec(files), survey.census.as_found()
     remarks = ("The types come from a sample. A record that contradicts them is an error.",)
-    return JsonLinesStream(files, spec, chosen, spec, on_error=on_error, remarks=remarks)
+    return JsonLinesStream(files, spec, chosen, as_found, on_error=on_error, remarks=remarks)
 
 
 def _sample(file: File, survey: _Survey) -> list[DataError]:
@@ -144,8 +144,8 @@ class JsonLinesStream(FileStream):
     """A token is the offset and the number of a line."""
 
     chosen: Selection
-    every_field: dict[str, Any]
-    """The spec before a later step narrowed it."""
+    as_found: dict[str, Any]
+    """What the sample held, also in the fields that no later step uses."""
 
     name = "read_jsonl"
     row_word = "record"
@@ -167,5 +167,5 @@ class JsonLinesStream(FileStream):
                         yield Piece(run[1], chunk.place_of(int(item.lines[run[0]])))
 
     def _converted(self, table: ArrowTable, locate: Locate) -> Any:
-        check_as_inferred(_inferred_part(table, self.chosen), self.every_field, locate)
+        check_as_inferred(_inferred_part(table, self.chosen), self.as_found, locate)
         return to_columns(table, self.schema, locate)

@@ -22,6 +22,7 @@ from feedline.errors import DataError
 
 DEEPEST = 64
 _CELLS_FOR_A_BYTE = 16
+_LONG_LINE = 500_000  # Some releases of pyarrow refuse a record of more than 1 MB.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}\n'))
 _LONG_INTEGER = re.compile(rb"[:,\[]\s*(-?\d{16,308})\s*(?=[,\]}])")
 _NULL_ITEM = re.compile(rb"\[\s*null")
@@ -106,7 +107,8 @@ def _depths(data: bytes) -> Index:
 
     def within_line(steps: Any) -> Index:
         total = np.cumsum(steps, dtype=np.int64)
-        return total - np.repeat(np.concatenate([[0], total[ends[:-1]]]), sizes)
+        total -= np.repeat(np.concatenate([[0], total[ends[:-1]]]), sizes)
+        return total
 
     opens, closes = ((marks | 32) == ord(brace) for brace in "{}")  # The bit makes [ of {.
     outside_text = within_line(marks == ord('"')) % 2 == 0
@@ -180,7 +182,7 @@ def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
             table = _read(data, schema)
         table = table.select(schema.names)
         table.validate()
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeDecodeError) as error:
+    except (ValueError, TypeError, OverflowError, pa.ArrowNotImplementedError) as error:
         cause = str(error).removeprefix("JSON parse error: ").removesuffix(" in row 0").rstrip(".")
         raise _Refused(
             f"{cause}.\n  To read a field as JSON text, give it the type str in schema=."
@@ -195,6 +197,9 @@ def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
 
 
 def _read(data: bytes, schema: Any) -> ArrowTable:
+    if len(data) > _LONG_LINE and b"\n" not in data.strip():
+        record = json.loads(data, object_pairs_hook=_without_repeats)
+        return pa.Table.from_pylist([record], schema)
     return pyarrow.json.read_json(
         pa.BufferReader(data),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),

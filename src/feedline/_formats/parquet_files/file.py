@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -79,13 +80,41 @@ class ParquetFile:
             and self.metadata.schema.column(leaves[0]).physical_type == "INT96"
         ]
 
+    @cached_property
+    def _chunks_are_sound(self) -> bool:
+        """Whether the footer's entries for column chunks are safe to look at.
+
+        Asked for a damaged entry, pyarrow aborts the process, whereas a read raises. A read
+        checks all entries before the first page, so we let one run on zeros in place of the data.
+        """
+        try:
+            zeros = pa.BufferReader(mmap.mmap(-1, self.file.size, access=mmap.ACCESS_READ))
+            reader = pq.ParquetFile(zeros, metadata=self.metadata, pre_buffer=True)
+            next(reader.iter_batches(1, use_threads=False), None)
+        except _FAILURES as error:
+            return "page header" in str(error)
+        return False
+
+    def _bytes_held(self, group: Any, names: Sequence[str]) -> int:
+        """About how much memory these fields of a row group take."""
+        leaves = [leaf for name in names for leaf in self.leaves[name]]
+        if not self._chunks_are_sound:
+            return int(max(group.total_byte_size, 8 * len(leaves) * group.num_rows))
+        chunks = map(group.column, leaves)
+        return sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
+
     def has_nulls(self, name: str) -> bool | None:
         """What the footer says. None if only the data can tell."""
         for leaf in self.leaves[name]:
-            if self.metadata.schema.column(leaf).max_definition_level == 0:
+            column = self.metadata.schema.column(leaf)
+            if column.max_definition_level == 0:
                 continue
+            if not self._chunks_are_sound:
+                return None
             for group in self.groups:
-                stats = group.column(leaf).statistics
+                chunk = group.column(leaf)
+                # pyarrow aborts on the statistics of a chunk whose type is damaged, too.
+                stats = chunk.statistics if chunk.physical_type == column.physical_type else None
                 if group.num_rows and (stats is None or not stats.has_null_count):
                     return None
                 if group.num_rows and stats.null_count:
@@ -97,10 +126,8 @@ class ParquetFile:
         """A row group in parts, each with its first row in the file."""
         names = [name for name in names if name in self.leaves]
         group, row, stop = self.groups[number], *self.starts[number : number + 2]
-        leaves = [leaf for name in names for leaf in self.leaves[name]]
         try:
-            chunks = map(group.column, leaves)
-            held = sum(max(c.total_uncompressed_size, 8 * c.num_values) for c in chunks)
+            held = self._bytes_held(group, names)
             size = max(1, min(_MOST_ROWS, _BATCH_BYTES * group.num_rows // max(1, held)))
             self._check_int96(number, names)
             for batch in self._batches(self._reader, number, names, size) if row < stop else ():

@@ -147,5 +147,5 @@ class ParquetStream(FileStream):
 
     def _converted(self, table: ArrowTable, locate: Locate) -> Any:
         inferred = list(filter(self.source.infers, table.schema.names))
-        check_as_inferred(table.select(inferred), self.source.spec, locate)
+        check_as_inferred(table.select(inferred), self.source.as_found, locate)
         return to_columns(table, self.schema, locate)

@@ -35,6 +35,7 @@ class Source:
     partitions: dict[str, dict[str, Any]]
     chosen: Selection
     spec: dict[str, Any] = field(default_factory=dict)
+    as_found: dict[str, Any] = field(default_factory=dict)
     rows_per_file: list[int] = field(default_factory=list)
     remarks: tuple[str, ...] = ()
     int96_unit: str = "ns"
@@ -73,7 +74,7 @@ def surveyed(
     skips: bool,
 ) -> Source:
     source = Source(files, partitions, chosen)
-    survey = _Survey(source, in_order, skips)
+    survey = _Survey(source, in_order)
     sample: Sequence[Any] = files
     if in_order and len(files) > _SAMPLED_FILES and not all(file.is_local for file in files):
         sample = [files[i] for i in np.linspace(0, len(files) - 1, _SAMPLED_FILES, dtype=int)]
@@ -95,8 +96,8 @@ def surveyed(
 
 
 class _Survey:
-    def __init__(self, source: Source, in_order: bool, skips: bool) -> None:
-        self.source, self.in_order, self.skips = source, in_order, skips
+    def __init__(self, source: Source, in_order: bool) -> None:
+        self.source, self.in_order = source, in_order
         self.census = Census()
         self.files_with: dict[str, int] = {}
         self.outlines: set[Any] = set()
@@ -139,14 +140,18 @@ class _Survey:
         if not names or (self.in_order and len(self.source.rows_per_file) > _SAMPLED_FILES):
             return
         batches = (b for n in range(len(reader.groups)) for _, b in reader.batches(n, names))
-        with suppress(DataError if self.in_order else ()):  # A stream meets damage in its turn.
-            yield from islice(batches, 4 if self.in_order else None)
+        if not self.in_order:
+            yield from batches
+            return
+        with suppress(DataError):  # A stream meets damage in its turn.
+            yield from islice(batches, 4)
 
     def finish(self) -> None:
         source, chosen, count = self.source, self.source.chosen, len(self.source.rows_per_file)
         found = [name for name in self.files_with if not source.is_row_label(name)]
         names = chosen.names(found or list(chosen.schema))
         source.spec = chosen.spec(names, self.census.spec(list(filter(chosen.infers, names))))
+        source.as_found = self.census.as_found()
         given = [
             leaf for n in self.int96 if n in chosen.schema for leaf in leaves(chosen.schema[n])
         ]

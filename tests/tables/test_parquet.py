@@ -1,0 +1,238 @@
+import pickle
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import feedline as fl
+from feedline._formats.parquet_files import file as parquet_file
+from tests.contract.checks import check_contract, plain, values
+
+BOTH = pytest.mark.parametrize("streaming", [False, True])
+
+
+def written(path, columns, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, **options)
+    return path
+
+
+def flip(path, column, group=0):
+    chunk = pq.read_metadata(path).row_group(group).column(column)
+    content = bytearray(path.read_bytes())
+    content[chunk.data_page_offset + chunk.total_compressed_size - 3] ^= 4
+    path.write_bytes(content)
+
+
+CHECKED = {"write_page_checksum": True, "use_dictionary": False, "compression": "none"}
+
+
+@BOTH
+def test_real_files(real_data, expected, streaming):
+    answers = {name: a for name, a in expected.items() if a.get("format") == "parquet"}
+    assert len(answers) >= 4
+    for name, answer in answers.items():
+        data = fl.read_parquet(real_data / name, streaming=streaming).to_numpy()
+        columns = list(data.values())
+        assert list(data) == answer["columns"]
+        assert {len(column) for column in columns} == {answer["rows"]}
+        for i, total in answer["numeric_sums"].items():
+            assert np.nansum(columns[int(i)], dtype=float) == pytest.approx(total)
+        for i, column in enumerate(columns):
+            if (lists := answer.get("lists", {}).get(str(i))) is None:
+                assert pd.isna(column).sum() == answer["missing"][str(i)]
+            else:
+                assert column.lengths.tolist() == [n or 0 for n in lists["lengths"]]
+                assert pd.isna(column.values).sum() == lists["null_items"]
+
+
+@pytest.mark.parametrize("how", ["memory", "cache", "stream"])
+def test_contract(tmp_path, monkeypatch, how):
+    monkeypatch.setattr(parquet_file, "_MOST_ROWS", 3)
+    if how == "cache":
+        monkeypatch.setenv("FEEDLINE_MEMORY_BYTES", "0")
+    for part in range(2):
+        ids = range(7 * part, 7 * part + 7)
+        columns = {
+            "id": ids,
+            "word": [None if i % 3 == 0 else f"é{i}" for i in ids],
+            "more": [{"list": [i] * (i % 3), "at": pd.Timestamp(i)} for i in ids],
+        }
+        written(tmp_path / f"{part}.parquet", columns, row_group_size=4)
+    batches = check_contract(
+        lambda: fl.read_parquet(tmp_path, streaming=how == "stream").shuffle(4, seed=0).batch(3)
+    )
+    pairs = [p for b in batches for p in zip(b["id"], b["more"]["list"].to_list(), strict=True)]
+    assert sorted(pairs) == [(i, [i] * (i % 3)) for i in range(14)]
+
+
+@BOTH
+@pytest.mark.parametrize("statistics", [True, False])
+def test_a_late_null_decides_the_dtype_of_every_block(tmp_path, streaming, statistics):
+    columns = {"a": [1, 2, 3, None], "b": [1, 2, 3, 4], "c": [[1], [], None, [2]]}
+    columns["d"] = [[1], [2], [3], [None]]
+    path = written(tmp_path / "t.parquet", columns, row_group_size=2, write_statistics=statistics)
+    first = fl.read_parquet(path, streaming=streaming).peek()
+    assert [str(v.dtype) for v in first.values()] == ["float64", "int64", "int64", "float64"]
+
+
+def test_only_the_columns_used_are_read(tmp_path):
+    columns = {"a": np.arange(99), "b": np.arange(99.0), "c": np.arange(99.0)}
+    flip(path := written(tmp_path / "t.parquet", columns, **CHECKED), column=2)
+    table = fl.read_parquet(path)
+    assert len(table) == 99
+    assert table.state_dict()
+    train = table.split(test=0.1, stratify=np.arange(99) % 2).train.shuffle(seed=0).batch(5)
+    assert train.select("a").to_numpy()["a"].size == 89
+    encoded = table.encode(fl.Encoder.fit(table, target="a", drop="c"))
+    assert encoded.as_supervised("a").to_numpy()[0].shape == (99, 1)
+    assert table.as_supervised("a", features=["b"]).to_numpy()[0].shape == (99, 1)
+    with pytest.raises(
+        fl.DataError, match=r"Row group 0 of .*t.parquet is damaged.*(CRC|checksum)"
+    ):
+        table.peek()
+
+
+def test_a_damaged_row_group_is_skipped_and_counted(tmp_path):
+    path = written(tmp_path / "t.parquet", {"a": np.arange(30)}, row_group_size=10, **CHECKED)
+    flip(path, column=0, group=1)
+    table = fl.read_parquet(path, on_error="skip")
+    with pytest.warns(fl.FeedlineWarning, match="from row 10 to row 19"):
+        assert [row["a"] for row in table] == [*range(10), *range(20, 30)]
+    assert table.skipped == 10
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", fl.FeedlineWarning)
+        check_contract(lambda: fl.read_parquet(path, on_error="skip").batch(4))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda b: b[:-20], "cut short"),
+        (lambda b: b"", "is empty"),
+        (lambda b: b"a,b\n1,2\n", "not a Parquet file"),
+        (lambda b: b[:-8] + (2**32 - 9).to_bytes(4, "little") + b[-4:], "footer is damaged"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, damage, message):
+    bad = written(tmp_path / "bad.parquet", {"a": [1]})
+    written(tmp_path / "good.parquet", {"a": [2]})
+    bad.write_bytes(damage(bad.read_bytes()))
+    with pytest.raises(fl.DataError, match=f"bad.parquet.*{message}"):
+        fl.read_parquet(tmp_path)
+    with pytest.warns(fl.FeedlineWarning, match="bad.parquet"):
+        assert fl.read_parquet(tmp_path, on_error="skip").to_numpy()["a"].tolist() == [2]
+
+
+@pytest.mark.slow
+def test_any_flipped_bit_is_an_error_of_ours_or_is_readable(tmp_path):
+    columns = {"a": [1, None, 3] * 3, "s": ["x", "yy", None] * 3, "l": [[1], [], [2, 3]] * 3}
+    path = written(tmp_path / "t.parquet", columns, store_schema=False, **CHECKED)
+    content, refused = path.read_bytes(), 0
+    for position in range(len(content)):
+        changed = bytearray(content)
+        changed[position] ^= 1 << position % 8
+        path.write_bytes(changed)
+        try:
+            fl.read_parquet(path).to_numpy()
+        except fl.DataError as error:
+            refused += "t.parquet" in str(error)
+    assert refused > len(content) // 4
+
+
+@BOTH
+def test_files_whose_schemas_differ(tmp_path, streaming):
+    written(tmp_path / "0.parquet", {"a": pa.array([1], pa.int8()), "b": [1], "c": ["x"]})
+    written(tmp_path / "1.parquet", {"new": [True], "b": [0.5], "a": [300]})
+    table = fl.read_parquet(tmp_path, streaming=streaming)
+    data = table.to_numpy()
+    assert values(data["a"]) == [1, 300]
+    assert values(data["b"]) == [1, 0.5]
+    assert values(data["c"]) == ["x", None]
+    np.testing.assert_equal(data["new"], [np.nan, 1])
+    assert "files that lack them: c, new" in table.explain()
+    written(tmp_path / "2.parquet", {"a": ["word"]})
+    with pytest.raises(fl.DataError, match=r"'a' is text in .*2.parquet, but int64 before"):
+        fl.read_parquet(tmp_path, streaming=streaming)
+    as_text = fl.read_parquet(tmp_path, schema={"a": str}, streaming=streaming)
+    assert values(as_text.to_numpy()["a"]) == ["1", "300", "word"]
+
+
+@BOTH
+def test_partition_folders_become_columns(tmp_path, streaming):
+    root = tmp_path / "run=7" / "table"
+    table = pa.table({"x": [1, 2, 3], "year": [2024] * 3, "zip": ["08123", "a/b", None]})
+    pq.write_to_dataset(table, root, partition_cols=["year", "zip"])
+    for paths in (root, f"{root}/**/*.parquet"):
+        rows = map(values, fl.read_parquet(paths, streaming=streaming))
+        assert sorted(rows, key=lambda row: row["x"]) == table.to_pylist()
+    years = fl.read_parquet(root, streaming=streaming).select("year").to_numpy()
+    assert values(years) == {"year": [2024] * 3}
+    (root / "_delta_log").mkdir()
+    (root / "_delta_log" / "0.json").write_text("{}")
+    with pytest.raises(fl.PlanError, match="Delta Lake"):
+        fl.read_parquet(root)
+
+
+@BOTH
+def test_long_integers_never_lose_digits(tmp_path, streaming):
+    path = written(tmp_path / "t.parquet", {"id": [None, 2**53 + 1]})
+    with pytest.raises(fl.DataError, match=r"9007199254740993 in row 1 of .*t.parquet"):
+        fl.read_parquet(path, streaming=streaming).to_numpy()
+    as_text = fl.read_parquet(path, schema={"id": str}, streaming=streaming).to_numpy()
+    assert values(as_text) == {"id": [None, "9007199254740993"]}
+
+
+def test_far_dates_in_int96_do_not_wrap_round(tmp_path):
+    times = np.array(["2020-01-01", "9999-12-31"], "datetime64[us]")
+    path = written(
+        tmp_path / "t.parquet",
+        {"t": times},
+        use_deprecated_int96_timestamps=True,
+        store_schema=False,
+    )
+    with pytest.raises(fl.DataError, match=r"9999-12-31.* in row 1"):
+        fl.read_parquet(path).to_numpy()
+    assert (fl.read_parquet(path, schema={"t": "datetime64[us]"}).to_numpy()["t"] == times).all()
+
+
+def test_the_row_labels_of_pandas_are_no_feature(tmp_path):
+    pd.DataFrame({"a": [1, 2, 3]}, index=[9, 4, 7]).to_parquet(path := tmp_path / "t.parquet")
+    assert list(fl.read_parquet(path).element_spec) == ["a"]
+    assert "row labels" in fl.read_parquet(path).explain()
+    labels = fl.read_parquet(path, columns=["__index_level_0__"]).to_numpy()
+    assert values(labels) == {"__index_level_0__": [9, 4, 7]}
+
+
+@BOTH
+def test_another_dataset_s_spec_serves_as_the_schema(tmp_path, streaming):
+    train = fl.read_parquet(written(tmp_path / "a.parquet", {"x": [1.5], "s": [{"n": [1]}]}))
+    path = written(tmp_path / "b.parquet", {"s": [{"n": []}], "x": [2]})
+    test = fl.read_parquet(path, schema=train.element_spec, streaming=streaming)
+    assert list(test.element_spec.items()) == list(train.element_spec.items())
+    assert values(test.peek()) == {"x": 2.0, "s": {"n": []}}
+    with pytest.raises(fl.PlanError, match="Did you mean 'x'"):
+        fl.read_parquet(path, columns=["xx"])
+
+
+@BOTH
+def test_no_rows_and_odd_names(tmp_path, streaming):
+    columns = {"a.b": pa.array([], pa.int8()), "a": pa.array([], pa.struct({"b": pa.string()}))}
+    written(tmp_path / "0.parquet", columns)
+    assert list(fl.read_parquet(tmp_path, streaming=streaming)) == []
+    written(tmp_path / "1.parquet", {"a.b": [1], "a": [{"b": "x"}]})
+    table = fl.read_parquet(tmp_path, streaming=streaming)
+    assert values(table.peek()) == {"a.b": 1, "a": {"b": "x"}}
+    assert values(table.select("a.b").peek()) == {"a.b": 1}
+
+
+def test_a_plan_travels_and_notices_a_changed_file(tmp_path):
+    table = fl.read_parquet(path := written(tmp_path / "t.parquet", {"a": [1], "b": [2]}))
+    first = plain(table.select("a").peek())
+    assert plain(fl.Dataset(pickle.loads(pickle.dumps(table._plan))).select("a").peek()) == first
+    written(path, {"a": [3, 4], "b": [5, 6]})
+    with pytest.raises(fl.DataError, match="has changed"):
+        table.peek()
