@@ -1,0 +1,240 @@
+"""The stream behind `interleave` and `flat_map`.
+
+For each open inner dataset, the state holds the input's state from just before the element that
+made it, and the inner dataset's own state. Resuming calls the function again for those elements.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from feedline._core.blocks import interleaved
+from feedline._core.length import Endless
+from feedline._core.node import Node, Unary
+from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, resumed
+from feedline._core.structure import Index
+from feedline._ops.inner_datasets import InnerPlans, signature
+from feedline._ops.inner_run import InnerRun
+from feedline._ops.lookahead import Lookahead
+from feedline._planner.passes import optimised
+from feedline._runtime.background import BackgroundStage
+from feedline._runtime.threads import Workers
+from feedline.errors import PlanError, StateError
+
+# On an endless input, so many empty datasets in a row mean that no other kind will come.
+_HOPELESS = 100_000
+_HOPELESS_OVER_PASSES, _PASSES = 1000, 3
+
+
+@dataclass
+class _Coming:
+    """An input element whose dataset is not open yet."""
+
+    number: int
+    mark: State
+    origin: Index
+    pass_id: int
+    make: Callable[[], Node]
+    future: Future[Node] | None = None
+
+
+class _Inner:
+    """An open inner dataset."""
+
+    def __init__(self, stage: InterleaveStage, coming: _Coming, plan: Node, state: State) -> None:
+        self.number, self.mark, self.origin = coming.number, coming.mark, coming.origin
+        self.signature, self.run = signature(plan), InnerRun(stage.run)
+        self.step, self.outer = stage.node.label, stage.run
+        opener = partial(self._open, optimised(plan), stage.epoch, bool(stage.calls))
+        self.rows = Lookahead(opener, state)
+
+    def _open(self, plan: Node, epoch: int, parallel: bool, state: State) -> Stage:
+        if not parallel or (plan.indexed and not any(n.calls_user_code for n in plan.walk())):
+            return self.run.open(plan, epoch, state)  # It reads ahead by itself.
+        ahead = 2 if plan.batch_depth else 256
+        stage = BackgroundStage(self.run, plan, epoch, state, ahead=ahead)
+        stage.start()
+        return stage
+
+    def fill(self, count: int) -> int:
+        try:
+            return self.rows.fill(count)
+        except Exception as error:
+            source = self.outer.source_of(self.origin)
+            error.add_note(f"In the dataset that {self.step} made from {source}.")
+            raise
+
+    def state(self) -> State:
+        return (self.number, self.mark, self.signature, self.rows.state())
+
+    def close(self) -> None:
+        self.run.close()
+        self.rows.close()
+
+
+class InterleaveStage(Stage):
+    def __init__(
+        self,
+        node: Unary,
+        plans: InnerPlans,
+        cycle_length: int,
+        block_length: int,
+        calls: int,
+        run: Run,
+        epoch: int,
+        state: State,
+    ) -> None:
+        self.node, self.plans, self.run, self.epoch = node, plans, run, epoch
+        self.block_length, self.calls = block_length, calls
+        start = (0, None, 0, 0, [None] * cycle_length)
+        self.number, self.mark, self.turn, self.used, slots = resumed(state, *start)
+        self.states: list[State] = [None if slot is None else tuple(slot) for slot in slots]
+        if len(slots) != cycle_length or self.turn not in range(cycle_length):
+            raise StateError(f"The state is damaged: {node.label} has no position {state!r}.")
+        self.slots: list[_Inner | None] = [None] * cycle_length
+        self.upstream = run.open(node.input, epoch, self.mark)
+        self.coming: deque[_Coming] = deque()
+        self.workers = Workers(calls)
+        self.failure: Exception | None = None
+        self.started = self.input_ended = False
+
+    def read(self, count: int) -> Chunk | None:
+        if not self.started:
+            self.started = True
+            self._reopen()
+        if (chunk := self._whole_rounds(count)) is not None:
+            return chunk
+        empty, passes = 0, set[int]()
+        while True:
+            inner = self.slots[self.turn]
+            if inner is None and (coming := self._next_element()) is not None:
+                inner = self.slots[self.turn] = _Inner(self, coming, self._plan_of(coming), None)
+                empty += 1
+                passes.add(coming.pass_id)
+                self._give_up_if_hopeless(empty, len(passes))
+            if inner is None and not any(self.slots):
+                return None
+            if inner is not None:
+                wanted = min(count, self.block_length - self.used)
+                if size := min(wanted, inner.fill(wanted)):
+                    return self._from_one(inner, size)
+                inner.close()
+                self.slots[self.turn] = self.states[self.turn] = None
+            self._pass_the_turn()
+
+    def _from_one(self, inner: _Inner, size: int) -> Chunk:
+        chunk = Chunk(inner.rows.take(size).block, inner.origin[None].repeat(size, axis=0))
+        self.states[self.turn] = inner.state()
+        self.used += size
+        if self.used == self.block_length:
+            self._pass_the_turn()
+        return chunk
+
+    def _pass_the_turn(self) -> None:
+        self.turn, self.used = (self.turn + 1) % len(self.slots), 0
+
+    def _whole_rounds(self, count: int) -> Chunk | None:
+        """Many turns at once, for as long as no dataset ends."""
+        if self.used or count <= self.block_length:
+            return None
+        turns = [*range(self.turn, len(self.slots)), *range(self.turn)]
+        inners = {turn: inner for turn in turns if (inner := self.slots[turn]) is not None}
+        if not inners or (len(inners) < len(turns) and (self.coming or not self.input_ended)):
+            return None
+        size = count // (len(inners) * self.block_length) * self.block_length
+        for inner in inners.values():
+            size = min(size, inner.fill(size) // self.block_length * self.block_length)
+        if not size:
+            return None
+        blocks = [inner.rows.take(size).block for inner in inners.values()]
+        for turn, inner in inners.items():
+            self.states[turn] = inner.state()
+        which = np.arange(size * len(inners)) // self.block_length % len(inners)
+        origins = np.array([inner.origin for inner in inners.values()])[which]
+        return Chunk(interleaved(blocks, which), origins)
+
+    def _next_element(self) -> _Coming | None:
+        """With parallel calls, also starts the function on the elements after it."""
+        while len(self.coming) <= self.calls and not self.input_ended and self.failure is None:
+            try:
+                coming = self._read_element(self.upstream, self.number)
+            except Exception as error:
+                self.failure = error
+                break
+            self.input_ended = coming is None
+            if coming is not None:
+                self.number, self.mark = self.number + 1, self.upstream.state()
+                if self.calls and self.workers.usable:
+                    coming.future = self.workers.submit(coming.make)
+                self.coming.append(coming)
+        if not self.coming and self.failure is not None:
+            raise self.failure
+        return self.coming.popleft() if self.coming else None
+
+    def _read_element(self, stage: Stage, number: int) -> _Coming | None:
+        mark, chunk = stage.state(), stage.read(1)
+        if chunk is None:
+            return None
+        (element,), origin = chunk.block, chunk.origins[0]
+        make = partial(self.plans.of, element, number, partial(self.run.source_of, origin))
+        return _Coming(number, mark, origin, chunk.pass_id, make)
+
+    def _plan_of(self, coming: _Coming) -> Node:
+        if coming.future is not None and self.workers.running:
+            return coming.future.result()
+        return coming.make()
+
+    def _reopen(self) -> None:
+        """Finds the elements of the datasets that were open, in one reading where they are near."""
+        saved = sorted((slot[0], turn) for turn, slot in enumerate(self.states) if slot is not None)
+        stage: Any = None
+        position = 0
+        with ExitStack() as opened:
+            for number, turn in saved:
+                _, mark, expected, state = self.states[turn]
+                if stage is None or number - position > MOST_AT_ONCE:
+                    opened.close()
+                    stage = self.run.open(self.node.input, self.epoch, mark)
+                    opened.enter_context(closing(stage))
+                    position = number
+                stage.read_fully(number - position)
+                coming, position = self._read_element(stage, number), number + 1
+                if coming is None:
+                    raise StateError("The stream is shorter than it was when the state was saved.")
+                if signature(plan := coming.make()) != expected:
+                    raise StateError(
+                        f"The state does not fit {self.node.label}: for "
+                        f"{self.run.source_of(coming.origin)}, its function gives other steps or "
+                        "data than when the state was saved.\n  The function must give the same "
+                        "dataset each time. If the data has changed, start afresh with set_epoch."
+                    )
+                self.slots[turn] = _Inner(self, coming, plan, state)
+
+    def _give_up_if_hopeless(self, empty: int, passes: int) -> None:
+        hopeless = empty > (_HOPELESS_OVER_PASSES if passes > _PASSES else _HOPELESS)
+        if hopeless and isinstance(self.node.input.length, Endless):
+            raise PlanError(
+                f"{self.node.label} has got {empty - 1:,} empty datasets in a row from an endless "
+                "input, and would look for ever.\n  Check the function, or repeat afterwards."
+            )
+
+    def state(self) -> State:
+        head = self.coming[0] if self.coming else self
+        return (head.number, head.mark, self.turn, self.used, tuple(self.states))
+
+    def close(self) -> None:
+        for coming in self.coming:
+            if coming.future is not None and self.workers.usable:
+                coming.future.cancel()
+        self.workers.close()
+        for inner in filter(None, self.slots):
+            inner.close()
+        self.upstream.close()
