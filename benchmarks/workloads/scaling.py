@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.large_files import READERS, epoch_in_new_process, write
 
-ROWS, TEXT_BYTES = 300_000, 100
+ROWS, TEXT_BYTES = 200_000, 100
 # Both sizes must take the path of data that is too large for memory.
 BUDGET = 8 << 20
 

@@ -1,13 +1,16 @@
+import gc
 import gzip
 import os
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import feedline as fl
 from feedline._formats import array_files
+from feedline._storage import random_access
 from tests.contract.checks import check_contract, plain
 from tests.storage.samples import PACKERS, idx_bytes
 
@@ -160,6 +163,23 @@ def test_a_file_that_changes_in_use_is_an_error(tmp_path, streaming, change):
     change(tmp_path / "a.npy")
     with pytest.raises(fl.DataError, match=r"a.npy (has changed|cannot be read)"):
         list(rows)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
+def test_maps_are_bounded_and_end_with_the_dataset(tmp_path, monkeypatch):
+    def maps():
+        return Path("/proc/self/maps").read_text().count(str(tmp_path))
+
+    gc.collect()
+    monkeypatch.setattr(random_access, "_MOST_MAPS", 4)
+    for number in range(20):
+        np.save(tmp_path / f"{number:02}.npy", [number])
+    dataset = fl.read_numpy(tmp_path)
+    assert dataset.repeat(2).to_numpy().tolist() == [*range(20)] * 2
+    assert 1 <= maps() <= 6
+    del dataset
+    gc.collect()
+    assert maps() == 0
 
 
 def test_a_rewritten_file_is_read_anew(tmp_path):

@@ -116,7 +116,7 @@ def test_verify_names_each_cut_file_and_goes_on(run, tmp_path, suffix):
     for path in paths:
         FORMATS[suffix][1](path, np.arange(31))
     for path in paths[::2]:
-        os.truncate(path, path.stat().st_size // 2)
+        os.truncate(path, path.stat().st_size // 2 + 3)
     status, output = run("verify", tmp_path)
     assert status == 1
     assert [path.name in output for path in paths] == [True, False, True, False]

@@ -101,3 +101,12 @@ def test_a_zip_of_several_files_says_how_to_name_one(tmp_path):
     with pytest.raises(fl.DataError, match=r"2 files \(a.npy, b.txt\)(.|\n)*zip://NAME::"):
         unpacked(resolve_paths(tmp_path / "both.zip", "read")[0])
     assert fl.read_numpy(f"zip://a.npy::{tmp_path}/both.zip").to_numpy().tolist() == [1, 2]
+
+
+def test_members_of_two_archives_share_no_cache_entry(tmp_path, cache):
+    for value in (1, 2):
+        np.save(tmp_path / "a.npy", np.where(np.arange(9000) == 2000, value, 0))
+        for name in (f"{value}.zip", "replaced.zip"):
+            with zipfile.ZipFile(tmp_path / name, "w") as archive:
+                archive.write(tmp_path / "a.npy", "a.npy")
+            assert fl.read_numpy(f"zip://a.npy::{tmp_path / name}").to_numpy().sum() == value

@@ -9,13 +9,14 @@ from tests.storage.samples import FORMATS, output_of
 
 pytestmark = pytest.mark.slow
 
-CAP = 256 << 20
+# With pyarrow loaded and its threads started, a process counts for about 250 MB.
+CAP = 400 << 20
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds mapped memory to the cap")
 @pytest.mark.parametrize("suffix", large_files.READERS)
 def test_a_file_three_times_the_memory_gives_a_shuffled_epoch(tmp_path, suffix):
-    path, rows, width = tmp_path / f"data.{suffix}", 210_000, 4000
+    path, rows, width = tmp_path / f"data.{suffix}", 320_000, 4000
     try:
         large_files.write(path, rows, width)
         assert path.stat().st_size > 3 * CAP

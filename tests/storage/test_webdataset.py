@@ -140,6 +140,7 @@ def test_damaged_headers(shard, streaming):
         (whole[:2048] + huge.tobuf(tarfile.GNU_FORMAT), "claims 1,152,921,504,606,846,976 bytes"),
         (tar_bytes([(link, b"")]), "3.jpg as a link"),
         (tar_bytes(numbered([1, 1])), "twice"),
+        (tar_bytes([("image", b"")]), "no member named KEY.FIELD, only image"),
         (b"a,b\n" * 999, "not a tar archive"),
     ]:
         with pytest.raises(fl.DataError, match=message):

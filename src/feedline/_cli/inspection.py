@@ -15,6 +15,7 @@ from feedline._core.structure import fields
 from feedline._dataset import Dataset
 from feedline._formats.npy import arrays_in_archive, equally_long
 from feedline._formats.reader_arguments import LARGE_REMOTE_BYTES
+from feedline._storage.files import Files
 
 VERSION = 1
 _MOST_VALUES, _MOST_CHARACTERS = 8, 60
@@ -40,6 +41,7 @@ def inspection(source: Source, rows: int) -> dict[str, Any]:
         in_order = is_large and source.format in ("csv", "matrix", "jsonl", "parquet", "tfrecord")
         dataset = source.read(streaming=True) if in_order else source.read()
         count = len(dataset) if dataset._plan.indexed else read_through(dataset, None)
+    files = _files_read(dataset, source)
     specs = dict(fields(dataset.element_spec))
     notes += dataset._plan.notes()
     if source.format == "csv" and all(spec.dtype.kind in "if" for spec in specs.values()):
@@ -48,8 +50,8 @@ def inspection(source: Source, rows: int) -> dict[str, Any]:
         "version": VERSION,
         "format": source.format,
         "compression": source.compression,
-        "files": len(files_of(dataset, source)),
-        "bytes": files_of(dataset, source).size,
+        "files": len(files),
+        "bytes": files.size,
         "rows": count,
         "schema": [_field(path, spec) for path, spec in specs.items()],
         "sample": [_brief(row) for row in dataset.take(rows)],
@@ -58,9 +60,10 @@ def inspection(source: Source, rows: int) -> dict[str, Any]:
     }
 
 
-def files_of(dataset: Dataset, source: Source) -> Any:
+def _files_read(dataset: Dataset, source: Source) -> Files:
     """The reader may have left out some of a folder's files."""
-    return getattr(dataset._plan, "files", source.files)
+    files = getattr(dataset._plan, "files", None)
+    return files if isinstance(files, Files) else source.files
 
 
 def _field(path: tuple[Any, ...], spec: Spec) -> dict[str, Any]:

@@ -154,12 +154,9 @@ def _is_tfrecord(head: bytes) -> bool:
 
 
 def _holds_examples(source: Source) -> bool:
-    """False if the records are whole, and yet do not parse."""
+    """False if the reader itself advises to take the records as they are."""
     try:
-        source.read(streaming=True)
-    except DataError:
-        try:
-            source.read(streaming=True, on_error="skip")
-        except DataError:
-            return False
+        source.read(streaming=True, on_error="skip")
+    except DataError as error:
+        return "parse=False" not in str(error)
     return True

@@ -41,6 +41,11 @@ class Census:
                 self.worded.add(name)
 
     def types(self) -> dict[str, str]:
+        if self.left_out and not self.samples:
+            raise DataError(
+                f"The archive has no member named KEY.FIELD, only {listed(self.left_out)}.\n"
+                "  A sample's files need a suffix, as in 001.jpg and 001.cls."
+            )
         return {KEY: "str", **{name: self._type(name) for name in self.present}}
 
     def _type(self, name: str) -> str:

@@ -16,7 +16,17 @@ from feedline.errors import DataError
 _SAMPLE_BYTES = 4096
 _NAMED_IN_STATE = 6
 _REMOTE_BLOCK = 8 << 20
-_REMOTE_STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+_REMOTE_STAMPS = (
+    "ETag",
+    "etag",
+    "CRC",
+    "generation",
+    "Last-Modified",
+    "mtime",
+    "LastModified",
+    "last_modified",
+    "created",
+)
 
 
 class Unavailable(DataError):

@@ -143,10 +143,12 @@ class _Search:
                     if p.startswith(prefix) and p != prefix
                 }
                 chosen = [prefix + name for name in self._in_folder(url, entries)]
-        return [self._remote_file(filesystem, p, infos[p]) for p in chosen]
+        outer = "".join(url.partition("::")[1:]) if "://[" not in url else ""
+        return [self._remote_file(filesystem, p, infos[p], outer) for p in chosen]
 
-    def _remote_file(self, filesystem: Any, path: str, info: Mapping[str, Any]) -> File:
-        url = filesystem.unstrip_protocol(path)
+    def _remote_file(self, filesystem: Any, path: str, info: Mapping[str, Any], outer: str) -> File:
+        """`outer` is the rest of a chained URL, such as the archive that holds the file."""
+        url = filesystem.unstrip_protocol(path) + outer
         if info.get("size") is None:
             raise PlanError(
                 f"{self.step} cannot tell the size of {url}, so a cut download would pass for "

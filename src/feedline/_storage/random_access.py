@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import shutil
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -22,6 +23,8 @@ from feedline._storage.progress import Advance, progress_bar
 from feedline.errors import DataError
 
 _MOST_MAPS = 16_384  # A quarter of what Linux allows a process.
+_maps: dict[int, Array] = {}
+_watchers: dict[int, weakref.ref[File]] = {}
 
 
 def local_copies(
@@ -93,9 +96,21 @@ def mapped(file: File) -> Iterator[Array]:
     file.check_unchanged()
 
 
-@lru_cache(maxsize=_MOST_MAPS)
 def _map_of(file: File) -> Array:
-    return map_file(file.location)
+    """A map ends with its `File`, for it keeps a deleted file's space taken."""
+    content = _maps.get(id(file))
+    if content is None:
+        if len(_maps) >= _MOST_MAPS:
+            with suppress(KeyError):  # No lock, which a fork could leave taken.
+                _maps.popitem()
+        content = _maps[id(file)] = map_file(file.location)
+        _watchers[id(file)] = weakref.ref(file, partial(_forget, id(file)))
+    return content
+
+
+def _forget(key: int, _: object) -> None:
+    _maps.pop(key, None)
+    _watchers.pop(key, None)
 
 
 def by_file(which: Index) -> Iterator[tuple[int, Index]]:
