@@ -147,3 +147,17 @@ def test_a_stream_refuses_what_contradicts_its_sample(saved, small_pieces, late)
     with pytest.raises(fl.DataError, match="Line 150 .*\n.*schema={'column_0': \"float64\"}"):
         columns(path, streaming=True)
     assert len(columns(path, streaming=True, schema={"column_0": "float64"})["column_0"]) == 200
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[1,2]\n[3,4]\n", "Line [12] "),
+        ("1.5,2,cat\n3.5,4,dog\n", "Line 1 .* 'cat' in column 3.*\n.*read_csv"),
+        ("a,b\n1,2\n3,4\nabc,def\n", "Line 4 .* 'abc' in column 1"),
+        ("a b c\n1 2 3\n4 5\n7 8 9\n", "Line 3 .* 2 cells"),
+    ],
+)
+def test_rows_of_words_do_not_vanish_from_a_matrix(saved, text, message):
+    with pytest.raises(fl.DataError, match=message):
+        fl.read_matrix(saved(text))

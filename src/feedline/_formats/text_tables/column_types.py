@@ -76,6 +76,8 @@ def _decimal_mark(columns: list[Tally], delimiter: str) -> str | None:
 
     points = [t for t in columns if t.counts["only."] > t.counts["only,"]]
     commas = [t for t in columns if t.counts["only,"] > t.counts["only."]]
+    if delimiter == ",":  # There, 192.168.100.200 alone is no sign of a decimal comma.
+        commas = [t for t in commas if t.counts["fractions,"]]
     if points and commas and delimiter != ",":
         doubt = f"{first('only,', commas)} has a decimal comma, unlike {first('only.', points)}"
     elif points or commas:

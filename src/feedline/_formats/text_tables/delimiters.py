@@ -1,5 +1,6 @@
 """Guesses the delimiter, and the number of columns, from the head of a file."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ from feedline.errors import DataError
 
 # Rarer in prose and in numbers comes first, and wins a tie.
 _CANDIDATES = ("\t", ";", "|", ",", SPACES, ALIGNED)
+_LIST = re.compile(r"(?:[-+.\de]+ ){2,}[-+.\de]+")
+_NAME = re.compile(r"[^\W\d][^,;|\t]*$")
 
 
 @dataclass(frozen=True)
@@ -86,10 +89,15 @@ def _tried(records: Records, options: Options) -> _Trial | None:
     if width is None:
         return None
     fits = (records.widths[indices] == width) & ~records.is_broken[indices]
+    if not fits.any():
+        return None
     first, share = int(np.argmax(fits)), float(fits.mean())
-    rows = records.rows(_spread(indices[fits][-200:], 12))
+    top, *rows = records.rows(indices[fits][:1]) + records.rows(
+        _spread(indices[fits][1:][-200:], 12)
+    )
+    rows = rows or [top]
     cells = [cell for row in rows for cell in row.cells[:40] if cell]
-    typed = sum(len(c) + 1 for c in cells if look_of(c) is not Look.WORD)
+    typed = sum(len(c) + 1 for c in cells if look_of(c) is not Look.WORD or _LIST.fullmatch(c))
     typed_share = typed / max(1, sum(len(cell) + 1 for cell in cells))
     delimiter = records.dialect.delimiter
     if delimiter == "," and options.decimal == ",":
@@ -104,6 +112,9 @@ def _tried(records: Records, options: Options) -> _Trial | None:
         if any(sum(cell.endswith(mark) for cell in cells) >= len(rows) for mark in ",;|"):
             share -= 0.5
         share -= 0.05
+    # A header with as many names as the rows have cells outweighs what is within those cells.
+    if fits[first:].mean() >= 0.9 and all(_NAME.match(cell) for cell in top.filled):
+        share += 0.5 * (len(top.filled) > 1 and top not in rows)
     return _Trial(records, width, share + typed_share / 2)
 
 

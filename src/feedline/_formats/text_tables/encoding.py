@@ -107,7 +107,7 @@ class Decoder:
         if best and has_enough and best.coherence >= max(rivals, default=0) + 0.2:
             return best.encoding
         readings = []
-        for name in dict.fromkeys([*(m.encoding for m in matches), "gb18030", "cp1251", "cp1250"]):
+        for name in dict.fromkeys(["cp1252", *(m.encoding for m in matches), "cp1250", "cp1251"]):
             if "\ufffd" not in (text := words.decode(name, "replace")):
                 readings.append(f'encoding="{name}" gives {text[:20]!r}')
         raise DataError(

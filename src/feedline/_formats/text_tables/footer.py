@@ -66,9 +66,13 @@ def _is_caption(row: Row, profile: Profile, stands_apart: bool) -> bool:
         return False
     words = sum(profile.look(word) is Look.WORD for word in text.split())
     if 0 in profile.typed:
+        if row.fits(profile.width) and len(row.filled) == words == profile.width:
+            return stands_apart and profile.width == 1
         # A row that was cut starts with a number or a date, or with a part of one.
         return stands_apart or (words >= 2 and words > len(profile.values(row)))
     if len(row.filled) > 1 and profile.values(row):
         return False
+    if row.fits(profile.width) and not profile.typed:
+        return stands_apart
     lengths = sorted(map(len, profile.columns[0])) or [0]
     return stands_apart or (words >= 4 and len(row.filled[0]) > 2 * lengths[-2:][0])

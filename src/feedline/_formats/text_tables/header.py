@@ -48,6 +48,11 @@ class HeaderSearch:
         named = [i for i in range(first, solid) if self._could_name(rows[i])]
         if not named:
             return self._without_names(solid)
+        if solid == len(rows):  # No row looks like data, so none may vanish as a second header.
+            at = named[0]
+            return (
+                Heading(None, at) if self._is_damaged_data(rows[at]) else Heading(rows[at], at + 1)
+            )
         at = self._best_names(named)
         start = at + 1
         while start < solid and self._is_subheading(rows[start]):
@@ -122,11 +127,13 @@ class HeaderSearch:
 
     def _is_subheading(self, row: Row) -> bool:
         """Units, or a rule under the names."""
-        if all(re.fullmatch(r"[-=_+: ]{3,}", cell) for cell in row.filled):
+        if row.filled and all(re.fullmatch(r"[-=_+: ]{3,}", cell) for cell in row.filled):
             return True
         misfits = self.profile.misfits(row)
-        if self.profile.values(row) or not misfits or not row.fits(self.width):
+        if self.profile.values(row) or not row.fits(self.width):
             return False
+        if not misfits:
+            return set(row.filled) == {"-"}
         return _are_units(row) or len(misfits) > 1 or len(row.filled) == 1 < self.width
 
     def _heads_text(self, row: Row) -> bool:
@@ -139,6 +146,8 @@ class HeaderSearch:
             cell and any(other.cells[i : i + 1] == [cell] for other in others)
             for i, cell in enumerate(row.cells)
         )
+        if any(re.fullmatch(r"[-+\d][-+\d.,;e ]{4,}", cell) for cell in row.cells):
+            return False
         return not any(recurs) and max(map(len, row.cells)) <= 80
 
     def _are_numbered_names(self, row: Row) -> bool:
@@ -187,7 +196,7 @@ class HeaderSearch:
         """Damaged, perhaps, which is then reported. A title has words where data has none."""
         words = [self.profile.look(cell) is Look.WORD for cell in row.filled]
         if 0 in self.profile.typed:
-            return sum(words) < len(words) / 2 and not any(words[:1])
+            return sum(words) <= (len(words) - 1) / 2 and not words[0] if words else True
         if row.fits(self.width):
             return not self.profile.misfits(row)
         return bool(self.profile.values(row)) and not self.profile.misfits(row)

@@ -49,13 +49,15 @@ class Layout:
 def layout_of(head: bytes, is_whole: bool, options: Options, file: str) -> Layout:
     """`head` is the first lines of a file, or all of them."""
     if declared := _SEPARATOR_LINE.match(head):
-        options = replace(options, delimiter=options.delimiter or declared[1].decode())
+        skipped = options.skip_lines if 1 in options.skip_lines else (1, *options.skip_lines)
+        delimiter = options.delimiter or declared[1].decode()
+        options = replace(options, delimiter=delimiter, skip_lines=skipped)
     records, width = split_head(head, options, file)
     if records.dialect.delimiter == "\t" and options.quote is None and records.is_broken.any():
         # Tab-separated prose is seldom quoted, but may well start with a quotation.
         bare = Records(head, Dialect("\t", ""))
         records = bare if bare.fit(width)[usable(bare, options)][1:].all() else records
-    indices = usable(records, options)[1 if declared and not options.skip_lines else 0 :]
+    indices = usable(records, options)
     if not is_whole and records.is_broken[indices[1:]].any():  # The head may end within quotes.
         indices = indices[indices < np.flatnonzero(records.is_broken)[-1]]
     elif is_whole and options.skip_footer:

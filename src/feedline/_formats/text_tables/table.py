@@ -48,7 +48,7 @@ class Table:
     def __init__(self, files: Files, options: Options, *, skips_damage: bool = False) -> None:
         self.files, self.options = files, options
         failure = DataError(
-            f"{files[0].path} holds no table: it has only empty lines and comments, or nothing.\n"
+            f"{files[0].path} holds no table: it is empty, but for comments and skipped lines.\n"
             "  Did its download or export fail?"
         )
         for file in files:

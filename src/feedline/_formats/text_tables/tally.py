@@ -24,8 +24,8 @@ MANY_WORDS = 1000
 
 _EITHER_WAY = "^[-+\u2212]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 _SURE_POINT = re.compile(r"(?![-+]?[1-9][0-9]{0,2}\.[0-9]{3}$)[-+]?[0-9]*\.[0-9]+(?:e[-+]?[0-9]+)?")
-# Accountants' negatives, and digits of other scripts.
-_DRESSED = r"^(?:\([\p{Nd}.,]+\)|[\p{Nd}.,]+-|[\p{Nd}.\x{ff0e}]*[\x{ff10}-\x{ff19}][\p{Nd}.]*)$"
+# Accountants' negatives, full-width digits, and the errors of spreadsheets.
+_DRESSED = r"^(?:#[A-Z/0]+[!?]|\([0-9.,]+\)|[0-9.,]+-|[\x{ff10}-\x{ff19}][\p{Nd}.\x{ff0e}]*)$"
 
 
 @dataclass

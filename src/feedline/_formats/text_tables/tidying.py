@@ -110,17 +110,16 @@ def _footer(records: Records, kept: Index, piece: Piece, layout: Layout) -> Inde
 
 
 def _not_utf8(records: Records) -> list[int]:
-    found: list[int] = []
-    position = 0
-    while not records.data.isascii():
-        try:
-            str(memoryview(records.data)[position:], "utf-8")
-            break
-        except UnicodeDecodeError as error:
-            index = int(np.searchsorted(records.raw_starts, position + error.start, "right")) - 1
-            found.append(index)
-            position = int(records.raw_starts[index + 1])
-    return found
+    if _is_utf8(records.data):
+        return []
+    return [index for index in range(len(records)) if not _is_utf8(records.tidy(index))]
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False
 
 
 def _misshapen(records: Records, index: int, layout: Layout) -> str:
