@@ -56,6 +56,12 @@ class Block(ABC):
         """The same elements, with every waiting function run."""
         return Items(list(self))
 
+    @property
+    def is_computed(self) -> bool:
+        """Whether iterating it is next to no work."""
+        rows = self.rows if isinstance(self, Batches) else None
+        return isinstance(self, (Columns, Items)) or isinstance(rows, Columns)
+
 
 @dataclass(slots=True)
 class Columns(Block):

@@ -1,27 +1,36 @@
 """`from_sequence`: anything with a length and numbered items."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from feedline._core.blocks import Block, Columns, Mapped
 from feedline._core.digest import digest, sample_rows
 from feedline._core.length import Length
+from feedline._core.listed import listed
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.spec import declared
 from feedline._core.stage import Run
-from feedline._core.user_code import as_element, raise_with_context
+from feedline._core.user_code import Calls
 from feedline._dataset import Dataset
 from feedline._formats.user_source import UserSource
+from feedline._runtime.parallel.lanes import worked_ahead
+from feedline._runtime.parallel.tuner import Tuner, tuner_for
 from feedline.errors import PlanError
 
 
-def from_sequence(obj: Any, *, spec: Any = None) -> Dataset:
+def from_sequence(
+    obj: Any,
+    *,
+    num_parallel_calls: int | None = None,
+    workers: str | None = None,
+    spec: Any = None,
+) -> Dataset:
     """A dataset of `obj[0]` to `obj[len(obj) - 1]`, such as a list or a PyTorch dataset.
 
-    Items are fetched when they are needed, on the calling thread, and copied. `spec` declares
-    them, as in `map`.
+    Items are fetched when they are needed, on the calling thread, and copied. For a slow
+    `__getitem__`, `num_parallel_calls` and `workers` work as in `map`, and so does `spec`.
 
     >>> fl.from_sequence([{"word": "a", "count": 1}, {"word": "b", "count": 2}]).to_numpy()
     {'word': array(['a', 'b'], dtype=object), 'count': array([1, 2])}
@@ -41,13 +50,19 @@ def from_sequence(obj: Any, *, spec: Any = None) -> Dataset:
             f"{step} reads obj[0], obj[1] and so on, and in a {kind} those are not the rows.\n"
             "  Use fl.from_arrays for columns, or pass a list."
         )
-    return Dataset(Sequence(declared(spec, step), obj, len(obj)))
+    tuner = tuner_for(num_parallel_calls, workers, "from_sequence")
+    return Dataset(Sequence(declared(spec, step), obj, len(obj), tuner))
+
+
+def _item_of(items: Any, _: Any, row: int) -> Any:
+    return items[row]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sequence(UserSource):
     items: Any
     count: int
+    tuner: Tuner | None = None
 
     name = "from_sequence"
 
@@ -64,13 +79,21 @@ class Sequence(UserSource):
 
     @cached_property
     def _content(self) -> str:
-        return digest(*(self._item(None, row) for row in sample_rows(self.count).tolist()))
+        rows = sample_rows(self.count).tolist()
+        return digest(*map(self._calls(rows).result, rows, range(len(rows))))
 
-    def _item(self, _: Any, row: int) -> Any:
-        try:
-            return as_element(self.items[row], self.declared_spec)
-        except Exception as error:
-            raise_with_context(error, self.label, f"row {row:,} of {self.count:,}")
+    def _calls(self, rows: list[int]) -> Calls:
+        def locate(i: int) -> str:
+            return f"row {rows[i]:,} of {self.count:,}"
+
+        return Calls(partial(_item_of, self.items), self.declared_spec, rows, self.label, locate)
 
     def read(self, at: Positions, run: Run) -> Block:
-        return Mapped(Columns(at.index, len(at)), self._item, at.index.tolist())
+        def numbers(rows: slice) -> Block:
+            return Columns(at.index[rows], len(at.index[rows]))
+
+        calls = self._calls(at.index.tolist())
+        if self.tuner is not None:
+            return worked_ahead(run, self.tuner, self.label, numbers, calls)
+        block = Mapped(Columns(at.index, len(at)), calls.result, range(len(at)))
+        return listed(block, self.items, at.index, self.declared_spec)

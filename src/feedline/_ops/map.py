@@ -1,43 +1,75 @@
 """`map` and `random_map`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, fields
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 
-from feedline._core.arguments import function, function_name
+from feedline._core.arguments import function, function_name, one_of
 from feedline._core.blocks import Block, Mapped
 from feedline._core.chainable import D
+from feedline._core.footprint import Footprint
+from feedline._core.length import Length, Unknown
+from feedline._core.node import Node, source_of
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.seeds import Purpose, Seed
 from feedline._core.spec import declared, variable_fields
+from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Path
-from feedline._core.user_code import as_element, raise_with_context
+from feedline._core.user_code import Calls
 from feedline._kernels.hashing import combine_each
 from feedline._ops.generators import generator_for
 from feedline._ops.observation import Observation, observe
+from feedline._ops.skipping import SkippingStage
+from feedline._runtime.parallel.lanes import worked_ahead
+from feedline._runtime.parallel.stream import ParallelStage
+from feedline._runtime.parallel.tuner import Tuner, tuner_for
 
 
-def map(self: D, fn: Callable[..., Any], *, spec: Any = None) -> D:
+def map(
+    self: D,
+    fn: Callable[..., Any],
+    num_parallel_calls: int | None = None,
+    *,
+    workers: str | None = None,
+    spec: Any = None,
+    on_error: str = "raise",
+) -> D:
     """Replaces each element with what `fn` returns for it. A tuple is unpacked into arguments.
 
     After `batch`, `fn` gets whole batches, which is much faster. It may change what it gets in
-    place. It should be pure: it may be called again for an element, or not at all.
+    place. It should be pure: it may be called ahead, again for an element, or not at all.
+
+    `num_parallel_calls` is a number of threads, or `fl.AUTOTUNE`, which measures `fn` and picks
+    threads, processes or neither. `workers="threads"` or `"processes"` forces the kind. Workers
+    change neither the results nor their order.
 
     `spec` declares the result, so that it need not be observed. Numbers are converted to its
     dtypes, and a field whose first size is `None` batches into an `fl.Ragged`.
 
-    >>> fl.from_arrays([1, 2], [10, 20]).map(lambda x, y: x + y).to_numpy()
+    `on_error="skip"` leaves out and counts the elements for which `fn` raises. It makes a stream.
+
+    >>> fl.from_arrays([1, 2], [10, 20]).map(lambda x, y: x + y, fl.AUTOTUNE).to_numpy()
     array([11, 22])
     """
-    return self._then(Map(self._plan, function(fn, "map"), declared(spec, here("map"))))
+    kind = _SkippingMap if _skips(on_error, "map") else Map
+    return self._then(kind(self._plan, *_checked("map", fn, spec, num_parallel_calls, workers)))
 
 
-def random_map(self: D, fn: Callable[..., Any], *, seed: int | None = None, spec: Any = None) -> D:
+def random_map(
+    self: D,
+    fn: Callable[..., Any],
+    num_parallel_calls: int | None = None,
+    *,
+    seed: int | None = None,
+    workers: str | None = None,
+    spec: Any = None,
+    on_error: str = "raise",
+) -> D:
     """As `map`, and passes `rng=`, a NumPy generator of the element's own.
 
     Its draws depend on the seed, the epoch and the element's position, and on nothing else.
@@ -46,14 +78,37 @@ def random_map(self: D, fn: Callable[..., Any], *, seed: int | None = None, spec
     >>> bool((noisy.to_numpy() == noisy.to_numpy()).all())
     True
     """
-    fn, spec = function(fn, "random_map"), declared(spec, here("random_map"))
-    return self._then(RandomMap(self._plan, fn, spec, seed=Seed.of(seed, "random_map")))
+    kind = _SkippingRandomMap if _skips(on_error, "random_map") else RandomMap
+    checked = _checked("random_map", fn, spec, num_parallel_calls, workers)
+    return self._then(kind(self._plan, *checked, seed=Seed.of(seed, "random_map")))
+
+
+def _skips(on_error: Any, step: str) -> bool:
+    return one_of(on_error, "on_error", step, "raise", "skip") == "skip"
+
+
+def _checked(
+    step: str, fn: Any, spec: Any, calls: Any, workers: Any
+) -> tuple[Callable[..., Any], Any, Tuner | None]:
+    return function(fn, step), declared(spec, here(step)), tuner_for(calls, workers, step)
+
+
+def _plain_caller(fn: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    return lambda element, _: fn(*element) if isinstance(element, tuple) else fn(element)
+
+
+def _call_with_rng(fn: Callable[..., Any], element: Any, key: Any) -> Any:
+    rng = generator_for(int(key))
+    return fn(*element, rng=rng) if isinstance(element, tuple) else fn(element, rng=rng)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Map(RowByRow):
     fn: Callable[..., Any]
     declared_spec: Any
+    tuner: Tuner | None = None
+    marks_failures: bool = False
+    """Whether an error gives a `Skipped` element, for a skipping step to leave out."""
 
     name = "map"
     calls_user_code: ClassVar[bool] = True
@@ -61,22 +116,31 @@ class Map(RowByRow):
     def arguments(self) -> str:
         return function_name(self.fn) + (f", {self.seed}" if self.seed else "")
 
-    def _caller(self, at: Positions) -> Callable[[tuple[Any, ...], int], Any]:
-        fn = self.fn
-        return lambda arguments, _: fn(*arguments)
+    def _keyed_function(self, at: Positions) -> tuple[Callable[[Any, Any], Any], Any]:
+        return _plain_caller(self.fn), range(len(at))
+
+    def _calls(self, at: Positions, locate: Locate) -> Calls:
+        call, keys = self._keyed_function(at)
+        skips, is_given_rng = self.marks_failures, self.seed is not None
+        return Calls(call, self.declared_spec, keys, self.label, locate, skips, is_given_rng)
 
     def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
-        call, spec = self._caller(at), self.declared_spec
+        return Mapped(block, self._calls(at, locate).result, range(len(block)))
 
-        def result(element: Any, i: int) -> Any:
-            try:
-                return as_element(
-                    call(element if isinstance(element, tuple) else (element,), i), spec
-                )
-            except Exception as error:
-                raise_with_context(error, self.label, locate(i))
+    def read(self, at: Positions, run: Run) -> Block:
+        if self.tuner is None:
+            return super().read(at, run)
 
-        return Mapped(block, result, range(len(block)))
+        def inputs(rows: slice) -> Block:
+            return self.input.read(at.pick(rows), run)
+
+        calls = self._calls(at, lambda i: source_of(self.input, at.pick([i])))
+        return worked_ahead(run, self.tuner, self.label, inputs, calls)
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        if self.tuner is None:
+            return super().open(run, epoch, state)
+        return ParallelStage(self, self.tuner, self._calls, run, epoch, state)
 
     @property
     def spec_is_observed(self) -> bool:
@@ -102,8 +166,51 @@ class RandomMap(Map):
     purpose: ClassVar[Purpose] = Purpose.DRAWS
     decides_order: ClassVar[bool] = True
 
-    def _caller(self, at: Positions) -> Callable[[tuple[Any, ...], int], Any]:
+    def _keyed_function(self, at: Positions) -> tuple[Callable[[Any, Any], Any], Any]:
         assert self.seed is not None
         by_epoch = combine_each(self.seed.key(Purpose.DRAWS, self.earlier_alike), at.epochs)
-        keys, fn = combine_each(by_epoch, at.index.view(np.uint64)), self.fn
-        return lambda arguments, i: fn(*arguments, rng=generator_for(int(keys[i])))
+        return partial(_call_with_rng, self.fn), combine_each(by_epoch, at.index.view(np.uint64))
+
+
+class _SkippingMap(Map):
+    """The same step, marking its failures, and a stage that leaves those out."""
+
+    indexed = False
+    decides_order: ClassVar[bool] = True
+    chooses_by_content: ClassVar[bool] = True
+    marking_kind: ClassVar[type[Map]] = Map
+
+    def arguments(self) -> str:
+        return f"{super().arguments()}, on_error='skip'"
+
+    def settings(self) -> dict[str, Any]:
+        return {"on_error": "skip"}
+
+    @cached_property
+    def length(self) -> Length:
+        count = self.input.length
+        return Unknown(self.label) if isinstance(count, int) and count else count
+
+    @property
+    def scrambled_by(self) -> Node | None:
+        return self
+
+    @property
+    def footprints(self) -> tuple[Footprint, ...]:
+        return tuple(mark.lost_by(self.label) for mark in self.input.footprints)
+
+    @cached_property
+    def _marking(self) -> Map:
+        same = {field.name: getattr(self, field.name) for field in fields(self)}
+        return self.marking_kind(**{**same, "marks_failures": True})
+
+    @cached_property
+    def _observation(self) -> Observation:
+        return observe(self, self._marking)
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return SkippingStage(self, run, run.open(self._marking, epoch, state))
+
+
+class _SkippingRandomMap(_SkippingMap, RandomMap):
+    marking_kind: ClassVar[type[Map]] = RandomMap

@@ -7,6 +7,7 @@ from feedline._core.node import Unary
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec, reshaped, spec_of
 from feedline._core.structure import Path, fields, leaves, map_fields
+from feedline._core.user_code import Skipped
 from feedline._runtime.looking import observed_spec, sample
 
 
@@ -32,14 +33,19 @@ class Observation:
         return reshaped(spec, (None, *spec.shape[1:])) if follows_batch or is_ragged_row else spec
 
 
-def observe(node: Unary) -> Observation:
-    results = sample(node)
+def observe(node: Unary, marking: Unary | None = None) -> Observation:
+    """For a step that skips, `marking` is its form with `Skipped` elements in place of gaps."""
+    results = sample(marking or node)
     was_ragged = node.input.ragged_fields
     given = (
         [spec_of(element) for element in sample(node.input)]
         if node.batch_depth or was_ragged
         else []
     )
+    if marking is not None:
+        kept = [i for i, result in enumerate(results) if not isinstance(result, Skipped)]
+        given = [given[i] for i in kept if i < len(given)]
+        results = [results[i] for i in kept] or sample(node)
     specs = [spec_of(result) for result in results]
     batch_sizes: set[int | None] = set()
     if node.batch_depth and results and (None,) in {s.shape[:1] for s in leaves(node.input.spec)}:

@@ -1,9 +1,12 @@
 """Describes a plan in words."""
 
+from collections.abc import Sequence
+
 from feedline._core.length import length_text
 from feedline._core.node import Node
 from feedline._core.structure import render
 from feedline._kernels.backend import has_native
+from feedline._planner.placement import places
 
 _WIDEST_SPEC = 72
 
@@ -11,7 +14,7 @@ _WIDEST_SPEC = 72
 def explain(plan: Node) -> str:
     numbers: dict[Node, int] = {}
     rows = [("", "step", "where", "gives", "element", "runs")]
-    notes = []
+    notes, place = [], places(plan)
     for node in dict.fromkeys(plan.walk()):
         number = numbers[node] = len(numbers) + 1
         sources = [numbers[source] for source in node.inputs]
@@ -20,15 +23,19 @@ def explain(plan: Node) -> str:
             call += f" of {', '.join(map(str, sources))}"
         spec, spec_note = _spec_text(node)
         gives = length_text(node.length, node.unit)
-        rows.append((str(number), call, node.origin, gives, spec, _how_it_runs(node)))
+        runs = f"{'indexed' if node.indexed else 'stream'}, {place[node]}"
+        rows.append((str(number), call, node.origin, gives, spec, runs))
         drawn = ["The seed was drawn; pass it to repeat this run."] * bool(
             node.seed and node.seed.drawn
         )
         notes += [f"{number}: {note}" for note in (*drawn, *node.notes(), *spec_note)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     kernels = "native" if has_native() else "NumPy twins (the native module is absent or off)"
-    return "\n".join([*table, *notes, f"Kernels: {kernels}."])
+    return "\n".join([*table(rows), *notes, f"Kernels: {kernels}."])
+
+
+def table(rows: Sequence[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _spec_text(node: Node) -> tuple[str, list[str]]:
@@ -42,12 +49,6 @@ def _spec_text(node: Node) -> tuple[str, list[str]]:
     if len(text) <= _WIDEST_SPEC:
         return text, []
     return text[: _WIDEST_SPEC - 3] + "...", [] if node.inputs else [f"In full: {text}"]
-
-
-def _how_it_runs(node: Node) -> str:
-    kind = "indexed" if node.indexed else "stream"
-    waits = any(step.calls_user_code for step in node.walk())
-    return f"{kind}, {'read ahead' if node.indexed and not waits else 'calling thread'}"
 
 
 def summary(plan: Node) -> str:

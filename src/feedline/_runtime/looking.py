@@ -46,7 +46,7 @@ def sample(plan: Node) -> list[Any]:
     if not plan.indexed:
         return first_elements(plan, 2 if plan.batch_depth else 8)
     at = sample_positions(plan)
-    return list(plan.read(at, Iteration())) if len(at) else []
+    return list(plan.read(at, Iteration(only_looks=True))) if len(at) else []
 
 
 def observed_spec(plan: Node, specs: list[Any]) -> Any:
@@ -73,7 +73,7 @@ def whole_epoch(plan: Node, epoch: int) -> Any:
             f"to_numpy() needs an end, and {plan.length.step} makes this dataset endless.\n"
             "  Use take(n) first."
         )
-    with closing(_large_blocks(plan, epoch)) as blocks:
+    with closing(large_blocks(plan, epoch)) as blocks:
         pieces = [piece for block in blocks for piece in _pieces(block, plan)]
     if not pieces:
         return map_fields(lambda path, spec: _empty(plan, path, spec), plan.spec)
@@ -87,12 +87,13 @@ def whole_epoch(plan: Node, epoch: int) -> Any:
         ) from None
 
 
-def _large_blocks(plan: Node, epoch: int) -> Generator[Block, None, None]:
+def large_blocks(plan: Node, epoch: int) -> Generator[Block, None, None]:
     if plan.indexed:
         yield from blocks_left(plan, Progress(plan, epoch))
         return
     skips = Skips()
-    with closing(Iteration(skips).open(plan, epoch, None)) as stage:
+    with closing(Iteration(skips)) as run, closing(run.open(plan, epoch, None)) as stage:
+        run.watch_for_stalls(plan)
         while (chunk := stage.read(1 if plan.batch_depth else MOST_AT_ONCE)) is not None:
             yield chunk.block
     skips.report()
@@ -129,3 +130,6 @@ def _empty(plan: Node, path: Path, spec: Spec) -> Column:
     if path in plan.ragged_fields:
         return trusted_ragged(np.empty((0, *row[1:]), spec.dtype), np.zeros(1, np.int64))
     return np.empty((0, *row), spec.dtype)
+
+
+_large_blocks = large_blocks

@@ -12,6 +12,7 @@ from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.stage import Run
 from feedline._runtime.cores import usable_cores
+from feedline._runtime.foresight import Foresight, Reading, current_reading
 from feedline._runtime.threads import Workers
 
 BLOCK_BYTES = 4 << 20
@@ -20,6 +21,8 @@ BLOCK_SECONDS = 0.02
 _MOST_THREADS = 4
 # Later elements may be far larger than the first few, so blocks grow by steps.
 _MOST_GROWTH = 64
+# What may be read ahead for workers that have run out of input.
+_MOST_BYTES_AHEAD, _MOST_BLOCKS_AHEAD = 64 << 20, 64
 
 
 class _Reader:
@@ -27,12 +30,19 @@ class _Reader:
         self.node, self.run, self.epoch = node, run, epoch
         self.block_size = 1
         self.settled = False
+        self.foresight = Foresight()
+        self.block_bytes = 1
 
     def read(self, start: int, stop: int) -> Block:
         began = perf_counter()
-        block = self.node.read(Positions.between(start, stop, self.epoch), self.run)
-        seconds = perf_counter() - began
-        growth = min(BLOCK_BYTES / max(block.nbytes(), 1), BLOCK_SECONDS / max(seconds, 1e-9))
+        outer = current_reading.set(Reading(self.foresight, start, stop))
+        try:
+            block = self.node.read(Positions.between(start, stop, self.epoch), self.run)
+        finally:
+            current_reading.reset(outer)
+        seconds, size = perf_counter() - began, max(block.nbytes(), 1)
+        self.block_bytes = size
+        growth = min(BLOCK_BYTES / size, BLOCK_SECONDS / max(seconds, 1e-9))
         self.block_size = max(1, int((stop - start) * min(growth, _MOST_GROWTH)))
         self.settled = self.settled or growth <= _MOST_GROWTH
         return block
@@ -59,22 +69,29 @@ def read_blocks(node: Node, run: Run, epoch: int, start: int) -> Generator[Block
     threads = min(usable_cores(), _MOST_THREADS)
     workers: Workers | None = None
     ahead: deque[tuple[int, Future[Block]]] = deque()
-    planned = start
+    first, planned, depth = start, start, threads + 1
 
     def plan_block() -> int:
         nonlocal planned
         planned = min(end, planned + reader.block_size)
         return planned
 
+    def keep_ahead() -> None:
+        nonlocal workers, depth
+        if reader.foresight.starved:
+            most = min(_MOST_BYTES_AHEAD // reader.block_bytes, _MOST_BLOCKS_AHEAD)
+            depth, reader.foresight.starved = max(threads + 1, min(2 * depth, most)), False
+        workers = workers or Workers(threads)
+        while planned < end and len(ahead) < depth and workers.usable:
+            work = partial(reader.read, planned, plan_block())
+            ahead.append((planned, workers.submit(work)))
+
     try:
         while start < end:
             stop, future = ahead.popleft() if ahead else (plan_block(), None)
             # Small data is done before the block size settles, and never pays for threads.
             if planned < end and reader.settled:
-                workers = workers or Workers(threads)
-                while planned < end and len(ahead) < threads + 1 and workers.usable:
-                    work = partial(reader.read, planned, plan_block())
-                    ahead.append((planned, workers.submit(work)))
+                keep_ahead()
             try:
                 if future is not None and workers is not None and workers.running:
                     block = future.result()
@@ -85,6 +102,8 @@ def read_blocks(node: Node, run: Run, epoch: int, start: int) -> Generator[Block
                     raise
                 block = None
             future = None
+            if planned < end and (reader.foresight.lanes or (reader.settled and start > first)):
+                keep_ahead()
             if block is None:
                 yield from reader.up_to_error(start, stop)
             else:

@@ -1,30 +1,42 @@
 """One iteration over a plan."""
 
+import copy
 import weakref
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from feedline._core.blocks import Block
 from feedline._core.node import Node, source_of
+from feedline._core.parallelism import stop_if_abandoned
 from feedline._core.positions import Positions
-from feedline._core.stage import Chunk, Stage, State
+from feedline._core.stage import Chunk, Run, Stage, State
 from feedline._core.structure import Index
 from feedline._runtime.cores import usable_cores
 from feedline._runtime.fan_out import fan_out
 from feedline._runtime.read_ahead import read_blocks
 from feedline._runtime.skips import Skips
+from feedline._runtime.stalls import StallWatch
+from feedline._runtime.team import Team
 from feedline._runtime.threads import Workers
 from feedline.errors import StateError
+
+Skip = tuple[Node, Exception, int]
 
 
 class Iteration:
     """The `Run` that the steps of one iteration share."""
 
-    def __init__(self, skips: Skips | None = None) -> None:
+    def __init__(self, skips: Skips | None = None, *, only_looks: bool = False) -> None:
+        self.only_looks = only_looks
+        """Whether so few elements are wanted that workers would not pay."""
+        self.team = Team()
+        self._deferred: list[Skip] | None = None
+        self._whole: Iteration | None = None
         self._sources: dict[int, Node] = {}
         self._skips = skips or Skips()
         self._cores = usable_cores()
@@ -33,13 +45,27 @@ class Iteration:
         weakref.finalize(self, self._helpers.close)
 
     def close(self) -> None:
+        self.team.close()
         self._helpers.close()
+
+    def watch_for_stalls(self, plan: Node) -> None:
+        if any(node.calls_user_code for node in plan.walk()):
+            self.team.join(StallWatch())
+
+    def deferring(self, skips: list[Skip]) -> "Iteration":
+        """The same run, for steps that work ahead: what they skip is listed, not yet counted."""
+        view = copy.copy(self)
+        view._deferred, view._whole = skips, self
+        return view
 
     def each(self, fn: Callable[[int, int], object], count: int) -> None:
         fan_out(fn, count, self._helpers, self._cores if self._helpers.usable else 1)
 
     def skipped(self, node: Node, error: Exception, count: int = 1) -> None:
-        self._skips.add(node.label, error, count)
+        if self._deferred is None:
+            self._skips.add(node.label, error, count)
+        else:
+            self._deferred.append((node, error, count))
 
     def open(self, node: Node, epoch: int, state: State) -> Stage:
         if node.indexed:
@@ -58,6 +84,11 @@ class Iteration:
         return source_of(self._sources[identity], Positions.of([position], epoch))
 
 
+def iteration_of(run: Run) -> Iteration:
+    assert isinstance(run, Iteration)
+    return run
+
+
 class _IndexedStage(Stage):
     """An indexed plan at the head of a stream. Its state is its position."""
 
@@ -71,6 +102,7 @@ class _IndexedStage(Stage):
 
     def read(self, count: int) -> Chunk | None:
         if self.current is None or self.used == len(self.current):
+            stop_if_abandoned()
             block = next(self.blocks, None)
             if block is None:
                 return None
@@ -116,13 +148,20 @@ class Progress:
     skips: Skips = field(default_factory=Skips)
 
 
-def blocks_left(plan: Node, progress: Progress) -> Generator[Block, None, None]:
+def blocks_left(
+    plan: Node, progress: Progress, run: Iteration | None = None
+) -> Generator[Block, None, None]:
     """The rest of an epoch, in blocks. A stream's state is noted as each one is handed over."""
-    with closing(Iteration(progress.skips)) as run:
+    run = run or Iteration(progress.skips)
+    # The workers are stopped first: a step that is closed may wait for a thread that waits on them.
+    with closing(run):
+        run.watch_for_stalls(plan)
         if plan.indexed:
-            yield from read_blocks(plan, run, progress.epoch, progress.position)
+            blocks = read_blocks(plan, run, progress.epoch, progress.position)
+            with closing(blocks), closing(run.team):
+                yield from chain(blocks)  # Alone, `yield from` would close `blocks` first.
             return
-        with closing(run.open(plan, progress.epoch, progress.stream)) as stage:
+        with closing(run.open(plan, progress.epoch, progress.stream)) as stage, closing(run.team):
             while (chunk := stage.read(1)) is not None:
                 # A function may still fail here, and the state must not count that element.
                 block = chunk.block.computed()

@@ -1,0 +1,55 @@
+"""`prefetch`."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from feedline._core.arguments import whole_number
+from feedline._core.blocks import Block
+from feedline._core.chainable import D
+from feedline._core.node import Node
+from feedline._core.parallelism import AUTOTUNE, is_autotune
+from feedline._core.positions import Positions
+from feedline._core.rowwise import RowByRow
+from feedline._core.stage import Run, Stage, State
+from feedline._runtime.background import BackgroundStage
+from feedline._runtime.parallel.lanes import worked_ahead
+from feedline._runtime.parallel.tuner import THREADS, Tuner
+
+
+def prefetch(self: D, buffer_size: int = AUTOTUNE) -> D:
+    """Runs the steps before it on a background thread, up to `buffer_size` elements ahead.
+
+    It changes no element, no error's place and no saved state. Built-in steps on indexed data
+    work ahead anyway; it is your own functions, generators and streams that gain from it.
+
+    >>> list(fl.range(4).map(lambda x: x * x).batch(2).prefetch())
+    [array([0, 1]), array([4, 9])]
+    """
+    if is_autotune(buffer_size):
+        return self._then(Prefetch(self._plan, None))
+    return self._then(Prefetch(self._plan, whole_number(buffer_size, "buffer_size", "prefetch")))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prefetch(RowByRow):
+    size: int | None
+    tuner: Tuner = field(default_factory=lambda: Tuner(1, THREADS))
+
+    name = "prefetch"
+    runs_input_in_background: ClassVar[bool] = True
+
+    def arguments(self) -> str:
+        return "AUTOTUNE" if self.size is None else str(self.size)
+
+    def read(self, at: Positions, run: Run) -> Block:
+        def inputs(rows: slice) -> Block:
+            return self.input.read(at.pick(rows), run)
+
+        return worked_ahead(run, self.tuner, self.label, inputs, None, self.size)
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return BackgroundStage(run, self.input, epoch, state, ahead=self.size or AUTOTUNE)
+
+    def narrowed(self, keys: frozenset[str]) -> Node | None:
+        narrow = self.input.narrowed(keys)
+        return None if narrow is None else self.with_inputs([narrow])

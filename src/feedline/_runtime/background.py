@@ -1,0 +1,124 @@
+"""A stream that is computed on a thread of its own."""
+
+import threading
+from collections import deque
+from time import perf_counter
+
+from feedline._core.blocks import Columns, Items
+from feedline._core.node import Node
+from feedline._core.parallelism import AUTOTUNE, stop_if_abandoned
+from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, joined_chunks
+from feedline._runtime.lookahead import Held, Lookahead
+from feedline._runtime.parallel.task import block_of, outcomes
+from feedline._runtime.run import iteration_of
+from feedline._runtime.team import Threads
+from feedline.errors import FeedlineError
+
+_TUNED_ELEMENTS, _TUNED_SECONDS = 4, 0.02
+
+
+class BackgroundStage(Threads, Stage):
+    """As `run.open(node, epoch, state)`, with up to `ahead` elements made before they are read.
+
+    The state counts only what was read from it, and an error waits for its place.
+    """
+
+    def __init__(
+        self, run: Run, node: Node, epoch: int, state: State, *, ahead: int = AUTOTUNE
+    ) -> None:
+        self._source = Lookahead(run, node, epoch, state)
+        self._step, self._team = node.label, iteration_of(run).team
+        self._tuned, self._most = ahead == AUTOTUNE, max(ahead, 1)
+        self._most_read = 1
+        self._held: deque[Held] = deque()
+        self._changed = threading.Condition()
+        self._started = self._has_thread = False
+        super().__init__()
+        self._team.join(self)
+
+    def start(self) -> None:
+        """Begins the work now, and not at the first read."""
+        with self._changed:
+            if not self._started and not self.halt.requested:
+                self._started = True
+                self._has_thread = self.spawn(self._produce, "prefetch")
+
+    def _produce(self) -> None:
+        made, size, seconds, room = 0, 0.0, 1.0, 1
+        try:
+            while True:
+                with self._changed:
+                    while len(self._held) >= room and not self.halt.requested:
+                        self._changed.wait()
+                stop_if_abandoned()
+                began = perf_counter()
+                held = self._computed()
+                # Weighing costs as much as making a cheap element.
+                if held.chunk is not None and (made % 16 == 0 or size > 1 << 16):
+                    size = max(held.chunk.block.nbytes(), 0.9 * size, 1)
+                    seconds = perf_counter() - began
+                    room = max(1, min(self._wanted(seconds), int(self._team.bytes_each() / size)))
+                made += 1
+                with self._changed:
+                    self._held.append(held)
+                    self._changed.notify_all()
+                    if held.chunk is None:
+                        return
+                del held
+        finally:
+            # Here, since a generator can only be closed by the thread that runs it.
+            self._source.close()
+
+    def _wanted(self, seconds: float) -> int:
+        if not self._tuned:
+            return self._most
+        quick = min(int(_TUNED_SECONDS / max(seconds, 1e-9)), MOST_AT_ONCE)
+        return max(_TUNED_ELEMENTS, 2 * self._most_read, quick)
+
+    def _computed(self) -> Held:
+        held = self._source.fetch(caught=BaseException)
+        if held.chunk is not None and not isinstance(held.chunk.block, (Columns, Items)):
+            held.chunk = held.chunk.holding(block_of(outcomes(held.chunk.block, BaseException)))
+        return held
+
+    def read(self, count: int) -> Chunk | None:
+        self.start()
+        self._most_read = max(self._most_read, count)
+        if not self._held:
+            self._wait()
+        chunks: list[Chunk] = []
+        while self._held and len(chunks) < count:
+            chunk = self._held[0].chunk
+            if chunks and (chunk is None or chunk.pass_id != chunks[0].pass_id):
+                break
+            self._source.deliver(self._held[0])
+            if chunk is None:
+                return None
+            self._held.popleft()
+            chunks.append(chunk)
+        if not self.inherited:
+            self.wake()
+        return joined_chunks(chunks)
+
+    def _wait(self) -> None:
+        self.refuse_if_inherited(f"The thread that prefetches {self._step}")
+        if not self._has_thread and not self.halt.requested:
+            self._held.append(self._source.fetch())
+        with self._changed:
+            while not self._held:
+                stop_if_abandoned()
+                if self.halt.requested:
+                    raise FeedlineError(f"{self._step} was stopped: its iterator has been closed.")
+                self._changed.wait(0.1)
+
+    def state(self) -> State:
+        return self._source.state
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def release(self) -> None:
+        self._held.clear()
+        if not self._has_thread:
+            self._source.close()

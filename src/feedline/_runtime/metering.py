@@ -1,0 +1,134 @@
+"""Times each step of a plan from outside, on copies of its nodes."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, TypeVar
+
+from feedline._core.blocks import Block
+from feedline._core.listed import Listed
+from feedline._core.node import Node
+from feedline._core.stage import Chunk, Stage, State, UnaryStage
+from feedline._core.structure import Index
+from feedline._runtime.run import Iteration
+
+T = TypeVar("T")
+
+
+class _Nesting(threading.local):
+    inner_seconds = 0.0
+
+
+_nesting = _Nesting()
+
+
+class Meter:
+    """A step's own time, without that of the steps that it calls on. Counted by thread."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[int, float] = {}
+        self.read: Counter[int] = Counter()
+        self.computed: Counter[int] = Counter()
+
+    @property
+    def elements(self) -> int:
+        """Lazy rows are read far ahead, and count only once they are computed."""
+        return self.computed.total() or self.read.total()
+
+    def timed(self, work: Callable[..., T], *arguments: Any) -> T:
+        outer, _nesting.inner_seconds = _nesting.inner_seconds, 0.0
+        began = perf_counter()
+        try:
+            return work(*arguments)
+        finally:
+            took, thread = perf_counter() - began, threading.get_ident()
+            self.seconds[thread] = self.seconds.get(thread, 0) + took - _nesting.inner_seconds
+            _nesting.inner_seconds = outer + took
+
+    def watched(self, block: Block) -> Block:
+        self.read[threading.get_ident()] += len(block)
+        # Later steps take a faster way with some kinds of block, and must still know them.
+        if block.is_computed or isinstance(block, Listed):
+            return block
+        if isinstance(block, _MeteredBlock):
+            return _MeteredBlock(block.inner, (*block.meters, self))
+        return _MeteredBlock(block, (self,))
+
+
+@dataclass(slots=True)
+class _MeteredBlock(Block):
+    inner: Block
+    meters: tuple[Meter, ...]
+    """That of the step that made the block, then those of the steps that only passed it on."""
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def __iter__(self) -> Iterator[Any]:
+        timed = self.meters[0].timed
+        elements, thread = timed(iter, self.inner), threading.get_ident()
+        for _ in range(len(self.inner)):
+            element = timed(next, elements)
+            for meter in self.meters:
+                meter.computed[thread] += 1
+            yield element
+
+    def take(self, rows: Index) -> Block:
+        return _MeteredBlock(self.inner.take(rows), self.meters)
+
+    def slice(self, start: int, stop: int) -> Block:
+        return _MeteredBlock(self.inner.slice(start, stop), self.meters)
+
+    def nbytes(self) -> int:
+        return self.inner.nbytes()
+
+
+class _MeteredStage(UnaryStage):
+    def __init__(self, upstream: Stage, meter: Meter) -> None:
+        self.upstream, self.meter = upstream, meter
+
+    def read(self, count: int) -> Chunk | None:
+        chunk = self.meter.timed(self.upstream.read, count)
+        return None if chunk is None else chunk.holding(self.meter.watched(chunk.block))
+
+
+class MeteredIteration(Iteration):
+    def open(self, node: Node, epoch: int, state: State) -> Stage:
+        stage = super().open(node, epoch, state)
+        # Waiting for the threads that read ahead is no work of the step that waits.
+        return _MeteredStage(stage, Meter()) if node.indexed else stage
+
+
+def metered(plan: Node) -> tuple[Node, dict[Node, Meter]]:
+    """A plan that gives the same elements, and a meter for each step of the original."""
+    meters: dict[Node, Meter] = {}
+    copies: dict[Node, Node] = {}
+    for node in dict.fromkeys(plan.walk()):
+        inputs = [copies[source] for source in node.inputs]
+        meters[node] = Meter()
+        copies[node] = _with_meter(node.with_inputs(inputs) if inputs else node, meters[node])
+    return copies[plan], meters
+
+
+def _with_meter(node: Node, meter: Meter) -> Node:
+    """A copy of the same type, since steps look at what their inputs are."""
+    kind = type(node)
+    copy = object.__new__(kind)
+
+    def with_file_order(order: Any) -> Node | None:
+        other = kind.with_file_order(copy, order)
+        return None if other is None else _with_meter(other, meter)
+
+    def read_spans(*arguments: Any) -> Block:
+        return meter.timed(kind.read_spans, copy, *arguments)
+
+    vars(copy).update(
+        vars(node),
+        read=lambda *given: meter.watched(meter.timed(kind.read, copy, *given)),
+        open=lambda *given: _MeteredStage(meter.timed(kind.open, copy, *given), meter),
+        read_spans=read_spans,
+        with_file_order=with_file_order,
+    )
+    return copy

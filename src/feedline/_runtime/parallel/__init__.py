@@ -1,0 +1,1 @@
+"""Runs a user's function on threads or processes, and gives the results in order."""

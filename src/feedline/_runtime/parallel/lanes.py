@@ -1,0 +1,154 @@
+"""Parallel calls in an indexed plan.
+
+Each `read` of the step leaves a job, which is all the input that one block of the epoch needs.
+Whatever later steps do with the lazy block, they use its rows in rising order, and then those of
+the next block. A lane works ahead along that path. It is only a guess at what will be wanted: a
+row that is asked for out of turn is read and computed anew.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from feedline._core.blocks import Block, Mapped
+from feedline._core.stage import Run
+from feedline._core.structure import Index
+from feedline._core.user_code import Calls
+from feedline._runtime.foresight import Foresight, Reading, current_reading
+from feedline._runtime.parallel.crew import Crew, crew_of
+from feedline._runtime.parallel.task import Task
+from feedline._runtime.parallel.tuner import Tuner
+from feedline._runtime.parallel.window import Window
+from feedline._runtime.run import iteration_of
+
+
+def worked_ahead(
+    run: Run,
+    tuner: Tuner,
+    step: str,
+    read: Callable[[slice], Block],
+    calls: Calls | None,
+    most_rows: int | None = None,
+) -> Block:
+    """`calls` on the rows that `read` gives, made by the step's workers.
+
+    Without `calls`, the workers compute those rows themselves.
+    """
+    inputs, iteration = read(slice(None)), iteration_of(run)
+    if iteration.only_looks or (calls is None and inputs.is_computed):
+        return inputs if calls is None else Mapped(inputs, calls.result, range(len(inputs)))
+    crew = crew_of(iteration.team, tuner, step)
+    reading = current_reading.get() or Reading(Foresight(), 0, 1)
+    lanes, key = reading.foresight.lanes, reading.visit(tuner)
+    lane = lanes.get(key) or lanes.setdefault(key, _Lane(crew, most_rows))
+    job = lane.jobs[reading.start] = _Job(inputs, read, calls, reading.start, reading.stop)
+    return _Awaited(lane, job, range(len(inputs)), reading.foresight)
+
+
+@dataclass(eq=False)
+class _Job:
+    block: Block
+    read: Callable[[slice], Block]
+    calls: Calls | None
+    first_element: int
+    next_element: int
+    used: int = 0
+
+    def inputs(self, start: int, stop: int) -> Block:
+        if start < self.used:  # The function may have changed these rows in place.
+            return self.read(slice(start, stop))
+        self.used = stop
+        return self.block.slice(start, stop)
+
+
+class _JobTask(Task):
+    def __init__(self, job: _Job, start: int, stop: int) -> None:
+        super().__init__(job.inputs(start, stop), job.calls, start)
+        self.job, self.given = job, start
+
+
+class _Lane:
+    def __init__(self, crew: Crew, most_rows: int | None) -> None:
+        self.crew = crew
+        self.jobs: WeakValueDictionary[int, _Job] = WeakValueDictionary()
+        self._window: Window[_JobTask] = Window(crew, most_rows)
+        self._next: tuple[_Job, int]
+        self._lock = threading.RLock()
+
+    def results(
+        self, job: _Job, start: int, stop: int, foresight: Foresight
+    ) -> tuple[int, Iterable[Any]]:
+        """The results from `start` up to a row that is not past `stop`, and that row."""
+        with self._lock:
+            window, tasks = self._window, self._window.tasks
+            while tasks and not (tasks[0].job is job and tasks[0].given <= start < tasks[0].stop):
+                window.drop_first()
+            if not tasks:
+                if self.crew.inline and job.calls is not None:
+                    stop = min(stop, start + self.crew.inline_rows)
+                    call = self.crew.inline_call(job.calls, start, stop)
+                    return stop, map(call, job.inputs(start, stop), range(start, stop))
+                self._next = job, start
+            window.wanted_rows = 2 * len(job.block) // (job.next_element - job.first_element)
+            task = window.first(self._next_task)
+            assert task is not None
+            foresight.starved |= window.starved
+            task.given = min(stop, task.stop)
+            return task.given, task.hand_over(start, task.given)
+
+    def _next_task(self, rows: int) -> _JobTask | None:
+        job, start = self._next
+        while start == len(job.block):
+            if (following := self.jobs.get(job.next_element)) is None:
+                return None
+            job, start = following, 0
+        stop = min(start + rows, len(job.block))
+        task = _JobTask(job, start, stop)
+        self._next = job, stop
+        return task
+
+
+@dataclass(slots=True)
+class _Awaited(Block):
+    lane: _Lane
+    job: _Job
+    rows: range | Index
+    foresight: Foresight
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self._pieces())
+
+    def _pieces(self) -> Iterator[Iterable[Any]]:
+        for start, stop in _runs(self.rows):
+            while start < stop:
+                start, results = self.lane.results(self.job, start, stop, self.foresight)
+                yield results
+
+    def take(self, rows: Index) -> Block:
+        ours = self.rows
+        chosen = rows + ours.start if isinstance(ours, range) else ours[rows]
+        return _Awaited(self.lane, self.job, chosen, self.foresight)
+
+    def slice(self, start: int, stop: int) -> Block:
+        return _Awaited(self.lane, self.job, self.rows[start:stop], self.foresight)
+
+    def nbytes(self) -> int:
+        return self.job.block.nbytes() * len(self.rows) // max(1, len(self.job.block))
+
+
+def _runs(rows: range | Index) -> Iterable[tuple[int, int]]:
+    """The stretches of consecutive numbers."""
+    if isinstance(rows, range):
+        return [(rows.start, rows.stop)]
+    parts = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    return [(int(part[0]), int(part[-1]) + 1) for part in parts if len(part)]

@@ -1,0 +1,92 @@
+"""The tasks that are in flight for one reader of a step: how many, and how large."""
+
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+from typing import Generic, TypeVar
+
+from feedline._core.parallelism import stop_if_abandoned
+from feedline._runtime.parallel.crew import Crew
+from feedline._runtime.parallel.task import Task
+
+T = TypeVar("T", bound=Task)
+
+_TASK_SECONDS, _TASK_BYTES, _TASK_ROWS = 0.01, 4 << 20, 1024
+_FEEDING_SECONDS = 0.05
+
+
+class Window(Generic[T]):
+    """Only the thread that takes the results makes tasks, so earlier steps stay on that thread."""
+
+    def __init__(self, crew: Crew, most_rows: int | None = None) -> None:
+        self.crew, self.most_rows = crew, most_rows
+        self.tasks: deque[T] = deque()
+        self.wanted_rows = 0
+        """What the caller takes between two visits, twice over: workers go on while it is away."""
+        self.starved = False
+        self._rows = 0
+        self._received: T | None = None
+
+    def drop_first(self) -> None:
+        self._rows -= len(self.tasks.popleft())
+        self._received = None
+
+    def first(self, make: Callable[[int], T | None]) -> T | None:
+        """The oldest task, finished. `make(rows)` gives the next one, if there is input for it."""
+        if self._received is not None:
+            return self._received
+        self.crew.refuse_if_inherited()
+        self._fill(make)
+        if not self.tasks:
+            return None
+        task, waited = self.tasks[0], 0.0
+        while not task.done:
+            began = perf_counter()
+            task.wait(0.005 if self.starved else 0.1)
+            waited += perf_counter() - began
+            stop_if_abandoned()
+            if self.starved:
+                self._fill(make)
+        self.crew.received(task, waited)
+        self._received = task
+        self._fill(make)
+        return task
+
+    def _fill(self, make: Callable[[int], T | None]) -> None:
+        self.starved, began = False, perf_counter()
+        while rows := self._room():
+            if (task := make(rows)) is None:
+                self.starved = True
+                return
+            self.tasks.append(task)
+            self._rows += len(task)
+            self.crew.submit(task)
+            # With a slow input, a finished result must not wait for the window to fill.
+            if self.tasks[0].done and perf_counter() - began > _FEEDING_SECONDS:
+                return
+
+    def _room(self) -> int:
+        """The rows of the next task, or 0 if enough is in flight."""
+        crew, tuner, count = self.crew, self.crew.tuner, len(self.tasks)
+        if crew.inline:
+            return 0 if count else 1
+        if not tuner.row_bytes:
+            return int(count < tuner.setting.workers)  # Nothing is known of a result's size yet.
+        enough = 2 * crew.threads + 2
+        if self.most_rows is not None:
+            if self._rows >= self.most_rows + (self._received is not None):
+                return 0
+        elif count >= enough and self._rows >= self.wanted_rows:
+            return 0
+        budget = crew.budget
+        rows = min(
+            _TASK_SECONDS / max(tuner.row_seconds, 1e-9),
+            min(_TASK_BYTES, budget / enough) / tuner.row_bytes,
+            _TASK_ROWS if self.most_rows is None else self.most_rows // 4,
+            2 * tuner.total.rows,
+        )
+        rows = max(1, min(int(rows), _TASK_ROWS))
+        if count >= 2 and (self._rows + rows) * tuner.row_bytes > budget:
+            tuner.short_of_memory = count < crew.threads
+            return 0
+        return rows

@@ -1,0 +1,149 @@
+"""The program of a worker process."""
+
+import fcntl
+import io
+import mmap
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+
+from feedline._core.user_code import as_element
+from feedline._core.values import UnfitValue
+from feedline._runtime.parallel.channel import CANCEL, ROW, receive, send
+from feedline._runtime.parallel.remote_errors import packed_error
+from feedline._runtime.parallel.shipping import original_class, unpacked
+
+_SPARE_SECONDS = 600
+
+
+def serve(link: int, lifeline: int, status: int, started: float) -> None:
+    for descriptor in (link, lifeline, status):
+        os.set_inheritable(descriptor, False)
+    _die_with_parent(lifeline)
+    worker = _Worker(
+        socket.socket(fileno=link), memoryview(mmap.mmap(status, 0)).cast("q"), started
+    )
+    with suppress(EOFError, ConnectionError, TimeoutError):
+        worker.serve()
+    os._exit(0)  # Threads that the function started must not keep the process.
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """Nothing is ever written to the pipe, and it closes when the parent ends in whatever way."""
+    # On Linux the signal ends even a function that never lets go of the GIL.
+    with suppress(OSError):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class _Replier(cloudpickle.Pickler):  # type: ignore[misc]
+    classes: dict[int, int]
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self.classes:
+            return original_class, (self.classes[id(value)],)
+        return super().reducer_override(value)
+
+
+class _Worker:
+    def __init__(self, link: socket.socket, status: memoryview, started: float) -> None:
+        self.link, self.status, self.started = link, status, started
+        self.shipments: dict[int, tuple[Any, dict[int, int]]] = {}
+        self.work: Any = None
+        self.classes: dict[int, int] = {}
+
+    def serve(self) -> None:
+        while True:
+            message, descriptors = receive(self.link)
+            self.link.settimeout(None)
+            order, *arguments = pickle.loads(message)
+            try:
+                reply = getattr(self, order)(*arguments, *descriptors)
+            except Exception as error:
+                reply = self._dumps(packed_error(error, self._dumps))
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(Exception):
+                    stream.flush()
+            if reply is not None:
+                send(self.link, reply)
+
+    def _dumps(self, value: Any) -> bytes:
+        file = io.BytesIO()
+        pickler = _Replier(file, protocol=5)
+        pickler.classes = self.classes
+        pickler.dump(value)
+        return file.getvalue()
+
+    def load(self, number: int, spans: Any, world: Any, descriptor: int) -> bytes:
+        try:
+            if self._has_outdated_code():
+                os._exit(0)  # The parent starts another.
+            folder, sys.path[:], environment = world
+            os.chdir(folder)
+            os.environ.clear()
+            os.environ.update(environment)
+            if number not in self.shipments:
+                self.shipments[number] = unpacked(descriptor, spans)
+        finally:
+            os.close(descriptor)
+        self.work, self.classes = self.shipments[number]
+        return self._dumps(None)
+
+    def _has_outdated_code(self) -> bool:
+        """Whether the user has edited a module since it came here, as in a notebook."""
+        if not self.shipments and self.work is None:
+            return False
+        installed = (sys.prefix, sys.base_prefix, os.path.dirname(os.path.dirname(__file__)))
+        for name, module in list(sys.modules.items()):
+            path = getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(path, str) and not path.startswith(installed) and "feedline" not in name:
+                with suppress(OSError):
+                    if self.started < os.path.getmtime(path) <= time.time():
+                        return True
+        return False
+
+    def rest(self, wanted: set[int]) -> None:
+        """Waits for the next epoch, with the functions of the datasets that still exist."""
+        self.shipments = {n: held for n, held in self.shipments.items() if n in wanted}
+        self.work, self.classes = (), {}
+        self.link.settimeout(_SPARE_SECONDS)
+
+    def run(self, task: bytes) -> bytes:
+        began, cpu = time.perf_counter(), time.thread_time()
+        (function, spec), status = self.work, self.status
+        inputs, keys = pickle.loads(task)
+        results = []
+        for row, element in enumerate(inputs):
+            if status[CANCEL]:
+                break
+            status[ROW] = row
+            try:
+                results.append(as_element(function(element, keys[row]), spec))
+            except BaseException as error:
+                results.append(packed_error(error, self._dumps))
+        cost = time.perf_counter() - began, time.thread_time() - cpu
+        try:
+            return self._dumps((results, True, cost))
+        except Exception:
+            return self._dumps((list(map(self._sendable, results)), False, cost))
+
+    def _sendable(self, result: Any) -> Any:
+        try:
+            self._dumps(result)
+        except Exception as error:
+            unfit = UnfitValue(f"it cannot be pickled to leave its worker process ({error})")
+            return packed_error(unfit, self._dumps)
+        return result

@@ -1,0 +1,76 @@
+"""Reports a call of a user's function that does not return.
+
+A thread looks at the others' stacks now and then, so the calls themselves pay nothing.
+"""
+
+import sys
+import threading
+from time import monotonic
+from types import FrameType
+
+from feedline._core.origin import warn
+from feedline._core.user_code import Calls
+from feedline._runtime.limits import stall_seconds
+from feedline._runtime.team import Threads
+
+_Call = tuple[FrameType, int]
+_reported: dict[_Call, object] = {}
+"""Every iteration's watch sees every thread, and only one may speak."""
+
+
+class StallWatch(Threads):
+    holds_elements = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._patience = stall_seconds()
+        self._woken = threading.Event()
+        self.spawn(self._watch, "watch")
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def _watch(self) -> None:
+        since: dict[_Call, float] = {}
+        try:
+            while not self._woken.wait(min(self._patience / 4, threading.TIMEOUT_MAX)):
+                since = self._look(since)
+        finally:
+            for call in since:
+                _reported.pop(call, None)
+
+    def _look(self, since: dict[_Call, float]) -> dict[_Call, float]:
+        now, calls = monotonic(), _calls_in_progress()
+        for call in since.keys() - calls.keys():
+            _reported.pop(call, None)
+        since = {call: since.get(call, now) for call in calls}
+        late = [call for call in calls if now - since[call] >= self._patience]
+        new = [call for call in late if call not in _reported]
+        # When a server hangs, hundreds of threads do, and one warning is enough.
+        if new and all(_reported.setdefault(call, self) is self for call in new):
+            frame, row = first = min(new, key=lambda call: (since[call], call[1]))
+            bound = frame.f_locals["self"]
+            others = f" So have {len(new) - 1:,} more calls." if len(new) > 1 else ""
+            warn(
+                f"{bound.step} has been on {bound.locate(row)} for {now - since[first]:.3g} s, "
+                f"{calls[first]}.{others}\n  Feedline goes on waiting. If a call may take so "
+                "long, raise FEEDLINE_STALL_SECONDS."
+            )
+        return since
+
+
+def _calls_in_progress() -> dict[_Call, str]:
+    """Each thread's innermost call, and where it stands."""
+    calls: dict[_Call, str] = {}
+    for top in sys._current_frames().values():
+        frame: FrameType | None = top
+        while frame is not None:
+            if frame.f_code is Calls.result.__code__:
+                place = f"now in {top.f_code.co_name} at {top.f_code.co_filename}:{top.f_lineno}"
+                calls[frame, frame.f_locals["i"]] = place
+                break
+            if frame.f_code is Calls.awaiting.__code__:
+                calls[frame, frame.f_locals["current"]()] = "in a worker process"
+                break
+            frame = frame.f_back
+    return calls
