@@ -2,7 +2,6 @@ import pickle
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
@@ -201,13 +200,15 @@ def test_a_damaged_file_is_refused(old, new, message):
 
 
 @pytest.mark.slow
-def test_from_titanic_to_a_model(real_data):
-    frame = pd.read_csv(real_data / "tables" / "titanic.csv")
-    target = next(name for name in frame if name.lower() == "survived")
-    useless = [
-        n for n in frame if n == "alive" or (frame[n].dtype == "str" and frame[n].nunique() > 20)
-    ]
-    train, test = fl.from_table(frame).split(test=0.25)
-    encoder = fl.Encoder.fit(train, target=target, drop=useless)
+@pytest.mark.parametrize(
+    ("name", "target", "drop", "floor"),
+    [
+        ("titanic.csv", "survived", ["name", "ticket", "cabin"], 0.72),
+        ("adult-test.csv", "column_14", None, 0.83),
+    ],
+)
+def test_from_a_real_table_to_a_model(real_data, name, target, drop, floor):
+    train, test = fl.read_csv(real_data / "tables" / name).split(test=0.2)
+    encoder = fl.Encoder.fit(train, target=target, drop=drop)
     seen, unseen = (p.encode(encoder).as_supervised(target).to_numpy() for p in (train, test))
-    assert LogisticRegression().fit(*seen).score(*unseen) > 0.72
+    assert LogisticRegression(max_iter=300).fit(*seen).score(*unseen) > floor

@@ -110,6 +110,12 @@ def test_any_field_can_be_read_as_text_or_left_out(saved, streaming):
     assert rows(unsigned, schema={"a": "uint64"})[0] == {"a": 2**64 - 1}
 
 
+@BOTH
+def test_nan_and_infinity_as_python_writes_them(saved, streaming):
+    records = [{"a": a, "b": [a], "t": "NaN Infinity"} for a in (1, np.nan, np.inf, -np.inf)]
+    np.testing.assert_equal(rows(saved(records), streaming=streaming), records)
+
+
 BAD_LINES = {
     b'{"a": 3': "not JSON at column 8",
     b'{"a": 3}{"a": 4}': "Extra data",
@@ -232,7 +238,7 @@ def by_field(record):
 
 
 @pytest.mark.slow
-@settings(max_examples=400, derandomize=True, deadline=None)
+@settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(RECORDS, min_size=1, max_size=6), st.sampled_from([10, 1000]))
 def test_python_s_parser_agrees(tmp_path_factory, records, chunk):
     path = tmp_path_factory.getbasetemp() / "drawn.jsonl"

@@ -25,6 +25,8 @@ _CELLS_FOR_A_BYTE = 16
 _LONG_LINE = 500_000  # Some releases of pyarrow refuse a record of more than 1 MB.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}\n'))
 _LONG_INTEGER = re.compile(rb"[:,\[]\s*(-?\d{16,308})\s*(?=[,\]}])")
+# Python writes these, though JSON has none, and some releases of pyarrow refuse them.
+_CONSTANTS = {"NaN": None, "Infinity": np.inf, "-Infinity": -np.inf}
 _NULL_ITEM = re.compile(rb"\[\s*null")
 
 
@@ -126,7 +128,9 @@ def _tidied(text: bytes, depth: int, chosen: Selection) -> bytes:
     if depth > DEEPEST:
         raise _Refused(f"it nests {depth:,} levels deep, and the limit is {DEEPEST}.")
     try:
-        record = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+        record = json.loads(
+            text.decode(), object_pairs_hook=_without_repeats, parse_constant=_CONSTANTS.get
+        )
     except UnicodeDecodeError as error:
         raise _Refused(
             f"byte {error.start + 1:,} is not UTF-8.\n  Save the file as UTF-8."
@@ -197,7 +201,7 @@ def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
 
 
 def _read(data: bytes, schema: Any) -> ArrowTable:
-    if len(data) > _LONG_LINE and b"\n" not in data.strip():
+    if b"\n" not in data.strip() and (len(data) > _LONG_LINE or b"Infinity" in data):
         record = json.loads(data, object_pairs_hook=_without_repeats)
         return pa.Table.from_pylist([record], schema)
     return pyarrow.json.read_json(
