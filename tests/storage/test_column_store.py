@@ -3,6 +3,7 @@ import os
 import pickle
 import shutil
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -93,6 +94,15 @@ def test_a_field_that_changes_is_refused(first, second):
     writer.append({"Mixed": first})
     with pytest.raises(fl.DataError, match="field 'Mixed'"):
         writer.append({"Mixed": second})
+
+
+def test_a_finished_writer_needs_no_garbage_collector():
+    writer = ColumnWriter()
+    writer.append({"n": np.arange(3), "t": np.array(["a", "b", "c"])})
+    writer.finish()
+    reference = weakref.ref(writer)
+    del writer
+    assert reference() is None
 
 
 def test_writing_needs_bounded_memory(tmp_path):

@@ -90,6 +90,7 @@ class ColumnWriter:
         """The finished store. `metadata` comes back as JSON would give it, in memory too."""
         assert self._layout is not None, "declare or append first"
         layout, metadata = json.loads(json.dumps([_described(self._layout), metadata]))
+        self._layout = None  # Its columns point back here, which would keep the buffers alive.
         if self._folder is None:
             buffers = [np.frombuffer(buffer, np.uint8) for buffer in self._buffers]
             columns = from_layout(layout, lambda leaf: column_of(leaf, buffers.__getitem__))
