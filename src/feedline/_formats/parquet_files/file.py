@@ -111,13 +111,13 @@ class ParquetFile:
                 continue
             if not self._chunks_are_sound:
                 return None
-            for group in self.groups:
+            for group in (group for group in self.groups if group.num_rows):
                 chunk = group.column(leaf)
                 # pyarrow aborts on the statistics of a chunk whose type is damaged, too.
                 stats = chunk.statistics if chunk.physical_type == column.physical_type else None
-                if group.num_rows and (stats is None or not stats.has_null_count):
+                if stats is None or not stats.has_null_count:
                     return None
-                if group.num_rows and stats.null_count:
+                if stats.null_count:
                     # In a nested field, an empty list counts as a null too.
                     return None if _children(self.schema.field(name).type) else True
         return False
