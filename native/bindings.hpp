@@ -10,5 +10,6 @@ template <typename T>
 using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 void bind_gather(nb::module_& module);
+void bind_pad(nb::module_& module);
 void bind_permute(nb::module_& module);
 void bind_tfrecord(nb::module_& module);
