@@ -72,7 +72,7 @@ class TextStream(FileStream):
     def _data(self, groups: list[list[str]], values: list[Any]) -> Any:
         if not isinstance(self.schema, dict):
             return np.ascontiguousarray(values[0])
-        data = {}
+        data: dict[str, Any] = {}
         for names, group in zip(groups, values, strict=True):
             spec = self.schema[names[0]]
             columns = [scalars(group, spec)] if spec.holds else np.ascontiguousarray(group.T)
