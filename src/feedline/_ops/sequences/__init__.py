@@ -1,0 +1,1 @@
+"""Steps for rows that vary in length."""

@@ -1,0 +1,317 @@
+"""`bucket_by_sequence_length`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from feedline._core.arguments import flag, function_name
+from feedline._core.blocks import Batches
+from feedline._core.chainable import D
+from feedline._core.length import Endless, Length, Unknown
+from feedline._core.node import Unary
+from feedline._core.origin import here
+from feedline._core.spec import with_leading_axis
+from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, UnaryStage, resumed
+from feedline._core.structure import Path, render
+from feedline._ops.sequences.bucket_lengths import Ruler
+from feedline._ops.sequences.bucket_queues import Queues
+from feedline._ops.sequences.bucket_rules import STEP, Bucket, Rules, checked_rules
+from feedline._ops.sequences.bucket_widths import SAMPLED_ROWS, best_widths
+from feedline._ops.sequences.intake import Intake
+from feedline._ops.sequences.layout import NO_SEQUENCE, Options
+from feedline._ops.sequences.padded_batch import padded_chunk
+from feedline._ops.sequences.padder import Padder
+from feedline.errors import DataError, PlanError, StateError
+
+# On an endless input, so many batches dropped in a row mean that none will fill.
+_HOPELESS_BATCHES = 1000
+
+
+def bucket_by_sequence_length(
+    self: D,
+    element_length_func: Callable[..., Any] | str | int | None = None,
+    bucket_boundaries: Sequence[int] | None = None,
+    bucket_batch_sizes: int | Sequence[int] | None = None,
+    padded_shapes: Any = None,
+    padding_values: Any = None,
+    pad_to_bucket_boundary: bool | None = None,
+    no_padding: bool = False,
+    drop_remainder: bool = False,
+    *,
+    max_tokens: int | None = None,
+    num_buckets: int | None = None,
+    max_wait: int = 100_000,
+    pad_to_multiple_of: int | None = None,
+    side: str = "right",
+    truncate: bool | str = False,
+    mask: bool | str | int | Sequence[str | int] = False,
+    lengths: bool | str | int | Sequence[str | int] = False,
+) -> D:
+    """Makes padded batches from rows of similar length. The result is a stream.
+
+    A row's length is what `element_length_func` returns, or that of the field it names, or by
+    default that of its longest varying field. Bucket `i` takes the lengths from boundary `i - 1`
+    to just below boundary `i`. Without boundaries, `num_buckets` widths (8) are chosen from a
+    sample of the data, and each batch is padded to one of them.
+
+    A batch has `bucket_batch_sizes` rows, or as many as fit `max_tokens`, padding included. It
+    leaves when it is full, when the input ends, or `max_wait` rows after its first row came in.
+    The other options are those of `padded_batch`.
+
+    >>> rows = fl.from_sequence([[1], [2, 2, 2], [3], [4, 4, 4, 4]])
+    >>> [batch.tolist() for batch in rows.bucket_by_sequence_length(len, [2], [2, 2])]
+    [[[1], [3]], [[2, 2, 2, 0], [4, 4, 4, 4]]]
+    >>> [batch.shape for batch in rows.bucket_by_sequence_length(max_tokens=8, num_buckets=2)]
+    [(2, 4), (2, 1)]
+    """
+    options = Options.checked(
+        STEP, padded_shapes, padding_values, side, pad_to_multiple_of, truncate, mask, lengths
+    )
+    pads = not flag(no_padding, "no_padding", STEP)
+    if pad_to_bucket_boundary is None:
+        pad_to_bucket_boundary = pads and bucket_boundaries is None
+    to_boundary = flag(pad_to_bucket_boundary, "pad_to_bucket_boundary", STEP)
+    if not pads and (to_boundary or not options.are_defaults):
+        raise PlanError(
+            f"{here(STEP)} got no_padding=True together with options for padding, which would "
+            "have no effect.\n  Leave out the one or the others."
+        )
+    if options.truncate and not to_boundary and padded_shapes is None:
+        raise PlanError(
+            f"{here(STEP)} has nothing to truncate to.\n  Give pad_to_bucket_boundary=True as well."
+        )
+    measure = element_length_func
+    if not (measure is None or callable(measure) or type(measure) in (str, int)):
+        raise PlanError(
+            f"{here(STEP)} needs element_length_func to be a function or a field, not "
+            f"{measure!r}.\n  To measure the longest field, pass None first, or use keywords."
+        )
+    rules = checked_rules(
+        bucket_boundaries,
+        bucket_batch_sizes,
+        max_tokens,
+        num_buckets,
+        to_boundary,
+        options.multiple,
+        max_wait,
+    )
+    drops = flag(drop_remainder, "drop_remainder", STEP)
+    node = Bucketed(self._plan, measure, rules, options, pads, drops)
+    node.check()
+    return self._then(node)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bucketed(Unary):
+    measure: Any
+    rules: Rules
+    options: Options
+    pads: bool
+    drop_remainder: bool
+
+    name = STEP
+    indexed = False
+    calls_user_code: ClassVar[bool] = True
+    chooses_by_content: ClassVar[bool] = True
+
+    def arguments(self) -> str:
+        rules = self.rules
+        count = rules.num_buckets if rules.boundaries is None else len(rules.boundaries) + 1
+        parts = [f"{count} buckets"] + [f"max_tokens={rules.max_tokens}"] * bool(rules.max_tokens)
+        if self.measure is not None:
+            parts.insert(
+                0, function_name(self.measure) if callable(self.measure) else repr(self.measure)
+            )
+        return ", ".join(parts)
+
+    def notes(self) -> list[str]:
+        notes = ["Leaves out the batches that are not full."] * self.drop_remainder
+        if self.rules.boundaries is None:
+            try:
+                widths = str(self.chosen_widths)
+            except Exception:  # Iterating raises it in full, and `explain` must not fail.
+                widths = "unknown, for reading them failed"
+            notes.append(f"The widths, chosen from up to {SAMPLED_ROWS:,} rows, are {widths}.")
+        return notes
+
+    def settings(self) -> dict[str, Any]:
+        rules = self.rules
+        return {
+            "length_of": "a function" if callable(self.measure) else self.measure,
+            "bucket_boundaries": rules.boundaries,
+            "bucket_batch_sizes": rules.sizes,
+            "max_tokens": rules.max_tokens,
+            "num_buckets": rules.num_buckets,
+            "pad_to_bucket_boundary": rules.to_boundary,
+            "pad_to_multiple_of": rules.multiple,
+            "max_wait": rules.max_wait,
+            "drop_remainder": self.drop_remainder,
+        }
+
+    @cached_property
+    def length(self) -> Length:
+        rows = self.input.length
+        return Unknown(self.label) if isinstance(rows, int) and rows else rows
+
+    @cached_property
+    def spec(self) -> Any:
+        rules, size = self.rules, None
+        sizes = set(rules.sizes) if isinstance(rules.sizes, tuple) else {rules.sizes}
+        if self.drop_remainder and rules.max_tokens is None and len(sizes) == 1:
+            (size,) = sizes
+        return (
+            self.padder.spec(size, None) if self.pads else with_leading_axis(self.input.spec, size)
+        )
+
+    @property
+    def batch_depth(self) -> int:
+        return self.input.batch_depth + 1
+
+    @property
+    def ragged_fields(self) -> frozenset[Path]:
+        return frozenset() if self.pads else self.input.ragged_fields
+
+    @cached_property
+    def padder(self) -> Padder:
+        # Plain text may be bucketed by a function, and tokenised a batch at a time afterwards.
+        return Padder(
+            self.input,
+            self.options,
+            self.label,
+            sets_width=self.rules.to_boundary,
+            needs_axis=False,
+        )
+
+    @cached_property
+    def ruler(self) -> Ruler:
+        if callable(self.measure):
+            return Ruler(self.measure, {}, self.label)
+        layout = self.padder.layout
+        if self.measure is None:
+            axes = {path: field.varying[0] for path, field in layout.items() if field.varying}
+            if not axes:
+                raise PlanError(f"{self.label} has no length to go by, for {NO_SEQUENCE}")
+            return Ruler(None, axes, self.label)
+        path = (self.measure,)
+        if path not in layout or not layout[path].fixed:
+            raise PlanError(
+                f"{self.label} measures field {self.measure!r}, but its input has no such field "
+                f"with an axis: it is {render(self.input.spec)}.\n"
+                "  Name an array, or pass a function that returns a row's length."
+            )
+        return Ruler(None, {path: (*layout[path].varying, 0)[0]}, self.label)
+
+    def check(self) -> None:
+        self.padder.check()
+        if not self.input.spec_is_observed:
+            _ = self.ruler
+
+    @cached_property
+    def chosen_widths(self) -> list[int]:
+        assert self.rules.num_buckets is not None
+        found = self.options.round_up(np.maximum(self.ruler.sample(self.input), 1))
+        found = np.minimum(found, self.rules.widest)
+        return best_widths(found, self.rules.num_buckets) if len(found) else []
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return _BucketStage(self, run, epoch, state)
+
+
+class _BucketStage(UnaryStage):
+    def __init__(self, node: Bucketed, run: Run, epoch: int, state: State) -> None:
+        self.node, self.run = node, run
+        position, mark, given, widths = resumed(state, 0, None, (), None)
+        self.place = int(position), mark, tuple(map(int, given))
+        self.widths = None if widths is None else tuple(map(int, widths))
+        self.upstream = run.open(node.input, epoch, mark)
+        self.intake, self.ended = Intake(self.upstream), False
+
+    @cached_property
+    def buckets(self) -> list[Bucket]:
+        if self.node.rules.boundaries is None and self.widths is None:
+            self.widths = tuple(self.node.chosen_widths)
+        return self.node.rules.buckets(list(self.widths or ()))
+
+    @cached_property
+    def queues(self) -> Queues:
+        position, _, given = self.place
+        sizes = [bucket.size for bucket in self.buckets]
+        return Queues(sizes, self.node.rules.max_wait, position, list(given))
+
+    @cached_property
+    def at_once(self) -> int:
+        """A user's function runs about a batch ahead. Without one, larger reads are cheaper."""
+        if callable(self.node.measure) or any(n.calls_user_code for n in self.node.input.walk()):
+            return min(max(bucket.size for bucket in self.buckets), MOST_AT_ONCE // 4)
+        return MOST_AT_ONCE // 4
+
+    def read(self, count: int) -> Chunk | None:
+        node, dropped = self.node, 0
+        while (found := self._next_batch()) is not None:
+            bucket, rows = self.buckets[found[0]], found[1]
+            if len(rows) == bucket.size or not node.drop_remainder:
+                self.place = self.queues.place()
+                return self._batch(rows, bucket)
+            dropped += 1
+            self._drop(rows, bucket, dropped)
+        return None
+
+    def _next_batch(self) -> tuple[int, Chunk] | None:
+        while (found := self.queues.pop(self.ended)) is None and not self.ended:
+            if (read := self.intake.read(self.at_once)) is not None:
+                self._sort(*read)
+            elif self.queues.position < max(self.queues.given):
+                raise StateError("The stream is shorter than it was when the state was saved.")
+            else:
+                self.ended = True
+        return found
+
+    def _sort(self, mark: State, chunk: Chunk) -> None:
+        lengths, error = self.node.ruler.lengths(chunk, self.run)
+        numbers = np.searchsorted([bucket.longest for bucket in self.buckets], lengths)
+        is_beyond = numbers == len(self.buckets)
+        if self.node.options.truncate and self.node.rules.to_boundary:
+            numbers[is_beyond] -= 1
+        elif is_beyond.any():
+            row = int(is_beyond.argmax())
+            error = self._too_long(int(lengths[row]), self.run.source_of(chunk.origins[row]))
+            numbers = numbers[:row]
+        if error is not None:
+            chunk = self.intake.up_to(error, chunk, len(numbers))
+        self.queues.add(mark, chunk, numbers)
+
+    def _too_long(self, length: int, source: str) -> DataError:
+        rules = self.node.rules
+        cause, fix = f"max_tokens={rules.max_tokens}", "Raise max_tokens"
+        if rules.boundaries is not None and rules.to_boundary:
+            cause, fix = f"padding to below the boundary {rules.boundaries[-1]}", "Add a boundary"
+        cut = "truncate=True" + ("" if rules.to_boundary else " and pad_to_bucket_boundary=True")
+        return DataError(
+            f"{self.node.label} got a length of {length:,} from {source}, and {cause} allows "
+            f"{self.buckets[-1].longest:,}.\n  {fix}, filter such rows out, or cut them with {cut}."
+        )
+
+    def _batch(self, rows: Chunk, bucket: Bucket) -> Chunk:
+        node = self.node
+        if node.pads:
+            return padded_chunk(node.padder, rows, self.run, bucket.width)
+        cuts = np.array([0, len(rows)], np.int64)
+        return Chunk(Batches(rows.block, cuts, node.ragged_fields, node.label), rows.origins[:1])
+
+    def _drop(self, rows: Chunk, bucket: Bucket, in_a_row: int) -> None:
+        if not self.queues.ran_out:
+            return
+        cause = (
+            f"Only {len(rows):,} of the {bucket.size:,} rows of a batch came within "
+            f"max_wait={self.node.rules.max_wait} rows of {self.run.source_of(rows.origins[0])}, "
+            "and drop_remainder=True leaves them out.\n  Raise max_wait, or use fewer buckets."
+        )
+        if in_a_row >= _HOPELESS_BATCHES and isinstance(self.node.length, Endless):
+            raise PlanError(f"{self.node.label} fills no batch, and would wait for ever. {cause}")
+        self.run.skipped(self.node, DataError(cause), len(rows))
+
+    def state(self) -> State:
+        return (*self.place, self.widths)

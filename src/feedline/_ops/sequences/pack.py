@@ -1,0 +1,290 @@
+"""`pack`.
+
+The input is cut into windows of tokens, and each window is packed on its own. So the state needs
+no tokens: only the input's state before the window, the count of tokens between the two, and the
+count of the window's packs that have been given.
+"""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from feedline._core.arguments import flag, whole_number
+from feedline._core.blocks import Columns
+from feedline._core.chainable import D
+from feedline._core.length import Endless, Length, Unknown
+from feedline._core.node import Unary
+from feedline._core.origin import here
+from feedline._core.spec import Spec, reshaped
+from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, UnaryStage, resumed
+from feedline._core.structure import Path, fields, map_leaves
+from feedline._ops.requirements import require_rows
+from feedline._ops.sequences.columns import columns_of
+from feedline._ops.sequences.fills import Fills
+from feedline._ops.sequences.intake import Intake
+from feedline._ops.sequences.layout import side_to_cut
+from feedline._ops.sequences.pack_examples import (
+    Examples,
+    as_pack,
+    check_fields,
+    examples_of,
+    joined_examples,
+    packs_of,
+    sizes_in,
+    without_empty_rows,
+)
+from feedline._ops.sequences.pack_order import cut_examples, whole_examples
+from feedline._ops.sequences.padded_batch import source_in
+from feedline.errors import DataError, PlanError, StateError
+
+# On an endless input, so many passes or empty examples without a pack mean that none will come.
+_HOPELESS_PASSES = 100
+_HOPELESS_ROWS = 1_000_000
+
+
+def pack(
+    self: D,
+    length: int,
+    *,
+    whole: bool = True,
+    padding_values: Any = None,
+    truncate: bool | str = False,
+    drop_remainder: bool = False,
+    window: int = 128,
+) -> D:
+    """Joins examples into rows of exactly `length` tokens. The result is a stream of dicts.
+
+    A dict keeps its keys, and anything else goes under "tokens". "segment_ids" numbers the
+    examples of a pack from 1, with 0 for padding, and "positions" counts from 0 in each of them.
+    An example's fields must be equally long; a single number is repeated for each token.
+
+    Examples stay whole, and are arranged among `window` packs' worth of their neighbours so that
+    little padding is left. One that is too long is an error, unless `truncate` is True or "right"
+    (cut its end) or "left". With `whole=False` they are joined in order and cut where a pack
+    ends. Only the last pack is then padded, or left out with `drop_remainder`.
+
+    >>> rows = fl.from_sequence([[1, 1, 1], [2, 2], [3]])
+    >>> packs = rows.pack(4).to_numpy()
+    >>> packs["tokens"].tolist(), packs["segment_ids"].tolist()
+    ([[1, 1, 1, 3], [2, 2, 0, 0]], [[1, 1, 1, 2], [1, 1, 0, 0]])
+    >>> rows.pack(4, whole=False).to_numpy()["tokens"].tolist()
+    [[1, 1, 1, 2], [2, 3, 0, 0]]
+    """
+    require_rows(self._plan, here("pack"))
+    node = Pack(
+        self._plan,
+        whole_number(length, "length", "pack", most=2**31 - 1),
+        flag(whole, "whole", "pack"),
+        padding_values,
+        side_to_cut(truncate, "pack"),
+        flag(drop_remainder, "drop_remainder", "pack"),
+        whole_number(window, "window", "pack", most=2**31 - 1),
+    )
+    if node.whole and node.drop_remainder:
+        raise PlanError(
+            f"{here('pack')} got drop_remainder=True, but packs of whole examples have no "
+            "remainder: any of them may hold padding.\n  Leave it out, or add whole=False."
+        )
+    if node.truncate and not node.whole:
+        raise PlanError(
+            f"{here('pack')} got truncate= with whole=False, where an example of any length goes "
+            "on in the next pack.\n  Leave out one of the two."
+        )
+    if not node.input.spec_is_observed:
+        node.fills.check(path for path, _ in fields(node.checked_input_spec()))
+    return self._then(node)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pack(Unary):
+    size: int
+    whole: bool
+    padding_values: Any
+    truncate: str | None
+    drop_remainder: bool
+    window: int
+
+    name = "pack"
+    indexed = False
+    chooses_by_content: ClassVar[bool] = True
+
+    def arguments(self) -> str:
+        return f"{self.size}{'' if self.whole else ', whole=False'}"
+
+    def notes(self) -> list[str]:
+        return ["Leaves out the last pack of each pass, unless it is full."] * self.drop_remainder
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "pack_length": self.size,
+            "whole": self.whole,
+            "drop_remainder": self.drop_remainder,
+            "window": self.window,
+        }
+
+    @cached_property
+    def length(self) -> Length:
+        rows = self.input.length
+        return Unknown(self.label) if isinstance(rows, int) and rows else rows
+
+    def checked_input_spec(self) -> Any:
+        specs = dict(fields(self.input.spec))
+        texts = [path for path, spec in specs.items() if spec.dtype.hasobject and not spec.shape]
+        check_fields({path: len(spec.shape) for path, spec in specs.items()}, texts, self.label)
+        return self.input.spec
+
+    @cached_property
+    def spec(self) -> Any:
+        tokens = map_leaves(
+            lambda spec: reshaped(spec, (self.size, *spec.shape[1:])), self.checked_input_spec()
+        )
+        return as_pack(tokens, *[Spec((self.size,), np.int32)] * 2)
+
+    @property
+    def ragged_fields(self) -> frozenset[Path]:
+        return frozenset()
+
+    @cached_property
+    def fills(self) -> Fills:
+        return Fills(self.input, self.padding_values, self.label)
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return _PackStage(self, run, epoch, state)
+
+
+@dataclass(frozen=True, slots=True)
+class _Held:
+    """Examples that were read at once, less the first `used` tokens."""
+
+    examples: Examples
+    tokens: int
+    used: int
+    mark: State
+    pass_id: int
+
+    def after(self, count: int) -> "_Held":
+        examples = self.examples.cut(count, self.tokens)
+        return replace(self, examples=examples, tokens=self.tokens - count, used=self.used + count)
+
+
+class _PackStage(UnaryStage):
+    def __init__(self, node: Pack, run: Run, epoch: int, state: State) -> None:
+        self.node, self.run = node, run
+        self.mark, skipped, given = resumed(state, None, 0, 0)
+        self.skipped, self.given = int(skipped), int(given)
+        self.upstream = run.open(node.input, epoch, self.mark)
+        self.intake = Intake(self.upstream)
+        self.held: deque[_Held] = deque()
+        self.packs: Chunk | None = None
+        self.to_skip = self.skipped
+        self.rows_seen = self.tokens_seen = 0
+
+    def read(self, count: int) -> Chunk | None:
+        barren = 0
+        while self.packs is None or self.given >= len(self.packs):
+            resumes = self.packs is None and self.given > 0
+            packs = self._next_window()
+            if resumes and (packs is None or len(packs) < self.given):
+                raise StateError("The stream is shorter than it was when the state was saved.")
+            if packs is None:
+                return None
+            self.packs, self.given = packs, self.given if resumes else 0
+            if (barren := barren + 1) > _HOPELESS_PASSES:
+                self._refuse_if_endless(f"{_HOPELESS_PASSES:,} passes have each filled no pack")
+        start, self.given = self.given, min(self.given + count, len(self.packs))
+        return self.packs.slice(start, self.given)
+
+    def _next_window(self) -> Chunk | None:
+        node = self.node
+        room, parts = node.size * node.window, list[_Held]()
+        while room and (self.held or self._read_more(room)):
+            held = self.held[0]
+            if parts and held.pass_id != parts[0].pass_id:
+                break
+            taken = min(room, held.tokens)
+            if node.whole and taken < held.tokens:
+                ends = np.cumsum(held.examples.sizes)
+                taken = int(ends[ends <= room].max(initial=0))
+            if taken == held.tokens:
+                parts.append(self.held.popleft())
+                room -= taken
+                continue
+            if taken:
+                parts.append(replace(held, examples=held.examples.cut(0, taken)))
+                self.held[0] = held.after(taken)
+            break
+        if not parts:
+            return None
+        packs = self._packed([part.examples for part in parts])
+        packs.pass_id = parts[0].pass_id
+        self.mark, self.skipped = parts[0].mark, parts[0].used
+        return packs
+
+    def _packed(self, parts: list[Examples]) -> Chunk:
+        node = self.node
+        examples = joined_examples(parts, node.label, self.run.source_of)
+        segments = (whole_examples if node.whole else cut_examples)(examples.sizes, node.size)
+        data, origins = packs_of(examples, segments, node.size, node.fills)
+        packs = Chunk(Columns(data, len(origins)), origins)
+        return (
+            packs.slice(0, int(examples.sizes.sum()) // node.size) if node.drop_remainder else packs
+        )
+
+    def _read_more(self, room: int) -> bool:
+        """Holds at least one more token, unless the input has ended."""
+        empty, passes = 0, set[int]()
+        while not self.held:
+            # Examples may be single words or whole books, so those so far tell how many to read.
+            wanted = (room + self.to_skip) * self.rows_seen // max(1, self.tokens_seen) + 1
+            read = self.intake.read(min(wanted, 8 * self.rows_seen + 1, MOST_AT_ONCE))
+            if read is None:
+                return False
+            mark, chunk = read
+            filled = without_empty_rows(chunk)
+            examples = self._examples(filled) if len(filled) else None
+            tokens = 0 if examples is None else int(examples.sizes.sum())
+            self.rows_seen += len(chunk)
+            self.tokens_seen += max(tokens, len(chunk))
+            if not tokens:
+                empty += len(chunk)
+                passes.add(chunk.pass_id)
+                if empty > _HOPELESS_ROWS or len(passes) > _HOPELESS_PASSES:
+                    self._refuse_if_endless(f"{empty:,} examples in a row were empty")
+            skip = min(self.to_skip, tokens)
+            self.to_skip -= skip
+            if examples is not None and skip < tokens:
+                held = _Held(examples, tokens, 0, mark, chunk.pass_id)
+                self.held.append(held.after(skip) if skip else held)
+        return True
+
+    def _examples(self, chunk: Chunk) -> Examples:
+        node, locate = self.node, partial(source_in, chunk, self.run)
+        data = columns_of(chunk.block, node.label, locate)
+        kept = sizes = sizes_in(data, node.label, locate)
+        if node.whole and sizes.max() > node.size:
+            row = int((sizes > node.size).argmax())
+            if node.truncate is None:
+                error = DataError(
+                    f"{node.label} got an example of {sizes[row]:,} tokens from {locate(row)}, "
+                    f"and a pack holds {node.size:,}.\n  Use a larger length, filter such "
+                    "examples out, cut them with truncate=True, or let them go on in the next "
+                    "pack with whole=False."
+                )
+                return self._examples(self.intake.up_to(error, chunk, row))
+            kept = np.minimum(sizes, node.size)
+        from_left = node.truncate == "left"
+        return examples_of(data, sizes, kept, chunk.origins, from_left, node.label, locate)
+
+    def _refuse_if_endless(self, cause: str) -> None:
+        if isinstance(self.node.length, Endless):
+            raise PlanError(
+                f"{self.node.label} would read its endless input for ever: {cause}.\n"
+                "  Check that the data has tokens, and enough of them for a pack. Packing before "
+                "repeat shows this at once."
+            )
+
+    def state(self) -> State:
+        return (self.mark, self.skipped, self.given)
