@@ -23,7 +23,7 @@ from feedline._formats.tfrecord.scan import LONGEST_RECORD
 from feedline._formats.tfrecord.shards import Shards
 from feedline._formats.tfrecord.to_features import Converter
 from feedline._kernels.spans import Buffer
-from feedline._runtime.looking import _large_blocks
+from feedline._runtime.looking import large_blocks
 from feedline.errors import DataError, PlanError
 
 _WRITER = "write_tfrecord"
@@ -128,7 +128,7 @@ def _blocks(data: Any) -> Generator[Block, None, None]:
         yield from _in_blocks(map(_snapshot, data))
         return
     plan, progress = data._cursor.upcoming()
-    with closing(_large_blocks(plan, progress.epoch)) as blocks:
+    with closing(large_blocks(plan, progress.epoch)) as blocks:
         for block in blocks:
             yield from [block] if isinstance(block, Columns) else _in_blocks(iter(block))
 
