@@ -80,7 +80,9 @@ def _decoded(content: bytes, max_pixels: int, convert: Callable[[Any], Array]) -
             stream.ran_out = False
             image.load()
             # Many programs set this for the whole process, and Pillow then fills in the rest.
-            if stream.ran_out and library("PIL.ImageFile").LOAD_TRUNCATED_IMAGES:
+            # Its JPEG 2000 decoder reads past the end of sound files too.
+            is_cut = b"\xff\xd9" not in content[-16:] if name == "JPEG2000" else stream.ran_out
+            if is_cut and library("PIL.ImageFile").LOAD_TRUNCATED_IMAGES:
                 raise OSError("image file is truncated")
             pixels, exif = convert(image), image.info.get("exif")
     except (Unfit, MemoryError):

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Callable
+from math import ceil
 
 from feedline._core.structure import Array
 from feedline._ops.images.any_format import check_pixels, decode_rgb
 from feedline._ops.images.libraries import library
 from feedline._ops.images.orientation import orientation_in, turned, upright
-from feedline._ops.images.resizing import Size
+from feedline._ops.images.resizing import Size, resize_image
 from feedline._ops.images.unfit import Unfit
 
-# The decoder scales by eighths. Five, six and seven take longer than decoding in full.
-_EIGHTHS = (1, 2, 3, 4)
+# The decoder has every eighth, but the others are no faster than the next of these, and alias.
+_DIVISORS = (8, 4, 2)
 _APP1, _START_OF_SCAN, _END = 0xE1, 0xDA, b"\xff\xd9"
 # Some cameras bend the standard in these ways, none of which touches a pixel.
 _QUIRKS = re.compile(r"Invalid SOS parameters|unknown JFIF revision|Adobe color transform")
@@ -21,7 +22,7 @@ _PADDING = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
 def decode_jpeg(
     content: bytes, max_pixels: int, needed: Callable[[Size], Size] | None
 ) -> tuple[Array, Size]:
-    """Upright pixels, and the full size. They are at least of the size `needed(full size)`."""
+    """Upright pixels, and the full size. They are of that size, or of `needed(full size)`."""
     simplejpeg = library("simplejpeg")
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
@@ -30,12 +31,15 @@ def decode_jpeg(
     check_pixels(height, width, max_pixels)
     orientation = _orientation(content)
     size = turned((height, width), orientation)
-    if needed is not None:
-        height, width = _smallest_scale((height, width), turned(needed(size), orientation))
+    wanted = turned(size if needed is None else needed(size), orientation)
+    divisor = next((d for d in _DIVISORS if height >= d * wanted[0] and width >= d * wanted[1]), 1)
+    high, wide = height / divisor, width / divisor
     try:
         # Strictly, because the decoder would otherwise fill what is missing with grey.
         if colours not in ("CMYK", "YCCK"):
-            pixels = simplejpeg.decode_jpeg(content, min_height=height, min_width=width)
+            pixels = simplejpeg.decode_jpeg(content, min_height=ceil(high), min_width=ceil(wide))
+            if divisor > 1:
+                pixels = resize_image(pixels, wanted, (high, wide))
             return upright(pixels, orientation), size
         simplejpeg.decode_jpeg(content, "CMYK", min_height=1, min_width=1)
     except ValueError as error:
@@ -47,13 +51,6 @@ def decode_jpeg(
 def _through_pillow(content: bytes, max_pixels: int) -> tuple[Array, Size]:
     pixels = decode_rgb(content, max_pixels)
     return pixels, (pixels.shape[0], pixels.shape[1])
-
-
-def _smallest_scale(size: Size, needed: Size) -> Size:
-    for eighths in _EIGHTHS:
-        if size[0] * eighths >= 8 * needed[0] and size[1] * eighths >= 8 * needed[1]:
-            return -(-size[0] * eighths // 8), -(-size[1] * eighths // 8)
-    return size
 
 
 def _is_harmless(complaint: str, content: bytes) -> bool:

@@ -23,10 +23,11 @@ def with_channels_of(result: Any, image: Array) -> Array:
     return restored
 
 
-def resize_image(image: Array, size: Size) -> Array:
+def resize_image(image: Array, size: Size, used: tuple[float, float] | None = None) -> Array:
     """Bilinear, after a low-pass filter where the image shrinks. It may return `image` itself.
 
     OpenCV's own answer to aliasing, INTER_AREA, is five times slower at fractional ratios.
+    `used` is the exact size of a picture that fills its last row or column only in part.
     """
     if image.shape[:2] == size:
         return image
@@ -37,7 +38,11 @@ def resize_image(image: Array, size: Size) -> Array:
     down, across = work.shape[0] / height, work.shape[1] / width
     if max(down, across) > _NEEDS_FILTER:
         work = cv2.sepFilter2D(work, -1, _low_pass(round(across, 2)), _low_pass(round(down, 2)))
-    resized = cv2.resize(work, (width, height), interpolation=cv2.INTER_LINEAR)
+    if used is None or used == image.shape[:2]:
+        resized = cv2.resize(work, (width, height), interpolation=cv2.INTER_LINEAR)
+    else:
+        fy, fx = image.shape[0] / used[0] / down, image.shape[1] / used[1] / across
+        resized = cv2.resize(work, None, fx=fx, fy=fy)[:height, :width]
     return with_channels_of(resized, image)
 
 

@@ -1,0 +1,235 @@
+"""512 x 512 JPEG photographs in TFRecord shards: shuffled, decoded, resized, flipped, batched.
+
+DataLoader and SPDL read no TFRecord, so they are told where each JPEG lies, and parse nothing.
+SPDL's own decoder needs FFmpeg's shared libraries, and is left out where they are absent.
+"""
+
+import io
+import os
+import random
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import feedline as fl
+from benchmarks.harness import Contender, Epoch, Workload
+from feedline._runtime.cores import usable_cores
+
+PHOTOS, SHARDS, SIDE, BATCH = 512 * usable_cores(), 8, 512, 128
+Decode = Callable[[bytes, int], Any]
+
+
+def write_shards(folder: Path) -> None:
+    """Windows on scikit-learn's two photographs, which are enlarged to leave room for them."""
+    from PIL import Image
+    from sklearn.datasets import load_sample_images
+
+    rng, rows = np.random.default_rng(0), []
+    photos = [Image.fromarray(photo).resize((854, 570)) for photo in load_sample_images().images]
+    for number in range(PHOTOS):
+        left, top = rng.integers((854 - SIDE, 570 - SIDE)).tolist()
+        content = io.BytesIO()
+        window = photos[number % 2].crop((left, top, left + SIDE, top + SIDE))
+        window.save(content, "JPEG", quality=90)
+        rows.append({"image": content.getvalue(), "label": number})
+    paths, places = fl.write_tfrecord(rows, folder / "photos.tfrecord", shards=SHARDS), []
+    for number, path in enumerate(paths):
+        shard, start = Path(path).read_bytes(), 0
+        for row in rows[number * PHOTOS // SHARDS :][: PHOTOS // SHARDS]:
+            start = shard.index(row["image"], start)
+            places.append((number, start, len(row["image"])))
+    np.save(folder / "places.npy", places)
+
+
+def shards(folder: Path) -> list[str]:
+    return sorted(map(str, folder.glob("*.tfrecord")))
+
+
+class Photos:
+    """A dataset in PyTorch's style."""
+
+    def __init__(self, folder: Path, decode: Decode, size: int) -> None:
+        self.files = [os.open(path, os.O_RDONLY) for path in shards(folder)]
+        self.places = np.load(folder / "places.npy").tolist()
+        self.decode, self.size = decode, size
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def content(self, row: int) -> bytes:
+        shard, start, size = self.places[row]
+        return os.pread(self.files[shard], size, start)
+
+    def __getitem__(self, row: int) -> tuple[Any, int]:
+        return self.decode(self.content(row), self.size), row
+
+
+def with_pillow(content: bytes, size: int) -> Any:
+    from PIL import Image
+
+    image = Image.open(io.BytesIO(content))
+    image.draft("RGB", (size, size))
+    image = image.resize((size, size), Image.Resampling.BILINEAR)
+    if random.random() < 0.5:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return np.array(image)
+
+
+def scaled(content: bytes, size: int) -> Any:
+    import simplejpeg
+
+    return simplejpeg.decode_jpeg(content, min_height=size, min_width=size)
+
+
+def with_simplejpeg(content: bytes, size: int) -> Any:
+    import cv2
+
+    image = scaled(content, size)
+    image = image if len(image) == size else cv2.resize(image, (size, size))
+    return cv2.flip(image, 1) if random.random() < 0.5 else image
+
+
+def with_ffmpeg(content: bytes, size: int) -> Any:
+    import spdl.io
+
+    flip = ",hflip" if random.random() < 0.5 else ""
+    frames = spdl.io.decode_packets(
+        spdl.io.demux_image(content),
+        decode_config=spdl.io.decode_config(decoder_options={"lowres": "1", "threads": "1"}),
+        filter_desc=f"scale={size}:{size}:flags=bilinear{flip},format=rgb24",
+    )
+    return spdl.io.to_numpy(spdl.io.convert_frames(frames))
+
+
+def feedline(size: int, folder: Path) -> Epoch:
+    photos = fl.read_tfrecord(shards(folder)).shuffle(seed=0).decode_image("image", size=size)
+    batches = photos.augment("image", fl.image.RandomFlip(), seed=0).batch(BATCH)
+    return lambda: ((batch["image"], batch["label"]) for batch in batches)
+
+
+def feedline_own_flip(size: int, folder: Path) -> Epoch:
+    flip = fl.image.RandomFlip()
+    batches = (
+        fl.read_tfrecord(shards(folder))
+        .decode_image("image", size=size)
+        .random_map(lambda row, rng: (flip(row["image"], rng), row["label"]), fl.AUTOTUNE)
+        .shuffle(seed=0)
+        .batch(BATCH)
+        .prefetch(fl.AUTOTUNE)
+    )
+    return lambda: batches
+
+
+def tf_data(size: int, folder: Path) -> Epoch:
+    import tensorflow as tf
+
+    auto = tf.data.AUTOTUNE
+    schema = {"image": tf.io.FixedLenFeature([], tf.string)}
+    schema["label"] = tf.io.FixedLenFeature([], tf.int64)
+
+    def load(record: Any) -> Any:
+        row = tf.io.parse_single_example(record, schema)
+        image = tf.image.resize(tf.io.decode_jpeg(row["image"], 3, ratio=2), (size, size))
+        return tf.image.random_flip_left_right(tf.cast(image, tf.uint8)), row["label"]
+
+    records = tf.data.TFRecordDataset(shards(folder), num_parallel_reads=auto).shuffle(PHOTOS // 8)
+    batches = records.map(load, auto, deterministic=False).batch(BATCH).prefetch(auto)
+    return lambda: batches
+
+
+def data_loader(decode: Decode, size: int, folder: Path) -> Epoch:
+    from torch.utils.data import DataLoader
+
+    loader = DataLoader(
+        Photos(folder, decode, size),
+        BATCH,
+        shuffle=True,
+        num_workers=usable_cores(),
+        persistent_workers=True,
+        multiprocessing_context="fork",
+    )
+    return lambda: loader
+
+
+def spdl_pipeline(decode: Decode, size: int, folder: Path) -> Epoch:
+    from spdl.pipeline import PipelineBuilder
+
+    photos, rng, threads = Photos(folder, decode, size), np.random.default_rng(0), usable_cores()
+
+    def load(rows: list[int]) -> Any:
+        return np.stack([photos[row][0] for row in rows]), np.array(rows)
+
+    def epoch() -> Iterator[Any]:
+        # A task for each batch is faster than one for each image.
+        rows = PipelineBuilder().add_source(rng.permutation(PHOTOS).tolist()).aggregate(BATCH)
+        pipeline = rows.pipe(load, concurrency=threads).add_sink(4).build(num_threads=threads)
+        with pipeline.auto_stop():
+            yield from pipeline.get_iterator(timeout=60)
+
+    return epoch
+
+
+def decoding_alone(size: int, folder: Path) -> Epoch:
+    """From memory, on all cores, at half scale, which is the fastest, and nothing else."""
+    photos, pool = Photos(folder, scaled, size), ThreadPoolExecutor(usable_cores())
+    contents = [photos.content(row) for row in range(PHOTOS)]
+
+    def load(rows: Any) -> Any:
+        return [scaled(contents[row], SIDE // 2)[8::16, 8::16].copy() for row in rows], rows
+
+    return lambda: pool.map(load, np.arange(PHOTOS).reshape(-1, BATCH // 4))
+
+
+def fingerprint(batch: Any) -> list[float]:
+    images, labels = map(np.asarray, batch)
+    return [len(images), float(labels.sum()), len(images) * float(images.mean())]
+
+
+def has_ffmpeg() -> bool:
+    probe = "import spdl.io; spdl.io.decode_config()"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def workload(name: str, contenders: list[Contender]) -> Workload:
+    return Workload(name, contenders, write_shards, fingerprint, tolerance=0.03, rounds=5)
+
+
+def workloads(size: int, ffmpeg: bool) -> list[Workload]:
+    ours = partial(feedline, size)
+    spdl = Contender("SPDL, FFmpeg at half scale", partial(spdl_pipeline, with_ffmpeg, size))
+    usual = [
+        Contender("tf.data, ratio=2", partial(tf_data, size)),
+        Contender("DataLoader, Pillow's draft mode", partial(data_loader, with_pillow, size)),
+        Contender("SPDL, Pillow's draft mode", partial(spdl_pipeline, with_pillow, size)),
+        *[spdl] * ffmpeg,
+        Contender("Feedline", ours, False, 1.4),
+        Contender("Feedline, flip in random_map", partial(feedline_own_flip, size), False),
+    ]
+    alike = [
+        Contender("DataLoader", partial(data_loader, with_simplejpeg, size)),
+        Contender("SPDL", partial(spdl_pipeline, with_simplejpeg, size)),
+        Contender("Feedline", ours, False),
+    ]
+    ceiling = [
+        Contender("Scaled decoding alone", partial(decoding_alone, size)),
+        Contender("Feedline", ours, False, 0.8),
+    ]
+    return [
+        workload(f"JPEG to {size}, usual decoders", usual),
+        workload(f"JPEG to {size}, all with simplejpeg and OpenCV", alike),
+        workload(f"JPEG to {size}, against the ceiling", ceiling),
+    ]
+
+
+def __getattr__(name: str) -> Any:
+    """Each contender's process imports this module too, and must not probe for FFmpeg."""
+    if name != "WORKLOADS":
+        raise AttributeError(name)
+    ffmpeg = has_ffmpeg()
+    return [*workloads(192, ffmpeg), *workloads(224, ffmpeg)]
