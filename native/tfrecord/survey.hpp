@@ -17,6 +17,7 @@ struct Range {
 // One record's entry, of which the values are only counted.
 struct Sighting {
     int64_t record = -1, steps = 0, count = 0;
+    bool as_before = false;  // One number, like an earlier record's: nothing else here is set.
     Range counts;
     unsigned kinds = 0, kinds_with_values = 0;  // A bit for each kind.
 
@@ -40,9 +41,19 @@ struct Tally {
     int64_t first_with[4] = {-1, -1, -1, -1};  // The first record with values of each kind.
     Range counts, steps;
     Sighting latest;
+    Shortcut shortcut;  // Once a record has had one number.
+    bool has_shortcut = false;
 
-    void add_latest() {
+    void add_latest(const Names::Name& name) {
         ++records;
+        if (latest.as_before) return;
+        if (!has_shortcut && !name.is_list && latest.counts.most == 1) {
+            const Kind kind = latest.kinds == 1u << kFloat ? kFloat
+                              : latest.kinds == 1u << kInt ? kInt
+                                                           : kBytes;
+            shortcut = {std::string(name.text.at, name.text.end), kind};
+            has_shortcut = true;
+        }
         kinds |= latest.kinds;
         counts.cover(latest.counts);
         steps.cover({latest.steps, latest.steps});
@@ -72,9 +83,25 @@ public:
     std::vector<Failure> failures;
 
 private:
+    // Takes entries for as long as each is the single number that the one before predicts.
+    Span read_scalars(Span map, int64_t record) {
+        for (size_t which; !tallies.empty(); names.last = which) {
+            Tally& tally = tallies[which = names.all[names.last].next];
+            uint64_t value;
+            const size_t size = tally.shortcut.read(map, value);
+            if (size == 0 || tally.latest.record == record) break;
+            tally.latest.record = record;
+            tally.latest.as_before = true;
+            seen_.push_back(which);
+            map.at += size;
+        }
+        return map;
+    }
+
     FEEDLINE_FLATTEN void read(Span record, int64_t number, size_t most_names) {
         seen_.clear();
-        for_each_entry(record, true, [](Span map) { return map; }, [&](bool is_list, const Entry& entry) {
+        const auto hurry = [&](Span map) { return read_scalars(map, number); };
+        for_each_entry(record, true, hurry, [&](bool is_list, const Entry& entry) {
             const size_t which = names.number_of(entry.name, is_list);
             if (which >= most_names) give_up(Verdict::kTooManyNames);
             if (which == tallies.size()) tallies.emplace_back();
@@ -84,7 +111,7 @@ private:
             latest.record = number;
             read_entry(entry, is_list, latest);
         });
-        for (size_t which : seen_) tallies[which].add_latest();
+        for (size_t which : seen_) tallies[which].add_latest(names.all[which]);
     }
 
     std::vector<size_t> seen_;
