@@ -92,7 +92,7 @@ class Interleave(Unary):
     @cached_property
     def _examples(self) -> list[Node]:
         """The first inner plans. Empty ones may have any spec, so they are the last resort."""
-        plans, empty, found = InnerPlans(self.fn, self.label), [], []
+        plans, empty, found = InnerPlans(self.fn, self.label), list[Node](), list[Node]()
         for count in (_OBSERVED, _SEARCHED):
             elements = first_elements(self.input, count)
             for number in range(len(empty) + len(found), len(elements)):

@@ -176,4 +176,5 @@ def _bits_set(words: Keys) -> Index:
     pairs = ones * np.uint64(0x33)
     words = (words & pairs) + ((words >> np.uint64(2)) & pairs)
     words = (words + (words >> np.uint64(4))) & ones * np.uint64(0x0F)
-    return ((words * ones) >> np.uint64(56)).view(np.int64)
+    counts: Index = ((words * ones) >> np.uint64(56)).view(np.int64)
+    return counts

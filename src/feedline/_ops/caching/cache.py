@@ -1,0 +1,204 @@
+"""`cache` and `materialize`."""
+
+from __future__ import annotations
+
+import os
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline._core.blocks import Block, Columns, Items, interleaved
+from feedline._core.chainable import D
+from feedline._core.footprint import Footprint
+from feedline._core.indexing import NO_ROWS
+from feedline._core.length import LONGEST, Endless, Length
+from feedline._core.node import Node, Unary
+from feedline._core.origin import here
+from feedline._core.positions import Passes, Positions
+from feedline._core.rowwise import RowByRow
+from feedline._core.seeds import Seed
+from feedline._core.stage import Run, Stage, State
+from feedline._core.structure import Index
+from feedline._ops.caching.filling import Arriving
+from feedline._ops.caching.keeper import Content, Keeper
+from feedline._ops.caching.rows import Rows
+from feedline._ops.caching.stages import CacheStage, Filler, report_skips
+from feedline._runtime.run import Iteration
+from feedline._runtime.skips import Skips
+from feedline.errors import DataError, PlanError
+
+Folder = str | os.PathLike[str] | None
+
+
+def cache(self: D, path: Folder = None, *, version: str | int | None = None) -> D:
+    """Keeps each element when it is first made, in memory or in the folder `path`.
+
+    The input is always read at epoch 0, so shuffle and augment after the cache. The result is
+    indexed if the input is.
+
+    A cache on disk serves later runs once it is whole, until a source, a step, a function or a
+    value that a function uses changes. `version` stands for what cannot be seen, such as a file
+    that a function opens by itself: change it when that changes.
+
+    >>> calls = []
+    >>> squares = fl.range(3).map(lambda x: calls.append(x) or x * x).cache()
+    >>> squares.repeat(2).to_numpy(), len(calls)
+    (array([0, 1, 4, 0, 1, 4]), 3)
+    """
+    keeper = _keeper(self._plan, path, version, "cache")
+    if keeper.home is not None:
+        keeper.fingerprint(thorough=False)  # It raises now what it would raise at the first read.
+    return self._then(Cache(self._plan, keeper, keeper.version))
+
+
+def materialize(self: D, path: Folder = None, *, version: str | int | None = None) -> D:
+    """As `cache`, but fills it now. The result has a length and is indexed, also after a stream.
+
+    >>> len(fl.range(10).filter(lambda x: x % 3 == 0).materialize())
+    4
+    """
+    keeper, skips = _keeper(self._plan, path, version, "materialize"), Skips()
+    draft = Materialize(self._plan, keeper, keeper.version, None)
+    with closing(Iteration(skips)) as run:
+        count = len(draft.whole(run))
+        if not skips.total:
+            report_skips(draft, draft.content(run).about, run)
+    skips.report()
+    return self._then(Materialize(self._plan, keeper, keeper.version, count))
+
+
+def _keeper(plan: Node, path: Any, version: Any, name: str) -> Keeper:
+    step = here(name)
+    if isinstance(plan.length, Endless):
+        raise PlanError(
+            f"{step} would never be full: {plan.length.step} makes its input endless.\n"
+            f"  Use {name} before repeat, or take(n) first."
+        )
+    if isinstance(version, bool) or not isinstance(version, (str, int, type(None))):
+        raise PlanError(f"{step} needs version to be text or a whole number, not {version!r}.")
+    if path is None or (isinstance(path, str) and not path):  # tf.data writes "" for memory.
+        return Keeper(plan, step, None, None)
+    if not isinstance(path, (str, os.PathLike)) or "://" in str(path):
+        raise PlanError(f"{step} needs the path of a local folder, not {path!r}.")
+    home = Path(path).expanduser().absolute()
+    if os.path.lexists(home) and not home.is_dir():
+        raise PlanError(f"{step} needs a folder, but {path} is a file.\n  Choose another name.")
+    for node in plan.walk():
+        if node.seed is not None and node.seed.drawn:
+            raise PlanError(
+                f"{step} follows {node.name} at {node.origin}, which has no seed. Every run would "
+                "draw another, so none could use the cache on disk.\n"
+                f"  Move {node.name} after {name}, where it also changes from epoch to epoch. To "
+                f"keep one result for good, give it a seed: {node.name}(seed=0)."
+            )
+    return Keeper(plan, step, home, None if version is None else str(version))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cache(Unary):
+    keeper: Keeper = field(metadata={"affects_results": False})
+    version: str | None
+    """A field of its own, since it also stands in the fingerprint of a later cache."""
+
+    name = "cache"
+
+    def arguments(self) -> str:
+        return "" if self.keeper.home is None else repr(self.keeper.home.name)
+
+    def notes(self) -> list[str]:
+        steps = list(self.input.walk())
+        notes = [f"Keeps epoch 0 of {s.label} for every epoch." for s in steps if s.varies_by_epoch]
+        if self.keeper.home is not None and any(step.calls_user_code for step in steps):
+            notes.append("A file that a function opens is watched only if a source lists its path.")
+        return notes
+
+    @property
+    def decides_order(self) -> bool:  # type: ignore[override]
+        return not self.input.indexed or any(step.varies_by_epoch for step in self.input.walk())
+
+    @cached_property
+    def _drawn_seeds(self) -> list[Seed]:
+        return [step.seed for step in self.input.walk() if step.seed and step.seed.drawn]
+
+    def content(self, run: Run) -> Content:
+        return self.keeper.content(self, tuple(seed.value for seed in self._drawn_seeds), run)
+
+    def read(self, at: Positions, run: Run) -> Block:
+        content = self.content(run)
+        filling, whole = content.filling, content.whole
+        if whole is not None:
+            return whole.take(at.index)
+        if filling is None:  # Another thread has just found it whole.
+            return self.read(at, run)
+        had = filling.has(at.index)
+        if had.all():
+            return filling.take(at.index)
+        rows = at.index[~had]
+        made = self.input.read(Positions.of(rows, 0), run)
+        if isinstance(made, (Columns, Items)):
+            filling.add_block(made, rows)
+        else:
+            made = Arriving(made, rows, filling)
+        if not had.any():
+            return made
+        return interleaved([made, filling.take(at.index[had])], had.astype(np.int64))
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return CacheStage(self, self.content, run, epoch, state)
+
+    def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
+        return [(self.input, Positions.of(at.index, 0))] if self.input.indexed else []
+
+    @property
+    def passes(self) -> Passes | None:
+        return self.input.passes if self.input.indexed else None
+
+    @property
+    def scrambled_by(self) -> Node | None:
+        # A stream does not know its seams, so only one that can have none is a series.
+        simple = all(isinstance(step, RowByRow) or not step.inputs for step in self.input.walk())
+        return self.input.scrambled_by or (None if self.input.indexed or simple else self)
+
+    def seams(self, stop: int) -> Index:
+        return self.input.seams(stop) if self.input.indexed else NO_ROWS
+
+    @property
+    def footprints(self) -> tuple[Footprint, ...]:
+        return self.input.footprints if self.input.indexed else super().footprints
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Materialize(Cache):
+    count: int | None
+    """None only while it is first filled."""
+
+    name = "materialize"
+    indexed = True
+
+    @cached_property
+    def length(self) -> Length:
+        return self.input.length if self.count is None else self.count
+
+    def read(self, at: Positions, run: Run) -> Block:
+        return self.whole(run).take(at.index)
+
+    def whole(self, run: Run) -> Rows:
+        """It is filled anew after a loaded state has changed a seed, or a file was cut."""
+        if (rows := self.content(run).whole) is None:
+            with self.keeper.lock:
+                content = self.content(run)
+                if content.whole is None:
+                    with closing(Filler(self, content, run)) as filler:
+                        filler.go_to(LONGEST)
+                rows = content.whole
+        assert rows is not None
+        if self.count not in (None, len(rows)):
+            raise DataError(
+                f"{self.label} had to be filled again, and got {len(rows):,} {self.unit} where it "
+                f"had {self.count:,}.\n  Seed the random steps before it, and build it again."
+            )
+        return rows

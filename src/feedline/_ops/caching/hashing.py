@@ -1,0 +1,321 @@
+"""Hashes any Python value by what it holds and does, alike in every process."""
+
+from __future__ import annotations
+
+import copyreg
+import dataclasses
+import functools
+import hashlib
+import importlib
+import logging
+import os
+import re
+import stat
+import sys
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    GetSetDescriptorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import numpy as np
+
+from feedline._core.chainable import Chainable
+from feedline._core.node import Node
+from feedline._core.values import is_instance
+from feedline._ops.caching.bytecode import facts_of
+from feedline._ops.caching.libraries import is_library_file, is_library_module, library_version
+from feedline._storage.files import File
+
+_SLAB_BYTES = 16 << 20
+_GLANCED = 256
+_DEEPEST = 120
+"""Within Python's limit on recursion, at up to six calls a level."""
+_SCALARS = frozenset({float, bool, complex, type(None), type(...), type(NotImplemented), range})
+_NO_EFFECT = (type(threading.Lock()), type(threading.RLock()), logging.Logger)
+_RUNS_UNSEEN_CODE = ("eval", "exec", "globals", "__import__")
+_WHERE_AND_HOW = ("origin", "process", "tuner")
+"""The fields that say where a step was built, and on how many workers it runs."""
+_USERS_LINE = re.compile(r" at [^\s:]+:\d+")
+_CLASS_BOOKKEEPING = re.compile(
+    r"__(dict|weakref|module|doc|firstlineno|slotnames|annotat\w+|orig_bases|parameters"
+    r"|dataclass_\w+)__|_abc_impl|_value2member_map_"
+)
+
+
+class Hasher:
+    """Unless it is `thorough`, it reads only the start of large arrays and collections."""
+
+    def __init__(self, *, thorough: bool) -> None:
+        self.limit = None if thorough else _GLANCED
+        self.unknown: list[str] = []
+        """What could not be hashed, in words."""
+        self.words: set[str] = set()
+        """The names that the user's code mentions."""
+        self.libraries: set[str] = set()
+        self._sha = hashlib.sha256(sys.implementation.cache_tag.encode())
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._modules: dict[ModuleType, set[str]] = {}
+        self._trail: list[str] = []
+        self._depth = 0
+
+    def hexdigest(self) -> str:
+        """Of the user's modules, only the attributes count that some code mentions."""
+        while pending := [
+            (module, name)
+            for module, done in self._modules.items()
+            for name in sorted(vars(module).keys() - done)
+            if name in self.words or ("getattr" in self.words and not name.startswith("__"))
+        ]:
+            for module, name in pending:
+                self._modules[module].add(name)
+                self._named(f"{module.__name__}.{name}", vars(module)[name])
+        if self.words & {"environ", "getenv"}:
+            self.add([(name, os.environ[name]) for name in sorted(self.words & os.environ.keys())])
+        return self._sha.hexdigest()
+
+    def add(self, value: Any) -> None:
+        kind = type(value)
+        if kind is str or kind is bytes:
+            content = value if kind is bytes else value.encode("utf-8", "surrogatepass")
+            self._sha.update(b"%b%d:%b" % (b"b" if kind is bytes else b"s", len(content), content))
+        elif kind is int or kind in _SCALARS:
+            self._tag(hex(value) if kind is int else repr(value))
+        elif kind is tuple:
+            self._each("tuple", value)
+        elif isinstance(value, np.generic):
+            self._array(np.asarray(value), "scalar")
+        elif id(value) in self._seen:
+            self._tag(f"again {self._seen[id(value)][0]}")
+        elif self._depth > _DEEPEST:
+            self._cannot("holds objects that are nested too deeply")
+        else:
+            self._seen[id(value)] = (len(self._seen), value)  # Kept, so that its id is not reused.
+            self._depth += 1
+            self._composite(value)
+            self._depth -= 1
+
+    def _tag(self, text: str) -> None:
+        self._sha.update(text.encode("utf-8", "surrogatepass") + b"\0")
+
+    def _each(self, tag: str, items: Any) -> None:
+        self._tag(f"{tag} {len(items)}")
+        for item in items if self.limit is None else islice(items, self.limit):
+            self.add(item)
+
+    def _named(self, name: str, value: Any) -> None:
+        self._tag(name)
+        self._trail.append(name)
+        self.add(value)
+        self._trail.pop()
+
+    def _cannot(self, what: str) -> None:
+        self._tag("unknown")
+        self.unknown.append(" > ".join(self._trail[-4:]) + f" {what}")
+
+    def _composite(self, value: Any) -> None:
+        kind = type(value)
+        if kind is list:
+            self._each("list", value)
+        elif kind in (dict, MappingProxyType):
+            self._each("dict", value.items())
+        elif isinstance(value, (set, frozenset)):
+            self._set(value)
+        elif kind in (np.ndarray, np.memmap):
+            self._array(value, "array")
+        elif kind in (bytearray, memoryview):
+            self.add(bytes(value))
+        elif isinstance(value, Chainable):
+            self.add(value._plan)
+        elif isinstance(value, File):
+            self._file(value)
+        elif isinstance(value, ModuleType):
+            self._module(value)
+        elif isinstance(value, type):
+            self._class(value)
+        elif kind is FunctionType:
+            self._function(value)
+        elif dataclasses.is_dataclass(value) and kind.__module__.startswith("feedline."):
+            self._own_record(value)
+        elif (parts := _parts_of(value)) is not None:
+            self._each(kind.__name__, parts)
+        else:
+            self._by_pickle_protocol(value)
+
+    def _set(self, items: Any) -> None:
+        """Its order differs from one process to the next."""
+        self.add(type(items))
+        if {*map(type, items)} in ({str}, {bytes}, {int}):
+            return self._each("set", sorted(items))
+        outer, seen, digests = self._sha, self._seen, []
+        for item in items:
+            self._sha, self._seen = hashlib.sha256(), dict(seen)
+            self.add(item)
+            digests.append(self._sha.digest())
+        self._sha, self._seen = outer, seen
+        return self._each("set", sorted(digests))
+
+    def _array(self, array: Any, tag: str) -> None:
+        self._tag(f"{tag} {array.dtype} {array.shape}")
+        rows = np.atleast_1d(array)[: self.limit]
+        if array.dtype.names:  # The padding between a record's fields is not content.
+            for name in array.dtype.names:
+                self._array(rows[name], name)
+        elif array.dtype.hasobject:
+            self._each("objects", rows.reshape(-1).tolist())
+        elif rows.size:
+            step = max(1, _SLAB_BYTES // max(1, rows[:1].nbytes))
+            for start in range(0, len(rows) if self.limit is None else 1, step):
+                slab = np.ascontiguousarray(rows[start : start + step])
+                self._sha.update(slab.reshape(-1).view(np.uint8).data)
+
+    def _file(self, file: File) -> None:
+        if not file.stamp and file.content is None:
+            self._cannot(f"holds {file.path}, whose server tells no time of change")
+        self._each("file", (file.location, file.size, file.stamp, file.touched, file.content))
+
+    def _own_record(self, record: Any) -> None:
+        """A step, or a part of one: its fields, and not what it has worked out from them."""
+        if isinstance(record, Node) and record.passes_through:
+            return self.add(record.inputs[0])
+        self.add(type(record))
+        outer = self._trail
+        self._trail = [record.label] if isinstance(record, Node) else outer
+        for field in dataclasses.fields(record):
+            if field.name not in _WHERE_AND_HOW and field.metadata.get("affects_results", True):
+                value = getattr(record, field.name)
+                self.add(_USERS_LINE.sub("", value) if type(value) is str else value)
+        self._trail = outer
+        return None
+
+    def _library(self, module: str, name: str = "") -> None:
+        self.libraries.add(f"{module}.{name}" if name else module)
+        self._tag(f"{module}.{name} {library_version(module)}")
+
+    def _module(self, module: ModuleType) -> None:
+        if is_library_module(module.__name__):
+            self._library(module.__name__)
+        else:
+            self._tag("module")
+            self._modules.setdefault(module, set())
+
+    def _class(self, kind: type) -> None:
+        members = vars(kind)
+        if is_library_module(str(kind.__module__)) and not any(map(_is_users, members.values())):
+            return self._library(str(kind.__module__), kind.__qualname__)
+        self._each(f"class {kind.__name__}", (type(kind), *kind.__bases__))
+        for name in sorted(members):
+            if not _CLASS_BOOKKEEPING.fullmatch(name):
+                self._named(name, members[name])
+        return None
+
+    def _function(self, fn: FunctionType) -> None:
+        code = fn.__code__
+        for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
+            try:
+                value = cell.cell_contents
+            except ValueError:  # Not assigned yet.
+                value = ...
+            self._named(name, value)
+        if is_library_file(code.co_filename):
+            self._library(str(fn.__globals__.get("__name__")), code.co_qualname)
+            if "<locals>" in code.co_qualname:
+                self.add((fn.__defaults__, fn.__kwdefaults__, vars(fn).get("__wrapped__")))
+            return
+        facts = facts_of(code)
+        self.words |= facts.words
+        self._each(facts.digest, (fn.__defaults__, fn.__kwdefaults__, dict(vars(fn))))
+        for name in sorted(facts.globals):
+            if name in fn.__globals__:
+                self._named(name, fn.__globals__[name])
+            elif name in _RUNS_UNSEEN_CODE:
+                self._cannot(f"calls {name}()")
+        if "import_module" in facts.words:
+            self._cannot("calls import_module()")
+        for name, level, wanted in facts.imports:
+            self._import("." * level + name, fn.__globals__.get("__package__"), wanted)
+
+    def _import(self, name: str, package: str | None, wanted: Iterable[str]) -> None:
+        """Runs an `import` that stands inside a function, to see what it would get."""
+        try:
+            module = importlib.import_module(name, package)
+        except (ImportError, TypeError):
+            return self._tag("missing")
+        for attribute in wanted:
+            if not hasattr(module, attribute):
+                with suppress(ImportError):
+                    importlib.import_module(f"{module.__name__}.{attribute}")
+        return self.add((module, sys.modules.get(module.__name__.partition(".")[0])))
+
+    def _by_pickle_protocol(self, value: Any) -> None:
+        """Any other object says what it is made of. Nothing is pickled."""
+        kind = type(value)
+        self.add(kind)
+        wrapped = getattr(value, "__wrapped__", None) if callable(value) else None
+        self.add(wrapped)
+        try:
+            reducer = copyreg.dispatch_table.get(kind)
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception:
+            reduced = None
+        if isinstance(reduced, tuple):
+            items = [None if part is None else list(part) for part in reduced[3:5]]
+            self._each("object", (*reduced[:3], *items))
+        elif isinstance(reduced, str) and reduced.replace(".", "_").isidentifier():
+            self._each("global", (reduced, getattr(value, "__dict__", None)))
+        elif wrapped is None or not is_library_module(kind.__module__):
+            self._cannot(f"holds a {kind.__name__}")
+
+
+def _is_users(value: Any) -> bool:
+    if not isinstance(value, FunctionType):
+        return False
+    return not is_library_module(str(value.__globals__.get("__name__")))
+
+
+def _parts_of(value: Any) -> tuple[Any, ...] | None:
+    """For objects that the pickle protocol refuses, or describes anew in each process."""
+    if isinstance(value, (*_NO_EFFECT, GetSetDescriptorType, MemberDescriptorType)):
+        return ()
+    if value is sys.stdout or value is sys.stderr:
+        return ()
+    if isinstance(value, MethodType):
+        return (value.__func__, value.__self__)
+    if isinstance(value, BuiltinFunctionType):
+        return (value.__qualname__, value.__self__, sys.modules.get(value.__module__))
+    if isinstance(value, property):
+        return (value.fget, value.fset)
+    if isinstance(value, (staticmethod, classmethod)):
+        return (value.__func__,)
+    if isinstance(value, functools.cached_property):
+        return (value.func,)
+    if isinstance(value, np.dtype):
+        return (str(value),)
+    if isinstance(value, np.vectorize):
+        return (value.pyfunc, value.otypes, value.excluded, value.signature)
+    if value is os.environ:
+        return ()  # The variables that the code names are hashed at the end.
+    if is_instance(value, "torch", "Tensor") and value.layout == sys.modules["torch"].strided:
+        flat = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
+        return (str(value.dtype), tuple(value.shape), flat.numpy())
+    if is_instance(value, "h5py", "Dataset") and (stamp := stamp_of(value.file.filename)):
+        return (value.name, stamp)
+    return None
+
+
+def stamp_of(path: Any) -> tuple[int, int, int] | None:
+    """What changes when the file does; None if `path` names no file."""
+    if isinstance(path, (str, bytes, os.PathLike)):
+        with suppress(OSError, ValueError):
+            if stat.S_ISREG((status := os.stat(path)).st_mode):
+                return (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return None

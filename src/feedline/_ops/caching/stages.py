@@ -1,0 +1,138 @@
+"""A cache over a stream. Its state is a position, whether it is filling or whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline._core.blocks import Block, Items
+from feedline._core.node import Node
+from feedline._core.stage import Chunk, Run, Stage, State
+from feedline._ops.caching.filling import Filling
+from feedline._ops.caching.keeper import Content
+from feedline._ops.inner_run import InnerRun
+from feedline._planner.passes import optimised
+from feedline._runtime.read_ahead import BLOCK_BYTES
+from feedline._runtime.run import checked_position
+from feedline.errors import DataError, StateError
+
+
+class CacheStage(Stage):
+    """Looks at the cache at its first read, so that loading a state touches no disk."""
+
+    def __init__(
+        self, node: Node, content: Callable[[Run], Content], run: Run, epoch: int, state: State
+    ) -> None:
+        self.node, self.content, self.run, self.epoch = node, content, run, epoch
+        self.position = checked_position(0 if state is None else state, node)
+        self.source: Filler | _Served | None = None
+
+    def read(self, count: int) -> Chunk | None:
+        if self.source is None:
+            content = self.content(self.run)
+            kind = Filler if content.whole is None else _Served
+            self.source = kind(self.node, content, self.run)
+            if not self.source.go_to(self.position):
+                raise StateError("The stream is shorter than it was when the state was saved.")
+        if (block := self.source.read(count)) is None:
+            return None
+        start, self.position = self.position, self.position + len(block)
+        return Chunk(block, self.run.origins(self.node, self.epoch, start, self.position))
+
+    def state(self) -> State:
+        return self.position
+
+    def close(self) -> None:
+        if self.source is not None:
+            self.source.close()
+
+
+class Filler:
+    """Reads the input from its start, at epoch 0, and at its end makes the cache whole."""
+
+    def __init__(self, node: Node, content: Content, run: Run) -> None:
+        self.content, self.length, self.count = content, node.inputs[0].length, 0
+        self.filling, self.glance = Filling(node, content.entry, None), content.glance
+        self.run = InnerRun(run)
+        self.upstream = self.run.open(optimised(node.inputs[0]), 0, None)
+        self.ended = self.has_gap = False
+
+    def go_to(self, position: int) -> bool:
+        size = 1
+        while self.count < position and (block := self.read(min(size, position - self.count))):
+            size = _next_size(block)
+        return self.count >= position
+
+    def read(self, count: int) -> Block | None:
+        try:
+            return self._read(count)
+        except BaseException:
+            self.has_gap = True
+            raise
+
+    def _read(self, count: int) -> Block | None:
+        chunk = None if self.ended else self.upstream.read(count)
+        if chunk is None:
+            self._finish()
+            return None
+        block = chunk.block.computed()
+        self.filling.add_block(block)
+        self.count += len(block)
+        # A caller that knows the length may never ask for more.
+        if self.count == self.length and self.upstream.read(1) is None:
+            self._finish()
+        return block
+
+    def _finish(self) -> None:
+        # If a later iteration has found other functions, they made the rest of these rows.
+        if not (self.ended or self.has_gap) and self.content.glance == self.glance:
+            if self.run.skip_count:
+                self.filling.about = {"skipped": [self.run.skip_count, self.run.first_skip]}
+            self.content.about, self.content.whole = self.filling.about, self.filling.finish()
+            self.content.filling = None
+        self.ended = True
+
+    def close(self) -> None:
+        self.has_gap = True  # A stage that is closed seems to have ended.
+        self.run.close()
+        self.upstream.close()
+        self.filling.discard()
+
+
+class _Served:
+    def __init__(self, node: Node, content: Content, run: Run) -> None:
+        assert content.whole is not None
+        self.node, self.rows, self.about, self.run = node, content.whole, content.about, run
+        self.block: Block = Items([])
+        self.taken = self.used = 0
+
+    def go_to(self, position: int) -> bool:
+        self.taken = position
+        return position <= len(self.rows)
+
+    def read(self, count: int) -> Block | None:
+        if self.used == len(self.block):
+            stop = min(self.taken + _next_size(self.block), len(self.rows))
+            if stop == self.taken:
+                report_skips(self.node, self.about, self.run)
+                self.about = {}
+                return None
+            self.block = self.rows.take(np.arange(self.taken, stop, dtype=np.int64))
+            self.taken, self.used = stop, 0
+        start, self.used = self.used, min(self.used + count, len(self.block))
+        return self.block.slice(start, self.used)
+
+    def close(self) -> None:
+        """It has no thread and no open file."""
+
+
+def report_skips(node: Node, about: dict[str, Any], run: Run) -> None:
+    """What the input skipped is missing from every epoch, so the user hears of it in each."""
+    if "skipped" in about:
+        count, cause = about["skipped"]
+        run.skipped(node, DataError(f"When the cache was filled, {cause}"), count)
+
+
+def _next_size(block: Block) -> int:
+    """How many elements to ask for after this block, to get a few MB."""
+    return max(1, min(64 * len(block), len(block) * BLOCK_BYTES // max(1, block.nbytes())))
