@@ -1,6 +1,6 @@
 """`from_sequence`: anything with a length and numbered items."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -62,7 +62,7 @@ def _item_of(items: Any, _: Any, row: int) -> Any:
 class Sequence(UserSource):
     items: Any
     count: int
-    tuner: Tuner | None = None
+    tuner: Tuner | None = field(default=None, metadata={"affects_results": False})
 
     name = "from_sequence"
 

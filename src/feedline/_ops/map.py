@@ -1,7 +1,7 @@
 """`map` and `random_map`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -106,7 +106,7 @@ def _call_with_rng(fn: Callable[..., Any], element: Any, key: Any) -> Any:
 class Map(RowByRow):
     fn: Callable[..., Any]
     declared_spec: Any
-    tuner: Tuner | None = None
+    tuner: Tuner | None = field(default=None, metadata={"affects_results": False})
     marks_failures: bool = False
     """Whether an error gives a `Skipped` element, for a skipping step to leave out."""
 
@@ -201,7 +201,7 @@ class _SkippingMap(Map):
 
     @cached_property
     def _marking(self) -> Map:
-        same = {field.name: getattr(self, field.name) for field in fields(self)}
+        same = {part.name: getattr(self, part.name) for part in fields(self)}
         return self.marking_kind(**{**same, "marks_failures": True})
 
     @cached_property

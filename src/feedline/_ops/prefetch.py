@@ -36,6 +36,7 @@ class Prefetch(RowByRow):
     tuner: Tuner = field(default_factory=lambda: Tuner(1, THREADS))
 
     name = "prefetch"
+    passes_through: ClassVar[bool] = True
     runs_input_in_background: ClassVar[bool] = True
 
     def arguments(self) -> str:

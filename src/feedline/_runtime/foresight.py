@@ -2,24 +2,18 @@
 
 from collections import Counter
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass(slots=True)
-class Foresight:
-    """Shared by the blocks of one reading of a plan."""
-
-    lanes: dict[tuple[Any, int], Any] = field(default_factory=dict)
-    starved: bool = False
-    """Set by a step that had room for more work than has been read."""
+Lanes = dict[tuple[Any, int], Any]
+"""The steps that work ahead, shared by the blocks of one reading of a plan."""
 
 
 @dataclass(slots=True)
 class Reading:
     """The read of the plan's elements from `start` to `stop`."""
 
-    foresight: Foresight
+    lanes: Lanes
     start: int
     stop: int
     visits: Counter[Any] | None = None

@@ -130,6 +130,3 @@ def _empty(plan: Node, path: Path, spec: Spec) -> Column:
     if path in plan.ragged_fields:
         return trusted_ragged(np.empty((0, *row[1:]), spec.dtype), np.zeros(1, np.int64))
     return np.empty((0, *row), spec.dtype)
-
-
-_large_blocks = large_blocks

@@ -29,13 +29,12 @@ class Meter:
 
     def __init__(self) -> None:
         self.seconds: dict[int, float] = {}
-        self.read: Counter[int] = Counter()
         self.computed: Counter[int] = Counter()
 
     @property
     def elements(self) -> int:
         """Lazy rows are read far ahead, and count only once they are computed."""
-        return self.computed.total() or self.read.total()
+        return self.computed.total()
 
     def timed(self, work: Callable[..., T], *arguments: Any) -> T:
         outer, _nesting.inner_seconds = _nesting.inner_seconds, 0.0
@@ -48,9 +47,9 @@ class Meter:
             _nesting.inner_seconds = outer + took
 
     def watched(self, block: Block) -> Block:
-        self.read[threading.get_ident()] += len(block)
         # Later steps take a faster way with some kinds of block, and must still know them.
         if block.is_computed or isinstance(block, Listed):
+            self.computed[threading.get_ident()] += len(block)
             return block
         if isinstance(block, _MeteredBlock):
             return _MeteredBlock(block.inner, (*block.meters, self))

@@ -12,7 +12,7 @@ from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.stage import Run
 from feedline._runtime.cores import usable_cores
-from feedline._runtime.foresight import Foresight, Reading, current_reading
+from feedline._runtime.foresight import Lanes, Reading, current_reading
 from feedline._runtime.threads import Workers
 
 BLOCK_BYTES = 4 << 20
@@ -30,12 +30,12 @@ class _Reader:
         self.node, self.run, self.epoch = node, run, epoch
         self.block_size = 1
         self.settled = False
-        self.foresight = Foresight()
+        self.lanes: Lanes = {}
         self.block_bytes = 1
 
     def read(self, start: int, stop: int) -> Block:
         began = perf_counter()
-        outer = current_reading.set(Reading(self.foresight, start, stop))
+        outer = current_reading.set(Reading(self.lanes, start, stop))
         try:
             block = self.node.read(Positions.between(start, stop, self.epoch), self.run)
         finally:
@@ -78,9 +78,9 @@ def read_blocks(node: Node, run: Run, epoch: int, start: int) -> Generator[Block
 
     def keep_ahead() -> None:
         nonlocal workers, depth
-        if reader.foresight.starved:
+        if sum(lane.has_starved() for lane in list(reader.lanes.values())):
             most = min(_MOST_BYTES_AHEAD // reader.block_bytes, _MOST_BLOCKS_AHEAD)
-            depth, reader.foresight.starved = max(threads + 1, min(2 * depth, most)), False
+            depth = max(threads + 1, min(2 * depth, most))
         workers = workers or Workers(threads)
         while planned < end and len(ahead) < depth and workers.usable:
             work = partial(reader.read, planned, plan_block())
@@ -102,7 +102,7 @@ def read_blocks(node: Node, run: Run, epoch: int, start: int) -> Generator[Block
                     raise
                 block = None
             future = None
-            if planned < end and (reader.foresight.lanes or (reader.settled and start > first)):
+            if planned < end and (reader.lanes or (reader.settled and start > first)):
                 keep_ahead()
             if block is None:
                 yield from reader.up_to_error(start, stop)

@@ -21,7 +21,7 @@ from feedline._core.blocks import Block, Mapped
 from feedline._core.stage import Run
 from feedline._core.structure import Index
 from feedline._core.user_code import Calls
-from feedline._runtime.foresight import Foresight, Reading, current_reading
+from feedline._runtime.foresight import Reading, current_reading
 from feedline._runtime.parallel.crew import Crew, crew_of
 from feedline._runtime.parallel.task import Task
 from feedline._runtime.parallel.tuner import Tuner
@@ -45,11 +45,11 @@ def worked_ahead(
     if iteration.only_looks or (calls is None and inputs.is_computed):
         return inputs if calls is None else Mapped(inputs, calls.result, range(len(inputs)))
     crew = crew_of(iteration.team, tuner, step)
-    reading = current_reading.get() or Reading(Foresight(), 0, 1)
-    lanes, key = reading.foresight.lanes, reading.visit(tuner)
+    reading = current_reading.get() or Reading({}, 0, 1)
+    lanes, key = reading.lanes, reading.visit(tuner)
     lane = lanes.get(key) or lanes.setdefault(key, _Lane(crew, most_rows))
     job = lane.jobs[reading.start] = _Job(inputs, read, calls, reading.start, reading.stop)
-    return _Awaited(lane, job, range(len(inputs)), reading.foresight)
+    return _Awaited(lane, job, range(len(inputs)))
 
 
 @dataclass(eq=False)
@@ -81,10 +81,14 @@ class _Lane:
         self._window: Window[_JobTask] = Window(crew, most_rows)
         self._next: tuple[_Job, int]
         self._lock = threading.RLock()
+        self._starved = False
 
-    def results(
-        self, job: _Job, start: int, stop: int, foresight: Foresight
-    ) -> tuple[int, Iterable[Any]]:
+    def has_starved(self) -> bool:
+        """Whether it has had room for more than had been read, since this was last asked."""
+        starved, self._starved = self._starved, False
+        return starved
+
+    def results(self, job: _Job, start: int, stop: int) -> tuple[int, Iterable[Any]]:
         """The results from `start` up to a row that is not past `stop`, and that row."""
         with self._lock:
             window, tasks = self._window, self._window.tasks
@@ -99,7 +103,7 @@ class _Lane:
             window.wanted_rows = 2 * len(job.block) // (job.next_element - job.first_element)
             task = window.first(self._next_task)
             assert task is not None
-            foresight.starved |= window.starved
+            self._starved |= window.starved
             task.given = min(stop, task.stop)
             return task.given, task.hand_over(start, task.given)
 
@@ -120,7 +124,6 @@ class _Awaited(Block):
     lane: _Lane
     job: _Job
     rows: range | Index
-    foresight: Foresight
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -131,16 +134,16 @@ class _Awaited(Block):
     def _pieces(self) -> Iterator[Iterable[Any]]:
         for start, stop in _runs(self.rows):
             while start < stop:
-                start, results = self.lane.results(self.job, start, stop, self.foresight)
+                start, results = self.lane.results(self.job, start, stop)
                 yield results
 
     def take(self, rows: Index) -> Block:
         ours = self.rows
         chosen = rows + ours.start if isinstance(ours, range) else ours[rows]
-        return _Awaited(self.lane, self.job, chosen, self.foresight)
+        return _Awaited(self.lane, self.job, chosen)
 
     def slice(self, start: int, stop: int) -> Block:
-        return _Awaited(self.lane, self.job, self.rows[start:stop], self.foresight)
+        return _Awaited(self.lane, self.job, self.rows[start:stop])
 
     def nbytes(self) -> int:
         return self.job.block.nbytes() * len(self.rows) // max(1, len(self.job.block))

@@ -1,11 +1,15 @@
 """Carries an exception out of a worker with its type and traceback, even if it does not pickle."""
 
+import linecache
 import pickle
+import re
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+_BARE_FRAME = re.compile(r'^  File "(.*)", line (\d+), in .*\n(?!    )', re.MULTILINE)
 
 
 class WorkerTraceback(Exception):
@@ -25,8 +29,15 @@ class PackedError:
             with suppress(Exception):
                 error = pickle.loads(form)
                 break
-        error.__cause__ = WorkerTraceback(f"in a worker process\n{self.trace.rstrip()}")
+        trace = _BARE_FRAME.sub(_with_source, self.trace.rstrip())
+        error.__cause__ = WorkerTraceback(f"in a worker process\n{trace}")
         return error
+
+
+def _with_source(frame: re.Match[str]) -> str:
+    """The text of a notebook's cell is known only in this process."""
+    line = linecache.getline(frame[1], int(frame[2])).strip()
+    return frame[0] + (f"    {line}\n" if line else "")
 
 
 def packed_error(error: BaseException, dumps: Callable[[Any], bytes]) -> PackedError:

@@ -6,12 +6,14 @@ share its arrays, and one that writes to them disturbs nobody.
 
 import io
 import itertools
+import marshal
 import mmap
 import os
 import pickle
 import random
 import sys
 import weakref
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -50,6 +52,9 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type):
             if value.__module__ == "__main__" or "<locals>" in value.__qualname__:
                 _classes[id(value)] = self.classes[id(value)] = value
+        elif isinstance(value, CodeType):
+            # cloudpickle may drop the file's name, which a traceback needs.
+            return marshal.loads, (marshal.dumps(value, 2),)
         elif isinstance(value, (np.random.Generator, np.random.RandomState, random.Random)):
             self.holds_generator = True
         elif type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:

@@ -47,6 +47,7 @@ class Window(Generic[T]):
             stop_if_abandoned()
             if self.starved:
                 self._fill(make)
+        stop_if_abandoned()  # The task may have ended only because the iterator was closed.
         self.crew.received(task, waited)
         self._received = task
         self._fill(make)

@@ -134,6 +134,7 @@ class _Worker:
                 results.append(as_element(function(element, keys[row]), spec))
             except BaseException as error:
                 results.append(packed_error(error, self._dumps))
+        status[ROW] = 0
         cost = time.perf_counter() - began, time.thread_time() - cpu
         try:
             return self._dumps((results, True, cost))
