@@ -123,6 +123,29 @@ def test_a_length_comes_from_a_function_a_field_or_the_longest_field():
             assert positions(batch["a"] for batch in batches) == expected
 
 
+def test_a_field_is_never_cut_to_the_bucket_of_another():
+    pairs = fl.from_arrays({"a": numbered([1, 5]), "b": numbered([4, 2])})
+    with pytest.raises(fl.DataError, match=r"(?s)field 'b' to 1, .*row 0 .*Measure the longest"):
+        list(pairs.bucket_by_sequence_length("a", None, 2, truncate=True))
+    fixed = pairs.bucket_by_sequence_length(None, None, 2, {"b": [4]})
+    assert [(batch["a"].shape, batch["b"].shape) for batch in fixed] == [
+        ((1, 1), (1, 4)),
+        ((1, 5), (1, 4)),
+    ]
+
+
+def test_images_go_by_their_longer_side():
+    images = fl.from_sequence([np.ones((h, w, 3)) for h, w in [(1, 6), (2, 1), (5, 2)]])
+    batches = images.bucket_by_sequence_length(None, None, 2, num_buckets=2)
+    assert [batch.shape for batch in batches] == [(2, 6, 6, 3), (1, 2, 2, 3)]
+
+
+def test_plain_text_can_be_bucketed_before_it_is_tokenised():
+    words = fl.from_arrays(["a", "long", "b", "word"])
+    batches = words.bucket_by_sequence_length(len, max_tokens=8)
+    assert [batch.tolist() for batch in batches] == [["long", "word"], ["a", "b"]]
+
+
 def test_no_padding_gives_ragged_batches():
     batches = check_contract(lambda: rows().bucket_by_sequence_length(len, [4], 3, no_padding=True))
     model = reference.bucketed(LENGTHS, [4], [3, 3])

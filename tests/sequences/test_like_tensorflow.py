@@ -81,7 +81,7 @@ def test_bucket_by_sequence_length(both, arguments, passes):
 
 
 def test_no_padding(both):
-    _, theirs, ours = both
-    arguments = (lambda _, label: label % 5, [2], [3, 4], None, None, False, True)
-    labels = (ds.map(lambda _, rest: (rest["label"], rest["label"])) for ds in (theirs, ours))
-    assert_same(*(ds.bucket_by_sequence_length(*arguments) for ds in labels))
+    tf, numbers = both[0], np.arange(23, dtype=np.int32)
+    arguments = (lambda number: number % 5, [2], [3, 4], None, None, False, True)
+    sources = tf.data.Dataset.from_tensor_slices(numbers), fl.from_arrays(numbers)
+    assert_same(*(source.bucket_by_sequence_length(*arguments) for source in sources))

@@ -56,7 +56,8 @@ def test_buckets_waste_little_with_few_widths(gsm8k, options):
 
 CHAIN = """fl.mix(
     [
-        fl.range(40).map(lambda i: np.full(i % 7 + 1, i)).filter(lambda x: x[0] % 5).shuffle(6, seed=1),
+        fl.range(40).filter(lambda i: i % 5).map(lambda i: np.full(i % 7 + 1, i))
+        .shuffle(6, seed=1),
         fl.from_sequence([np.full(i % 4 + 1, -i) for i in range(15)]).shuffle(seed=2),
     ],
     [2, 1],

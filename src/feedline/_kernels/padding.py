@@ -47,4 +47,5 @@ def _runs(values: Array, starts: Index, sizes: Index) -> Array:
     shifts = starts - (np.cumsum(sizes) - sizes)
     if total and (shifts == shifts[0]).all():
         return values[shifts[0] : shifts[0] + total]
-    return values.take(np.repeat(shifts, sizes) + np.arange(total), axis=0)
+    chosen: Array = values.take(np.repeat(shifts, sizes) + np.arange(total), axis=0)
+    return chosen

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from feedline._core.arguments import flag, function_name
-from feedline._core.blocks import Batches
+from feedline._core.blocks import Batches, Columns
 from feedline._core.chainable import D
 from feedline._core.length import Endless, Length, Unknown
 from feedline._core.node import Unary
@@ -181,28 +181,29 @@ class Bucketed(Unary):
             self.input,
             self.options,
             self.label,
-            sets_width=self.rules.to_boundary,
+            widest=self.rules.buckets(None)[-1].width,
             needs_axis=False,
         )
 
     @cached_property
     def ruler(self) -> Ruler:
         if callable(self.measure):
-            return Ruler(self.measure, {}, self.label)
+            return Ruler(self.measure, [], self.label)
         layout = self.padder.layout
         if self.measure is None:
-            axes = {path: field.varying[0] for path, field in layout.items() if field.varying}
+            axes = [(path, axis) for path, field in layout.items() for axis in field.varying]
             if not axes:
                 raise PlanError(f"{self.label} has no length to go by, for {NO_SEQUENCE}")
-            return Ruler(None, axes, self.label)
-        path = (self.measure,)
-        if path not in layout or not layout[path].fixed:
+        elif (path := (self.measure,)) in layout and layout[path].fixed:
+            axes = [(path, axis) for axis in layout[path].varying or (0,)]
+        else:
             raise PlanError(
                 f"{self.label} measures field {self.measure!r}, but its input has no such field "
                 f"with an axis: it is {render(self.input.spec)}.\n"
                 "  Name an array, or pass a function that returns a row's length."
             )
-        return Ruler(None, {path: (*layout[path].varying, 0)[0]}, self.label)
+        unfixed = [(path, axis) for path, axis in axes if layout[path].fixed[axis] is None]
+        return Ruler(None, unfixed or axes, self.label)
 
     def check(self) -> None:
         self.padder.check()
@@ -228,6 +229,10 @@ class _BucketStage(UnaryStage):
         self.widths = None if widths is None else tuple(map(int, widths))
         self.upstream = run.open(node.input, epoch, mark)
         self.intake, self.ended = Intake(self.upstream), False
+        steps = node.input.walk()
+        self.has_function = callable(node.measure) or any(
+            n.calls_user_code and n.inputs for n in steps
+        )
 
     @cached_property
     def buckets(self) -> list[Bucket]:
@@ -243,10 +248,8 @@ class _BucketStage(UnaryStage):
 
     @cached_property
     def at_once(self) -> int:
-        """A user's function runs about a batch ahead. Without one, larger reads are cheaper."""
-        if callable(self.node.measure) or any(n.calls_user_code for n in self.node.input.walk()):
-            return min(max(bucket.size for bucket in self.buckets), MOST_AT_ONCE // 4)
-        return MOST_AT_ONCE // 4
+        """About a batch, so that a user's function does not run far ahead."""
+        return min(max(bucket.size for bucket in self.buckets), MOST_AT_ONCE)
 
     def read(self, count: int) -> Chunk | None:
         node, dropped = self.node, 0
@@ -270,6 +273,8 @@ class _BucketStage(UnaryStage):
         return found
 
     def _sort(self, mark: State, chunk: Chunk) -> None:
+        if isinstance(chunk.block, Columns) and not self.has_function:
+            self.at_once = min(8 * self.at_once, MOST_AT_ONCE)
         lengths, error = self.node.ruler.lengths(chunk, self.run)
         numbers = np.searchsorted([bucket.longest for bucket in self.buckets], lengths)
         is_beyond = numbers == len(self.buckets)

@@ -27,7 +27,9 @@ _SAMPLED_AT_ONCE = 64
 class Ruler:
     """Measures with the user's function, or else takes the longest of some axes."""
 
-    def __init__(self, fn: Callable[..., Any] | None, axes: dict[Path, int], step: str) -> None:
+    def __init__(
+        self, fn: Callable[..., Any] | None, axes: list[tuple[Path, int]], step: str
+    ) -> None:
         self.fn, self.axes, self.step = fn, axes, step
 
     def lengths(self, chunk: Chunk, run: Run) -> tuple[Index, Exception | None]:
@@ -35,8 +37,8 @@ class Ruler:
         block = chunk.block
         if self.fn is None and isinstance(block, Columns):
             columns = dict(fields(block.data))
-            if all(len(getattr(columns.get(p), "shape", ())) > a + 1 for p, a in self.axes.items()):
-                each = [extents(columns[path])[:, axis] for path, axis in self.axes.items()]
+            if all(len(getattr(columns.get(p), "shape", ())) > a + 1 for p, a in self.axes):
+                each = [extents(columns[path])[:, axis] for path, axis in self.axes]
                 return np.max(each, axis=0), None
         found: list[int] = []
         try:
@@ -52,7 +54,7 @@ class Ruler:
     def _length(self, row: Any) -> int:
         if self.fn is None:
             values = dict(fields(row))
-            return max(_size(values.get(path), path, axis) for path, axis in self.axes.items())
+            return max(_size(values.get(path), path, axis) for path, axis in self.axes)
         length = self.fn(*row) if isinstance(row, tuple) else self.fn(row)
         if type(length) is not int:
             value = as_element(length)

@@ -95,10 +95,9 @@ class PaddedBatch(Unary):
 
     @cached_property
     def padder(self) -> Padder:
-        is_fixed = self.width is not None
-        needs_axis = is_fixed or self.options.multiple > 1
+        needs_axis = self.width is not None or self.options.multiple > 1
         return Padder(
-            self.input, self.options, self.label, sets_width=is_fixed, needs_axis=needs_axis
+            self.input, self.options, self.label, widest=self.width, needs_axis=needs_axis
         )
 
     def arguments(self) -> str:

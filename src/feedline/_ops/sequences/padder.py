@@ -31,17 +31,24 @@ from feedline._ops.sequences.layout import (
 from feedline.errors import DataError, PlanError
 
 _DECLARE = "Declare the rows with spec=, with None for each size that varies"
+_PAD_TO_MORE = "Pad to more, filter such rows out, or cut them with truncate=True."
+_MEASURE_ALL = (
+    "Every varying field gets its bucket's width. Measure the longest one, as is the default, "
+    "give this one a size in padded_shapes, or pass pad_to_bucket_boundary=False."
+)
 
 
 class Padder:
     def __init__(
-        self, source: Node, options: Options, step: str, *, sets_width: bool, needs_axis: bool
+        self, source: Node, options: Options, step: str, *, widest: int | None, needs_axis: bool
     ) -> None:
+        """`widest` is the largest width that batches are given, if they are given any."""
         self.source, self.options, self.step = source, options, step
-        self.sets_width, self.needs_axis = sets_width, needs_axis
+        self.widest, self.needs_axis = widest, needs_axis
+        self.sets_width = widest is not None
         self.fills = Fills(source, options.values, step)
         # Plain padding asks for no spec, so that it calls no function to observe one.
-        self.needs_spec = sets_width or bool(
+        self.needs_spec = self.sets_width or bool(
             options.multiple > 1 or options.mask or options.lengths
         )
 
@@ -131,19 +138,21 @@ class Padder:
                     f"{expected:,}, as in the first rows, but it is {found[row]:,} in "
                     f"{locate(row)}.\n  {_DECLARE}, or give None for that axis in padded_shapes."
                 )
+            is_narrow_bucket = False
             if fixed is None and axis in field.varying:
-                fixed = width
+                fixed, is_narrow_bucket = width, width != self.widest
             if fixed is None:
                 if axis in field.varying:
                     shapes[:, axis] = self.options.round_up(shapes[:, axis])
                 continue
-            if self.options.truncate is None and shapes[:, axis].max() > fixed:
+            may_cut = self.options.truncate and not is_narrow_bucket
+            if not may_cut and shapes[:, axis].max() > fixed:
                 row = int((found > fixed).argmax())
                 where = f" on axis {axis}" if len(field.fixed) > 1 else ""
                 raise DataError(
                     f"{self.step} pads {field_name(path)} to {fixed:,}{where}, but it is "
                     f"{found[row]:,} long in {locate(row)}.\n"
-                    "  Pad to more, filter such rows out, or cut them with truncate=True."
+                    f"  {_MEASURE_ALL if is_narrow_bucket else _PAD_TO_MORE}"
                 )
             shapes[:, axis] = fixed
         return shapes
