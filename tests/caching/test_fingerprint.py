@@ -24,7 +24,7 @@ FUNCTIONS = {
     "f = lambda x: x + g(2)",
     "partial": "f = functools.partial(np.add, NUMBER)",
     "attribute of a function": "def f(x): return x + f.k\nf.k = NUMBER",
-    "bound method": "class A:\n def go(self, x): return x + self.k\na = A(); a.k = NUMBER; f = a.go",
+    "bound method": "class A:\n def g(self, x): return x + self.k\na = A(); a.k = NUMBER; f = a.g",
     "builtin method": "g = {0: NUMBER}.get\nf = lambda x: x + g(0)",
     "base class": "class A(abc.ABC):\n @property\n def k(self): return NUMBER\n"
     "class B(A):\n def __call__(self, x): return x + self.k\nf = B()",
@@ -135,6 +135,7 @@ def test_every_argument_of_a_step_counts(entry):
         lambda ds: ds.interleave(fl.range, 2),
         lambda ds: ds.interleave(fl.range, 3),
         lambda ds: ds.cache(),
+        lambda ds: fl.from_generator(lambda: (x for x in range(3))),
     ]
     datasets = [step(fl.range(20)) for step in steps]
     names = list(map(entry, datasets))

@@ -60,7 +60,7 @@ def from_layout(layout: dict[str, Any], column: Callable[[dict[str, Any]], Store
 def column_of(layout: dict[str, Any], buffer: Callable[[int], Array]) -> Stored:
     """One column, over the buffers that its layout names by number."""
     if layout["kind"] == "array":
-        dtype = descr_to_dtype(_as_descr(layout["dtype"]))
+        dtype = descr_to_dtype(as_descr(layout["dtype"]))
         if dtype.hasobject:
             raise ValueError("a buffer cannot hold objects")
         shape = (layout["rows"], *layout["shape"])
@@ -73,11 +73,11 @@ def column_of(layout: dict[str, Any], buffer: Callable[[int], Array]) -> Stored:
     return PackedText(buffer(layout["data"]), offsets, holds, missing, tuple(layout["shape"]))
 
 
-def _as_descr(descr: Any) -> Any:
+def as_descr(descr: Any) -> Any:
     """JSON has turned the tuples of a structured dtype into lists."""
     if isinstance(descr, str):
         return descr
-    return [(name, _as_descr(kind), *map(tuple, shape)) for name, kind, *shape in descr]
+    return [(name, as_descr(kind), *map(tuple, shape)) for name, kind, *shape in descr]
 
 
 class _Folder:

@@ -144,7 +144,7 @@ class Hasher:
             self._class(value)
         elif kind is FunctionType:
             self._function(value)
-        elif dataclasses.is_dataclass(value) and kind.__module__.startswith("feedline."):
+        elif _is_own_record(value):
             self._own_record(value)
         elif (parts := _parts_of(value)) is not None:
             self._each(kind.__name__, parts)
@@ -274,6 +274,13 @@ class Hasher:
             self._each("global", (reduced, getattr(value, "__dict__", None)))
         elif wrapped is None or not is_library_module(kind.__module__):
             self._cannot(f"holds a {kind.__name__}")
+
+
+def _is_own_record(value: Any) -> bool:
+    """One with a `__reduce__` of its own has fields that are only notes on its past use."""
+    kind: Any = type(value)
+    ours = dataclasses.is_dataclass(value) and kind.__module__.startswith("feedline.")
+    return ours and (isinstance(value, Node) or kind.__reduce__ is object.__reduce__)
 
 
 def _is_users(value: Any) -> bool:

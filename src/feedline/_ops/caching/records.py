@@ -15,7 +15,7 @@ from feedline._core.indexing import offsets_of
 from feedline._core.ragged import Ragged, trusted_ragged
 from feedline._core.structure import Array, Path, field_name
 from feedline._core.values import UnfitValue
-from feedline._storage.column_store import _as_descr
+from feedline._storage.column_store import as_descr
 
 _LINE = 64
 """A record is a whole number of lines, so that records are gathered as rows of one array."""
@@ -88,7 +88,7 @@ def _reader(description: str) -> _Reader:
 def _reader_of(description: list[Any]) -> _Reader:
     match description:
         case ["array", place, descr, shape]:
-            dtype = descr_to_dtype(_as_descr(descr))
+            dtype = descr_to_dtype(as_descr(descr))
             if dtype.hasobject:
                 raise ValueError("a record cannot hold objects")
             cut = slice(place, place + prod(shape) * dtype.itemsize)
