@@ -32,7 +32,8 @@ def of_rows(count: int, width: int) -> Workload:
         Contender("Warm disk cache", partial(epochs, True), False, 0.8),
     ]
     name = f"Cache of {count:,} x {width}, batch 100"
-    return Workload(name, contenders, partial(prepare, count, width), rounds=15)
+    # An epoch takes some tens of milliseconds, so a median of few rounds is mostly noise.
+    return Workload(name, contenders, partial(prepare, count, width), rounds=61)
 
 
 WORKLOADS = [of_rows(1_000_000, 16), of_rows(60_000, 784)]
