@@ -219,13 +219,17 @@ class Tuner:
         # A function that holds the GIL also slows down a caller that never has to wait for it.
         contends = self._computes and spell.computing < 0.7
         if self.kind is None and kind == THREADS and idle_cores and (starved or contends):
-            waits = self._alone is not None and self._alone.computing < 0.5
-            if spell.load > (0.7 if waits else 0.2) and self._suits_processes(spell):
-                yield Setting(PROCESSES, cores * (_PROCESSES_PER_CORE if waits else 1))
+            alone = self._alone or spell
+            waits = alone.computing < 0.5
+            count = cores * (_PROCESSES_PER_CORE if waits else 1)
+            # A few processes cannot wait for as many things at once as many threads do.
+            too_few = waits and count * spell.elapsed < alone.per_row * spell.rows
+            if spell.load > (0.7 if waits else 0.2) and not too_few and self._worth_sending(spell):
+                yield Setting(PROCESSES, count)
             elif self._computes:
                 yield Setting(THREADS, 1)
 
-    def _suits_processes(self, spell: Spell) -> bool:
+    def _worth_sending(self, spell: Spell) -> bool:
         cpu_seconds = spell.cpu_seconds / spell.rows
         if self._barred:
             return False
@@ -242,5 +246,7 @@ class Tuner:
         return False
 
     def _choose(self, setting: Setting) -> None:
-        self._spell, self._warming = Spell(), setting.workers
+        # The first tasks in processes still overlap with those that threads took meanwhile.
+        warming = setting.workers * (4 if setting.kind == PROCESSES else 1)
+        self._spell, self._warming = Spell(), warming
         self.setting, self.rows_until_timed = setting, 0
