@@ -2,6 +2,7 @@
 
 import threading
 import tracemalloc
+import warnings
 from itertools import islice
 
 import cv2
@@ -203,6 +204,21 @@ def peak_megabytes(batches):
 def test_full_size_images_are_cropped_one_by_one():
     photos = fl.from_arrays([encoded(smooth(1000, 1000), "JPEG")] * 128).decode_image()
     assert peak_megabytes(photos.augment(None, im.RandomCrop(32)).batch(128)) < 128 * 3 / 2
+
+
+def test_a_profile_sees_both_steps():
+    images = fl.from_arrays(CONTENTS).decode_image(size=8).augment(None, im.RandomFlip())
+    assert [step.elements for step in images.profile().steps] == [7, 7, 7]
+
+
+def test_a_cache_on_disk_follows_the_transforms(tmp_path):
+    (tmp_path / "cat").mkdir()
+    (tmp_path / "cat/1.png").write_bytes(CONTENTS[1])
+    for mean in (0.0, 0.5):
+        images = fl.read_image_folder(tmp_path / "cat", labels=False).decode_image("image")
+        images = images.augment("image", im.Normalize(mean))
+        with warnings.catch_warnings(action="ignore"):
+            assert plain(images.cache(tmp_path / "cache").to_numpy()) == plain(images.to_numpy())
 
 
 def test_opencvs_thread_setting_is_left_alone():

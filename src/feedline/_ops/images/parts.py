@@ -60,7 +60,7 @@ class Parts:
 
 
 def _resolved(place: Path, holder: Any, step: str) -> Path:
-    path: list[Field] = []
+    path: list[Any] = []
     for field in place:
         if not isinstance(holder, (tuple, dict)):
             advice = "" if path else "\n  Each element is a single value, so the field is None."

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.blocks import Batches, Block, Columns, Items
+from feedline._core.blocks import Block
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.rowwise import Locate, RowByRow
@@ -84,13 +84,12 @@ class ImageStep(RowByRow):
     @cached_property
     def _fused(self) -> ImageStep | None:
         earlier = self.input
-        if (
-            isinstance(earlier, ImageStep)
-            and earlier.can_be_absorbed
-            and earlier.parts == self.parts
-        ):
-            return replace(self, input=earlier.input, absorbed=(earlier, *self.absorbed))
-        return None
+        # A step that `profile` times has a `read` of its own, and must be seen to run.
+        if not isinstance(earlier, ImageStep) or "read" in vars(earlier):
+            return None
+        if not earlier.can_be_absorbed or earlier.parts != self.parts:
+            return None
+        return replace(self, input=earlier.input, absorbed=(earlier, *self.absorbed))
 
     def read(self, at: Positions, run: Run) -> Block:
         return self._fused.read(at, run) if self._fused else super().read(at, run)
@@ -115,7 +114,6 @@ class ImageStep(RowByRow):
 
     def apply_in(self, run: Run, block: Block, at: Positions, locate: Locate) -> Block:
         job, tags = self.job(run, at, locate), range(len(block))
-        rows = block.rows if isinstance(block, Batches) else None
-        if tags and (isinstance(block, (Columns, Items)) or isinstance(rows, Columns)):
+        if tags and block.is_computed:
             return job.raising_in_order(block, tags)
         return Deferred(job, block, tags)
