@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv, so each works alone in a fresh clone.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard native/*.?pp native/*/*.hpp)
 
 .PHONY: demo test quick lint fuzz bench clean
@@ -9,10 +10,10 @@ demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
 
 test: .venv/.test
-	$(BIN)/python -m pytest -q
+	$(PYTEST)
 
 quick: .venv/.test
-	$(BIN)/python -m pytest -q -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Fixtures for the tests, and the names that docstring examples assume."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,16 @@ import feedline as fl
 from feedline._kernels import backend
 
 REAL_DATA = Path(__file__).parent.parent / "shared" / "data"
+
+# No usage reports, update checks or cloud look-ups, here or in the processes that tests start.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
+    HF_DATASETS_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    NO_ALBUMENTATIONS_UPDATE="1",
+    NO_GCE_CHECK="true",
+)
 
 
 @pytest.fixture(autouse=True)

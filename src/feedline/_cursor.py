@@ -1,12 +1,13 @@
 """Where a dataset stands: its next epoch, and what its caller has received."""
 
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from feedline._core.chainable import Chainable
 from feedline._core.node import Node
 from feedline._core.origin import warn
 from feedline._core.randomness import random_steps_that_place_rows
@@ -26,6 +27,8 @@ class Cursor:
         self.next_epoch = 0
         self.next_batch = 0
         self.skips = Skips()
+        self.moves = 0
+        """Counts the changes of place other than deliveries, so that an adapter notices them."""
         self._loaded: Progress | None = None
         self._delivered: Progress | None = None
         self._started: Progress | None = None
@@ -47,7 +50,8 @@ class Cursor:
         pinned, runnable = self.prepared()
         return runnable, Progress(pinned, self.next_epoch)
 
-    def iterate(self) -> Generator[Any, None, None]:
+    def iterate(self, finish: Callable[[Node], Node] | None = None) -> Generator[Any, None, None]:
+        """The next epoch. An adapter's `finish` may convert the elements, but not move them."""
         self._refuse_if_ranks_may_differ()
         plan, progress = self.upcoming()
         if self._untouched:
@@ -56,7 +60,7 @@ class Cursor:
         self._started = self._delivered = progress
         self.skips = progress.skips
         try:
-            with closing(blocks_left(plan, progress)) as blocks:
+            with closing(blocks_left(finish(plan) if finish else plan, progress)) as blocks:
                 for block in blocks:
                     for element in block:
                         progress.position += 1
@@ -74,12 +78,25 @@ class Cursor:
         self.next_epoch, self._loaded = epoch, loaded
         self._started = self._delivered = None
         self._untouched = False
+        self.moves += 1
 
-    def save(self) -> dict[str, Any]:
+    def place(self) -> Progress:
+        """A copy of where the caller stands."""
         progress = self._delivered or self.upcoming()[1]
         if progress.exhausted:
-            progress = Progress(progress.plan, progress.epoch + 1)
-        return saved_state.save(progress, self.next_batch)
+            return Progress(progress.plan, progress.epoch + 1)
+        return Progress(progress.plan, progress.epoch, progress.position, progress.stream)
+
+    def report(self, place: Progress) -> None:
+        """For an adapter that reads ahead: its own caller stands here, until the next delivery."""
+        self._delivered = place
+
+    def go_to(self, place: Progress) -> None:
+        """The next iteration starts here."""
+        self._move_to(place.epoch, place if place.position else None)
+
+    def save(self, place: Progress | None = None) -> dict[str, Any]:
+        return saved_state.save(place or self.place(), self.next_batch)
 
     def load(self, state: Any) -> None:
         progress, self.next_batch = saved_state.load(state, self.written)
@@ -118,6 +135,12 @@ class Cursor:
                     "set_epoch(epoch) on it."
                 )
                 return
+
+
+class Positioned(Chainable):
+    """The little that an adapter needs to know of a `Dataset`."""
+
+    _cursor: Cursor
 
 
 def _reshuffle_before(node: Node) -> Node | None:

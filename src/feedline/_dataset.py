@@ -4,26 +4,36 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
+from feedline._adapters import entry
+from feedline._adapters.torch.workers import refuse_copies_in_workers
 from feedline._core.arguments import whole_number
-from feedline._core.chainable import Chainable
 from feedline._core.length import no_length_reason
 from feedline._core.node import Node
-from feedline._cursor import Cursor
+from feedline._cursor import Cursor, Positioned
 from feedline._ops import (
     batch,
     concatenate,
     enumerate,
     filter,
+    interleave,
     map,
     next_batch,
+    prefetch,
+    profile,
     repeat,
     select,
     shuffle,
     slicing,
     subset,
+    supervised,
     unbatch,
     windows,
 )
+from feedline._ops.caching import cache
+from feedline._ops.encoding import encode
+from feedline._ops.images import augment, decode
+from feedline._ops.preview import preview
+from feedline._ops.sequences import bucket, pack, padded_batch
 from feedline._ops.splitting import kfold, split
 from feedline._planner.explain import explain, summary
 from feedline._runtime.looking import whole_epoch
@@ -31,7 +41,7 @@ from feedline._runtime.run import blocks_left
 from feedline.errors import PlanError
 
 
-class Dataset(Chainable):
+class Dataset(Positioned):
     """A pipeline. Each iteration over it is its next epoch.
 
     Start from a source such as `fl.from_arrays`. Every operator returns a new dataset, which
@@ -48,13 +58,27 @@ class Dataset(Chainable):
         super().__init__(plan)
         self._cursor = Cursor(plan)
 
+    as_supervised = supervised.as_supervised
+    augment = augment.augment
     batch = batch.batch
+    bucket_by_sequence_length = bucket.bucket_by_sequence_length
+    materialize = cache.materialize
+    cache = cache.cache
     concatenate = concatenate.concatenate
+    decode_image = decode.decode_image
+    encode = encode.encode
     enumerate = enumerate.enumerate
     filter = filter.filter
+    flat_map = interleave.flat_map
+    interleave = interleave.interleave
     kfold = kfold.kfold
     random_map = map.random_map
     map = map.map
+    pack = pack.pack
+    padded_batch = padded_batch.padded_batch
+    prefetch = prefetch.prefetch
+    preview = preview.preview
+    profile = profile.profile
     repeat = repeat.repeat
     select = select.select
     shard = slicing.shard
@@ -63,10 +87,15 @@ class Dataset(Chainable):
     split = split.split
     subset = subset.subset
     take = slicing.take
+    to_jax = entry.to_jax
+    to_keras = entry.to_keras
+    to_tf = entry.to_tf
+    to_torch = entry.to_torch
     unbatch = unbatch.unbatch
     windows = windows.windows
 
     def __iter__(self) -> Iterator[Any]:
+        refuse_copies_in_workers(self._plan)
         return self._cursor.iterate()
 
     def __len__(self) -> int:
@@ -88,6 +117,15 @@ class Dataset(Chainable):
         After a function without `spec=`, it is observed on a few elements.
         """
         return self._plan.spec
+
+    @property
+    def class_names(self) -> list[str]:
+        """The name of each label, in order, for data from `read_image_folder`."""
+        found = {node.class_names for node in self._plan.walk() if node.class_names is not None}
+        if len(found) != 1:
+            cause = "its sources have different ones" if found else "no source of it has any"
+            raise AttributeError(f"This dataset has no class_names: {cause}.")
+        return list(found.pop())
 
     def explain(self) -> str:
         """A table of the steps: where each was written, what leaves it, and how it will run."""

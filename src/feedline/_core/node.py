@@ -6,6 +6,7 @@ the safe one, so a new node may be refused by `windows` or `split`, but is never
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -27,6 +28,8 @@ from feedline._core.structure import Index, Path
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     origin: str = field(default_factory=user_line, kw_only=True)
+    process: int = field(default_factory=os.getpid, kw_only=True)
+    """With `origin`, where the step was built. Neither has any bearing on its results."""
     seed: Seed | None = field(default=None, kw_only=True)
 
     # What the step is.
@@ -106,6 +109,9 @@ class Node:
 
     calls_user_code: ClassVar[bool] = False
 
+    passes_through: ClassVar[bool] = False
+    """Whether it changes only when and where its input is computed, as `prefetch`."""
+
     def read(self, at: Positions, run: Run) -> Block:
         """These elements, in memory of their own. Pure, and safe on any thread."""
         raise NotImplementedError
@@ -181,6 +187,11 @@ class Node:
     def footprints(self) -> tuple[Footprint, ...]:
         """One for each `windows` step whose windows these elements hold."""
         return tuple(mark.lost_by(self.label) for node in self.inputs for mark in node.footprints)
+
+    @property
+    def counted(self) -> int | None:
+        """The number of elements that the user asked this step to take or to skip."""
+        return None
 
     why_not_split: ClassVar[str | None] = None
 

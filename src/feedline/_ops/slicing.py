@@ -110,9 +110,17 @@ class _Slice(Pick):
 class Take(_Slice):
     name = "take"
 
+    @property
+    def counted(self) -> int | None:
+        return self.limit
+
 
 class Skip(_Slice):
     name = "skip"
+
+    @property
+    def counted(self) -> int | None:
+        return self.start
 
 
 class Shard(_Slice):

@@ -1,0 +1,1 @@
+"""The only code that imports a framework, and only when its adapter is called."""

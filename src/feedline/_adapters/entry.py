@@ -1,0 +1,73 @@
+"""The `to_*` methods of `Dataset`. Each imports its framework when it is called."""
+
+import importlib
+from typing import Any
+
+from feedline._core.arguments import flag, whole_number
+from feedline._core.origin import here
+from feedline._cursor import Positioned
+from feedline._planner.emptiness import empty_error
+
+
+def to_keras(self: Positioned, *, steps_per_epoch: int | None = None) -> Any:
+    """The batches for Keras's `fit`, `evaluate` and `predict`, on any backend.
+
+    Elements must be `x`, `(x, y)` or `(x, y, sample_weights)`. Each Keras epoch is the dataset's
+    next epoch; with `steps_per_epoch`, it is the next that many batches, across epochs. A stream
+    of unknown length is otherwise read once, now, to count its batches.
+
+    The result's `callback(folder)` checkpoints the model together with the data's position.
+    """
+    if steps_per_epoch is not None:
+        steps_per_epoch = whole_number(steps_per_epoch, "steps_per_epoch", "to_keras")
+    _require("keras", self, "to_keras")
+    from feedline._adapters.keras.routes import keras_data
+
+    return keras_data(self._cursor, steps_per_epoch, here("to_keras"))
+
+
+def to_torch(self: Positioned, device: Any = None, *, resident: bool = False) -> Any:
+    """A loader of tensors, in place of a `DataLoader`. It shares this dataset's position.
+
+    On a CPU, tensors share the batches' memory. For a CUDA `device`, blocks are copied ahead on a
+    side stream. With `resident=True`, the rows are moved to the device once and gathered there.
+    """
+    resident = flag(resident, "resident", "to_torch")
+    _require("torch", self, "to_torch")
+    from feedline._adapters.torch.loader import TorchLoader
+
+    return TorchLoader(self, device, resident, here("to_torch"))
+
+
+def to_jax(self: Positioned, device: Any = None) -> Any:
+    """A loader of JAX arrays, on a device or a sharding. It shares this dataset's position.
+
+    Each batch is sent one step ahead. An integer that JAX's 32 bits cannot hold is an error.
+    """
+    _require("jax", self, "to_jax")
+    from feedline._adapters.jax import JaxLoader
+
+    return JaxLoader(self, device, here("to_jax"))
+
+
+def to_tf(self: Positioned) -> Any:
+    """A `tf.data.Dataset`, with its signature and cardinality. Each iteration is the next epoch."""
+    _require("tensorflow", self, "to_tf")
+    from feedline._adapters.tensorflow import epochs_as_tf
+
+    return epochs_as_tf(self._cursor, here("to_tf"))
+
+
+def _require(module: str, dataset: Positioned, method: str) -> None:
+    if dataset._plan.length == 0:
+        raise empty_error(dataset._plan)
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        fix = f"pip install {module}"
+        if module == "keras":
+            fix += ", and tensorflow, jax or torch, chosen with KERAS_BACKEND"
+        raise ModuleNotFoundError(
+            f"{method}() needs {error.name or module}, which is not installed.\n  Run: {fix}",
+            name=error.name,
+        ) from error

@@ -1,0 +1,100 @@
+"""Chooses the public Keras interface that carries the batches.
+
+On TensorFlow it is `tf.data`, the only one that takes a signature, which varying widths need.
+Elsewhere it is a `PyDataset`, the only one that needs no second framework.
+"""
+
+from functools import partial
+from typing import Any
+
+import keras
+
+from feedline._adapters.converted import Convert, by_element, convert_fields
+from feedline._adapters.keras.callback import DataCheckpoint
+from feedline._adapters.keras.counting import count_batches
+from feedline._adapters.keras.feed import Feed
+from feedline._adapters.keras.py_dataset import KerasBatches
+from feedline._adapters.numbers import dense_numbers
+from feedline._core.length import Endless, Unknown
+from feedline._core.node import Node
+from feedline._core.origin import warn
+from feedline._core.structure import field_name, fields, leaves, render
+from feedline._cursor import Cursor
+from feedline._runtime.looking import first_elements
+from feedline.errors import PlanError
+
+# Enough to overlap fetching with the step, and too few to pass for a whole small epoch.
+_TENSORFLOW_AHEAD = 2
+
+
+def keras_data(cursor: Cursor, steps_per_epoch: int | None, step: str) -> Any:
+    plan = cursor.prepared()[1]
+    steps = steps_per_epoch or (plan.length if isinstance(plan.length, int) else None)
+    if steps is None and isinstance(plan.length, Unknown):
+        steps = count_batches(cursor, step)
+    _check_form(plan, step)
+
+    def feed(convert: Convert) -> Feed:
+        return Feed(cursor, by_element(convert), steps, steps_per_epoch is None, step)
+
+    if keras.backend.backend() != "tensorflow":
+        _refuse_sharding_by_index(step)
+        convert = partial(convert_fields, _field_converter(), step)
+        for batch in first_elements(plan, 1):
+            convert(batch)  # A field that cannot be converted is reported at this line.
+        return KerasBatches(feed(lambda batch: _as_tuple(convert(batch))))
+
+    from feedline._adapters.tensorflow import Signature, as_tf
+
+    signature = Signature(plan, step)
+    flat = feed(signature.flattened)
+    length = steps or (plan.length if isinstance(plan.length, Endless) else Unknown(step))
+    dataset = as_tf(flat.new_pass, signature, length).prefetch(_TENSORFLOW_AHEAD)
+    dataset.callback, dataset._feedline_cursor = partial(DataCheckpoint, flat), cursor
+    return dataset
+
+
+def _as_tuple(batch: Any) -> tuple[Any, ...]:
+    return tuple(batch) if isinstance(batch, tuple) else (batch,)
+
+
+def _field_converter() -> Convert:
+    if keras.backend.backend() != "jax":
+        return dense_numbers
+    from feedline._adapters.jax import for_jax
+
+    return for_jax
+
+
+def _check_form(plan: Node, step: str) -> None:
+    spec = plan.spec
+    for path, leaf in fields(spec):
+        if not leaf.shape:
+            raise PlanError(
+                f"{step} needs batches, and {field_name(path)} has no first axis: the elements "
+                f"are {render(spec)}.\n  Add batch(32) before it."
+            )
+    if not isinstance(spec, tuple):
+        return
+    if len(spec) > 3:
+        raise PlanError(
+            f"{step} needs x, (x, y) or (x, y, sample_weights), not {len(spec)} fields.\n"
+            "  Group several inputs in a tuple or a dict: map(lambda a, b, c, y: ((a, b, c), y))."
+        )
+    if len(spec) == 3 and any(leaf.dtype.kind in "iu" for leaf in leaves(spec[2])):
+        warn(
+            f"{step}: Keras takes the third field as sample weights, and it holds integers "
+            f"({render(spec[2])}).\n  If they are ids or labels, regroup or drop the field. If "
+            "they are weights, make them floats."
+        )
+
+
+def _refuse_sharding_by_index(step: str) -> None:
+    distribution = keras.distribution.distribution()
+    if getattr(distribution, "auto_shard_dataset", False) and (
+        getattr(distribution, "num_data_shards", 1) > 1
+    ):
+        raise PlanError(
+            f"{step} would give every process the same batches, because Keras shards them by "
+            "index.\n  Set auto_shard_dataset=False, and share out the rows in the pipeline."
+        )

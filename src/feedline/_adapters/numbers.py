@@ -1,0 +1,39 @@
+"""What frameworks cannot take, in the same words for all of them."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline._core.ragged import Ragged
+from feedline._core.structure import Array
+from feedline._core.values import UnfitValue
+
+DROP_IT = "or drop it with select"
+
+
+def dense_numbers(value: Any) -> Array:
+    """The value as an array of numbers, or `UnfitValue` with the cure."""
+    if isinstance(value, Ragged):
+        raise UnfitValue("its rows vary in length; use padded_batch in place of batch")
+    if not isinstance(value, (np.ndarray, np.generic)) or value.dtype == object:
+        raise UnfitValue(f"it is text; make numbers of it with fl.Encoder or a map, {DROP_IT}")
+    if value.dtype.kind in "Mm":
+        raise UnfitValue(f"it is {value.dtype}; make numbers of it in a map, {DROP_IT}")
+    if value.dtype.names:
+        raise UnfitValue("it is a structured array; pass its fields as a dict")
+    return np.asarray(value)
+
+
+def in_32_bits(array: Array) -> Array:
+    """The array as JAX holds it by default. JAX itself would wrap a number that is too large."""
+    if array.dtype.itemsize != 8 or array.dtype.kind not in "iuf":
+        return array
+    with np.errstate(over="ignore"):
+        narrow = array.astype(f"{array.dtype.kind}4")
+    lost = np.isinf(narrow) != np.isinf(array) if array.dtype.kind == "f" else narrow != array
+    if lost.any():
+        raise UnfitValue(
+            f"it holds {array[lost].flat[0]}, which does not fit JAX's {narrow.dtype}; call "
+            f'jax.config.update("jax_enable_x64", True), {DROP_IT}'
+        )
+    return narrow

@@ -1,0 +1,1 @@
+"""What `fl.check` needs of each framework: trying a model without changing it."""

@@ -1,0 +1,149 @@
+"""`to_tf`, and the `tf.data` route of `to_keras`."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from feedline._adapters.converted import by_element, next_epoch
+from feedline._adapters.numbers import DROP_IT
+from feedline._core.length import Endless, Length
+from feedline._core.node import Node
+from feedline._core.ragged import Ragged
+from feedline._core.spec import Spec, describe, spec_of
+from feedline._core.structure import Path, field_name, fields, map_fields, render
+from feedline._cursor import Cursor
+from feedline._runtime.looking import first_elements
+from feedline.errors import DataError, PlanError
+
+
+class Signature:
+    """Elements cross into TensorFlow as flat lists of arrays, and are put together there."""
+
+    def __init__(self, plan: Node, step: str) -> None:
+        self.step, self.spec = step, plan.spec
+        self.specs: dict[Path, Spec] = dict(fields(self.spec))
+        # A spec does not tell a Ragged from an array whose width varies between batches.
+        varies = any(None in spec.shape[1:] for spec in self.specs.values())
+        sample = first_elements(plan, 1) if varies else []
+        self.depths = {path: _depth(value) for element in sample for path, value in fields(element)}
+        self.flat: list[Any] = []
+        for path, spec in self.specs.items():
+            depth = self.depths.get(path, 0)
+            shape = (None, *spec.shape[depth + 1 :]) if depth else spec.shape
+            self.flat += [tf.TensorSpec([None], tf.int64)] * depth
+            self.flat.append(tf.TensorSpec(shape, self._dtype(path, spec)))
+
+    def _dtype(self, path: Path, spec: Spec) -> Any:
+        if spec.dtype == object:
+            return tf.string
+        try:
+            return tf.as_dtype(spec.dtype)
+        except TypeError:
+            raise PlanError(
+                f"{self.step} cannot convert {field_name(path)}: TensorFlow has no {spec.dtype}.\n"
+                f"  Make numbers of it in a map, {DROP_IT}."
+            ) from None
+
+    def flattened(self, element: Any) -> list[Any]:
+        values, flat = dict(fields(element)), []
+        if values.keys() != self.specs.keys():
+            raise self._unlike(element)
+        for path, spec in self.specs.items():
+            value = values[path]
+            if _depth(value) != self.depths.get(path, 0) or not _fits(spec_of(value), spec):
+                raise self._unlike(element)
+            while isinstance(value, Ragged):
+                flat.append(value.offsets)
+                value = value.values
+            flat.append(self._text(path, value) if spec.dtype == object else value)
+        return flat
+
+    def _text(self, path: Path, value: Any) -> Any:
+        array = np.asarray(value, dtype=object)
+        for item in array.flat:
+            if not isinstance(item, (str, bytes)):
+                found = "missing text" if item is None else type(item).__name__
+                raise DataError(
+                    f"{self.step} cannot convert {field_name(path)}: TensorFlow has no form for "
+                    f"{found}.\n  Replace it with a string in a map, {DROP_IT}."
+                )
+        return array
+
+    def _unlike(self, element: Any) -> DataError:
+        return DataError(
+            f"{self.step} told TensorFlow to expect {render(self.spec)}, but got "
+            f"{describe(element)}.\n  The first was observed on a few elements. Declare sizes "
+            "that vary as None, with spec= on the step that makes them."
+        )
+
+    def assembled(self, *flat: Any) -> Any:
+        tensors = iter(flat)
+
+        def field(path: Path, spec: Spec) -> Any:
+            splits = [next(tensors) for _ in range(self.depths.get(path, 0))]
+            values = next(tensors)
+            if not splits:
+                return values
+            return tf.RaggedTensor.from_nested_row_splits(values, splits, validate=False)
+
+        return map_fields(field, self.spec)
+
+
+def _depth(value: Any) -> int:
+    return 1 + _depth(value.values) if isinstance(value, Ragged) else 0
+
+
+def _fits(found: Spec, spec: Spec) -> bool:
+    return (found.dtype, len(found.shape)) == (spec.dtype, len(spec.shape)) and all(
+        wanted in (None, size) for size, wanted in zip(found.shape, spec.shape, strict=True)
+    )
+
+
+def as_tf(
+    passes: Callable[[], Generator[Any, None, None]], signature: Signature, length: Length
+) -> Any:
+    """`passes()` gives the flattened elements of one iteration: `length` or, resumed, fewer."""
+    ended_short = False
+
+    def generate() -> Iterator[tuple[Any, ...]]:
+        nonlocal ended_short
+        if ended_short:
+            ended_short = False
+            return
+        count = 0
+        with closing(passes()) as elements:
+            for count, flat in enumerate(elements, 1):
+                if count == length:
+                    # TensorFlow asks for no more, but a stream checks its own end only then.
+                    next(elements, None)
+                yield tuple(flat)
+        ended_short = isinstance(length, int) and 0 < count < length
+
+    # The older arguments skip a conversion to tensors in Python, which doubles the time.
+    dataset = tf.data.Dataset.from_generator(
+        generate,
+        tuple(spec.dtype for spec in signature.flat),
+        tuple(spec.shape for spec in signature.flat),
+    ).map(signature.assembled)
+    if isinstance(length, Endless):
+        dataset = dataset.repeat()
+    elif isinstance(length, int):
+        # `assert_cardinality` would refuse a resumed epoch. A repeat ends on an empty pass.
+        dataset = dataset.repeat().take(length)
+    options = tf.data.Options()
+    # Neither may TensorFlow start an epoch that nobody asked for, nor read ahead unasked.
+    options.experimental_warm_start = False
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
+    return dataset.with_options(options)
+
+
+def epochs_as_tf(cursor: Cursor, step: str) -> Any:
+    signature = Signature(cursor.prepared()[1], step)
+    finish = by_element(signature.flattened)
+    dataset = as_tf(lambda: next_epoch(cursor, finish), signature, cursor.written.length)
+    dataset._feedline_cursor = cursor  # So that `fl.check` reads the plan, and moves nothing.
+    return dataset

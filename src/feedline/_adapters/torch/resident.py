@@ -1,0 +1,147 @@
+"""Keeps the rows on a device. The plan then runs on row numbers, and the device gathers."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline._adapters.converted import Converted, convert_fields
+from feedline._adapters.torch.tensors import as_tensor
+from feedline._adapters.torch.whole_blocks import OnDevice, layout_of
+from feedline._core.blocks import Block, Columns
+from feedline._core.length import Length
+from feedline._core.node import Node
+from feedline._core.positions import Positions
+from feedline._core.remap import Remap
+from feedline._core.spec import Spec
+from feedline._core.stacking import stack
+from feedline._core.stage import Run
+from feedline._core.structure import field_name, fields, leaves, map_leaves
+from feedline._ops.batch import Batch
+from feedline._ops.prefetch import Prefetch
+from feedline._runtime.run import Progress, blocks_left
+from feedline.errors import PlanError
+
+# One gather for many batches hides the launch of its kernels: 64 MB where the host takes 4.
+_LARGER_BLOCKS = 16
+# The rest of the device's free memory is left to the model.
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _RowNumbers(Node):
+    count: int
+
+    name = "rows"
+    spec = Spec((), "int64")
+
+    @property
+    def length(self) -> Length:
+        return self.count
+
+    def read(self, at: Positions, run: Run) -> Block:
+        return Columns(np.array(at.index), len(at))
+
+
+def _is_fixed(node: Node) -> bool:
+    """Whether it gives the same rows, once each, in every epoch."""
+    return not any(step.why_not_split or step.varies_by_epoch for step in node.walk())
+
+
+class Resident:
+    def __init__(self, plan: Node, device: Any, step: str) -> None:
+        self.device, self.step = device, step
+        self.rows = _rows_of(plan)
+        blocker = next((node for node in self.rows.walk() if node.calls_user_code), None)
+        if self.rows.batch_depth or not _is_fixed(self.rows) or not plan.indexed:
+            blocker = self.rows
+        if blocker is not None or not isinstance(self.rows.length, int):
+            raise PlanError(
+                f"{step} can keep rows on the device only if the steps after them just choose and "
+                f"batch rows, unlike {(blocker or self.rows).label}.\n"
+                "  Do that work in the training step, or first, followed by materialize()."
+            )
+        self.count = self.rows.length
+        self.row_bytes = 0
+        for path, spec in fields(self.rows.spec):
+            if spec.dtype.kind not in "biufc" or None in spec.shape:
+                raise PlanError(
+                    f"{step} can keep only numbers of one shape on the device, and "
+                    f"{field_name(path)} is {spec}.\n  Drop it with select."
+                )
+            self.row_bytes += prod(spec.shape) * spec.dtype.itemsize
+
+    def shortfall(self) -> str | None:
+        """Why the rows do not fit, if they do not."""
+        if self.device.type != "cuda":
+            return None
+        needed, free = self.count * self.row_bytes, torch.cuda.mem_get_info(self.device)[0]
+        if needed <= free * _SHARE_OF_FREE_MEMORY:
+            return None
+        return f"the rows take {needed / 1e9:.1f} GB, over half of the {free / 1e9:.1f} GB free"
+
+    @cached_property
+    def _tensors(self) -> Any:
+        def empty(spec: Spec) -> Any:
+            dtype = as_tensor(np.empty(0, spec.dtype)).dtype
+            return torch.empty((self.count, *spec.shape), dtype=dtype, device=self.device)
+
+        tensors, start = map_leaves(empty, self.rows.spec), 0
+        with closing(blocks_left(self.rows, Progress(self.rows, 0))) as blocks:
+            for block in blocks:
+                data = (
+                    block.data
+                    if isinstance(block, Columns)
+                    else stack(list(block), frozenset(), self.step)
+                )
+                parts = dict(fields(convert_fields(as_tensor, self.step, data)))
+                for path, whole in fields(tensors):
+                    whole[start : start + len(block)].copy_(parts[path])
+                start += len(block)
+        return tensors
+
+    def finish(self, plan: Node) -> Node:
+        return Converted(self._on_row_numbers(plan), self._gathered)
+
+    def _on_row_numbers(self, node: Node) -> Node:
+        if _rows_of(node) is node:
+            return _RowNumbers(self.count)
+        inner = self._on_row_numbers(node.inputs[0])
+        return inner if isinstance(node, Prefetch) else node.with_inputs([inner])
+
+    def _gathered(self, block: Block) -> Block:
+        layout = layout_of(block)
+
+        def elements() -> Iterator[Any]:
+            if layout is None:
+                return (self._take(np.asarray(numbers)) for numbers in block)
+            return layout.cut(self._take(layout.columns))
+
+        rows = len(block) if layout is None else leaves(layout.columns)[0].size
+        return OnDevice(
+            elements, len(block), max(block.nbytes(), rows * self.row_bytes // _LARGER_BLOCKS)
+        )
+
+    def _take(self, numbers: Any) -> Any:
+        index = torch.from_numpy(numbers.reshape(-1))
+        if self.device.type == "cuda":
+            index = index.pin_memory()
+        index = index.to(self.device, non_blocking=self.device.type == "cuda")
+        return map_leaves(
+            lambda whole: whole.index_select(0, index).view(*numbers.shape, *whole.shape[1:]),
+            self._tensors,
+        )
+
+
+def _rows_of(node: Node) -> Node:
+    """The plan without the steps at its end that choose rows anew in each epoch, or batch them."""
+    while isinstance(node, Prefetch) or (
+        isinstance(node, (Remap, Batch)) and (node.batch_depth or not _is_fixed(node))
+    ):
+        node = node.inputs[0]
+    return node

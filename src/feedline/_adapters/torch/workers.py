@@ -1,0 +1,24 @@
+"""Notices a dataset that is iterated inside the workers of a PyTorch `DataLoader`."""
+
+import os
+import sys
+
+from feedline._core.node import Node
+from feedline.errors import PlanError
+
+
+def refuse_copies_in_workers(plan: Node) -> None:
+    """A worker may read a source that it opened itself, or its own shard of an inherited one."""
+    data = sys.modules.get("torch.utils.data")  # Recognised, never imported.
+    worker = None if data is None else data.get_worker_info()
+    if data is None or worker is None or not isinstance(worker.dataset, data.IterableDataset):
+        return
+    steps = list(plan.walk())
+    inherited = any(node.process != os.getpid() for node in steps)
+    if inherited and not any(n.splits_among_ranks and n.process == os.getpid() for n in steps):
+        raise PlanError(
+            f"This dataset is being iterated in a DataLoader with {worker.num_workers} workers. "
+            "Each has a copy of it, and would give every row, in the same order in every epoch.\n"
+            "  Use ds.to_torch() in place of the DataLoader. For parallel work, use "
+            "map(fn, num_parallel_calls=fl.AUTOTUNE)."
+        )
