@@ -19,8 +19,14 @@ PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 PRINTS = {
     "demo.py": r"(?s)shuffle\(seed=0\).*epoch.*held-out rows: 9[5-9]\.\d%.*rows a second",
+    "find_a_leak.py": r"(?s)8,772.*split-leak.*overlapping-rows.*gap=59.*nothing wrong",
+    "find_a_shape_clash.py": r"(?s)2,990 on axis 1.*2,278.*map\(encode_targets\)",
     "forecast_windows.py": r"(?s)(1,169,670 and 292,432 windows.*){2}validation error: 0\.01",
     "next_batch.py": r"(?s)\(50, 135\) and \(50, 1\), 20 epochs.*600 held-out rows: 9\d\.\d%",
+    "train_jax.py": r"accuracy: 9\d",
+    "train_keras.py": r"(?s)Epoch 4/4.*accuracy: 9\d",
+    "train_tensorflow.py": r"(?s)tf.data accuracy: 9\d.*session accuracy: 9\d",
+    "train_torch.py": r"accuracy: 9\d",
     "two_arrays.py": r"(?s)epoch 2: 20,050 rows in 201 batches, the last of 50.*: 0\.0000",
 }
 

@@ -1,33 +1,78 @@
 """Feedline turns arrays and files into shuffled, resumable training batches."""
 
+from feedline import image
+from feedline._checks.check import check
+from feedline._checks.report import Finding, Report
+from feedline._core.parallelism import AUTOTUNE
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
 from feedline._dataset import Dataset
 from feedline._formats.arrays import from_arrays
 from feedline._formats.generator import from_generator
+from feedline._formats.idx import read_idx
+from feedline._formats.image_folder import read_image_folder
+from feedline._formats.jsonl import read_jsonl
+from feedline._formats.npy import read_numpy
+from feedline._formats.parquet import read_parquet
 from feedline._formats.range import range
 from feedline._formats.sequence import from_sequence
+from feedline._formats.table import from_table
+from feedline._formats.text_tables.csv import read_csv
+from feedline._formats.text_tables.matrix import read_matrix
+from feedline._formats.tfrecord.feature import Feature
+from feedline._formats.tfrecord.read import read_tfrecord
+from feedline._formats.tfrecord.write import write_tfrecord
+from feedline._formats.webdataset import read_webdataset
 from feedline._kernels.backend import has_native
+from feedline._ops.encoding.encoder import Encoder
+from feedline._ops.mix import mix
 from feedline._ops.splitting.splits import Splits
 from feedline._ops.zip import zip
-from feedline.errors import DataError, FeedlineError, FeedlineWarning, PlanError, StateError
+from feedline.errors import (
+    CheckError,
+    DataError,
+    FeedlineError,
+    FeedlineWarning,
+    PlanError,
+    StateError,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AUTOTUNE",
+    "CheckError",
     "DataError",
     "Dataset",
+    "Encoder",
+    "Feature",
     "FeedlineError",
     "FeedlineWarning",
+    "Finding",
     "PlanError",
     "Ragged",
+    "Report",
     "Spec",
     "Splits",
     "StateError",
+    "check",
     "from_arrays",
     "from_generator",
     "from_sequence",
+    "from_table",
     "has_native",
+    "image",
+    "mix",
     "range",
+    "read_csv",
+    "read_idx",
+    "read_image_folder",
+    "read_jsonl",
+    "read_matrix",
+    "read_numpy",
+    "read_parquet",
+    "read_tfrecord",
+    "read_webdataset",
+    "write_tfrecord",
     "zip",
 ]

@@ -1,5 +1,7 @@
 """The exceptions and the warning that Feedline raises."""
 
+from typing import Any
+
 
 class FeedlineError(Exception):
     """The base of every error that Feedline raises itself."""
@@ -19,3 +21,11 @@ class StateError(FeedlineError):
 
 class FeedlineWarning(UserWarning):
     """Something that runs, but is probably not what was meant."""
+
+
+class CheckError(FeedlineError):
+    """`fl.check` found an error. `report` holds all of its findings."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report

@@ -1,0 +1,163 @@
+"""`shape-mismatch` and `dtype-mismatch` without a model, and `non-finite`."""
+
+from contextlib import suppress
+from typing import Any
+
+from feedline._checks.guarded import OutOfTime
+from feedline._checks.part import Part
+from feedline._checks.report import Ledger
+from feedline._checks.roles import input_fields, targets_path
+from feedline._core.node import Node
+from feedline._core.rowwise import RowByRow
+from feedline._core.spec import Spec
+from feedline._core.structure import Path, field_name, fields, render
+from feedline._ops.zip import Zip
+from feedline.errors import FeedlineError
+
+Shape = tuple[int | None, ...]
+
+
+def maker_of(part: Part, path: Path) -> str:
+    """The step that gave a field its shape and dtype."""
+    node = part.plan
+    with suppress(OutOfTime, FeedlineError):
+        while node.inputs:
+            if (
+                isinstance(node, Zip)
+                and path
+                and not isinstance(node.parts[path[0]], (tuple, dict))
+            ):
+                node, path = node.parts[path[0]], path[1:]
+                continue
+            if _changes(part, node, path):
+                break
+            node = node.inputs[0]
+    return node.label
+
+
+def _changes(part: Part, node: Node, path: Path) -> bool:
+    if not isinstance(node, RowByRow) and node.unit == node.inputs[0].unit:
+        return node.calls_user_code and not node.chooses_by_content
+    after, before = (dict(fields(part.readable(n).spec)).get(path) for n in (node, node.inputs[0]))
+    if after is None or before is None:
+        return True
+    return (after.shape[node.batch_depth :], after.dtype) != (
+        before.shape[node.inputs[0].batch_depth :],
+        before.dtype,
+    )
+
+
+def difference(found: Shape, wanted: Shape, first_axis: int = 0) -> tuple[str, str] | None:
+    """How two shapes differ, as what the one has and what the other has."""
+    if len(found) != len(wanted):
+        return f"{len(found) + first_axis} axes", f"{len(wanted) + first_axis}"
+    for axis, (ours, theirs) in enumerate(zip(found, wanted, strict=True), first_axis):
+        if None not in (ours, theirs) and ours != theirs:
+            return f"size {ours:,} on axis {axis}", f"{theirs:,}"
+    return None
+
+
+def check_expected(part: Part, expect: Any, ledger: Ledger) -> None:
+    """`expect` may describe a row or a batch."""
+    ours, wanted = dict(fields(part.scan.spec)), dict(fields(expect))
+    if ours.keys() != wanted.keys():
+        message = (
+            f"{part.name} has rows of {render(part.scan.spec)}, and expect= is {render(expect)}."
+        )
+        return ledger.add("shape-mismatch", True, message, "Give both the same fields.")
+    of_batches = all(len(wanted[path].shape) == len(spec.shape) + 1 for path, spec in ours.items())
+    for path, spec in ours.items():
+        row = Spec(wanted[path].shape[of_batches:], wanted[path].dtype)
+        if _report_unlike(part, path, spec, row, "expect=", ledger, is_certain=True):
+            return
+    ledger.cover(part.scan.is_whole, f"shape-mismatch: {part.name} fits expect=.")
+
+
+def check_alike(train: Part, held: Part, ledger: Ledger) -> None:
+    ours, theirs = train.scan.spec, held.scan.spec
+    # A test part may have no labels, and only train may have weights.
+    wanted, found = dict(fields(ours)), dict(fields(theirs))
+    if not isinstance(theirs, tuple) and isinstance(ours, tuple):
+        wanted = dict(fields(ours[0]))
+    elif {path for path, _ in input_fields(ours)} != {
+        path for path, _ in input_fields(theirs)
+    } and (targets_path(theirs) is not None):
+        message = (
+            f"The rows of {held.name} are {render(theirs)}, and those of train {render(ours)}."
+        )
+        return ledger.add("shape-mismatch", True, message, "Give both parts the same steps.")
+    for path in (path for path in found if path in wanted):
+        spec, other = _loosened(held, path, found[path]), _loosened(train, path, wanted[path])
+        # Images and sequences may be evaluated at another size, but not with other channels.
+        certain = len(spec.shape) != len(other.shape) or spec.shape[-1:] != other.shape[-1:]
+        if _report_unlike(held, path, spec, other, "train", ledger, is_certain=certain):
+            return
+    ledger.cover(
+        train.scan.is_whole and held.scan.is_whole, f"shape-mismatch: {held.name} is like train."
+    )
+
+
+def _loosened(part: Part, path: Path, spec: Spec) -> Spec:
+    """A padded width is the same in all of one batch, and still not fixed."""
+    planned = None if part.plan.spec_is_observed else dict(fields(part.plan.spec)).get(path)
+    is_padded = any(node.name.startswith(("padded", "bucket")) for node in part.plan.walk())
+    if planned is not None and len(planned.shape) == len(spec.shape) + min(
+        part.plan.batch_depth, 1
+    ):
+        return Spec(planned.shape[len(planned.shape) - len(spec.shape) :], spec.dtype)
+    return Spec((None, *spec.shape[1:]), spec.dtype) if is_padded and spec.shape else spec
+
+
+def _report_unlike(
+    part: Part,
+    path: Path,
+    spec: Spec,
+    wanted: Spec,
+    whose: str,
+    ledger: Ledger,
+    *,
+    is_certain: bool,
+) -> bool:
+    field = f"In {part.name}, {field_name(path)}"
+    if (sizes := difference(spec.shape, wanted.shape, min(part.plan.batch_depth, 1))) is not None:
+        message = (
+            f"{field} has {sizes[0]}, where {whose} has {sizes[1]}: rows are {spec} and {wanted}."
+        )
+        code, fix = (
+            "shape-mismatch",
+            "Make them agree there. Cropping or padding would hide the cause.",
+        )
+    elif spec.dtype != wanted.dtype and (whose == "expect=" or _kind(spec) != _kind(wanted)):
+        message = f"{field} is {spec.dtype}, where {whose} has {wanted.dtype}."
+        code, fix = (
+            "dtype-mismatch",
+            "Convert it there. Is a step such as scaling missing from one side?",
+        )
+        is_certain = whose == "expect=" or object in (spec.dtype, wanted.dtype)
+    else:
+        return False
+    ledger.add(code, is_certain, f"{message}\n  It comes from {maker_of(part, path)}.", fix)
+    return True
+
+
+def _kind(spec: Spec) -> str:
+    return "i" if spec.dtype.kind in "biu" else spec.dtype.kind
+
+
+def check_finite(part: Part, may_mask_targets: bool, ledger: Ledger) -> None:
+    scan, targets = part.scan, targets_path(part.scan.spec)
+    for path, found in list(scan.non_finite.items())[:3]:
+        is_target = path[:1] == targets
+        if is_target and may_mask_targets:
+            continue
+        ledger.add(
+            "non-finite",
+            True,
+            f"In {part.name}, {field_name(path)} is not finite in {found.rows:,} of "
+            f"{scan.rows:,} rows{'' if scan.is_whole else ' that were read'}. The first is "
+            f"{found.value}, from {found.where}.",
+            "Drop those rows with subset or filter"
+            + ("." if is_target else ", or fill the gaps with fl.Encoder."),
+        )
+    if not scan.non_finite:
+        ledger.cover(scan.is_whole, f"non-finite: none in {scan.rows:,} rows of {part.name}.")

@@ -1,0 +1,113 @@
+"""A copy of a plan that can be read without side effects, and stops when time is up."""
+
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from feedline._core.blocks import Block, Mapped
+from feedline._core.node import Node
+from feedline._core.positions import Positions
+from feedline._core.rowwise import Locate, RowByRow
+from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
+from feedline._ops.caching.cache import Cache, Materialize
+from feedline._ops.prefetch import Prefetch
+from feedline._planner.passes import optimised
+
+
+class OutOfTime(BaseException):
+    """Not an `Exception`, so that no step takes it for an error to skip or to annotate."""
+
+
+class Clock:
+    def __init__(self, seconds: float) -> None:
+        self.end = self.limit = monotonic() + seconds
+
+    def allow(self, portion: float) -> None:
+        """The next piece of work may take this portion of the time that is left."""
+        now = monotonic()
+        self.limit = now + max(0.0, self.end - now) * portion
+
+    @property
+    def left(self) -> float:
+        return self.limit - monotonic()
+
+    def check(self, element: Any = None, _: int = 0) -> Any:
+        if self.left < 0:
+            raise OutOfTime
+        return element
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _StandIn(RowByRow):
+    """It goes by the name of the step before it, so that no message shows it."""
+
+    @property
+    def label(self) -> str:
+        return self.input.label
+
+    name = "check"
+
+    def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
+        return block
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Timed(_StandIn):
+    clock: Clock
+
+    def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
+        return Mapped(block, self.clock.check, range(len(block)))
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return _TimedStage(self.clock, run.open(self.input, epoch, state))
+
+
+class _TimedStage(UnaryStage):
+    def __init__(self, clock: Clock, upstream: Stage) -> None:
+        self.clock, self.upstream = clock, upstream
+
+    def read(self, count: int) -> Chunk | None:
+        self.clock.check()
+        return self.upstream.read(1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _FirstEpoch(_StandIn):
+    """What a cache would give, without filling it."""
+
+    ignores_order = False
+
+    def read(self, at: Positions, run: Run) -> Block:
+        return self.input.read(Positions.of(at.index, 0), run)
+
+    def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
+        return [(self.input, Positions.of(at.index, 0))]
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return run.open(self.input, 0, state)
+
+
+def guarded(plan: Node, clock: Clock, copies: dict[Node, Node]) -> Node:
+    """`copies` learns which step of the copy gives what each step of `plan` gives."""
+    copy = _guarded(plan, clock, copies)
+    return optimised(copy)
+
+
+def _guarded(node: Node, clock: Clock, copies: dict[Node, Node]) -> Node:
+    if node in copies or isinstance(node, Materialize):  # That one is full already.
+        return copies.setdefault(node, node)
+    inputs = list(map(partial(_guarded, clock=clock, copies=copies), node.inputs))
+    copy: Node
+    if isinstance(node, Prefetch):
+        copy = inputs[0]
+    elif isinstance(node, Cache):
+        copy = _FirstEpoch(inputs[0])
+    else:
+        # A step such as `filter` calls its function before anything leaves it.
+        if node.calls_user_code and not isinstance(node, RowByRow):
+            inputs = [_Timed(source, clock) for source in inputs]
+        copy = node if inputs == list(node.inputs) else node.with_inputs(inputs)
+        copy = _Timed(copy, clock) if node.calls_user_code else copy
+    copies[node] = copy
+    return copy

@@ -1,0 +1,139 @@
+"""`missing-class` and `weak-shuffle`."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline._checks.part import Part
+from feedline._checks.randomness import live_steps
+from feedline._checks.report import Ledger
+from feedline._core.structure import Array, Path, field_name
+from feedline._ops.row_values import codes_of
+from feedline._ops.shuffle import Shuffle
+
+_UNBATCHED_RUN = 32
+_EXPECTED_ROWS = 5
+
+
+def class_labels(part: Part) -> dict[Path, Array]:
+    """The targets that look like classes: whole numbers or text, each many times."""
+    found = {}
+    for path in part.scan.labels:
+        labels, extremes = part.scan.labels_of(path), part.scan.extremes.get(path)
+        if labels is None or (extremes is not None and extremes.fraction is not None):
+            continue
+        if len(set(labels[:100_000].tolist())) <= max(2, min(len(labels), 100_000) // 5):
+            found[path] = labels[labels == labels] if labels.dtype.kind == "f" else labels
+    return found
+
+
+def _listed(values: list[Any]) -> str:
+    shown = ", ".join(f"{v:g}" if isinstance(v, float) else repr(v) for v in values[:8])
+    return f"class{'es' * (len(values) > 1)} {shown}" + f" and {len(values) - 8:,} more" * (
+        len(values) > 8
+    )
+
+
+def check_classes(train: Part, held: Part, classifies: bool | None, ledger: Ledger) -> None:
+    """`classifies` is None where no loss tells classes from counts."""
+    for path, ours in class_labels(train).items() if classifies is not False else ():
+        theirs = held.scan.labels_of(path)
+        if theirs is None:
+            continue
+        if not (train.scan.is_whole and held.scan.is_whole):
+            ledger.not_checked.append(
+                f"missing-class: not every label of {held.name} and train was read."
+            )
+            continue
+        both = np.concatenate([ours, theirs[theirs == theirs]])
+        codes = codes_of(both)
+        names = both[np.unique(codes, return_index=True)[1]]
+        fitted, tested = (
+            np.bincount(c, minlength=len(names)) for c in np.split(codes, [len(ours)])
+        )
+        # Without a loss, a rare value that one part lacks may just be a large count.
+        unlearnt = (fitted == 0) & (tested >= (1 if classifies else max(3, 0.01 * len(theirs))))
+        untested = (tested == 0) & (
+            fitted / len(ours) * len(theirs) >= _EXPECTED_ROWS + np.log(len(names))
+        )
+        for missing, has, lacks, counts in (
+            (unlearnt, held, train, tested),
+            (untested, train, held, fitted),
+        ):
+            if missing.any():
+                ledger.add(
+                    "missing-class",
+                    False,
+                    f"{lacks.name} has no row of {_listed(names[missing].tolist())} in "
+                    f"{field_name(path)}, of which {has.name} has {counts[missing].sum():,}.",
+                    "Split at random and by class: split(validation=0.2, stratify=labels)",
+                )
+                break
+        else:
+            ledger.proved.append(
+                f"missing-class: train and {held.name} have the same classes, or nearly."
+            )
+
+
+def check_mixing(train: Part, ledger: Ledger) -> None:
+    shuffles = train.steps(Shuffle)
+    if train.is_loaded_by_others or any(step.indexed and not step.batch_depth for step in shuffles):
+        ledger.proved.append("weak-shuffle: all rows of train are permuted.")
+        return
+    size = train.scan.rows_in_first if train.plan.batch_depth else _UNBATCHED_RUN
+    size = size if size >= 4 else _UNBATCHED_RUN
+    classes = class_labels(train)
+    for path, labels in classes.items():
+        if (found := _poor_mix(codes_of(labels), size)) is not None:
+            cause, fix = _cause(
+                train, [step for step in shuffles if step in live_steps(train.plan)] or shuffles
+            )
+            message = (
+                f"A batch of train has {found[0]:.1f} classes of {field_name(path)}, and its "
+                f"commonest makes up {found[1]:.0%}. Shuffled, it would be {found[2]:.1f} and "
+                f"{found[3]:.0%}: the labels are in order, and {cause}."
+            )
+            return ledger.add("weak-shuffle", False, message, fix)
+    if not classes:
+        ledger.not_checked.append("weak-shuffle: train has no class labels to judge by.")
+    else:
+        line = f"weak-shuffle: the classes of {train.scan.rows:,} rows of train are well mixed."
+        is_one = all(len(set(labels[:100_000].tolist())) == 1 for labels in classes.values())
+        if is_one and not train.scan.is_whole:
+            ledger.not_checked.append("weak-shuffle: the rows that were read are all of one class.")
+        else:
+            ledger.cover(train.scan.is_whole, line)
+
+
+def _poor_mix(codes: Array, size: int) -> tuple[float, float, float, float] | None:
+    """Compares the batches with those of a true shuffle of the same rows."""
+    count = min(len(codes) // size, 2000)
+    if count < 3:
+        return None
+    batches = codes[: len(codes) // size * size].reshape(-1, size)
+    chosen = np.linspace(0, len(batches) - 1, count).astype(int)
+    mixed = np.random.default_rng(0).permutation(codes)[: count * size].reshape(count, size)
+    (classes, top), (ideal_classes, ideal_top) = _variety(batches[chosen]), _variety(mixed)
+    noise = 4 * ideal_top.std() / count**0.5 + 1 / size
+    fewer = classes.mean() < 0.7 * ideal_classes.mean() - 4 * ideal_classes.std() / count**0.5
+    if fewer or top.mean() - ideal_top.mean() > max(0.3 * (1 - ideal_top.mean()), 0.02) + noise:
+        return classes.mean(), top.mean(), ideal_classes.mean(), ideal_top.mean()
+    return None
+
+
+def _variety(batches: Array) -> tuple[Array, Array]:
+    """Each batch's number of classes, and the share of its commonest."""
+    counts = [np.unique(batch, return_counts=True)[1] for batch in batches]
+    return np.array(list(map(len, counts))), np.array(list(map(max, counts))) / batches.shape[1]
+
+
+def _cause(train: Part, shuffles: list[Shuffle]) -> tuple[str, str]:
+    on_rows = [step for step in shuffles if not step.batch_depth]
+    if on_rows:
+        return (
+            f"the buffer of {on_rows[-1].label} is too small for them",
+            "Shuffle before the step that makes a stream, or call materialize() before shuffle.",
+        )
+    if shuffles:
+        return f"{shuffles[-1].label} only moves whole batches", "Shuffle before batch."
+    return "no shuffle mixes them", "Shuffle all rows before batching."

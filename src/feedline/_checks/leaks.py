@@ -1,0 +1,171 @@
+"""`split-leak`, and `overlapping-rows` where the plan shows it."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from feedline._checks.guarded import Clock
+from feedline._checks.part import Part
+from feedline._checks.reach import Mask, Reach, Reached, follow, identity, reach_of
+from feedline._checks.report import Ledger, share
+from feedline._core.node import Node
+from feedline._core.positions import Positions
+from feedline._core.seeds import Purpose
+from feedline._ops.concatenate import Concatenate
+from feedline._ops.repeat import Repeat
+from feedline._ops.slicing import Skip, Take
+from feedline._ops.splitting.parts import Part as SplitPart
+from feedline._ops.splitting.parts import RandomPart
+from feedline._ops.subset import Subset
+from feedline._ops.windows import Windows
+from feedline._planner.emptiness import SPLIT_FIRST
+
+# Validation windows that only reach back over the border for context are a common choice.
+BORDER_SHARE = 0.1
+SPLIT_WINDOWS = "Split the windows of one series, in time: windows(...).split(validation=0.2)"
+
+
+def are_parts_of_one_split(one: Part, other: Part) -> bool:
+    """A proof for any size: each is a chain on a different part of one split of distinct rows."""
+    ours, theirs = _split_under(one.plan), _split_under(other.plan)
+    if ours is None or theirs is None or ours.input is not theirs.input:
+        return False
+    if any(isinstance(node, (Concatenate, Subset)) for node in ours.input.walk()):
+        return False
+    if not (isinstance(ours, RandomPart) and isinstance(theirs, RandomPart)):
+        return False
+    assert ours.seed is not None
+    assert theirs.seed is not None
+    if ours.seed.value != theirs.seed.value:
+        return False
+    if ours.inverted or theirs.inverted:
+        return ours.inverted != theirs.inverted and ours.window == theirs.window
+    return ours.window.stop <= theirs.window.start or theirs.window.stop <= ours.window.start
+
+
+def _split_under(node: Node) -> SplitPart | None:
+    while not isinstance(node, SplitPart) and len(node.inputs) == 1:
+        node = node.inputs[0]
+    return node if isinstance(node, SplitPart) else None
+
+
+def check_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: Ledger) -> bool:
+    """Returns whether the two may share source rows without this having been settled."""
+    pair = f"{fitted.name} and {held.name}"
+    is_whole, is_exact = ours.is_whole and theirs.is_whole, ours.is_exact and theirs.is_exact
+    shared = sum(
+        int(np.count_nonzero(reached.mask & ours.found[key].mask))
+        for key, reached in theirs.found.items()
+        if key in ours.found
+    )
+    if shared and is_exact:
+        source = next(r.node for key, r in theirs.found.items() if key in ours.found)
+        _report_leak(fitted, held, shared, theirs.count, source, is_whole, ledger)
+    elif shared:
+        ledger.not_checked.append(
+            f"split-leak: {pair} are streams over the same rows; see content."
+        )
+        return True
+    elif not (is_exact and _report_overlap(fitted, held, ours, theirs, ledger)):
+        if is_whole:
+            ledger.proved.append(f"split-leak: {pair} share no source row.")
+        elif ours.found and theirs.found:
+            ledger.sampled.append(f"split-leak: {pair} share none of the rows that were traced.")
+        else:
+            ledger.not_checked.append(f"split-leak: the rows of {pair} cannot be traced.")
+    return False
+
+
+def _report_leak(
+    fitted: Part, held: Part, shared: int, total: int, source: Node, is_whole: bool, ledger: Ledger
+) -> None:
+    unit = "windows" if isinstance(source, Windows) else "rows"
+    if any(node.varies_by_epoch for node in held.plan.walk()) and _cause(held):
+        unit += " over the first epochs" * (total > _rows_in_an_epoch(held))
+    message = (
+        f"{'' if is_whole else 'At least '}{shared:,} of {held.name}'s {total:,} {unit} "
+        f"({share(shared, total)}) are in {fitted.name} too. They come from {source.label}."
+    )
+    cause = _cause(held) or _cause(fitted)
+    ledger.add("split-leak", True, message + cause, SPLIT_FIRST.format(0.2))
+
+
+def _rows_in_an_epoch(part: Part) -> int:
+    return reach_of(part.plan, 1, Clock(1.0)).count
+
+
+def _cause(part: Part) -> str:
+    for cut in part.steps((Take, Skip)):
+        for node in cut.input.walk():
+            if isinstance(node, Repeat):
+                return f"\n  {cut.label} cuts after {node.label}, so both sides get every row."
+        for node in cut.input.walk():
+            if node.purpose is Purpose.SHUFFLE and node.varies_by_epoch:
+                return (
+                    f"\n  {cut.label} cuts after {node.label}, so the two sides trade rows from "
+                    "one epoch to the next."
+                )
+    return ""
+
+
+def _report_overlap(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: Ledger) -> bool:
+    """Whether some of the held-out windows cover a row that the fitted ones cover too."""
+    covered = Reach()
+    for reached in ours.found.values():
+        if isinstance(reached.node, Windows):
+            follow(reached.node.input, Positions.of(np.flatnonzero(_covered(reached))), covered)
+    touching, total, step = 0, 0, ""
+    for reached in theirs.found.values():
+        if isinstance(reached.node, Windows) and covered.found:
+            seen = _is_in(reached.node.input, np.flatnonzero(_covered(reached)), covered)
+            starts = reached.node.layout.starts(np.flatnonzero(reached.mask))
+            touching += int(np.count_nonzero(_any_in_window(seen, starts, reached.node)))
+            total, step = total + len(starts), reached.node.label
+    if touching:
+        ledger.add(
+            "overlapping-rows",
+            touching > BORDER_SHARE * total,
+            f"{touching:,} of {held.name}'s {total:,} windows ({share(touching, total)}) share "
+            f"steps with windows in {fitted.name}. They come from {step}.",
+            SPLIT_WINDOWS,
+        )
+    return touching > 0
+
+
+def _offsets(node: Windows) -> list[tuple[int, int]]:
+    """The runs of rows in a window, counted from its first."""
+    shape = node.shape
+    inputs = [(row * shape.dilation, 1) for row in range(shape.length)]
+    inputs = inputs if shape.dilation > 1 else [(0, shape.length)]
+    return inputs + [(shape.target_offset, shape.horizon)] * bool(shape.horizon)
+
+
+def _covered(reached: Reached) -> Mask:
+    node: Any = reached.node
+    starts = node.layout.starts(np.flatnonzero(reached.mask))
+    edges = np.zeros(node.input.length + 1, np.int32)
+    for offset, size in _offsets(node):
+        edges[starts + offset] += 1
+        edges[starts + offset + size] -= 1
+    return np.cumsum(edges[:-1], dtype=np.int32) > 0
+
+
+def _is_in(series: Node, rows: Any, covered: Reach) -> Mask:
+    """For each row of the series, whether it is one of `rows` and its source row is covered."""
+    assert isinstance(series.length, int)
+    seen = np.zeros(series.length, bool)
+    node, at = series, Positions.of(rows)
+    while node.inputs and (traced := node.trace(at)) and len(traced[0][1]) == len(rows):
+        node, at = traced[0]
+    if (theirs := covered.found.get(identity(node))) is not None:
+        seen[rows] = theirs.mask[at.index]
+    return seen
+
+
+def _any_in_window(seen: Mask, starts: Any, node: Windows) -> Mask:
+    before = np.concatenate([[0], np.cumsum(seen, dtype=np.int32)])
+    hits = (
+        before[starts + offset + size] > before[starts + offset] for offset, size in _offsets(node)
+    )
+    return functools.reduce(np.logical_or, hits)
