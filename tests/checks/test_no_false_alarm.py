@@ -98,7 +98,8 @@ def test_made_up_data(name):
 def test_endless_training_with_steps_per_epoch():
     train, validation = rows().split(validation=0.2)
     endless = train.repeat().shuffle().batch(32)
-    assert_clean(endless, validation.batch(32), epochs=10, steps_per_epoch=15, time_budget=3)
+    found = assert_clean(endless, validation.batch(32), epochs=10, steps_per_epoch=15)
+    assert "non-finite: none in 480 rows of train." in found.proved
 
 
 def encoded(path, target, **options):
@@ -139,7 +140,7 @@ REAL = {
     ),
     "transformers": lambda data: usual(
         fl.read_csv(data / "tables/ETTh2.csv")
-        .as_supervised("OT", features=["HUFL", "HULL", "OT"][:2])
+        .as_supervised("OT", features=["HUFL", "HULL"])
         .windows(96, horizon=24, target=1)
     ),
     "questions": questions,

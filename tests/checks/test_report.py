@@ -114,4 +114,5 @@ def test_memory_does_not_grow_with_a_billion_rows():
 
     found, held = peak(10**9)
     assert "split-leak: train and validation are parts of one split." in found.proved
+    assert any(line.startswith("non-finite: none in") for line in found.sampled)
     assert held < 100e6

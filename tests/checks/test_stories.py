@@ -47,7 +47,9 @@ def test_batches_divided_after_a_repeat(windows):
 
 def test_batches_divided_after_a_shuffle(windows):
     ds = fl.from_arrays(*windows).shuffle(seed=0).batch(500, drop_remainder=True)
-    assert "(over 99%) are in train too" in only("split-leak", "error", ds.skip(584), ds.take(584))
+    assert "292,000 rows (96%) are in train too within 3 epochs" in only(
+        "split-leak", "error", ds.skip(584), ds.take(584)
+    )
 
 
 def test_following_the_printed_fixes_ends_in_a_clean_report(windows):

@@ -25,6 +25,7 @@ from feedline._checks.report import CODES, Ledger, Report
 from feedline._checks.scan import Scan
 from feedline._checks.zips import check_zips
 from feedline._core.arguments import flag, whole_number
+from feedline._core.length import Endless
 from feedline._core.origin import here, warn
 from feedline._core.spec import declared
 from feedline._core.structure import leaves
@@ -89,6 +90,8 @@ def check(
         parts = [
             as_part(n, data, clock) for n, data in given.items() if data is not None or n == "train"
         ]
+        if steps_per_epoch is None and isinstance(parts[0].plan.length, Endless):
+            steps_per_epoch = getattr(train, "_feedline_steps", None)
         _Check(parts, clock, ledger, epochs, steps_per_epoch).run(probe, expect)
 
     report = ledger.report()
@@ -138,7 +141,7 @@ class _Check:
         unsettled = self._from_plans()
         for number, part in enumerate(self.parts):
             self.clock.allow(0.7 / (len(self.parts) - number) if self.held_out else 0.7)
-            self._scan(part, part.readable(), part.scan)
+            self._scan(part, part.one_pass(), part.scan)
         if self._any_is_empty():
             return
         self.clock.allow(1)

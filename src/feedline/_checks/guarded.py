@@ -1,18 +1,28 @@
 """A copy of a plan that can be read without side effects, and stops when time is up."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from time import monotonic
 from typing import Any
 
+import numpy as np
+
 from feedline._core.blocks import Block, Mapped
+from feedline._core.length import Length
 from feedline._core.node import Node
 from feedline._core.positions import Positions
+from feedline._core.remap import Pick
 from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
+from feedline._core.structure import Index
 from feedline._ops.caching.cache import Cache, Materialize
 from feedline._ops.prefetch import Prefetch
+from feedline._ops.splitting.parts import RandomPart
 from feedline._planner.passes import optimised
+
+LARGEST_SOURCE = 1 << 26
+"""Beyond this many rows, a check builds no mask and no index."""
+_SPARSEST_PART = 64
 
 
 class OutOfTime(BaseException):
@@ -88,6 +98,31 @@ class _FirstEpoch(_StandIn):
         return run.open(self.input, 0, state)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class _RowsOfHugePart(Pick):
+    """Rows of a random part, at about these positions. Its index would take too long to build."""
+
+    part: RandomPart
+
+    name = "split"
+
+    @cached_property
+    def length(self) -> Length:
+        return self.part.length
+
+    def rows(self, index: Index) -> Index:
+        total, count = self.input.length, self.length
+        assert isinstance(total, int)
+        assert isinstance(count, int)
+        if total > _SPARSEST_PART * count:
+            raise OutOfTime
+        rows = (index * (total / count)).astype(np.int64) % total
+        outside = np.arange(len(rows))
+        while len(outside := outside[~self.part.holds(rows[outside])]):
+            rows[outside] = (rows[outside] + 1) % total
+        return rows
+
+
 def guarded(plan: Node, clock: Clock, copies: dict[Node, Node]) -> Node:
     """`copies` learns which step of the copy gives what each step of `plan` gives."""
     copy = _guarded(plan, clock, copies)
@@ -101,6 +136,12 @@ def _guarded(node: Node, clock: Clock, copies: dict[Node, Node]) -> Node:
     copy: Node
     if isinstance(node, Prefetch):
         copy = inputs[0]
+    elif (
+        isinstance(node, RandomPart)
+        and isinstance(total := node.input.length, int)
+        and total > LARGEST_SOURCE
+    ):
+        copy = _RowsOfHugePart(inputs[0], node)
     elif isinstance(node, Cache):
         copy = _FirstEpoch(inputs[0])
     else:

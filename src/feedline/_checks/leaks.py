@@ -54,14 +54,9 @@ def check_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: Led
     """Returns whether the two may share source rows without this having been settled."""
     pair = f"{fitted.name} and {held.name}"
     is_whole, is_exact = ours.is_whole and theirs.is_whole, ours.is_exact and theirs.is_exact
-    shared = sum(
-        int(np.count_nonzero(reached.mask & ours.found[key].mask))
-        for key, reached in theirs.found.items()
-        if key in ours.found
-    )
+    shared = _shared(ours, theirs)
     if shared and is_exact:
-        source = next(r.node for key, r in theirs.found.items() if key in ours.found)
-        _report_leak(fitted, held, shared, theirs.count, source, is_whole, ledger)
+        _report_leak(fitted, held, ours, theirs, ledger)
     elif shared:
         ledger.not_checked.append(
             f"split-leak: {pair} are streams over the same rows; see content."
@@ -77,22 +72,33 @@ def check_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: Led
     return False
 
 
-def _report_leak(
-    fitted: Part, held: Part, shared: int, total: int, source: Node, is_whole: bool, ledger: Ledger
-) -> None:
-    unit = "windows" if isinstance(source, Windows) else "rows"
-    if any(node.varies_by_epoch for node in held.plan.walk()) and _cause(held):
-        unit += " over the first epochs" * (total > _rows_in_an_epoch(held))
-    message = (
-        f"{'' if is_whole else 'At least '}{shared:,} of {held.name}'s {total:,} {unit} "
-        f"({share(shared, total)}) are in {fitted.name} too. They come from {source.label}."
+def _shared(ours: Reach, theirs: Reach) -> int:
+    both = (
+        ours.found[key].mask & theirs.found[key].mask for key in ours.found.keys() & theirs.found
     )
-    cause = _cause(held) or _cause(fitted)
-    ledger.add("split-leak", True, message + cause, SPLIT_FIRST.format(0.2))
+    return sum(int(np.count_nonzero(mask)) for mask in both)
 
 
-def _rows_in_an_epoch(part: Part) -> int:
-    return reach_of(part.plan, 1, Clock(1.0)).count
+def _report_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: Ledger) -> None:
+    # Where the held-out rows change every epoch, the share is clearer for those of one epoch.
+    if theirs.epochs > 1 and _shared(ours, first := reach_of(held.plan, 1, Clock(1.0))):
+        theirs = first
+    shared, total = _shared(ours, theirs), theirs.count
+    source = next(reached.node for key, reached in theirs.found.items() if key in ours.found)
+    unit = "windows" if isinstance(source, Windows) else "rows"
+    when = (
+        f" within {ours.epochs} epochs"
+        if ours.epochs > 1 and shared < total and _cause(fitted)
+        else ""
+    )
+    message = (
+        f"{'' if ours.is_whole and theirs.is_whole else 'At least '}{shared:,} of {held.name}'s "
+        f"{total:,} {unit} ({share(shared, total)}) are in {fitted.name} too{when}. "
+        f"They come from {source.label}."
+    )
+    ledger.add(
+        "split-leak", True, message + (_cause(held) or _cause(fitted)), SPLIT_FIRST.format(0.2)
+    )
 
 
 def _cause(part: Part) -> str:

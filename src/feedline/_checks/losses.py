@@ -104,7 +104,7 @@ class _Trial:
         message = None
         if one_unit and head.kind in (Kind.CLASSES, Kind.DISTRIBUTION):
             message = f"{head.name} over one unit is always 0, so nothing can be learnt."
-        elif one_unit and (head.output == 1).all() and _all_ones(outputs_for_zeros()):
+        elif one_unit and _all_ones(head.output) and _all_ones(outputs_for_zeros()):
             message = "The model's one output is always 1, as a softmax over one unit is."
         elif head.kind is Kind.OTHER and head.output.dtype.kind == "f":
             target = head.target if head.target.any() else np.ones_like(head.target)
@@ -236,7 +236,7 @@ class _Trial:
             or (*output, 1) == target
         ):
             return False
-        if head.kind is Kind.CLASSES and len(target) < len(output):
+        if head.kind is Kind.CLASSES and (len(target) < len(output) or target == output):
             axis = head.class_axis % len(output)
             output = output[:axis] + output[axis + 1 :]
         if (sizes := difference(target, output)) is None:
@@ -261,4 +261,4 @@ def _agree(one: Array | None, other: Array | None) -> bool:
 
 
 def _all_ones(outputs: Any) -> bool:
-    return isinstance(outputs, np.ndarray) and bool((outputs == 1).all())
+    return isinstance(outputs, np.ndarray) and bool(np.allclose(outputs, 1, 0, 1e-6))

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from feedline._checks.guarded import Clock, guarded
 from feedline._checks.scan import Scan
+from feedline._core.length import Endless
 from feedline._core.node import Node
 from feedline._core.seeds import Purpose
+from feedline._ops.repeat import Repeat
+from feedline._ops.slicing import Skip, Take
+from feedline._ops.zip import Zip
+from feedline._planner.passes import rewrite
 
 
 @dataclass
@@ -27,6 +32,18 @@ class Part:
     def readable(self, step: Node | None = None) -> Node:
         """The plan, or one of its steps, in the form that is safe to read."""
         return guarded(step or self.plan, self.clock, self._copies)
+
+    def one_pass(self) -> Node:
+        """As `readable`; but where a `repeat()` only makes it endless, with one pass of that."""
+        if (
+            isinstance(self.plan.length, Endless)
+            and self.plan.indexed
+            and not self.steps((Take, Skip, Zip))
+        ):
+            once = rewrite(self.plan, lambda n: replace(n, count=1) if isinstance(n, Repeat) else n)
+            if once.indexed and once.length != 0:
+                return self.readable(once)
+        return self.readable()
 
     @property
     def is_train(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._checks.guarded import Clock
+from feedline._checks.guarded import LARGEST_SOURCE, Clock
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.structure import leaves
@@ -20,7 +20,6 @@ from feedline._ops.zip import Zip
 
 Mask = NDArray[np.bool_]
 
-LARGEST_SOURCE = 1 << 26
 _MOST_POSITIONS = 1 << 25
 _AT_ONCE = 1 << 18
 
@@ -39,6 +38,9 @@ class Reach:
     """False if time or size cut it short, so that more rows may be reached."""
     is_exact: bool = True
     """False behind a stream, which may let fewer rows through."""
+
+    epochs: int = 1
+    """How many were traced."""
 
     def mark(self, node: Node, rows: Any) -> None:
         if not isinstance(node.length, int) or node.length > LARGEST_SOURCE:
@@ -71,7 +73,9 @@ def identity(node: Node) -> Hashable:
 def reach_of(plan: Node, epochs: int, clock: Clock) -> Reach:
     reach = Reach(is_exact=plan.indexed)
     for head in _indexed_heads(plan, reach):
-        for at in _positions(head, epochs if _varies(head) else 1, reach):
+        traced = epochs if _varies(head) else 1
+        reach.epochs = max(reach.epochs, traced)
+        for at in _positions(head, traced, reach):
             if clock.left < 0:
                 reach.is_whole = False
                 return reach

@@ -25,7 +25,7 @@ class KerasBatches(keras.utils.PyDataset):
 
     def __init__(self, feed: Feed) -> None:
         super().__init__()
-        self._feed, self._feedline_cursor = feed, feed.cursor
+        self._feed = feed
         self._pass: Generator[Any, None, None] | None = None
         self._in_epoch = self._epoch_is_new = False
         self._epochs_in_pass = 0

@@ -28,6 +28,13 @@ _TENSORFLOW_AHEAD = 2
 
 
 def keras_data(cursor: Cursor, steps_per_epoch: int | None, step: str) -> Any:
+    data = _by_backend(cursor, steps_per_epoch, step)
+    # So that `fl.check` reads the plan, and moves nothing.
+    data._feedline_cursor, data._feedline_steps = cursor, steps_per_epoch
+    return data
+
+
+def _by_backend(cursor: Cursor, steps_per_epoch: int | None, step: str) -> Any:
     plan = cursor.prepared()[1]
     steps = steps_per_epoch or (plan.length if isinstance(plan.length, int) else None)
     if steps is None and isinstance(plan.length, Unknown):
@@ -50,7 +57,7 @@ def keras_data(cursor: Cursor, steps_per_epoch: int | None, step: str) -> Any:
     flat = feed(signature.flattened)
     length = steps or (plan.length if isinstance(plan.length, Endless) else Unknown(step))
     dataset = as_tf(flat.new_pass, signature, length).prefetch(_TENSORFLOW_AHEAD)
-    dataset.callback, dataset._feedline_cursor = partial(DataCheckpoint, flat), cursor
+    dataset.callback = partial(DataCheckpoint, flat)
     return dataset
 
 
