@@ -94,6 +94,8 @@ class Hasher:
             self._each("tuple", value)
         elif isinstance(value, np.generic):
             self._array(np.asarray(value), "scalar")
+        elif isinstance(value, Node) and value.passes_through:
+            self.add(value.inputs[0])
         elif id(value) in self._seen:
             self._tag(f"again {self._seen[id(value)][0]}")
         elif self._depth > _DEEPEST:
@@ -185,8 +187,6 @@ class Hasher:
 
     def _own_record(self, record: Any) -> None:
         """A step, or a part of one: its fields, and not what it has worked out from them."""
-        if isinstance(record, Node) and record.passes_through:
-            return self.add(record.inputs[0])
         self.add(type(record))
         outer = self._trail
         self._trail = [record.label] if isinstance(record, Node) else outer
@@ -195,7 +195,6 @@ class Hasher:
                 value = getattr(record, field.name)
                 self.add(_USERS_LINE.sub("", value) if type(value) is str else value)
         self._trail = outer
-        return None
 
     def _library(self, module: str, name: str = "") -> None:
         self.libraries.add(f"{module}.{name}" if name else module)

@@ -94,20 +94,18 @@ class Keeper:
             # Rows that were made before a function or its values changed must not be kept.
             if content.filling is not None:
                 content.filling.outdated, content.filling = True, None
-            slot = digest(*(node.name for node in self.plan.walk()), *self._sources_and_sizes())
-            content.entry = Entry(self.home, slot, self.fingerprint(thorough=True))
+            content.entry = Entry(self.home, self._slot(), self.fingerprint(thorough=True))
             content.glance = glance
         if (found := content.entry.find()) is None:
             self._require_writable(self.home)
         else:
             content.whole, content.about, content.filling = found, found.store.metadata, None
 
-    def _sources_and_sizes(self) -> list[str]:
-        """With the steps' names, this tells apart datasets that share a folder."""
-        return [
-            node.arguments() if node.decides_order and not node.calls_user_code else ""
-            for node in self.plan.walk()
-        ] + [str(node.length) for node in self.plan.walk() if _is_sized_in_memory(node)]
+    def _slot(self) -> str:
+        """Tells apart datasets that share a folder, and outlasts an edit of a function."""
+        steps = [node for node in self.plan.walk() if not node.passes_through]
+        calls = [n.call if n.decides_order and not n.calls_user_code else n.name for n in steps]
+        return digest(*calls, *(str(node.length) for node in steps if _is_sized_in_memory(node)))
 
     def fingerprint(self, *, thorough: bool) -> str:
         return fingerprint(self.plan, self.step, self.version, thorough=thorough)
