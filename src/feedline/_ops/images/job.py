@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from threading import get_ident
 from time import perf_counter
 from typing import Any
 
@@ -21,16 +20,11 @@ from feedline._core.structure import Array, Index
 from feedline._kernels.hashing import Keys, combine_each
 from feedline._kernels.memory import allocate
 from feedline._ops.images.parts import Parts, replaced, values_at
-from feedline._runtime.cores import usable_cores
 from feedline.errors import DataError
 
 # Quicker rows are mostly Python, so that threads would only wait for each other.
 _WORTH_THREADS_SECONDS = 100e-6
 _LAZY_ROWS_AT_ONCE = 64
-_ROWS_BETWEEN_LOOKS = 16
-
-_at_work: set[int] = set()
-"""The threads that have a block of images in hand."""
 
 Failures = dict[int, DataError]
 
@@ -164,24 +158,8 @@ class Job:
         if count - alone < 2 or perf_counter() - began < _WORTH_THREADS_SECONDS:
             some(alone, count)
         else:
-            self._spread(some, alone, count)
+            self.run.each(lambda start, stop: some(alone + start, alone + stop), count - alone)
         return failed
-
-    def _spread(self, some: Callable[[int, int], None], done: int, count: int) -> None:
-        """Takes help only while cores are free: more threads than cores slow each other down."""
-        cores, me = usable_cores(), get_ident()
-        _at_work.add(me)
-        try:
-            while done < count:
-                if len(_at_work) >= cores:
-                    rows = min(_ROWS_BETWEEN_LOOKS, count - done)
-                    some(done, done + rows)
-                else:
-                    rows = min(_ROWS_BETWEEN_LOOKS * cores, count - done)
-                    self.run.each(lambda start, stop: some(done + start, done + stop), rows)  # noqa: B023
-                done += rows
-        finally:
-            _at_work.discard(me)
 
 
 def _owned(value: Any) -> Any:
