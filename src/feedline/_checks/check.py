@@ -240,7 +240,9 @@ class _Check:
                 check_overlap(names, ours, theirs, self.ledger)
         for part in self.held_out:
             if self.train.scan.rows and part.scan.rows and not self.ledger.has("label-range"):
-                labels.check_classes(self.train, part, probe and probe.classifies, self.ledger)
+                labels.check_classes(
+                    self.train, part, None if probe is None else probe.classifies, self.ledger
+                )
 
     def _content(self, part: Part) -> Scan | None:
         """The rows before any augmentation, which would hide that two are the same."""

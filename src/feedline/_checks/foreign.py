@@ -94,9 +94,10 @@ def _from_tf(data: Any) -> Node:
     if count != 0 or found.emptied is None:
         return node
     # The same steps on row numbers, so that the message can name the one that emptied it.
-    return found.emptied(
+    same: Dataset = found.emptied(
         lambda rows: Dataset(_Foreign(None, tuple, None, title="its source", size=rows))
-    )._plan
+    )
+    return same._plan
 
 
 def _from_loader(loader: Any) -> Node:

@@ -174,4 +174,5 @@ def _any_in_window(seen: Mask, starts: Any, node: Windows) -> Mask:
     hits = (
         before[starts + offset + size] > before[starts + offset] for offset, size in _offsets(node)
     )
-    return functools.reduce(np.logical_or, hits)
+    touches: Mask = functools.reduce(np.logical_or, hits)
+    return touches

@@ -1,6 +1,7 @@
 """The targets against the model's output and its loss. The loss is tried, not assumed."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +60,7 @@ class _Trial:
     head: Head
     ledger: Ledger
 
-    def is_sound(self, outputs_for_zeros: Any) -> bool:
+    def is_sound(self, outputs_for_zeros: Callable[[], Any]) -> bool:
         """Reports the first fault alone, since the later ones would be its echoes."""
         head = self.head
         if not (isinstance(head.target, np.ndarray) and isinstance(head.output, np.ndarray)):
@@ -98,7 +99,7 @@ class _Trial:
         is_sparse = self.head.kind is Kind.CLASSES or target.dtype.kind in "iu"
         return int(output.shape[axis]) if is_sparse and target.shape in (rest, (*rest, 1)) else None
 
-    def _is_degenerate(self, outputs_for_zeros: Any) -> bool:
+    def _is_degenerate(self, outputs_for_zeros: Callable[[], Any]) -> bool:
         head, fix = self.head, "For two classes, use one sigmoid unit with binary cross-entropy."
         one_unit = head.output.ndim > 1 and head.output.shape[head.class_axis] == 1
         message = None
@@ -112,7 +113,8 @@ class _Trial:
                 np.zeros_like(target) if one_unit and self._classes and target.ndim == 1 else target
             )
             values = [self._try(self._random_like(head.output, n) * n, target) for n in (1, 2, 3)]
-            if all(v is not None and np.allclose(v, values[0], 0, 1e-6) for v in values):
+            found = [value for value in values if value is not None]
+            if len(found) == len(values) and np.allclose(found, found[0], 0, 1e-6):
                 message = (
                     f"{head.name} is the same whatever the model gives, so nothing can be learnt."
                 )
@@ -159,7 +161,7 @@ class _Trial:
         if classes < 2 or head.kind not in (Kind.OTHER, Kind.NONE):
             return False
         if head.loss is None:
-            return head.target.shape != head.output.shape
+            return bool(head.target.shape != head.output.shape)
         # Swapping two classes in the output and in the labels alike then changes nothing.
         output, zeros = self._random_like(head.output, 0), np.zeros_like(head.target)
         swapped = np.take(output, [1, 0, *range(2, classes)], head.class_axis)

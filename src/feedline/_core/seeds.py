@@ -23,7 +23,6 @@ class Purpose(IntEnum):
     BUFFER = 4
     FILES = 5
     MIX = 6
-    BUCKETS = 7
 
 
 @dataclass(eq=False)

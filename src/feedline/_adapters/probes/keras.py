@@ -37,7 +37,7 @@ class KerasProbe(Probe):
             if isinstance(value, Ragged):
                 return tf.RaggedTensor.from_row_splits(self.convert(value.values), value.offsets)
             if value.dtype == object:
-                return tf.constant(np.where(np.equal(value, None), "", value))
+                return tf.reshape([item or "" for item in value.flat], value.shape)
         if backend == "jax":
             from feedline._adapters.jax import for_jax
 
@@ -115,7 +115,7 @@ class KerasProbe(Probe):
 
     @property
     def may_mask_targets(self) -> bool:
-        losses = self.loss if isinstance(self.loss, (list, tuple, dict)) else [self.loss]
+        losses: Any = self.loss if isinstance(self.loss, (list, tuple, dict)) else [self.loss]
         losses = losses.values() if isinstance(losses, dict) else losses
         return any(loss and _kind_of(keras.losses.get(loss)) is Kind.OTHER for loss in losses)
 
