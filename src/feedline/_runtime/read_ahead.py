@@ -29,7 +29,7 @@ class _Reader:
     def __init__(self, node: Node, run: Run, epoch: int) -> None:
         self.node, self.run, self.epoch = node, run, epoch
         self.block_size = 1
-        self.settled = False
+        self.settled = self.has_read = False
         self.lanes: Lanes = {}
         self.block_bytes = 1
 
@@ -44,7 +44,9 @@ class _Reader:
         self.block_bytes = size
         growth = min(BLOCK_BYTES / size, BLOCK_SECONDS / max(seconds, 1e-9))
         self.block_size = max(1, int((stop - start) * min(growth, _MOST_GROWTH)))
-        self.settled = self.settled or growth <= _MOST_GROWTH
+        # A first read pays for cold caches, so its time alone starts no thread.
+        telling = growth if self.has_read else BLOCK_BYTES / size
+        self.settled, self.has_read = self.settled or telling <= _MOST_GROWTH, True
         return block
 
     def up_to_error(self, start: int, stop: int) -> Generator[Block, None, None]:
@@ -102,7 +104,8 @@ def read_blocks(node: Node, run: Run, epoch: int, start: int) -> Generator[Block
                     raise
                 block = None
             future = None
-            if planned < end and (reader.lanes or (reader.settled and start > first)):
+            is_long = reader.settled and start > first and end - planned > reader.block_size
+            if planned < end and (reader.lanes or is_long):
                 keep_ahead()
             if block is None:
                 yield from reader.up_to_error(start, stop)
