@@ -93,12 +93,12 @@ def test_windows(tmp_path, parts):
 
 def test_npz_arrays_of_unequal_length_must_be_chosen(tmp_path):
     np.savez(tmp_path / "a.npz", x=X, y=X[:, 0, 0], test=X[:3], version=2, extra=np.array([{}]))
-    with pytest.raises(fl.PlanError, match=r"test \(3, 2, 3\)(.|\n)*arrays=\['x', 'y'\]"):
+    with pytest.raises(fl.PlanError, match=r"test \(3, 2, 3\)(.|\n)*columns=\['x', 'y'\]"):
         fl.read_numpy(tmp_path)
     with pytest.raises(fl.PlanError, match="no array 'z'"):
-        fl.read_numpy(tmp_path, arrays=["z"])
-    assert list(fl.read_numpy(tmp_path, arrays=("y", "x")).peek()) == ["y", "x"]
-    assert len(fl.read_numpy(tmp_path, arrays="test")) == 3
+        fl.read_numpy(tmp_path, columns=["z"])
+    assert list(fl.read_numpy(tmp_path, columns=("y", "x")).peek()) == ["y", "x"]
+    assert len(fl.read_numpy(tmp_path, columns=["test"])) == 3
 
 
 @pytest.mark.parametrize("name", ["a.npy", "a.npz"])

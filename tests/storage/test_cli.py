@@ -82,7 +82,7 @@ def test_the_text_and_the_json(run, inspected, tmp_path, monkeypatch):
         "notes",
         "  Its other arrays have other lengths: other (1,).",
         "python",
-        """  fl.read_numpy("a.npz", arrays=['x', 'y'])""",
+        """  fl.read_numpy("a.npz", columns=['x', 'y'])""",
     ]
     assert inspected("a.npz")["schema"][0] == {"name": "x", "dtype": "float32", "shape": [9]}
 

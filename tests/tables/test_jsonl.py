@@ -96,18 +96,18 @@ def test_types_come_from_every_record(saved, small_chunks):
 def test_text_stays_text_unless_asked(saved, streaming):
     records = [{"d": "2024-01-02", "n": "12", "m": {"t": ["2024-01-02T03:04:05Z"]}}]
     assert rows(saved(records), streaming=streaming) == records
-    row = fl.read_jsonl(saved(records), schema={"d": "datetime64[D]", "n": "int8"}).peek()
+    row = fl.read_jsonl(saved(records), types={"d": "datetime64[D]", "n": "int8"}).peek()
     assert (row["d"], row["n"]) == (np.datetime64("2024-01-02"), 12)
 
 
 @BOTH
 def test_any_field_can_be_read_as_text_or_left_out(saved, streaming):
     path = saved([{"a": i, "v": v} for i, v in enumerate([1.0, "x", {"k": [1]}, 2**70, None])])
-    texts = [row["v"] for row in rows(path, schema={"v": str}, streaming=streaming)]
+    texts = [row["v"] for row in rows(path, types={"v": str}, streaming=streaming)]
     assert texts == ["1.0", "x", '{"k": [1]}', str(2**70), None]
     assert rows(path, columns=["a"], streaming=streaming) == [{"a": i} for i in range(5)]
     unsigned = saved([{"a": 2**64 - 1}, {"a": 1}])
-    assert rows(unsigned, schema={"a": "uint64"})[0] == {"a": 2**64 - 1}
+    assert rows(unsigned, types={"a": "uint64"})[0] == {"a": 2**64 - 1}
 
 
 @BOTH
@@ -197,7 +197,7 @@ def test_long_lines(saved, monkeypatch):
         (json.dumps([{"a": 1}], indent=2), "one JSON array"),
         (json.dumps({"a": 1}, indent=2), "pretty-printing"),
         ("", "no record"),
-        ([{"counts": {f"w{i}": 1}} for i in range(5000)], "schema={'counts': str}"),
+        ([{"counts": {f"w{i}": 1}} for i in range(5000)], "types={'counts': str}"),
     ],
     ids=range(5),
 )
@@ -208,7 +208,7 @@ def test_what_is_no_table_says_so(saved, content, message, streaming):
 
 def test_a_key_that_only_the_schema_has(saved):
     with pytest.warns(fl.FeedlineWarning, match="no record with 'lable'"):
-        assert rows(saved([{"label": 1}]), schema={"lable": str}) == [{"label": 1, "lable": None}]
+        assert rows(saved([{"label": 1}]), types={"lable": str}) == [{"label": 1, "lable": None}]
     assert rows(saved(""), schema={"a": "int8"}) == []
 
 

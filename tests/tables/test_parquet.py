@@ -157,7 +157,7 @@ def test_files_whose_schemas_differ(tmp_path, streaming):
     written(tmp_path / "2.parquet", {"a": ["word"]})
     with pytest.raises(fl.DataError, match=r"'a' is text in .*2.parquet, but int64 before"):
         fl.read_parquet(tmp_path, streaming=streaming)
-    as_text = fl.read_parquet(tmp_path, schema={"a": str}, streaming=streaming)
+    as_text = fl.read_parquet(tmp_path, types={"a": str}, streaming=streaming)
     assert values(as_text.to_numpy()["a"]) == ["1", "300", "word"]
 
 
@@ -182,7 +182,7 @@ def test_long_integers_never_lose_digits(tmp_path, streaming):
     path = written(tmp_path / "t.parquet", {"id": [None, 2**53 + 1]})
     with pytest.raises(fl.DataError, match=r"9007199254740993 in row 1 of .*t.parquet"):
         fl.read_parquet(path, streaming=streaming).to_numpy()
-    as_text = fl.read_parquet(path, schema={"id": str}, streaming=streaming).to_numpy()
+    as_text = fl.read_parquet(path, types={"id": str}, streaming=streaming).to_numpy()
     assert values(as_text) == {"id": [None, "9007199254740993"]}
 
 
@@ -196,7 +196,7 @@ def test_far_dates_in_int96_do_not_wrap_round(tmp_path):
     )
     with pytest.raises(fl.DataError, match=r"9999-12-31.* in row 1"):
         fl.read_parquet(path).to_numpy()
-    assert (fl.read_parquet(path, schema={"t": "datetime64[us]"}).to_numpy()["t"] == times).all()
+    assert (fl.read_parquet(path, types={"t": "datetime64[us]"}).to_numpy()["t"] == times).all()
 
 
 def test_the_row_labels_of_pandas_are_no_feature(tmp_path):

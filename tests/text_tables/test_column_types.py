@@ -47,11 +47,11 @@ def test_a_nearly_numeric_column_is_ambiguous(saved, any_size, odd, width):
     path = saved(table_of([odd, *["8"] * 100], 300, width))
     with pytest.raises(fl.DataError) as caught:
         fl.read_csv(path)
-    for fact in (f"Line 302 of {path}", repr(odd), "('x')", "schema={'x': str}", "missing=["):
+    for fact in (f"Line 302 of {path}", repr(odd), "('x')", "types={'x': str}", "missing=["):
         assert fact in str(caught.value)
     assert columns(path, missing=[odd])["x"][299:302] == [7, None, 8]
     if width == 1:
-        assert columns(path, schema={"x": str})["x"][299:302] == ["7", odd, "8"]
+        assert columns(path, types={"x": str})["x"][299:302] == ["7", odd, "8"]
 
 
 def test_words_at_the_top_of_a_long_numeric_column_are_still_few(saved, small_pieces):
@@ -107,13 +107,13 @@ def test_a_schema_gives_types(saved):
 )
 def test_a_cell_that_contradicts_the_schema(saved, any_size, cell, kind):
     with pytest.raises(fl.DataError, match=rf"Line 202 .*\('x'\), which is not the {kind}"):
-        fl.read_csv(saved(table_of([cell, *["1"] * 200], 200)), schema={"x": kind})
+        fl.read_csv(saved(table_of([cell, *["1"] * 200], 200)), types={"x": kind})
 
 
 def test_a_bad_date_is_named(saved):
     path = saved(table_of(["2024-01-01", "2024-01-02", "soon", "2024-01-04"]))
     with pytest.raises(fl.DataError, match="Line 4 .* 'soon'"):
-        fl.read_csv(path, schema={"x": "datetime64[s]"})
+        fl.read_csv(path, types={"x": "datetime64[s]"})
 
 
 def test_another_files_spec_makes_two_files_agree(saved):

@@ -67,7 +67,7 @@ def test_the_cache_gives_the_same_and_depends_on_the_arguments(paths, monkeypatc
     monkeypatch.setenv("FEEDLINE_MEMORY_BYTES", "0")
     assert columns(paths) == columns(paths) == expected
     assert fl.read_csv(paths)._plan.notes() == in_memory._plan.notes()
-    assert columns(paths, schema={"id": str})["id"][:2] == ["0", "1"]
+    assert columns(paths, types={"id": str})["id"][:2] == ["0", "1"]
     assert columns(paths, missing=[1])["id"][:2] == [0, None]
 
 

@@ -144,9 +144,9 @@ def test_a_stream_raises_after_the_rows_before_the_damage(saved, any_size):
 @pytest.mark.parametrize("late", ["1.5", "", "007"])
 def test_a_stream_refuses_what_contradicts_its_sample(saved, small_pieces, late):
     path = saved(numbers(line150=f"{late},1,1"))
-    with pytest.raises(fl.DataError, match="Line 150 .*\n.*schema={'column_0': \"float64\"}"):
+    with pytest.raises(fl.DataError, match="Line 150 .*\n.*types={'column_0': \"float64\"}"):
         columns(path, streaming=True)
-    assert len(columns(path, streaming=True, schema={"column_0": "float64"})["column_0"]) == 200
+    assert len(columns(path, streaming=True, types={"column_0": "float64"})["column_0"]) == 200
 
 
 @pytest.mark.parametrize(

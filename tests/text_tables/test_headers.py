@@ -123,7 +123,7 @@ def test_explain_shows_guesses_and_lines_left_out(saved):
 @pytest.mark.parametrize(
     "options",
     [
-        {"delimiter": "::"},
+        {"delimiter": "ab"},
         {"decimal": ";"},
         {"encoding": "klingon"},
         {"header": 0},

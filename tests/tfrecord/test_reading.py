@@ -230,3 +230,17 @@ def test_the_installed_kernels_agree_with_the_twins_on_mutated_records():
         with twins():
             assert found == fuzz.results(case, Counter()), case
     assert len(verdicts) == 9
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_integers_with_gaps_are_read_as_floats_that_hold_them(write, streaming):
+    path = write(example(n=[2**24 + 1]), example(other=[1]))
+    assert "some records have no value: n, other" in fl.read_tfrecord(path).explain()
+
+    def read(dtype):
+        schema = {"n": fl.Feature((), dtype, default=np.nan)}
+        return fl.read_tfrecord(path, schema=schema, streaming=streaming).to_numpy()["n"]
+
+    np.testing.assert_array_equal(read("float64"), [2**24 + 1, np.nan])
+    with pytest.raises(fl.DataError, match="Record 0 .* the value 16777217"):
+        read("float32")

@@ -84,3 +84,18 @@ def test_what_was_read_can_be_written_and_read_again(real_data, tmp_path, name):
     paths = fl.write_tfrecord(original, tmp_path / "copy.tfrecord.gz", shards=3)
     copy = fl.read_tfrecord(paths, schema=original.element_spec)
     assert plain(copy.to_numpy()) == plain(original.to_numpy())
+
+
+def test_taxi_trips_become_float_batches(real_data):
+    folder = real_data / "tfrecord" / "tfx_taxi"
+    inferred = fl.read_tfrecord(folder)
+    with pytest.raises(fl.PlanError, match=r"(?s)'company' is bytes.*fl.Feature\(\(\), str"):
+        inferred.as_supervised("tips")
+    number, text = fl.Feature((), "float64", default=np.nan), fl.Feature((), str, default="")
+    schema = {k: text if v.dtype == object else number for k, v in inferred.element_spec.items()}
+    train, validation = fl.read_tfrecord(folder, schema=schema).split(validation=0.2)
+    encoder = fl.Encoder.fit(train, target="tips", drop=["pickup_census_tract"])
+    x, y = validation.encode(encoder).as_supervised("tips").to_numpy()
+    assert x.dtype == y.dtype == np.float32
+    assert len(x) == 255
+    assert np.isfinite(x).all()

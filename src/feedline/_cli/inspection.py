@@ -25,11 +25,11 @@ _MOST_FIELDS_SHOWN = 40
 def inspection(source: Source, rows: int) -> dict[str, Any]:
     """The findings as JSON values. docs/cli.md lists the keys."""
     notes = []
-    if source.format == "npz" and "arrays" not in source.options:
+    if source.format == "npz" and "columns" not in source.options:
         arrays = arrays_in_archive(source.files[0])
         chosen = next(iter(equally_long(arrays)), list(arrays))
         if others := [f"{name} {a.shape}" for name, a in arrays.items() if name not in chosen]:
-            source = source.given(arrays=chosen)
+            source = source.given(columns=chosen)
             notes.append(f"Its other arrays have other lengths: {', '.join(others)}.")
     is_large = source.files.size > LARGE_REMOTE_BYTES and source.format != "images"
     if is_large and not source.files[0].is_local:

@@ -75,9 +75,9 @@ def _arrays(source: Source) -> Findings:
     for one in (is_folder and suffixed) or _each_file(source):
         try:
             parts = [one]
-            if source.format == "npz" and "arrays" not in source.options:
+            if source.format == "npz" and "columns" not in source.options:
                 arrays = arrays_in_archive(one.files[0])
-                parts = [one.given(arrays=name) for name, array in arrays.items() if array.shape]
+                parts = [one.given(columns=[name]) for name, a in arrays.items() if a.shape]
             findings.rows += max(map(_rows_of_array, parts), default=0)
         except DataError as error:
             findings.add("", error, 1)

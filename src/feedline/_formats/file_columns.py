@@ -32,7 +32,9 @@ class FileColumns(Arrays):
         return self.files.arguments()
 
     def notes(self) -> list[str]:
-        return [*self.files.notes(), *self.remarks]
+        # The samples of tar shards are no series.
+        series = self.files.series_notes() if self.row_word != "sample" else []
+        return [*self.files.notes(), *self.remarks, *series]
 
     def settings(self) -> dict[str, Any]:
         return {**self.files.listing, **self.options, **super().settings()}

@@ -15,6 +15,7 @@ def read_jsonl(
     *,
     columns: Iterable[str] | None = None,
     schema: Mapping[str, Any] | None = None,
+    types: Mapping[str, Any] | None = None,
     streaming: bool | None = None,
     on_error: str = "raise",
     storage_options: Mapping[str, Any] | None = None,
@@ -23,15 +24,15 @@ def read_jsonl(
 
     The types come from every record. A key that a record lacks is missing there: NaN for a
     number, None for text, and empty for a list. Lists batch into `fl.Ragged`, objects are dicts,
-    and text stays text, however it looks. `columns` picks fields, and `schema` sets the types of
-    those that it names.
+    and text stays text, however it looks. `columns` picks fields, `types` sets the types of some,
+    and `schema` lists every field to give with its type, as an `element_spec` does.
 
     `streaming=True` reads in order, with types from a sample. `on_error="skip"` does so too, and
     leaves out the lines that are damaged or unfit, which it counts.
     """
     from feedline._formats.json_lines.nodes import indexed, streamed
 
-    chosen = selection("read_jsonl", columns, schema)
+    chosen = selection("read_jsonl", columns, schema, types)
     files = resolve_paths(
         paths, here("read_jsonl"), storage_options=storage_options, wanted=_is_data
     )

@@ -12,6 +12,7 @@ from numpy.lib.format import MAGIC_PREFIX, read_array_header_2_0
 from feedline._core.origin import here
 from feedline._dataset import Dataset
 from feedline._formats.array_files import RawArray, array_dataset
+from feedline._formats.reader_arguments import checked_columns
 from feedline._storage.compression import compression_of, open_unpacked
 from feedline._storage.files import File, listed
 from feedline._storage.paths import Paths, is_litter, resolve_paths
@@ -23,13 +24,13 @@ _LONGEST_HEADER = 1 << 18
 def read_numpy(
     paths: Paths,
     *,
-    arrays: str | Iterable[str] | None = None,
+    columns: Iterable[str] | None = None,
     streaming: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """The rows of `.npy` files, which are memory-mapped; or a dict per row of `.npz` files.
 
-    `arrays` names the arrays to take from an `.npz`, which must be equally long. Several files
+    `columns` names the arrays to take from an `.npz`, which must be equally long. Several files
     are read one after another. `streaming=True` reads them in order, with no copy in the cache
     folder. `storage_options` go to fsspec. Arrays of Python objects are refused: loading them
     could run code.
@@ -37,11 +38,11 @@ def read_numpy(
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     np.savez(f"{folder}/data.npz", x=[1, 2], y=[3, 4], names=["a"])
-    ...     fl.read_numpy(folder, arrays=["x", "y"]).to_numpy()
+    ...     fl.read_numpy(folder, columns=["x", "y"]).to_numpy()
     {'x': array([1, 2]), 'y': array([3, 4])}
     """
     step = here("read_numpy")
-    names = None if arrays is None else _names(arrays, step)
+    names = checked_columns(columns, "read_numpy")
     files = resolve_paths(paths, step, storage_options=storage_options, wanted=_has_suffix)
     return array_dataset("read_numpy", files, streaming, partial(_arrays_in, names, step))
 
@@ -50,20 +51,11 @@ def _has_suffix(name: str) -> bool:
     return ".npy" in name.lower() or ".npz" in name.lower()
 
 
-def _names(arrays: Any, step: str) -> list[str]:
-    names = (
-        list(arrays) if isinstance(arrays, Iterable) and not isinstance(arrays, str) else [arrays]
-    )
-    if not names or not all(isinstance(name, str) for name in names):
-        raise PlanError(f"{step} needs arrays= to be a name or a list of names, not {arrays!r}.")
-    return sorted(names) if isinstance(arrays, (set, frozenset)) else names
-
-
-def _arrays_in(names: list[str] | None, step: str, file: File) -> Any:
+def _arrays_in(names: tuple[str, ...] | None, step: str, file: File) -> Any:
     compression = compression_of(file)
     if compression != "zip":
         if names is not None:
-            raise PlanError(f"{step} got arrays=, but {file.path} is not an .npz of several.")
+            raise PlanError(f"{step} got columns=, but {file.path} is not an .npz of several.")
         return _with_rows(_header(file, compression, None))
     found = arrays_in_archive(file)
     shapes = listed([f"{name} {array.shape}" for name, array in found.items()], 20)
@@ -74,7 +66,7 @@ def _arrays_in(names: list[str] | None, step: str, file: File) -> Any:
     if len({array.shape[:1] for array in chosen.values()}) > 1:
         raise PlanError(
             f"{step} needs equally long arrays, and {file.path} has {shapes}.\n"
-            f"  Choose some, as in arrays={equally_long(chosen)[0]!r}."
+            f"  Choose some, as in columns={equally_long(chosen)[0]!r}."
         )
     return {name: _with_rows(array) for name, array in chosen.items()}
 

@@ -18,6 +18,7 @@ def read_parquet(
     *,
     columns: Iterable[str] | None = None,
     schema: Mapping[str, Any] | None = None,
+    types: Mapping[str, Any] | None = None,
     streaming: bool | None = None,
     on_error: str = "raise",
     storage_options: Mapping[str, Any] | None = None,
@@ -26,7 +27,8 @@ def read_parquet(
 
     A missing number is NaN, so integers and booleans with nulls are float64. Missing text is
     None. Lists batch into `fl.Ragged`, and structs are dicts. Folders such as `year=2024` become
-    columns. `columns` picks fields, and `schema` sets the types of those that it names.
+    columns. `columns` picks fields, `types` sets the types of some, and `schema` does both: it
+    lists every field to give with its type, as another dataset's `element_spec` does.
 
     `streaming=True` reads in order, without the cache folder. `on_error="skip"` does so too, and
     leaves out damaged row groups and unfit rows, which it counts.
@@ -35,7 +37,7 @@ def read_parquet(
     from feedline._formats.parquet_files.partitions import partition_values
     from feedline._formats.parquet_files.survey import surveyed
 
-    step, chosen = here("read_parquet"), selection("read_parquet", columns, schema)
+    step, chosen = here("read_parquet"), selection("read_parquet", columns, schema, types)
     files = resolve_paths(
         paths, step, storage_options=storage_options, recursive=True, wanted=_may_be_parquet
     )

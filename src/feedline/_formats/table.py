@@ -23,13 +23,17 @@ _NOT_TABLES = {
 
 
 def from_table(
-    table: Any, *, columns: Iterable[str] | None = None, schema: Mapping[str, Any] | None = None
+    table: Any,
+    *,
+    columns: Iterable[str] | None = None,
+    schema: Mapping[str, Any] | None = None,
+    types: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """A dict for each row of a pandas, Polars or Arrow table, or of a Hugging Face dataset.
 
     Types are as for `read_parquet`. Arrow data, memory-mapped or not, is not copied. A named or
-    a time index of pandas becomes a field. `columns` picks fields, and `schema` sets the types of
-    those that it names.
+    a time index of pandas becomes a field. `columns` picks fields, `types` sets the types of some,
+    and `schema` lists every field to give with its type, as an `element_spec` does.
 
     >>> import pyarrow as pa
     >>> table = pa.table({"age": [31, None], "tags": [["a", "b"], []]})
@@ -39,7 +43,7 @@ def from_table(
     from feedline._formats.arrow.census import Census, check_names
     from feedline._formats.arrow.columns import stored_columns
 
-    step, chosen = here("from_table"), selection("from_table", columns, schema)
+    step, chosen = here("from_table"), selection("from_table", columns, schema, types)
     pairs, order = _columns_of(table, chosen)
     check_names([name for name, _ in pairs], f"The table of {step}")
     found = dict(pairs)

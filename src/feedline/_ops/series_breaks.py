@@ -38,10 +38,13 @@ def time_breaks(
     backward = np.flatnonzero(continues & (times[1:] <= times[:-1]))
     if len(backward):
         at = int(backward[0])
+        hint = ""
+        if texts is not None and times[at] == times[at + 1]:
+            hint = '\n  If the time of day has a column of its own, pass time=days + " " + times.'
         raise PlanError(
             f"{step} needs time to rise, but row {rows[at]:,} is at {times[at]} and row "
             f"{rows[at + 1]:,} at {times[at + 1]}.\n"
-            "  Sort the rows by time. If they hold several series, name those with groups=."
+            "  Sort the rows by time. If they hold several series, name those with groups=." + hint
         )
     steps = times[1:] - times[:-1]
     if not continues.any():

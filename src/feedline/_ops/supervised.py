@@ -1,5 +1,6 @@
 """`as_supervised`."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline._core.chainable import D
-from feedline._core.origin import here
+from feedline._core.origin import here, warn
 from feedline._core.spec import Spec, reshaped
 from feedline._core.structure import Array, Path, field_name, fields, render
 from feedline._ops.columnwise import ColumnWise, RefusedValue, as_column
@@ -56,7 +57,21 @@ def as_supervised(
     node = Supervised(plan, y, x, _float_dtype(dtype, step))
     if not node.spec_is_observed:
         node.spec  # noqa: B018 (a field that does not fit is refused at this line)
+        if x is None and (labels := _row_labels(plan.spec)) not in (None, *names):
+            warn(
+                f"{step} takes {labels!r} as a feature. It had no name in the file, like the row "
+                "numbers that pandas and R write, from which a model learns the order of rows.\n"
+                "  Leave it out with columns= or an encoder's drop=, or list it in features=."
+            )
     return self._then(node)
+
+
+def _row_labels(spec: Any) -> str | None:
+    """The first field, if it alone has the name that a reader gives to a column without one."""
+    names = list(spec) if isinstance(spec, dict) else []
+    unnamed = [name for name in names if re.fullmatch(r"(column_|Unnamed: )\d+", str(name))]
+    is_first = len(unnamed) == 1 and unnamed == names[:1] and unnamed[0][-2:] in ("_0", " 0")
+    return str(unnamed[0]) if is_first else None
 
 
 def _listed(choice: Choice) -> tuple[Field, ...]:
@@ -171,6 +186,12 @@ class Supervised(ColumnWise):
     def _width(self, path: Path, spec: Spec) -> int:
         row = spec.shape[self.batch_depth :]
         start = f"{self.label} joins numbers into a matrix, but {field_name(path)} is"
+        if spec.holds is bytes or (spec.dtype.hasobject and row == (None,)):
+            raise PlanError(
+                f"{start} {reshaped(spec, row)}, which an encoder passes on as it is.\n"
+                "  If it is a category, read it as one str, as read_tfrecord does for "
+                'fl.Feature((), str, default="") in schema=. Or list the other fields in features=.'
+            )
         if spec.dtype.kind not in "biuf":
             what = "text" if spec.holds is str else render(reshaped(spec, row))
             raise PlanError(

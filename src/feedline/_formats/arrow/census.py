@@ -180,7 +180,7 @@ def _merged(old: _Kind, new: _Kind, path: Path, where: str | None) -> _Kind:
         return old
     return _Unusable(
         f"{field_name(path)} is {_in_words(new)} in {where}, but {_in_words(old)} before that.\n"
-        "  Say which it is with schema=, or leave it out with columns=."
+        "  Say which it is with types=, or leave it out with columns=."
     )
 
 

@@ -63,11 +63,11 @@ def _field(
 def _complaint(cell: UnfitCell, path: Path, spec: Spec, where: str) -> str:
     message = f"{field_name(path)} is {cell.what} in {where}, which {spec} cannot hold."
     if cell.cure is None:
-        return f"{message}\n  Mend the data, or give that field another type with schema=."
+        return f"{message}\n  Mend the data, or give that field another type with types=."
     schema = f"fl.Spec({spec.shape}, {cell.cure})"
     for key in reversed(path):
         schema = f"{{{key!r}: {schema}}}"
-    return f"{message}\n  To read it as it is, pass schema={schema}."
+    return f"{message}\n  To read it as it is, pass types={schema}."
 
 
 def _column(array: ArrowArray, within: Path, shape: tuple[int | None, ...], spec: Spec) -> Column:

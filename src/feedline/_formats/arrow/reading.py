@@ -58,12 +58,12 @@ def check_as_inferred(table: ArrowTable, inferred: dict[str, Any], locate: Locat
             if (found := _surprise(chunk, inferred.get(name), (name,))) is not None:
                 position, path, what, spec = found
                 seen = "the sample that the schema came from has no such field"
-                cure = "Name it in schema=, or list the fields to read in columns="
+                cure = "Name it in types=, or list the fields to read in columns="
                 if spec is not None:
                     seen = (
                         f"it was {spec if isinstance(spec, Spec) else 'a group of fields'} before"
                     )
-                    cure = f"Mend the data, or read it as text with schema={{{name!r}: str}}"
+                    cure = f"Mend the data, or read it as text with types={{{name!r}: str}}"
                 where = locate(start + position)
                 message = f"{field_name(path)} is {what} in {where}, but {seen}.\n  {cure}."
                 raise unfit_row(start + position, message)

@@ -1,11 +1,11 @@
-"""The `columns=` and `schema=` of a table whose own types are known. It needs no pyarrow."""
+"""The `columns=`, `schema=` and `types=` of a table. It needs no pyarrow."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from feedline._core.origin import here
-from feedline._formats.reader_arguments import checked_schema
+from feedline._formats.reader_arguments import checked_columns, checked_schema
 from feedline._ops.field_choice import resolve
 from feedline.errors import PlanError
 
@@ -15,6 +15,7 @@ class Selection:
     step: str
     columns: tuple[str, ...] | None
     schema: dict[str, Any]
+    """The types that were given, of some fields or of all."""
 
     def wants(self, name: str) -> bool:
         return self.columns is None or name in self.columns
@@ -29,31 +30,33 @@ class Selection:
             raise PlanError(f"{self.step} finds no columns.")
         for name in self.columns or self.schema:
             resolve(name, known, self.step)
-        if self.columns is not None:
-            return list(self.columns)
-        # Another dataset's element_spec also brings the columns into that dataset's order.
-        return list(self.schema if self.schema.keys() == known.keys() else known)
+        return list(self.columns or known)
 
     def spec(self, names: Sequence[str], inferred: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self.schema.get(name) or inferred[name] for name in names}
 
 
-def selection(reader: str, columns: Iterable[str] | None, schema: Any) -> Selection:
-    names = None
-    if columns is not None:
-        is_list = isinstance(columns, Iterable) and not isinstance(columns, (str, set, frozenset))
-        names = tuple(columns) if is_list else ()
-        if not names or not all(isinstance(n, str) for n in names) or len(set(names)) < len(names):
-            raise PlanError(
-                f"{here(reader)} needs columns= to be a list of names, each given once, not "
-                f"{repr(columns)[:80]}."
-            )
-    return Selection(here(reader), names, {} if schema is None else _nested_schema(schema, reader))
+def selection(reader: str, columns: Iterable[str] | None, schema: Any, types: Any) -> Selection:
+    """A schema is `columns` and `types` in one."""
+    step, names = here(reader), checked_columns(columns, reader)
+    whole, some = _nested(schema, reader, "schema"), _nested(types, reader, "types")
+    if whole and names:
+        raise PlanError(
+            f"{step} got columns= and schema=, and each lists the fields to give.\n"
+            "  To set the types of some of the columns, pass types= in place of schema=."
+        )
+    names = names or tuple(whole) or None
+    if names and (unused := [name for name in some if name not in names]):
+        raise PlanError(
+            f"{step} has {unused[0]!r} in types=, but {'schema' if whole else 'columns'}= leaves "
+            "that field out."
+        )
+    return Selection(step, names, whole | some)
 
 
-def _nested_schema(schema: Any, reader: str) -> dict[str, Any]:
-    checked = checked_schema(schema, reader, Mapping) or {}
+def _nested(schema: Any, reader: str, argument: str) -> dict[str, Any]:
+    checked = checked_schema(schema, reader, Mapping, argument=argument) or {}
     return {
-        name: _nested_schema(kind, reader) if isinstance(kind, Mapping) else kind
+        name: _nested(kind, reader, argument) if isinstance(kind, Mapping) else kind
         for name, kind in checked.items()
     }

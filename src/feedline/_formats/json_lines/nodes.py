@@ -65,8 +65,8 @@ def indexed(files: Files, chosen: Selection) -> FileColumns:
     store = cached_columns(files, "jsonl1", options, partial(_fill, files, chosen))
     if absent := store.metadata["absent"]:
         warn(
-            f"{chosen.step} finds no record with {listed(list(map(repr, absent)))}, which "
-            "schema= names, so it is missing in every row.\n"
+            f"{chosen.step} finds no record with {listed(list(map(repr, absent)))}, whose "
+            "type was given, so it is missing in every row.\n"
             f"  The keys are {listed(store.metadata['keys'], 20)}."
         )
     return FileColumns(

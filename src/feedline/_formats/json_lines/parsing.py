@@ -189,13 +189,13 @@ def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
     except (ValueError, TypeError, OverflowError, pa.ArrowNotImplementedError) as error:
         cause = str(error).removeprefix("JSON parse error: ").removesuffix(" in row 0").rstrip(".")
         raise _Refused(
-            f"{cause}.\n  To read a field as JSON text, give it the type str in schema=."
+            f"{cause}.\n  To read a field as JSON text, give it the type str in types=."
         ) from None
     if table.num_rows != rows:
         raise _Refused("it holds more than one object.")
     for name in table.schema.names:
         if not _is_as_asked(table.schema.field(name).type, chosen.schema.get(name)):
-            raise _Refused(f"field {name!r} does not fit schema=.")
+            raise _Refused(f"field {name!r} does not fit the type that was asked for.")
         _check_integers(table.column(name), name, data)
     return table
 
@@ -253,7 +253,7 @@ def _check_integers(column: ArrowArray, name: str, data: bytes) -> None:
                 if float(number) != number and float(number) in large:
                     raise _Refused(
                         f"field {name!r} has the integer {number}, of which float64 would lose "
-                        f"digits.\n  Read it as text, with schema={{{name!r}: str}}."
+                        f"digits.\n  Read it as text, with types={{{name!r}: str}}."
                     )
 
 
@@ -263,7 +263,7 @@ def _check_keys_are_names(table: ArrowTable, size: int, path: str) -> None:
     total = sum(widths.values())
     if total > 500 and total * table.num_rows > _CELLS_FOR_A_BYTE * size:
         widest = max(widths, key=widths.__getitem__)
-        cure = f"Read {widest!r} as JSON text, with schema={{{widest!r}: str}}"
+        cure = f"Read {widest!r} as JSON text, with types={{{widest!r}: str}}"
         raise DataError(
             f"{path} has {total:,} different keys in {table.num_rows:,} records, and each key "
             f"would be a column.\n  {cure if widths[widest] > 1 else 'Pick some with columns='}."

@@ -168,7 +168,7 @@ class ParquetFile:
                     raise DataError(
                         f"field {name!r} is {seconds[far][0].astype('datetime64[s]')} in "
                         f"{self.locate(row + int(far.argmax()))}, which datetime64[ns] cannot "
-                        f'hold.\n  Pass schema={{{name!r}: "datetime64[us]"}}.'
+                        f'hold.\n  Pass types={{{name!r}: "datetime64[us]"}}.'
                     )
             row += batch.num_rows
 

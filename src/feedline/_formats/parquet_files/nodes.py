@@ -47,7 +47,8 @@ class ParquetRows(Node):
         return self.source.files.arguments()
 
     def notes(self) -> list[str]:
-        return [*self.source.files.notes(), *self.source.remarks]
+        files = self.source.files
+        return [*files.notes(), *self.source.remarks, *files.series_notes()]
 
     def settings(self) -> dict[str, Any]:
         return {**self.source.files.settings(), "schema": spec_text(self.schema)}

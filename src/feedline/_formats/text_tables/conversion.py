@@ -135,15 +135,15 @@ def _misfit(cell: str, line: int, position: int, wanted: ColumnType, layout: Lay
             cure = 'If the comma marks decimals, pass decimal=","; if thousands, decimal="."'
         more = " fl.read_csv reads tables that have text." if look is not Look.NUMBER else ""
         return f"{what}, where a number that fits {spec} is needed.\n  {cure}.{more}"
-    as_text = f"read the column as text with schema={{{name!r}: str}}"
+    as_text = f"read the column as text with types={{{name!r}: str}}"
     if wanted.is_given:
-        problem = f"which is not the {spec} that schema= asks for"
+        problem = f"which is not the {spec} that was asked for"
     elif look in (Look.NUMBER, Look.MISSING) or spec.dtype.kind == "b":
         problem = f"which does not fit the {spec} that the other rows suggest"
     else:
         problem = "which otherwise holds numbers"
     if look is Look.MISSING or (look is Look.NUMBER and spec.dtype.kind != "f"):
-        cure = f'Pass schema={{{name!r}: "float64"}}, or {as_text}'
+        cure = f'Pass types={{{name!r}: "float64"}}, or {as_text}'
     elif look is Look.NUMBER:
         cure = f'Name the decimal mark with decimal="." or decimal=",", or {as_text}'
     else:

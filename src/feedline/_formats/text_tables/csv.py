@@ -1,6 +1,6 @@
 """`read_csv`: tables in text files, as people save them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from feedline._core.origin import here
@@ -16,8 +16,9 @@ from feedline.errors import PlanError
 def read_csv(
     paths: Paths,
     *,
-    columns: Sequence[str] | None = None,
+    columns: Iterable[str] | None = None,
     schema: Mapping[str, Any] | None = None,
+    types: Mapping[str, Any] | None = None,
     missing: Collection[str | float] | str | float | None = None,
     header: bool | None = None,
     names: Sequence[str] | None = None,
@@ -39,10 +40,10 @@ def read_csv(
     argument that overrides it. A file that could be read in two ways is a `DataError`.
 
     A column is int64, float64, bool or text. A missing number is NaN, and missing text is None.
-    `columns` picks columns, and `schema` gives the types of some or all: another dataset's
-    `element_spec` serves. `missing` lists more cells that stand for no value. Without a header or
-    `names`, the columns are `column_0`, `column_1`, ... `skip_lines` is a count from the top, or
-    line numbers from 1.
+    `columns` picks columns, `types` sets the types of some, and `schema` lists every column to
+    give with its type, as another dataset's `element_spec` does. `missing` lists more cells that
+    stand for no value. Without a header or `names`, the columns are `column_0`, `column_1`, ...
+    `skip_lines` is a count from the top, or line numbers from 1.
 
     >>> import pathlib, tempfile
     >>> path = pathlib.Path(tempfile.mkdtemp(), "prices.csv")
@@ -63,13 +64,13 @@ def read_csv(
         skip_lines=skip_lines,
         skip_footer=skip_footer,
     )
-    wanted = selection("read_csv", columns, schema)
+    wanted = selection("read_csv", columns, schema, types)
     for name, spec in wanted.schema.items():
         is_single = isinstance(spec, Spec) and not spec.shape
         if not is_single or not (spec.holds or spec.dtype.kind in "biufM"):
             raise PlanError(
-                f"{here('read_csv')} needs schema= to give one number, bool, date or text for "
-                f"each column, but {name!r} is {spec}.\n"
+                f"{here('read_csv')} needs schema= and types= to give one number, bool, date or "
+                f"text for each column, but {name!r} is {spec}.\n"
                 "  If it is an element_spec, take that before batch or windows."
             )
     files = resolve_paths(paths, here("read_csv"), storage_options=storage_options)

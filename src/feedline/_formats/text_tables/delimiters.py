@@ -14,7 +14,7 @@ from feedline._formats.text_tables.records import Records, Row
 from feedline.errors import DataError
 
 # Rarer in prose and in numbers comes first, and wins a tie.
-_CANDIDATES = ("\t", ";", "|", ",", SPACES, ALIGNED)
+_CANDIDATES = ("\t", ";", "|", ",", SPACES, ALIGNED, "::", "\x01")
 _LIST = re.compile(r"(?:[-+.\de]+ ){2,}[-+.\de]+")
 _NAME = re.compile(r"[^\W\d][^,;|\t]*$")
 
@@ -88,7 +88,9 @@ def _tried(records: Records, options: Options) -> _Trial | None:
     width = _usual_width(records.widths[indices])
     if width is None:
         return None
-    fits = (records.widths[indices] == width) & ~records.is_broken[indices]
+    fits = records.widths[indices] == width
+    if not records.dialect.is_long:  # Between long delimiters, quotes are seldom more than text.
+        fits &= ~records.is_broken[indices]
     if not fits.any():
         return None
     first, share = int(np.argmax(fits)), float(fits.mean())
@@ -102,6 +104,9 @@ def _tried(records: Records, options: Options) -> _Trial | None:
     delimiter = records.dialect.delimiter
     if delimiter == "," and options.decimal == ",":
         typed_share /= 2
+    # Addresses and names in code hold "::" too, so it needs more columns, and numbers or dates.
+    if records.dialect.is_long and (width < 3 or not typed or fits[first:].mean() < 0.9):
+        return None
     if records.dialect.is_spaced:
         # Prose has spaces too, so they part columns only if the evidence is good.
         is_regular = fits[first:].mean() >= 0.9 and (not first or typed_share > 0.5)

@@ -143,7 +143,7 @@ class HeaderSearch:
             return not any(self.profile.look(c) in (Look.NUMBER, Look.DATE) for c in row.cells)
         others = [other for other in others if other.cells != row.cells or self.width < 3]
         recurs = (
-            cell and any(other.cells[i : i + 1] == [cell] for other in others)
+            cell and any(_are_alike(cell, below) for o in others for below in o.cells[i : i + 1])
             for i, cell in enumerate(row.cells)
         )
         if any(re.fullmatch(r"[-+\d][-+\d.,;e ]{4,}", cell) for cell in row.cells):
@@ -216,6 +216,13 @@ class HeaderSearch:
 
 def _text(row: Row) -> str:
     return ", ".join(row.cells)
+
+
+def _are_alike(cell: str, other: str) -> bool:
+    """The same but for their numbers, as `img_1.jpg` and `img_20.jpg` are."""
+    if cell == other or not re.search(r"[^\W\d]", cell):
+        return cell == other
+    return re.split("[0-9]+", cell) == re.split("[0-9]+", other)
 
 
 def _whole_part(cell: str) -> int:

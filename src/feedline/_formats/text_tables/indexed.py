@@ -29,7 +29,7 @@ from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.progress import progress_bar
 from feedline.errors import DataError
 
-_CACHE_KIND = "text1"
+_CACHE_KIND = "text2"
 """Its number rises whenever a file could be read differently than before."""
 GUESS_BYTES = 1 << 20
 
@@ -95,6 +95,7 @@ def _store(
             remarks.add_omissions(layout, result.omissions)
             if part.piece.is_last:
                 remarks.add_file(layout, part.source.decoder.encoding)
+                remarks.add_ending(layout, part.piece.data)
     return {"rows": rows, "remarks": remarks.lines(), "groups": groups, "order": [*types.columns]}
 
 

@@ -40,6 +40,8 @@ class Layout:
     left_out: list[LeftOut] = field(default_factory=list)
     renamed: list[str] = field(default_factory=list)
     is_named: bool = False
+    own_names: tuple[str, ...] = ()
+    """The cells of the header, even if `names=` replaces them."""
 
     @property
     def width(self) -> int:
@@ -53,9 +55,10 @@ def layout_of(head: bytes, is_whole: bool, options: Options, file: str) -> Layou
         delimiter = options.delimiter or declared[1].decode()
         options = replace(options, delimiter=delimiter, skip_lines=skipped)
     records, width = split_head(head, options, file)
-    if records.dialect.delimiter == "\t" and options.quote is None and records.is_broken.any():
-        # Tab-separated prose is seldom quoted, but may well start with a quotation.
-        bare = Records(head, Dialect("\t", ""))
+    is_rare = records.dialect.delimiter == "\t" or records.dialect.is_long
+    if is_rare and options.quote is None and records.is_broken.any():
+        # Between such delimiters prose is seldom quoted, but may well start with a quotation.
+        bare = Records(head, replace(records.dialect, quote=""))
         records = bare if bare.fit(width)[usable(bare, options)][1:].all() else records
     indices = usable(records, options)
     if not is_whole and records.is_broken[indices[1:]].any():  # The head may end within quotes.
@@ -154,9 +157,16 @@ def _laid_out(
         int(records.raw_starts[start]),
         int(records.lines[start]) if start < len(records) else int(records.lines[-1]) + 1,
         left_out,
-        renamed if cells and not options.numbers_only else [],
+        renamed if cells and not options.numbers_only else _about_row_labels(cells),
         bool(cells),
+        tuple(header.cells[:width]) if header else (),
     )
+
+
+def _about_row_labels(cells: list[str]) -> list[str]:
+    if len(cells) < 2 or cells[0] or not all(cells[1:]):
+        return []
+    return ["Column 1 has no name, like the row numbers of pandas and R, and is part of each row."]
 
 
 def _header_cells(

@@ -16,7 +16,7 @@ from feedline.errors import PlanError
 
 
 def read_matrix(
-    path: Paths,
+    paths: Paths,
     *,
     dtype: DTypeLike = "float32",
     missing: Collection[str | float] | str | float | None = None,
@@ -58,7 +58,7 @@ def read_matrix(
         skip_footer=skip_footer,
     )
     cell = _cell_spec(dtype)
-    files = resolve_paths(path, here("read_matrix"), storage_options=storage_options)
+    files = resolve_paths(paths, here("read_matrix"), storage_options=storage_options)
     return text_dataset("read_matrix", files, options, cell, streaming, on_error)
 
 

@@ -1,6 +1,7 @@
 """The arguments that settle how a text file is read. None stands for "guess"."""
 
 import codecs
+import string
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -47,8 +48,9 @@ def checked_options(step: str, *, numbers_only: bool = False, **given: Any) -> O
 
     chosen = {name: value for name, value in given.items() if value is not None}
     delimiter, quote = chosen.get("delimiter", ALIGNED), chosen.get("quote", '"')
-    if delimiter != ALIGNED and (not _is_one_byte(delimiter) or delimiter in (quote, "\r")):
-        refuse("delimiter", 'one character such as ";", or " " for runs of spaces and tabs')
+    is_known = delimiter == ALIGNED or _is_one_byte(delimiter) or _are_signs(delimiter)
+    if not is_known or delimiter == "\r" or (_is_one_byte(quote) and quote in delimiter):
+        refuse("delimiter", 'a character such as ";", signs such as "::", or " " for any spaces')
     if quote != "" and (not _is_one_byte(quote) or quote.isspace()):
         refuse("quote", 'one character, or "" if cells are never quoted')
     if "decimal" in chosen:
@@ -84,6 +86,10 @@ def checked_options(step: str, *, numbers_only: bool = False, **given: Any) -> O
             refuse("missing", 'a list of the cells that stand for no value, such as ["?", -999]')
         chosen["missing"] = tuple(sorted({str(mark).strip() for mark in marks}))
     return Options(numbers_only=numbers_only, **chosen)
+
+
+def _are_signs(value: Any) -> bool:
+    return isinstance(value, str) and len(value) > 1 and set(value) <= set(string.punctuation)
 
 
 def _is_one_byte(value: Any) -> bool:

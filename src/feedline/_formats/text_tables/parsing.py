@@ -44,7 +44,7 @@ def parsed(piece: Piece, layout: Layout, shortcut: Shortcut) -> tuple[Any, Tidie
 
 def _may_be_plain(piece: Piece, layout: Layout) -> bool:
     dialect, comment = layout.dialect, layout.options.comment
-    if piece.is_last or dialect.delimiter == ALIGNED:
+    if piece.is_last or dialect.delimiter == ALIGNED or dialect.is_long:
         return False
     signs = [dialect.quote.encode(), (comment or "#").encode(), layout.header_text]
     signs += [b"\t"] if dialect.delimiter == SPACES else [bytes([b]) for b in dialect.blanks]

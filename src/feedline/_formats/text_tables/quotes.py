@@ -20,13 +20,25 @@ class Dialect:
         return self.delimiter in (SPACES, ALIGNED)
 
     @property
+    def is_long(self) -> bool:
+        """Whether the delimiter is several signs, such as `::`."""
+        return len(self.delimiter) > 1 and not self.is_spaced
+
+    @property
     def separator(self) -> str:
         """What stands between the cells of a tidied row."""
-        return "\t" if self.is_spaced else "\x1f" if self.delimiter == "\n" else self.delimiter
+        if self.is_long or self.delimiter == "\n":
+            return "\x1f"
+        return "\t" if self.is_spaced else self.delimiter
 
     @property
     def blanks(self) -> bytes:
         return b" " if self.delimiter == "\t" else b" \t"
+
+    def shortened(self, data: bytes) -> bytes:
+        """With each long delimiter as a separator and blanks, so that no byte moves."""
+        long = self.delimiter.encode()
+        return data.replace(long, self.separator.encode().ljust(len(long)))
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,8 @@ def quoted_stretches(data: bytes, dialect: Dialect) -> Quoted:
     if not quote or quote not in data:
         return Quoted(NO_ROWS, NO_ROWS)
     edges = b"\r\n" + (dialect.blanks if dialect.is_spaced else dialect.delimiter.encode())
+    if dialect.is_long:
+        data, edges = dialect.shortened(data), b"\r\n" + dialect.separator.encode()
     text = np.frombuffer(b"\n" + data + b"\n", np.uint8)
     quotes = np.flatnonzero(text == quote[0])
     allowed = np.zeros(256, bool)

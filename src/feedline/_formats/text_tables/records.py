@@ -73,6 +73,10 @@ class Records:
     def _tidied(self, quoted: Quoted, ends: Index) -> tuple[Array, Index, Index]:
         dialect, separator = self.dialect, ord(self.dialect.separator)
         text = np.frombuffer(self.data, np.uint8).copy()
+        if dialect.is_long:
+            short = np.frombuffer(dialect.shortened(self.data), np.uint8)
+            changed = quoted.outside(np.flatnonzero(short != text))
+            text[changed] = short[changed]
         text[ends] = _LF
         blank = text == _CR
         for byte in dialect.blanks:

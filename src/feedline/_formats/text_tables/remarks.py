@@ -5,6 +5,7 @@ from feedline._formats.text_tables.column_types import Types
 from feedline._formats.text_tables.layout import Layout
 from feedline._formats.text_tables.options import ALIGNED, ONE_COLUMN, SPACES
 from feedline._formats.text_tables.tidying import Omissions
+from feedline._storage.files import listed
 
 _DELIMITERS = {
     ",": "commas",
@@ -24,6 +25,7 @@ class Remarks:
         self.files_by_form: dict[str, list[str]] = {}
         self.omissions: dict[str, Omissions] = {}
         self.renamed: dict[str, None] = {}
+        self.unended: list[str] = []
 
     def add_file(self, layout: Layout, encoding: str | None) -> None:
         self.files_by_form.setdefault(self._form(layout, encoding), []).append(layout.file)
@@ -31,6 +33,10 @@ class Remarks:
         above = Omissions()
         above.add("above the data", len(layout.left_out), layout.left_out)
         self.add_omissions(layout, above)
+
+    def add_ending(self, layout: Layout, last_piece: bytes) -> None:
+        if last_piece and not last_piece.endswith((b"\n", b"\r", b'"')):
+            self.unended.append(layout.file)
 
     def add_omissions(self, layout: Layout, omissions: Omissions) -> None:
         if omissions.counts:
@@ -58,7 +64,9 @@ class Remarks:
             for file, omissions in self.omissions.items()
             for why in omissions.counts
         ]
-        kinds = (forms, left_out, list(self.renamed), self.types.notes)
+        cut = f"No line end closes {listed(self.unended, 3)}, so a cut last cell would not show."
+        endings = [cut] if self.unended else []
+        kinds = (forms, left_out, list(self.renamed), self.types.notes, endings)
         return [line for lines in kinds for line in _shortened(lines)]
 
 

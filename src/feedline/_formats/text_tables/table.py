@@ -77,6 +77,10 @@ class Table:
     def _matched(self, layout: Layout) -> Layout:
         """Columns are matched by name. Those of a file without a header, by position."""
         first = self.first
+        is_renamed = self.options.names and len(first.own_names) == first.width
+        if is_renamed and _are_reordered(first.own_names, layout.own_names):
+            renamed = dict(zip(first.own_names, first.names, strict=True))
+            return replace(layout, names=tuple(renamed[name] for name in layout.own_names))
         if not layout.names or set(layout.names) == set(first.names):
             return layout
         by_position = not layout.is_named or (self.options.numbers_only and not first.is_named)
@@ -138,6 +142,10 @@ class Table:
                     if group[name].counts["words"] - group[name].counts["dressed"] >= MANY_WORDS:
                         settled.add(name)
         return survey
+
+
+def _are_reordered(names: tuple[str, ...], others: tuple[str, ...]) -> bool:
+    return names != others and sorted(names) == sorted(others) and len(set(names)) == len(names)
 
 
 def worked_on(

@@ -72,11 +72,16 @@ class Feature(Spec):
     __hash__ = Spec.__hash__
 
     def __repr__(self) -> str:
-        options = {key: vars(self)[key] for key in ("default", "raw", "name", "part")}
-        if not self.raw:
-            del options["raw"]
-        given = "".join(f", {key}={value!r}" for key, value in options.items() if value is not None)
+        given = "".join(f", {key}={value!r}" for key, value in options_of(self).items())
         return f"Feature{super().__repr__().removeprefix('Spec')[:-1]}{given})"
+
+
+def options_of(feature: Feature) -> dict[str, Any]:
+    """What it says beyond a shape and a dtype."""
+    options = {key: vars(feature)[key] for key in ("default", "raw", "name", "part")}
+    if not feature.raw:
+        del options["raw"]
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def _exact(default: Any, spec: Spec) -> Array:

@@ -35,6 +35,8 @@ class Layout:
     """Of the feature in the file."""
     spec: Spec
     is_list: bool
+    has_integers: bool = False
+    """Whether the files were seen to hold nothing else, so that a float dtype converts them."""
 
     @cached_property
     def raw(self) -> bool:
@@ -84,7 +86,7 @@ class Layout:
 
     @cached_property
     def field(self) -> Field:
-        kind = Kind.FLOAT if self.spec.dtype.kind == "f" else Kind.INT
+        kind = Kind.FLOAT if self.spec.dtype.kind == "f" and not self.has_integers else Kind.INT
         if self.raw or self.spec.dtype.hasobject:
             kind = Kind.BYTES
         steps = self.spec.shape[0] if self.is_list else None
@@ -119,6 +121,8 @@ class Layout:
             if values.dtype == self.spec.dtype:
                 return values, offsets
             cast, kept = checked_cast(values, self.spec.dtype)
+            if self.has_integers and cast.dtype.kind == "f":  # Rounding would merge identifiers.
+                kept &= checked_cast(cast, values.dtype)[0] == values
             if not kept.all():
                 raise self._unfit(parsed, ~kept, "the value {}", values)
             return cast, offsets

@@ -11,6 +11,7 @@ from feedline._dataset import Dataset
 from feedline._formats.reader_arguments import checked_schema, reads_in_order
 from feedline._formats.tfrecord.census import census_for_stream
 from feedline._formats.tfrecord.decode import Payloads
+from feedline._formats.tfrecord.feature import Feature
 from feedline._formats.tfrecord.index import IndexedRecords, index_of
 from feedline._formats.tfrecord.schema import contradicts, given, inferred
 from feedline._formats.tfrecord.stream import StreamedRecords
@@ -51,7 +52,7 @@ def read_tfrecord(
         if schema is not None and not (isinstance(schema, Spec) and schema == Payloads.spec):
             raise PlanError(f"{step} got schema= with parse=False, which gives plain bytes.")
         schema = None
-    fields = checked_schema(schema, _READER)
+    fields = checked_schema(schema, _READER, Feature)
     files = resolve_paths(paths, step, storage_options=storage_options)
     if reads_in_order(files, streaming, on_error, _READER):
         return Dataset(_stream(files, fields, parse, bool(streaming), on_error))

@@ -26,7 +26,7 @@ def inferred(census: Census, *, streams: bool, skips: bool) -> Decided:
     """A stream's census may have passed over bad records: reading them will raise, or skip."""
     tallies = [tally for tally in census.tallies.values() if _is_feature(tally)]
     _check_examples(census, tallies, streams, skips)
-    layouts, known, untyped = {}, [], []
+    layouts, known, untyped, optional = {}, [], [], []
     for tally in sorted(tallies):
         name = tally.name.decode()
         if _tally_of(census, name, None) is not tally:
@@ -36,10 +36,16 @@ def inferred(census: Census, *, streams: bool, skips: bool) -> Decided:
         untyped += [name] * (kind == Kind.UNSET)
         least, most = tally.sizes
         fixed = least == most > 0 and (tally.is_list or tally.records == census.records)
+        optional += [name] * (most == 1 and not fixed and not tally.is_list)
         shape = (None,) * tally.is_list + ((None,) if not fixed else (most,) * (most > 1))
         layouts[name] = Layout(name, Spec(shape, _DTYPES.get(kind, "float32")), tally.is_list)
     which = "all" if census.whole else "a sample of"
     notes = [f"The schema is inferred from {which} {census.records:,} records."]
+    if optional:
+        notes.append(
+            f"Lists, as some records have no value: {listed(optional)}. For single values, give "
+            "schema= an fl.Feature((), dtype, default=...) for each."
+        )
     if untyped:
         notes.append(f"Empty float32, as no record gives them a type: {listed(untyped)}.")
     return Examples(layouts, tuple(known), streams, not census.whole), notes
@@ -123,7 +129,8 @@ def given(schema: dict[str, Spec], census: Census, step: str) -> Decided:
         else:
             is_list = tally.is_list if tally else part == LISTS
         absent += [name] * (tally is None)
-        layouts[key] = Layout(name, spec, is_list)
+        kinds = tally.kinds & ~(1 << Kind.UNSET) if tally else 0
+        layouts[key] = Layout(name, spec, is_list, has_integers=kinds == 1 << Kind.INT)
         layouts[key].check(step)
     used = Counter(layout.field[:2] for layout in layouts.values())
     if twice := [name.decode() for (name, _), count in used.items() if count > 1]:
