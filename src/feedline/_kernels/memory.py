@@ -11,18 +11,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_SMALLEST, _LARGEST = 128 << 10, 8 << 20
+_SMALLEST, _LARGE, _LARGEST = 128 << 10, 8 << 20, 32 << 20
 _CACHE_LINE = 64
 
 # A deque needs no lock, which `__del__` could not safely take.
 _idle: deque[NDArray[np.uint8]] = deque(maxlen=12)
+# Such as batches of images. Fewer are kept, to bound what stays after an epoch.
+_idle_large: deque[NDArray[np.uint8]] = deque(maxlen=3)
 
 
 class _Lease:
     """The base of an array, so that it lives exactly as long as any view or tensor on it."""
 
-    def __init__(self, memory: NDArray[np.uint8], size: int) -> None:
-        self.memory, self.give_back = memory, _idle.append
+    def __init__(self, memory: NDArray[np.uint8], size: int, idle: deque[Any]) -> None:
+        self.memory, self.give_back = memory, idle.append
         start = -(-memory.ctypes.data // _CACHE_LINE) * _CACHE_LINE
         self.__array_interface__ = {
             "data": (start, False),
@@ -40,17 +42,19 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     size = prod(shape) * dtype.itemsize
     if not _SMALLEST <= size <= _LARGEST or dtype.hasobject:
         return np.empty(shape, dtype)
-    return np.asarray(_Lease(_memory_for(size + _CACHE_LINE), size)).view(dtype).reshape(shape)
+    idle = _idle if size <= _LARGE else _idle_large
+    lease = _Lease(_memory_for(size + _CACHE_LINE, idle), size, idle)
+    return np.asarray(lease).view(dtype).reshape(shape)
 
 
-def _memory_for(size: int) -> NDArray[np.uint8]:
-    for _ in range(len(_idle)):
+def _memory_for(size: int, idle: deque[NDArray[np.uint8]]) -> NDArray[np.uint8]:
+    for _ in range(len(idle)):
         try:
-            memory = _idle.pop()
+            memory = idle.pop()
         except IndexError:  # Another thread took the last one.
             break
         if size <= len(memory) <= 2 * size:
             return memory
-        _idle.appendleft(memory)
+        idle.appendleft(memory)
     # Some slack lets a slightly larger block use it later.
     return np.empty(size + size // 16, np.uint8)

@@ -8,6 +8,8 @@ from feedline.errors import PlanError
 
 _PACKAGES = {"cv2": "opencv-python-headless", "PIL": "pillow", "simplejpeg": "simplejpeg"}
 
+_PACKAGES = "simplejpeg opencv-python-headless pillow"
+
 
 @cache
 def library(module: str) -> Any:
@@ -22,5 +24,5 @@ def require(step: str, *modules: str) -> None:
         except ImportError as error:
             raise PlanError(
                 f"{step} needs {_PACKAGES[module.partition('.')[0]]}, which cannot be imported: "
-                f'{error}.\n  Install the image extra: pip install "feedline[image]"'
+                f"{error}.\n  Install Feedline's image extra: pip install {_PACKAGES}"
             ) from error
