@@ -42,7 +42,10 @@ def own(value: Any) -> Any:
     if kind is np.ndarray:
         return _own_array(value)
     if kind in _SCALARS:
-        return _SCALARS[kind](value)
+        try:
+            return _SCALARS[kind](value)
+        except OverflowError:
+            raise UnfitValue(f"{value} does not fit int64; make it np.uint64, or text") from None
     if isinstance(value, tuple):
         if not value:
             raise UnfitValue("an empty tuple has no fields")
@@ -101,7 +104,7 @@ def as_array(value: Any) -> Array:
             return np.asarray(value.detach().numpy())
         except TypeError as error:
             raise UnfitValue(f"NumPy cannot hold this tensor ({error}); convert it first") from None
-    if is_instance(value, "numpy.ma", "MaskedArray") and np.ma.is_masked(value):
+    if _has_masked_entries(value):
         raise UnfitValue("its masked entries would pass for data; fill them with .filled(value)")
     if not isinstance(value, list):
         return np.asarray(value)
@@ -111,7 +114,24 @@ def as_array(value: Any) -> Array:
         array = np.asarray(value)
     except ValueError:
         raise UnfitValue(_uneven(value)) from None
+    if array.dtype == np.float64 and array.ndim == 1:
+        _refuse_rounded_integers(value, array)
     return _text_array(value) if array.dtype.kind in "US" else array
+
+
+def _has_masked_entries(value: Any) -> bool:
+    arrays = value if isinstance(value, list) and value else [value]
+    return is_instance(arrays[0], "numpy.ma", "MaskedArray") and any(map(np.ma.is_masked, arrays))
+
+
+def _refuse_rounded_integers(items: list[Any], array: Array) -> None:
+    """NumPy makes floats of 64-bit hashes as soon as one of them is beyond int64."""
+    for i in np.flatnonzero(abs(array) >= 2**53).tolist():
+        if isinstance(items[i], (int, np.integer)) and int(items[i]) != int(array[i]):
+            raise UnfitValue(
+                f"a list is one array, and as float64 this one would round {items[i]}; "
+                "pass np.array(values, dtype)"
+            )
 
 
 def _text_array(items: list[Any]) -> Array:

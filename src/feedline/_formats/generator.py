@@ -99,9 +99,15 @@ class _GeneratorStage(Stage):
     def _start(self) -> Iterator[Any]:
         node, history = self.node, self.node.history
         try:
-            self.iterator = iterator = iter(node.fn())
+            result = node.fn()
+            self.iterator = iterator = iter(result)
         except Exception as error:
             raise_with_context(error, node.label, "its call, which must return an iterable")
+        if isinstance(result, (dict, str, bytes)):
+            raise DataError(
+                f"{node.label} returned one {type(result).__name__}, whose keys or characters "
+                "would pass for rows.\n  Use `yield` for each row, not `return`."
+            )
         # A file or a class of the user's may have been rewound. Python's own iterators cannot be.
         if type(iterator).__module__ in ("builtins", "itertools"):
             if iterator is history.last_iterator:

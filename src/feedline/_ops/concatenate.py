@@ -42,9 +42,8 @@ def concatenate(self: D, dataset: Chainable) -> D:
             "endless.\n  Repeat after concatenating."
         )
     if first.batch_depth != second.batch_depth:
-        raise PlanError(
-            f"{step} would join {first.unit} to {second.unit}.\n  Batch after concatenating."
-        )
+        one, other = (p.unit + " of batches" * (p.batch_depth - 1) for p in (first, second))
+        raise PlanError(f"{step} would join {one} to {other}.\n  Batch after concatenating.")
     if not (first.spec_is_observed or second.spec_is_observed):
         _common_spec([first, second], step)
     # Kept flat, so that joining many datasets in a loop builds no deep plan.

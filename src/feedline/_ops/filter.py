@@ -1,6 +1,6 @@
 """`filter`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -8,24 +8,25 @@ from typing import Any, ClassVar
 import numpy as np
 
 from feedline._core.arguments import function, function_name
+from feedline._core.blocks import Block, Columns
 from feedline._core.chainable import D
-from feedline._core.length import Endless, Length, Unknown
+from feedline._core.length import Length, Unknown
 from feedline._core.node import Unary
+from feedline._core.ragged import Ragged
 from feedline._core.spec import describe
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
+from feedline._core.structure import map_leaves
 from feedline._core.user_code import as_element, raise_with_context
-from feedline._core.values import UnfitValue
+from feedline._core.values import UnfitValue, own
+from feedline._ops.drought import Drought
 from feedline.errors import PlanError
-
-# On an endless input, so many rejections in a row, over several passes, mean that none will pass.
-_HOPELESS_ROWS = 100_000
-_HOPELESS_PASSES = 3
 
 
 def filter(self: D, predicate: Callable[..., Any]) -> D:
     """Keeps the elements for which `predicate` is true. A tuple is unpacked into arguments.
 
-    The result is a stream of unknown length. If you have a mask, `subset` keeps the length.
+    The predicate gets a copy, so it cannot change an element. The result is a stream of unknown
+    length. If you have a mask, `subset` keeps the length.
 
     >>> fl.range(6).filter(lambda x: x % 2 == 0).to_numpy()
     array([0, 2, 4])
@@ -60,17 +61,20 @@ class _FilterStage(UnaryStage):
         self.node, self.run, self.upstream = node, run, upstream
 
     def read(self, count: int) -> Chunk | None:
-        rejected, passes = 0, set[int]()
+        rejected = Drought(self.node.input)
         while (chunk := self.upstream.read(count)) is not None:
             chunk = chunk.holding(chunk.block.computed())
-            kept = [i for i, element in enumerate(chunk.block) if self._keeps(element, chunk, i)]
+            copies = _copies(chunk.block)
+            kept = [i for i, element in enumerate(copies) if self._keeps(element, chunk, i)]
             if kept:
                 return chunk if len(kept) == len(chunk) else chunk.take(np.array(kept, np.int64))
-            rejected += len(chunk)
-            if len(passes) <= _HOPELESS_PASSES:
-                passes.add(chunk.pass_id)
-            if rejected >= _HOPELESS_ROWS and isinstance(self.node.length, Endless):
-                self._give_up_if_hopeless(rejected, len(passes))
+            rejected.add(chunk)
+            if rejected.is_hopeless:
+                raise PlanError(
+                    f"{self.node.label} has rejected {rejected.count:,} {self.node.unit} in a row, "
+                    "several passes of an endless input, and would look for ever.\n"
+                    "  Check the predicate. Filtering before repeat shows this at once."
+                )
         return None
 
     def _keeps(self, element: Any, chunk: Chunk, i: int) -> bool:
@@ -81,20 +85,16 @@ class _FilterStage(UnaryStage):
         except Exception as error:
             raise_with_context(error, self.node.label, self.run.source_of(chunk.origins[i]))
 
-    def _give_up_if_hopeless(self, rejected: int, passes: int) -> None:
-        if passes > _HOPELESS_PASSES or rejected > _HOPELESS_PASSES * self._longest_cycle:
-            raise PlanError(
-                f"{self.node.label} has rejected {rejected:,} {self.node.unit} in a row, several "
-                "passes of an endless input, and would look for ever.\n"
-                "  Check the predicate. Filtering before repeat shows this at once."
-            )
 
-    @cached_property
-    def _longest_cycle(self) -> float:
-        lengths = [node.length for node in self.node.input.walk()]
-        if any(isinstance(length, Unknown) for length in lengths):
-            return float("inf")
-        return max(length for length in lengths if isinstance(length, int))
+def _copies(block: Block) -> Iterable[Any]:
+    """Otherwise `x -= mean` in a predicate would reach the batch."""
+    if isinstance(block, Columns) and len(block) > 1:
+        return block.take(np.arange(len(block), dtype=np.int64))
+    return (map_leaves(_copy, element) for element in block)
+
+
+def _copy(leaf: Any) -> Any:
+    return own(leaf) if isinstance(leaf, (np.ndarray, np.void, Ragged)) else leaf
 
 
 def _truth(verdict: Any) -> bool:

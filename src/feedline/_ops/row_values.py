@@ -11,7 +11,7 @@ from feedline._core.blocks import Block, Columns, Mapped
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.rowwise import Locate, RowByRow
-from feedline._core.spec import Spec
+from feedline._core.spec import Spec, reshaped
 from feedline._core.structure import Array, Index, Path, render
 from feedline._core.values import UnfitValue, as_array, plain
 from feedline._ops.field_choice import Field, is_field, resolve, resolve_column
@@ -31,6 +31,10 @@ def row_values(plan: Node, given: FieldOrValues, name: str, step: str) -> Array:
         values = _from_array(plan, given, name, step)
     if not isinstance(values, np.ndarray):
         raise PlanError(f"{step} needs {name}= to be one field of fixed size, unlike {given!r}.")
+    if 0 in values.shape[1:]:
+        raise PlanError(
+            f"{step} needs {name}= to have a value in each row, but its rows are empty."
+        )
     return values[:, 0] if values.shape[1:] == (1,) else values
 
 
@@ -56,7 +60,10 @@ def _from_array(plan: Node, given: Any, name: str, step: str) -> Array:
 def _locate(plan: Node, field: Any, step: str) -> Node:
     spec = plan.spec
     if isinstance(spec, Spec):
-        return _OneField(plan, (), resolve_column(field, spec, step))
+        # In a window over a matrix, the first axis is time.
+        axis = int(len(spec.shape) == 2 and bool(plan.footprints))
+        row = reshaped(spec, spec.shape[axis:])
+        return _OneField(plan, (), resolve_column(field, row, step), axis)
     if isinstance(spec, tuple) and isinstance(field, str):
         # As in (inputs, targets), where the inputs are a dict.
         for position, part in enumerate(spec):
@@ -72,6 +79,7 @@ def _locate(plan: Node, field: Any, step: str) -> Node:
 class _OneField(RowByRow):
     path: Path
     column: int | None
+    axis: int = 0
 
     name = "field"
     ragged_fields = frozenset()
@@ -84,20 +92,22 @@ class _OneField(RowByRow):
     @cached_property
     def spec(self) -> Any:
         spec = self._follow(self.input.spec)
-        return spec if self.column is None else Spec(spec.shape[1:], spec.dtype)
+        if self.column is None:
+            return spec
+        return reshaped(spec, spec.shape[: self.axis] + spec.shape[self.axis + 1 :])
 
     @property
     def fields_needed(self) -> frozenset[str] | None:
         return frozenset(self.path[:1]) if isinstance(self.input.spec, dict) else None
 
     def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
-        column = self.column
+        column, axis = self.column, self.axis
         if isinstance(block, Columns):
             data = self._follow(block.data)
-            return Columns(data if column is None else data[:, column].copy(), len(block))
+            return Columns(data if column is None else data.take(column, axis + 1), len(block))
         if column is None:
             return Mapped(block, lambda element, _: self._follow(element), range(len(block)))
-        return Mapped(block, lambda element, _: element[column], range(len(block)))
+        return Mapped(block, lambda element, _: element.take(column, axis), range(len(block)))
 
 
 def codes_of(values: Array) -> Index:

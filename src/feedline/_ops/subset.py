@@ -15,6 +15,7 @@ from feedline._core.length import Length
 from feedline._core.origin import here
 from feedline._core.remap import Pick
 from feedline._core.structure import Index
+from feedline._core.values import UnfitValue, as_array
 from feedline._ops.requirements import finite_length
 from feedline.errors import PlanError
 
@@ -29,7 +30,10 @@ def subset(self: D, indices_or_mask: ArrayLike) -> D:
     """
     step = here("subset")
     count = finite_length(self._plan, step)
-    chosen = np.asarray(indices_or_mask)
+    try:
+        chosen = as_array(indices_or_mask)
+    except UnfitValue as error:
+        raise PlanError(f"{step} cannot use its indices or mask: {error}.") from None
     if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "biu"):
         raise PlanError(
             f"{step} needs a flat list of integers or of booleans, but got {chosen.dtype} of "
@@ -71,6 +75,10 @@ class Subset(Pick):
     def length(self) -> Length:
         return len(self.chosen)
 
+    @cached_property
+    def keeps_order(self) -> bool:
+        return bool((np.diff(self.chosen) >= 0).all())
+
     def rows(self, index: Index) -> Index:
         return self.chosen[index]
 
@@ -82,6 +90,6 @@ class Subset(Pick):
 
     @property
     def footprints(self) -> tuple[Footprint, ...]:
-        if not self.input.footprints or (np.diff(self.chosen) >= 0).all():
+        if not self.input.footprints or self.keeps_order:
             return super().footprints
         return tuple(mark.lost_by(self.label) for mark in self.input.footprints)

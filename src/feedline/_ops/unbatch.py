@@ -18,6 +18,7 @@ from feedline._core.spec import describe, spec_of, without_leading_axis
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Index, Path, fields, leaves, map_leaves, render
 from feedline._ops.batch import Batch
+from feedline._ops.drought import Drought
 from feedline.errors import DataError, PlanError
 
 _BYTES_AT_ONCE = 4 << 20
@@ -157,6 +158,9 @@ class _UnbatchStage(UnaryStage):
         self.rows: Chunk | None = None
 
     def read(self, count: int) -> Chunk | None:
+        if self.node.size == 0:
+            return None
+        empty = Drought(self.node.input)
         while self.rows is None or self.used >= len(self.rows):
             mark = self.upstream.state()
             chunk = self.upstream.read(1)
@@ -164,6 +168,14 @@ class _UnbatchStage(UnaryStage):
                 return None
             self.mark, self.used = mark, self.used if self.rows is None else 0
             self.rows = self._split(chunk)
+            if not len(self.rows):
+                empty.add(chunk)
+            if empty.is_hopeless:
+                raise PlanError(
+                    f"{self.node.label} has got {empty.count:,} empty elements in a row, several "
+                    "passes of an endless input, and would look for ever.\n"
+                    f"  Check what {self.node.input.label} gives."
+                )
         start, self.used = self.used, min(self.used + count, len(self.rows))
         return self.rows.slice(start, self.used)
 

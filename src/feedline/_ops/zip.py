@@ -18,6 +18,7 @@ from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.stage import Chunk, Run, Stage, State, resumed
 from feedline._core.structure import Index, Path, fields, leaves, map_leaves
+from feedline._ops.zipped_windows import joint_footprints
 from feedline.errors import DataError, PlanError
 
 _ADVICE = "Rows may no longer be paired rightly. To stop at the shortest, pass strict=False."
@@ -42,7 +43,7 @@ def zip(*datasets: Any, strict: bool = True) -> Any:
         found = ", ".join(type(member).__name__ for member in members) or "nothing"
         raise PlanError(
             f"{here('zip')} needs datasets, but got {found}.\n"
-            "  For arrays, use fl.from_arrays(x, y)."
+            "  Spread a list of datasets: fl.zip(*datasets). For arrays, use fl.from_arrays(x, y)."
         )
     node = Zip(map_leaves(lambda member: member._plan, structure), flag(strict, "strict", "zip"))
     known = [part for part in node.inputs if not isinstance(part.length, Unknown)]
@@ -117,7 +118,10 @@ class Zip(Node):
 
     @property
     def footprints(self) -> tuple[Footprint, ...]:
-        return tuple(mark for part in self.inputs for mark in part.footprints)
+        marks = tuple(mark for part in self.inputs for mark in part.footprints)
+        if marks and self.indexed and isinstance(self.length, int) and self.length:
+            return (*marks, *joint_footprints(self, self.length))
+        return marks
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         return _ZipStage(self, run, epoch, state)

@@ -139,7 +139,8 @@ def _codes(plan: Node, given: Any, name: str, step: str) -> Index | None:
         if (steady != steady[:, :1]).any():
             raise PlanError(
                 f"{step} needs one group for each window, but groups= changes within a window.\n"
-                "  Pass the same groups= to windows."
+                "  Pass the same groups= to windows. If you did, pass it here as an array: over "
+                "(inputs, targets), a number picks one of those two, not a column."
             )
         values = steady[:, 0]
     return codes_of(values)
