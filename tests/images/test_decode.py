@@ -282,7 +282,7 @@ def test_without_the_extra(tmp_path):
     run = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
-    assert run.stdout.count("image extra: pip install simplejpeg opencv-python-headless") == 3, (
-        run.stderr
-    )
+    assert (
+        run.stdout.count("image extra: pip install opencv-python-headless pillow simplejpeg") == 3
+    ), run.stderr
     assert "<image" in (tmp_path / "arrays.svg").read_text()

@@ -8,8 +8,6 @@ from feedline.errors import PlanError
 
 _PACKAGES = {"cv2": "opencv-python-headless", "PIL": "pillow", "simplejpeg": "simplejpeg"}
 
-_PACKAGES = "simplejpeg opencv-python-headless pillow"
-
 
 @cache
 def library(module: str) -> Any:
@@ -24,5 +22,6 @@ def require(step: str, *modules: str) -> None:
         except ImportError as error:
             raise PlanError(
                 f"{step} needs {_PACKAGES[module.partition('.')[0]]}, which cannot be imported: "
-                f"{error}.\n  Install Feedline's image extra: pip install {_PACKAGES}"
+                f"{error}.\n  Install Feedline's image extra: "
+                f"pip install {' '.join(_PACKAGES.values())}"
             ) from error
