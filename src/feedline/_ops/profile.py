@@ -7,6 +7,7 @@ from numbers import Real
 from time import perf_counter, process_time
 
 from feedline._core.chainable import Chainable
+from feedline._core.length import length_text
 from feedline._core.node import Node
 from feedline._core.origin import here
 from feedline._ops.profile_advice import Finding, advice_for
@@ -56,7 +57,8 @@ class Profile:
             mark = "<- slowest" if step is self.slowest else ""
             rows.append((str(number), step.step, step.where, time, share, rate, step.workers, mark))
         unit = self.steps[-1].unit
-        total = f"{self.elements:,} {unit} in {self.seconds:.3g} s: {_figure(self.rate)} {unit}/s."
+        total = f"{length_text(self.elements, unit)} in {self.seconds:.3g} s: "
+        total += f"{_figure(self.rate)} {unit}/s."
         slowest = f"The slowest step is {self.slowest.step} at {self.slowest.where}."
         return "\n".join([*table(rows), total, slowest, *(f"  {line}" for line in self.advice)])
 

@@ -35,7 +35,10 @@ def advice_for(slowest: Finding, findings: list[Finding], busy_cores: float) -> 
         yield _for_one_thread(slowest, busy_cores)
     for finding in findings:
         yield from _why_so_placed(finding.node)
-    if any(f.node.calls_user_code and f.workers == "calling thread" for f in findings):
+    is_prefetched = any(f.node.passes_through for f in findings)
+    if not is_prefetched and any(
+        f.node.calls_user_code and f.workers == "calling thread" for f in findings
+    ):
         yield "End with prefetch(), so that the pipeline works while your model does."
 
 
