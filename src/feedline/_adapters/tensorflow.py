@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ from feedline._adapters.converted import by_element, next_epoch
 from feedline._adapters.numbers import DROP_IT
 from feedline._core.length import Endless, Length
 from feedline._core.node import Node
-from feedline._core.ragged import Ragged
+from feedline._core.ragged import Ragged, column_bytes
 from feedline._core.spec import Spec, describe, spec_of
 from feedline._core.structure import Path, field_name, fields, map_fields, render
 from feedline._cursor import Cursor
 from feedline._runtime.looking import first_elements
 from feedline.errors import DataError, PlanError
+
+_BUNDLE_ELEMENTS, _BUNDLE_BYTES, _BUNDLE_SECONDS = 32, 2 << 20, 0.02
 
 
 class Signature:
@@ -53,7 +56,7 @@ class Signature:
             raise self._unlike(element)
         for path, spec in self.specs.items():
             value = values[path]
-            if _depth(value) != self.depths.get(path, 0) or not _fits(spec_of(value), spec):
+            if _depth(value) != self.depths.get(path, 0) or not _fits(value, spec):
                 raise self._unlike(element)
             while isinstance(value, Ragged):
                 flat.append(value.offsets)
@@ -96,19 +99,24 @@ def _depth(value: Any) -> int:
     return 1 + _depth(value.values) if isinstance(value, Ragged) else 0
 
 
-def _fits(found: Spec, spec: Spec) -> bool:
+def _fits(value: Any, spec: Spec) -> bool:
+    found = value if isinstance(value, np.ndarray) else spec_of(value)
     return (found.dtype, len(found.shape)) == (spec.dtype, len(spec.shape)) and all(
         wanted in (None, size) for size, wanted in zip(found.shape, spec.shape, strict=True)
     )
 
 
 def as_tf(
-    passes: Callable[[], Generator[Any, None, None]], signature: Signature, length: Length
+    passes: Callable[[], Generator[Any, None, None]],
+    signature: Signature,
+    length: Length,
+    *,
+    ahead: bool,
 ) -> Any:
     """`passes()` gives the flattened elements of one iteration: `length` or, resumed, fewer."""
     ended_short = False
 
-    def generate() -> Iterator[tuple[Any, ...]]:
+    def generate() -> Generator[tuple[Any, ...], None, None]:
         nonlocal ended_short
         if ended_short:
             ended_short = False
@@ -122,12 +130,13 @@ def as_tf(
                 yield tuple(flat)
         ended_short = isinstance(length, int) and 0 < count < length
 
-    # The older arguments skip a conversion to tensors in Python, which doubles the time.
+    # The older arguments skip a conversion to tensors in Python.
     dataset = tf.data.Dataset.from_generator(
-        generate,
+        (lambda: _in_bundles(generate())) if ahead else generate,
         tuple(spec.dtype for spec in signature.flat),
-        tuple(spec.shape for spec in signature.flat),
-    ).map(signature.assembled)
+        tuple([None] * ahead + spec.shape.as_list() for spec in signature.flat),
+    )
+    dataset = (dataset.prefetch(2).unbatch() if ahead else dataset).map(signature.assembled)
     if isinstance(length, Endless):
         dataset = dataset.repeat()
     elif isinstance(length, int):
@@ -141,9 +150,43 @@ def as_tf(
     return dataset.with_options(options)
 
 
+def _in_bundles(elements: Generator[tuple[Any, ...], None, None]) -> Iterator[tuple[Any, ...]]:
+    """Stacks neighbours of one shape: a call from TensorFlow into Python costs a small step."""
+    bundle: list[tuple[Any, ...]] = []
+
+    def emptied() -> tuple[Any, ...]:
+        stacked = tuple(np.stack(column) for column in zip(*bundle, strict=True))
+        bundle.clear()
+        return stacked
+
+    with closing(elements):
+        most, began = 1, monotonic()
+        try:
+            for flat in elements:
+                if bundle and any(a.shape != b.shape for a, b in zip(flat, bundle[0], strict=True)):
+                    yield emptied()
+                bundle.append(flat)
+                size = len(bundle) * sum(map(column_bytes, flat))
+                if (
+                    len(bundle) >= most
+                    or size > _BUNDLE_BYTES
+                    or monotonic() > began + _BUNDLE_SECONDS
+                ):
+                    yield emptied()
+                    most, began = min(2 * most, _BUNDLE_ELEMENTS), monotonic()
+        except Exception:
+            if bundle:  # An error comes after every batch before it.
+                yield emptied()
+            raise
+        if bundle:
+            yield emptied()
+
+
 def epochs_as_tf(cursor: Cursor, step: str) -> Any:
     signature = Signature(cursor.prepared()[1], step)
     finish = by_element(signature.flattened)
-    dataset = as_tf(lambda: next_epoch(cursor, finish), signature, cursor.written.length)
+    dataset = as_tf(
+        lambda: next_epoch(cursor, finish), signature, cursor.written.length, ahead=False
+    )
     dataset._feedline_cursor = cursor  # So that `fl.check` reads the plan, and moves nothing.
     return dataset

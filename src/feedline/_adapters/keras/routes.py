@@ -23,9 +23,6 @@ from feedline._cursor import Cursor
 from feedline._runtime.looking import first_elements
 from feedline.errors import PlanError
 
-# Enough to overlap fetching with the step, and too few to pass for a whole small epoch.
-_TENSORFLOW_AHEAD = 2
-
 
 def keras_data(cursor: Cursor, steps_per_epoch: int | None, step: str) -> Any:
     data = _by_backend(cursor, steps_per_epoch, step)
@@ -56,7 +53,7 @@ def _by_backend(cursor: Cursor, steps_per_epoch: int | None, step: str) -> Any:
     signature = Signature(plan, step)
     flat = feed(signature.flattened)
     length = steps or (plan.length if isinstance(plan.length, Endless) else Unknown(step))
-    dataset = as_tf(flat.new_pass, signature, length).prefetch(_TENSORFLOW_AHEAD)
+    dataset = as_tf(flat.new_pass, signature, length, ahead=True)
     dataset.callback = partial(DataCheckpoint, flat)
     return dataset
 
