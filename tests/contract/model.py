@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 SOURCES, OPERATORS = [], []
 LONGEST = 60
+_IN_MOST_PIPELINES = ("shuffle", "repeat", "batch", "a_filter")
 
 
 def source(fn):
@@ -105,7 +106,8 @@ def total(element):
 @st.composite
 def pipelines(draw, most_steps=5):
     pipeline = draw(st.sampled_from(SOURCES))(draw)
-    for step in draw(st.lists(st.sampled_from(OPERATORS), min_size=1, max_size=most_steps)):
+    steps = OPERATORS + 3 * [step for step in OPERATORS if step.__name__ in _IN_MOST_PIPELINES]
+    for step in draw(st.lists(st.sampled_from(steps), min_size=1, max_size=most_steps)):
         longer = step(pipeline, draw)
         if longer is not None and max(len(longer.model(e)) for e in (0, 1)) <= LONGEST:
             pipeline = longer
