@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline._checks.hashes import joint_hashes, occurrences, row_hashes
 from feedline._checks.report import Ledger, share
-from feedline._checks.roles import input_fields
+from feedline._checks.roles import content_fields
 from feedline._checks.scan import Scan
 from feedline._core.ragged import Ragged
 from feedline._core.structure import Array, leaves
@@ -15,6 +15,7 @@ from feedline._kernels.hashing import Keys
 from feedline._planner.emptiness import SPLIT_FIRST
 
 _LEAST_SHARE = 0.005
+_FEW_ROWS = 20
 _MOST_COLUMNS = 128
 # Columns are not independent, so a row must carry twice the bits that a coincidence needs.
 _BITS_MARGIN = 4
@@ -30,7 +31,8 @@ def check_duplicates(
     found = int(np.count_nonzero(occurrences(wanted, ordered)))
     is_whole = ours.is_whole and theirs.is_whole
     if found >= _LEAST_SHARE * len(wanted) and (
-        _exceeds_repeats_within(found, len(wanted), ordered) or _are_distinctive(theirs, ordered)
+        _exceeds_repeats_within(found, len(wanted), ordered)
+        or _are_distinctive(ours, theirs, ordered)
     ):
         ledger.add(
             "split-leak" if same_source else "duplicate-rows",
@@ -44,6 +46,9 @@ def check_duplicates(
             "split(groups=inputs).",
         )
         return True
+    if not found and _form(ours) != _form(theirs):
+        ledger.not_checked.append(f"duplicate-rows: {fitted} and {held} differ in form.")
+        return False
     ledger.cover(
         is_whole,
         f"duplicate-rows: {found:,} of {len(wanted):,} rows of {held} match one of "
@@ -51,6 +56,10 @@ def check_duplicates(
         + (", which is chance or too few to matter." if found else "."),
     )
     return False
+
+
+def _form(scan: Scan) -> list[Any]:
+    return [(spec.dtype, len(spec.shape)) for _, spec in content_fields(scan.spec)]
 
 
 def _exceeds_repeats_within(found: int, count: int, ordered: Keys) -> bool:
@@ -63,16 +72,18 @@ def _exceeds_repeats_within(found: int, count: int, ordered: Keys) -> bool:
     return bool(found >= 5 and (is_copy or found / count > 2 * rate + 4 * spread))
 
 
-def _are_distinctive(theirs: Scan, ordered: Keys) -> bool:
+def _are_distinctive(ours: Scan, theirs: Scan, ordered: Keys) -> bool:
     """Whether most of the matching rows are too detailed to agree by chance."""
-    runs = [sorted(input_fields(run), key=lambda pair: repr(pair[0])) for run in theirs.sample]
+    runs = [content_fields(run) for run in theirs.sample]
     hashes = np.concatenate([joint_hashes([column for _, column in run]) for run in runs])
     matches = occurrences(hashes, ordered) > 0
     if not matches.any():
         return False
+    if len(matches) < _FEW_ROWS:  # Too few to show what is rare.
+        runs += [content_fields(run) for run in ours.sample]
     bits = sum(_bits([column for _, column in same]) for same in zip(*runs, strict=True))
     needed = 2 * log2(len(ordered) * theirs.rows) + _BITS_MARGIN
-    return bool(np.mean(np.asarray(bits)[matches] > needed) > 0.5)
+    return bool(np.mean(np.asarray(bits)[np.flatnonzero(matches)] > needed) > 0.5)
 
 
 def _bits(runs: list[Any]) -> Array:
@@ -89,7 +100,9 @@ def _bits(runs: list[Any]) -> Array:
     total = np.zeros(len(table))
     for column in table.T[:: -(-table.shape[1] // _MOST_COLUMNS) or 1]:
         rarity, counts = _rarity(column)
-        is_measured = column.dtype.kind == "f" and len(column) >= 20 and (counts == 1).mean() > 0.9
+        is_measured = (
+            column.dtype.kind == "f" and len(column) >= _FEW_ROWS and (counts == 1).mean() > 0.9
+        )
         total += _BITS_OF_A_MEASUREMENT if is_measured else rarity
     return total
 

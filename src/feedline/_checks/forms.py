@@ -79,15 +79,17 @@ def check_alike(train: Part, held: Part, ledger: Ledger) -> None:
     wanted, found = dict(fields(ours)), dict(fields(theirs))
     if not isinstance(theirs, tuple) and isinstance(ours, tuple):
         wanted = dict(fields(ours[0]))
-    elif {path for path, _ in input_fields(ours)} != {
-        path for path, _ in input_fields(theirs)
-    } and (targets_path(theirs) is not None):
+    elif (
+        targets_path(theirs)
+        and dict(input_fields(ours)).keys() != dict(input_fields(theirs)).keys()
+    ):
         message = (
             f"The rows of {held.name} are {render(theirs)}, and those of train {render(ours)}."
         )
         return ledger.add("shape-mismatch", True, message, "Give both parts the same steps.")
     for path in (path for path in found if path in wanted):
         spec, other = _loosened(held, path, found[path]), _loosened(train, path, wanted[path])
+        spec, other = _without_batch_axis(held, spec, train, other)
         # Images and sequences may be evaluated at another size, but not with other channels.
         certain = len(spec.shape) != len(other.shape) or spec.shape[-1:] != other.shape[-1:]
         if _report_unlike(held, path, spec, other, "train", ledger, is_certain=certain):
@@ -95,6 +97,18 @@ def check_alike(train: Part, held: Part, ledger: Ledger) -> None:
     ledger.cover(
         train.scan.is_whole and held.scan.is_whole, f"shape-mismatch: {held.name} is like train."
     )
+
+
+def _without_batch_axis(one: Part, ours: Spec, other: Part, theirs: Spec) -> tuple[Spec, Spec]:
+    """Ready-made batches may differ in size, and the other part may hold rows."""
+    extra_axes = len(ours.shape) - len(theirs.shape)
+    if extra_axes == 1 and one.may_hold_batches:
+        return Spec(ours.shape[1:], ours.dtype), theirs
+    if extra_axes == -1 and other.may_hold_batches:
+        return ours, Spec(theirs.shape[1:], theirs.dtype)
+    if one.may_hold_batches and other.may_hold_batches and ours.shape:
+        return Spec((None, *ours.shape[1:]), ours.dtype), theirs
+    return ours, theirs
 
 
 def _loosened(part: Part, path: Path, spec: Spec) -> Spec:

@@ -7,10 +7,13 @@ import numpy as np
 from feedline._checks.part import Part
 from feedline._checks.randomness import live_steps
 from feedline._checks.report import Ledger
+from feedline._core.node import Node
 from feedline._core.structure import Array, Path, field_name
 from feedline._ops.row_values import codes_of
 from feedline._ops.shuffle import Shuffle
+from feedline._ops.zip import Zip
 
+_SPREADING_STEPS = ("interleave", "flat_map", "unbatch", "windows")
 _UNBATCHED_RUN = 32
 _EXPECTED_ROWS = 5
 
@@ -28,10 +31,10 @@ def class_labels(part: Part) -> dict[Path, Array]:
 
 
 def _listed(values: list[Any]) -> str:
-    shown = ", ".join(f"{v:g}" if isinstance(v, float) else repr(v) for v in values[:8])
-    return f"class{'es' * (len(values) > 1)} {shown}" + f" and {len(values) - 8:,} more" * (
-        len(values) > 8
-    )
+    ordered = sorted(values, key=lambda v: (type(v).__name__, v))
+    shown = ", ".join(f"{v:g}" if isinstance(v, float) else repr(v) for v in ordered[:8])
+    more = f" and {len(values) - 8:,} more" if len(values) > 8 else ""
+    return f"{'classes' if len(values) > 1 else 'class'} {shown}{more}"
 
 
 def check_classes(train: Part, held: Part, classifies: bool | None, ledger: Ledger) -> None:
@@ -76,8 +79,11 @@ def check_classes(train: Part, held: Part, classifies: bool | None, ledger: Ledg
 
 
 def check_mixing(train: Part, ledger: Ledger) -> None:
-    shuffles = train.steps(Shuffle)
-    if train.is_loaded_by_others or any(step.indexed and not step.batch_depth for step in shuffles):
+    if train.is_loaded_by_others:
+        ledger.not_checked.append("weak-shuffle: plain arrays are left to the framework's shuffle.")
+        return
+    shuffles, ordering = train.steps(Shuffle), _last_to_order(train.plan)
+    if isinstance(ordering, Shuffle):
         ledger.proved.append("weak-shuffle: all rows of train are permuted.")
         return
     size = train.scan.rows_in_first if train.plan.batch_depth else _UNBATCHED_RUN
@@ -85,9 +91,8 @@ def check_mixing(train: Part, ledger: Ledger) -> None:
     classes = class_labels(train)
     for path, labels in classes.items():
         if (found := _poor_mix(codes_of(labels), size)) is not None:
-            cause, fix = _cause(
-                train, [step for step in shuffles if step in live_steps(train.plan)] or shuffles
-            )
+            live = [step for step in shuffles if step in live_steps(train.plan)]
+            cause, fix = _cause(live or shuffles, ordering)
             message = (
                 f"A batch of train has {found[0]:.1f} classes of {field_name(path)}, and its "
                 f"commonest makes up {found[1]:.0%}. Shuffled, it would be {found[2]:.1f} and "
@@ -127,8 +132,21 @@ def _variety(batches: Array) -> tuple[Array, Array]:
     return np.array(list(map(len, counts))), np.array(list(map(max, counts))) / batches.shape[1]
 
 
-def _cause(train: Part, shuffles: list[Shuffle]) -> tuple[str, str]:
+def _last_to_order(node: Node) -> Node:
+    """The last shuffle of all rows, unless a later step joins datasets or spreads elements."""
+    while len(node.inputs) == 1 and node.name not in _SPREADING_STEPS:
+        if isinstance(node, Shuffle) and node.indexed and not node.batch_depth:
+            break
+        node = node.inputs[0]
+    if isinstance(node, Zip):
+        return _last_to_order(node.inputs[0])
+    return node
+
+
+def _cause(shuffles: list[Shuffle], ordering: Node) -> tuple[str, str]:
     on_rows = [step for step in shuffles if not step.batch_depth]
+    if on_rows and on_rows[-1] in ordering.walk():
+        return f"no shuffle comes after {ordering.label}", f"Shuffle after {ordering.name}."
     if on_rows:
         return (
             f"the buffer of {on_rows[-1].label} is too small for them",

@@ -7,6 +7,7 @@ import numpy as np
 
 from feedline._checks.guarded import Clock
 from feedline._checks.part import Part
+from feedline._checks.randomness import live_steps
 from feedline._checks.reach import Mask, Reach, Reached, follow, identity, reach_of
 from feedline._checks.report import Ledger, share
 from feedline._core.node import Node
@@ -14,6 +15,7 @@ from feedline._core.positions import Positions
 from feedline._core.seeds import Purpose
 from feedline._ops.concatenate import Concatenate
 from feedline._ops.repeat import Repeat
+from feedline._ops.shuffle import Shuffle
 from feedline._ops.slicing import Skip, Take
 from feedline._ops.splitting.parts import Part as SplitPart
 from feedline._ops.splitting.parts import RandomPart
@@ -23,6 +25,7 @@ from feedline._planner.emptiness import SPLIT_FIRST
 
 # Validation windows that only reach back over the border for context are a common choice.
 BORDER_SHARE = 0.1
+_CUT_FIRST = "Use take and skip before shuffle, or split before the step that makes a stream."
 SPLIT_WINDOWS = "Split the windows of one series, in time: windows(...).split(validation=0.2)"
 
 
@@ -57,13 +60,18 @@ def check_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: Led
     shared = _shared(ours, theirs)
     if shared and is_exact:
         _report_leak(fitted, held, ours, theirs, ledger)
+    elif not is_exact and ours.may_vary and _report_trade(fitted, held, ledger):
+        return False
     elif shared:
         ledger.not_checked.append(
             f"split-leak: {pair} are streams over the same rows; see content."
         )
         return True
     elif not (is_exact and _report_overlap(fitted, held, ours, theirs, ledger)):
-        if is_whole:
+        if fitted.sources != held.sources and ours.found and theirs.found:
+            # Two slices of one array, or two lists of files, may overlap all the same.
+            ledger.not_checked.append(f"split-leak: {pair} have different sources; see content.")
+        elif is_whole:
             ledger.proved.append(f"split-leak: {pair} share no source row.")
         elif ours.found and theirs.found:
             ledger.sampled.append(f"split-leak: {pair} share none of the rows that were traced.")
@@ -99,6 +107,25 @@ def _report_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: L
     ledger.add(
         "split-leak", True, message + (_cause(held) or _cause(fitted)), SPLIT_FIRST.format(0.2)
     )
+
+
+def _report_trade(fitted: Part, held: Part, ledger: Ledger) -> bool:
+    """Streams cannot be traced, but two cuts of one changing order leak whatever it holds."""
+    if not _shuffles_cut(fitted) & _shuffles_cut(held):
+        return False
+    message = f"Rows of {held.name} are in {fitted.name} too, from the second epoch on."
+    ledger.add("split-leak", True, message + _cause(held), _CUT_FIRST)
+    return True
+
+
+def _shuffles_cut(part: Part) -> set[Node]:
+    cuts = [step for step in live_steps(part.plan) if isinstance(step, (Take, Skip))]
+    return {
+        step
+        for cut in cuts
+        for step in live_steps(cut.input)
+        if isinstance(step, Shuffle) and step.reshuffle and (step.indexed or step.buffer_size != 1)
+    }
 
 
 def _cause(part: Part) -> str:

@@ -1,6 +1,5 @@
 """The targets against the model's output and its loss. The loss is tried, not assumed."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,33 +7,13 @@ from typing import Any
 import numpy as np
 
 from feedline._adapters.probes.probe import Head, Kind, Probe
+from feedline._checks.failures import code_for, quoted
 from feedline._checks.forms import difference, maker_of
 from feedline._checks.part import Part
 from feedline._checks.report import Ledger
 from feedline._checks.roles import inputs_and_targets, targets_path
 from feedline._core.structure import Array, Path, field_name, map_leaves
 from feedline._core.values import UnfitValue
-
-_SHAPE_WORDS = re.compile(r"shape|size|dimension|\bdims?\b|axis|rank|broadcast|channels", re.I)
-_DTYPE_WORDS = re.compile(r"dtype|scalar type|\b(Long|Double|Byte)\b|\bdouble\b|weight type")
-_LONGEST_QUOTE = 600
-
-
-def code_for(error: Exception) -> str | None:
-    text = _plain_text(error)
-    if _DTYPE_WORDS.search(text) and "incompatible with the layer" not in text:
-        return "dtype-mismatch"
-    return "shape-mismatch" if _SHAPE_WORDS.search(text) else None
-
-
-def quoted(error: Exception) -> str:
-    return f"{type(error).__name__}: {_plain_text(error)[:_LONGEST_QUOTE]}"
-
-
-def _plain_text(error: Exception) -> str:
-    """Keras colours its messages, and appends each layer's arguments."""
-    text = re.sub(r"\x1b\[\d+m", "", str(error)).partition("Arguments received")[0]
-    return " ".join(text.split())
 
 
 def check_targets(part: Part, batch: Any, outputs: Any, probe: Probe, ledger: Ledger) -> None:
@@ -109,9 +88,8 @@ class _Trial:
             message = "The model's one output is always 1, as a softmax over one unit is."
         elif head.kind is Kind.OTHER and head.output.dtype.kind == "f":
             target = head.target if head.target.any() else np.ones_like(head.target)
-            target = (
-                np.zeros_like(target) if one_unit and self._classes and target.ndim == 1 else target
-            )
+            if one_unit and self._classes and target.ndim == 1:
+                target = np.zeros_like(target)  # The only class number that one unit has.
             values = [self._try(self._random_like(head.output, n) * n, target) for n in (1, 2, 3)]
             found = [value for value in values if value is not None]
             if len(found) == len(values) and np.allclose(found, found[0], 0, 1e-6):
@@ -185,7 +163,8 @@ class _Trial:
             if head.loss is not None:
                 head.loss(head.output, head.target)
         except Exception as error:
-            code = "dtype-mismatch" if isinstance(error, UnfitValue) else code_for(error)
+            is_text = isinstance(head.target, np.ndarray) and head.target.dtype == object
+            code = "dtype-mismatch" if is_text or isinstance(error, UnfitValue) else code_for(error)
             if code != "dtype-mismatch" and self._shapes_differ(cause=f"\n  {quoted(error)}"):
                 return True
             problem = f"makes {head.name} fail.\n  {quoted(error)}"

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from feedline._adapters.probes.probe import Probe
+from feedline._checks.failures import code_for, quoted
 from feedline._checks.forms import difference, maker_of
-from feedline._checks.losses import check_targets, code_for, quoted
+from feedline._checks.losses import check_targets
 from feedline._checks.part import Part
 from feedline._checks.report import Ledger
 from feedline._checks.roles import input_fields, inputs_and_targets
@@ -18,19 +19,31 @@ _ROWS = 5
 
 
 def check_model(part: Part, probe: Probe, ledger: Ledger) -> None:
-    failure: tuple[Any, Exception] | None = None
+    """Where it is unclear what a batch is, one reading that works is enough."""
+    trials = []
     for batch in _batches(part, probe):
-        if not _inputs_fit(part, batch, probe, ledger):
-            return
-        try:
-            outputs = probe.forward(inputs_and_targets(own(batch))[0])
-        except Exception as error:
-            failure = failure or (batch, error)
-            continue
-        ledger.sampled.append(f"The model takes a batch of {part.name}.")
-        return check_targets(part, batch, outputs, probe, ledger)
-    if failure is not None:
-        _report_failure(part, *failure, ledger)
+        trial = Ledger(frozenset())
+        is_taken = _try_batch(part, batch, probe, trial)
+        if not trial.findings:
+            return ledger.extend(trial)
+        trials.append((is_taken, trial))
+        if is_taken and not part.may_hold_batches:
+            break
+    ledger.extend(next((trial for is_taken, trial in trials if is_taken), trials[0][1]))
+
+
+def _try_batch(part: Part, batch: Any, probe: Probe, ledger: Ledger) -> bool:
+    """Returns whether the model takes its inputs."""
+    if not _inputs_fit(part, batch, probe, ledger):
+        return False
+    try:
+        outputs = probe.forward(inputs_and_targets(own(batch))[0])
+    except Exception as error:
+        _report_failure(part, batch, error, ledger)
+        return False
+    ledger.sampled.append(f"The model takes a batch of {part.name}.")
+    check_targets(part, batch, outputs, probe, ledger)
+    return True
 
 
 def _batches(part: Part, probe: Probe) -> list[Any]:
@@ -39,15 +52,12 @@ def _batches(part: Part, probe: Probe) -> list[Any]:
     if part.plan.batch_depth:
         return [first]
     stacked = map_leaves(lambda column: column[:_ROWS], max(part.scan.sample, key=_size))
-    declared = probe.declared_inputs(inputs_and_targets(first)[0])
-    if declared:
-        found = np.ndim(input_fields(first)[0][1])
-        return [
-            first
-            if found == len(declared[0].shape) > 1 and not part.is_loaded_by_others
-            else stacked
-        ]
-    return [stacked] if part.is_loaded_by_others else [stacked, first]
+    if part.is_loaded_by_others:
+        return [stacked]
+    if declared := probe.declared_inputs(inputs_and_targets(first)[0]):
+        has_batch_axis = np.ndim(input_fields(first)[0][1]) == len(declared[0].shape) > 1
+        return [first if has_batch_axis else stacked]
+    return [first, stacked] if part.may_hold_batches else [stacked, first]
 
 
 def _size(rows: Any) -> int:
@@ -98,16 +108,12 @@ def _report(part: Part, path: Path, code: str, problem: str, ledger: Ledger) -> 
 
 
 def _report_failure(part: Part, batch: Any, error: Exception, ledger: Ledger) -> None:
-    path = input_fields(batch)[0][0]
-    ledger.add(
-        code_for(error) or "model-failed",
-        True,
+    path, code = input_fields(batch)[0][0], code_for(error) or "model-failed"
+    fix = "Compare the inputs with what the model's first layer takes."
+    if code == "dtype-mismatch":
+        fix += ' To convert: map(lambda x, y: (x.astype("float32"), y)).'
+    message = (
         f"The model fails on the inputs of {part.name}, {describe(inputs_and_targets(batch)[0])}, "
-        f"from {maker_of(part, path)}.\n  {quoted(error)}",
-        "Compare the inputs with what the model's first layer takes."
-        + (
-            ' To convert: map(lambda x, y: (x.astype("float32"), y)).'
-            if code_for(error) == "dtype-mismatch"
-            else ""
-        ),
+        f"from {maker_of(part, path)}.\n  {quoted(error)}"
     )
+    ledger.add(code, True, message, fix)

@@ -10,6 +10,7 @@ import numpy as np
 from feedline._checks.hashes import occurrences, row_hashes
 from feedline._checks.leaks import BORDER_SHARE
 from feedline._checks.report import Ledger, share
+from feedline._checks.roles import content_fields, target_fields
 from feedline._checks.scan import Scan, stretch_size
 from feedline._core.structure import Array, Path, field_name, fields
 from feedline._kernels.hashing import Keys
@@ -29,6 +30,10 @@ def check_overlap(names: tuple[str, str], ours: Scan, theirs: Scan, ledger: Ledg
     if not windows:
         if paths:
             ledger.sampled.append(f"overlapping-rows: the rows of {fitted} are no sliding windows.")
+        elif any(spec.shape for _, spec in content_fields(ours.spec)):
+            ledger.not_checked.append(
+                f"overlapping-rows: the rows of {fitted} are too short or uneven to judge."
+            )
         return
     ends = np.sort(np.concatenate([run.reshape(-1) for path in windows for run in ours.ends[path]]))
     sampled = min(len(_sample(theirs, path)) for path in windows)
@@ -47,8 +52,9 @@ def check_overlap(names: tuple[str, str], ours: Scan, theirs: Scan, ledger: Ledg
         ledger.sampled.append(f"overlapping-rows: no stretch of {held}'s windows is in {fitted}.")
         return
     span = sum(_sample(ours, path).shape[1] for path in windows)
-    # A target of a single step is too short to be recognised, and it follows its window.
-    span += len(windows) == 1 and len(list(fields(ours.spec))) > 1
+    # Targets that are too short to be recognised follow their window.
+    short = [spec.shape for path, spec in target_fields(ours.spec) if path not in windows]
+    span += max((shape[0] or 1 if shape else 1 for shape in short), default=0)
     ledger.add(
         "overlapping-rows",
         touching > BORDER_SHARE * theirs.rows,

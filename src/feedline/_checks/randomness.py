@@ -9,6 +9,7 @@ from feedline._core.digest import digest
 from feedline._core.node import Node
 from feedline._core.rowwise import RowByRow
 from feedline._core.seeds import Purpose
+from feedline._formats.generator import Generated
 from feedline._formats.sequence import Sequence
 from feedline._ops.caching.cache import Cache
 from feedline._ops.repeat import Repeat
@@ -46,6 +47,9 @@ def check_frozen(train: Part, epochs: int | None, ledger: Ledger) -> None:
                 f"{step.label} gives train the same batches in every epoch.",
                 "Leave out reshuffle_each_iteration=False.",
             )
+    for step in train.plan.walk():
+        if isinstance(step, Generated) or step.name in ("interleave", "flat_map"):
+            return ledger.not_checked.append(f"frozen-randomness: the steps within {step.label}.")
     ledger.proved.append("frozen-randomness: no random step of train repeats in every epoch.")
 
 
@@ -63,7 +67,7 @@ def _report_cached(cache: Node, step: Node, ledger: Ledger) -> None:
 def check_evaluation(held: Part, ledger: Ledger) -> None:
     step = next(iter(held.random_functions), None) or _hidden_randomness(held, held.plan)
     if step is None:
-        ledger.sampled.append(f"random-evaluation: {held.name} gave the same rows twice.")
+        ledger.sampled.append(f"random-evaluation: no random step was seen in {held.name}.")
         return
     ledger.add(
         "random-evaluation",

@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 from feedline._checks.guarded import LARGEST_SOURCE, Clock
 from feedline._core.node import Node
 from feedline._core.positions import Positions
-from feedline._core.structure import leaves
+from feedline._core.structure import fields, leaves
 from feedline._formats.arrays import Arrays
+from feedline._formats.image_files import ImageFiles
 from feedline._formats.range import Range
 from feedline._formats.sequence import Sequence
 from feedline._ops.caching.cache import Cache
 from feedline._ops.windows import Windows
 from feedline._ops.zip import Zip
+from feedline._storage.files import Files
 
 Mask = NDArray[np.bool_]
 
@@ -41,6 +43,8 @@ class Reach:
 
     epochs: int = 1
     """How many were traced."""
+    may_vary: bool = True
+    """False if training has one epoch only."""
 
     def mark(self, node: Node, rows: Any) -> None:
         if not isinstance(node.length, int) or node.length > LARGEST_SOURCE:
@@ -58,8 +62,13 @@ class Reach:
 
 def identity(node: Node) -> Hashable:
     """Equal for two steps that are known to have the same rows at the same positions."""
-    if (files := getattr(node, "files", None)) is not None:
-        return node.name, node.length, tuple(file.location for file in files)
+    files = getattr(getattr(node, "source", node), "files", None)  # Parquet has a `source`.
+    if isinstance(files, ImageFiles):
+        return node.name, node.length, files.shown, repr(node.settings())
+    if isinstance(files, Files):
+        # One `.npz` may hold an array for each part.
+        arrays = tuple(dict(fields(node.spec))) if node.name == "read_numpy" else ()
+        return node.name, node.length, tuple(file.location for file in files), arrays
     if isinstance(node, Arrays):
         array = getattr(leaves(node.columns)[0], "array", None)
         return node if array is None else (array.ctypes.data, array.shape, array.strides)
@@ -71,7 +80,7 @@ def identity(node: Node) -> Hashable:
 
 
 def reach_of(plan: Node, epochs: int, clock: Clock) -> Reach:
-    reach = Reach(is_exact=plan.indexed)
+    reach = Reach(is_exact=plan.indexed, may_vary=epochs > 1)
     for head in _indexed_heads(plan, reach):
         traced = epochs if _varies(head) else 1
         reach.epochs = max(reach.epochs, traced)

@@ -110,6 +110,12 @@ class Ledger:
         if finding not in self.findings:
             self.findings.append(finding)
 
+    def extend(self, other: "Ledger") -> None:
+        self.findings += [finding for finding in other.findings if finding not in self.findings]
+        self.proved += other.proved
+        self.sampled += other.sampled
+        self.not_checked += other.not_checked
+
     def has(self, *codes: str) -> bool:
         """Ignored findings count too: their echoes are no more welcome than they are."""
         return any(finding.code in codes for finding in self.findings)

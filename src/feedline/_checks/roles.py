@@ -31,6 +31,13 @@ def input_fields(element: Any) -> list[tuple[Path, Any]]:
     return [(path, leaf) for path, leaf in fields(element) if path[:1] != where]
 
 
+def content_fields(element: Any) -> list[tuple[Path, Any]]:
+    """The inputs that tell rows apart, in a fixed order. A file's copy has another `path`."""
+    named = sorted(input_fields(element), key=lambda pair: repr(pair[0]))
+    is_image_file = {("image",), ("path",)} <= {path for path, _ in named}
+    return [pair for pair in named if not (is_image_file and pair[0] == ("path",))]
+
+
 def target_fields(element: Any) -> list[tuple[Path, Any]]:
     where = targets_path(element)
     return [] if where is None else list(fields(element[where[0]], where))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline._checks.hashes import joint_hashes, row_hashes
-from feedline._checks.roles import input_fields, target_fields
+from feedline._checks.roles import content_fields, target_fields
 from feedline._core.ragged import Column, Ragged, column_bytes, take_rows
 from feedline._core.spec import SpecMismatch, common_spec, spec_of, without_leading_axis
 from feedline._core.structure import Array, Path, StructureMismatch, fields, leaves, map_leaves
@@ -73,7 +73,7 @@ class Scan:
     def add(self, rows: Any, count: int, locate: Any) -> None:
         """`rows` is a structure of columns, and `locate(i)` names row `i`."""
         self._add_spec(rows)
-        self.hashes.append(joint_hashes([column for _, column in _in_order(input_fields(rows))]))
+        self.hashes.append(joint_hashes([column for _, column in content_fields(rows)]))
         for path, column in fields(rows):
             self._look_for_non_finite(path, column, locate)
             if (size := stretch_size(column)) is not None:
@@ -142,10 +142,6 @@ def stretch_size(column: Column) -> int | None:
     if column.dtype.kind == "f":
         return min(half, 8) if half >= 3 else None
     return half if half >= 12 else None
-
-
-def _in_order(named: list[tuple[Path, Any]]) -> list[tuple[Path, Any]]:
-    return sorted(named, key=lambda pair: repr(pair[0]))
 
 
 def _offsets(column: Column) -> list[Array]:

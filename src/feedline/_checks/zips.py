@@ -35,7 +35,7 @@ def _report_if_apart(node: Node, one: Node, other: Node, ledger: Ledger) -> bool
     lengths = [source.length for source in (first, second) if isinstance(source.length, int)]
     if len(set(lengths)) > 1 or any(map(_is_counter, (ours, theirs))):
         return False  # The sources were never paired row by row.
-    if identity(first) == identity(second) and _choices(ours) == _choices(theirs):
+    if _are_alike(first, second) and _choices(ours) == _choices(theirs):
         return False  # Random pairs of one dataset.
     placing = [[step for step in chain if _places_rows(step)] for chain in (ours, theirs)]
     if [*map(_signature, placing[0])] == [*map(_signature, placing[1])]:
@@ -49,6 +49,11 @@ def _report_if_apart(node: Node, one: Node, other: Node, ledger: Ledger) -> bool
         _FIX,
     )
     return True
+
+
+def _are_alike(one: Node, other: Node) -> bool:
+    """Two readers of one file may take different columns of it."""
+    return identity(one) == identity(other) and (one.spec_is_observed or one.spec == other.spec)
 
 
 def _chain(node: Node) -> list[Node]:
