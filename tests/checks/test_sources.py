@@ -164,3 +164,30 @@ def test_ready_made_batches_and_text_labels_with_a_model():
     assert_clean(batches(X, Y, 32), **model)
     only("label-range", "error", batches(X, Y + 1, 32), **model)
     only("dtype-mismatch", "error", rows(X, np.array(list("abc"), object)[Y]).batch(32), **model)
+
+
+def test_counters_are_no_duplicates():
+    assert_clean(*(part.enumerate() for part in rows().split(validation=0.2)))
+
+
+def test_a_test_part_with_two_inputs_and_no_labels():
+    assert_clean(rows((X[:500], X[:500]), Y[:500]), test=rows(X[500:], X[500:]))
+
+
+def test_a_cut_that_both_streams_share_is_no_leak():
+    some = rows().shuffle().take(500)
+    assert_clean(some.filter(lambda x, y: x[0] > -1), some.filter(lambda x, y: x[0] <= -1))
+
+
+def test_windows_are_not_told_to_split_at_random():
+    windows = fl.from_arrays({"x": X, "y": SORTED}).windows(10, horizon=1, target="y")
+    train, validation = windows.split(validation=0.2)
+    assert "Move the border" in only("missing-class", "warning", train.shuffle(), validation)
+
+
+@pytest.mark.slow
+def test_dict_rows_do_not_crash_the_check_of_a_keras_sequential():
+    keras = pytest.importorskip("keras")
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(3)])
+    found = report(fl.from_arrays({"x": X[:, :5], "label": Y}).batch(32), model=model)
+    assert len(found.errors) == 1

@@ -77,7 +77,9 @@ def check_alike(train: Part, held: Part, ledger: Ledger) -> None:
     ours, theirs = train.scan.spec, held.scan.spec
     # A test part may have no labels, and only train may have weights.
     wanted, found = dict(fields(ours)), dict(fields(theirs))
-    if not isinstance(theirs, tuple) and isinstance(ours, tuple):
+    if isinstance(ours, tuple) and (
+        not isinstance(theirs, tuple) or found.keys() == dict(fields(ours[0])).keys()
+    ):
         wanted = dict(fields(ours[0]))
     elif (
         targets_path(theirs)

@@ -16,6 +16,9 @@ from feedline._ops.zip import Zip
 _SPREADING_STEPS = ("interleave", "flat_map", "unbatch", "windows")
 _UNBATCHED_RUN = 32
 _EXPECTED_ROWS = 5
+_STRATIFY = "Split at random and by class: split(validation=0.2, stratify=labels)"
+# Windows cannot be split at random.
+_MOVE_BORDER = "Move the border in time, or hold out whole series with split(groups=...)."
 
 
 def class_labels(part: Part) -> dict[Path, Array]:
@@ -69,7 +72,7 @@ def check_classes(train: Part, held: Part, classifies: bool | None, ledger: Ledg
                     False,
                     f"{lacks.name} has no row of {_listed(names[missing].tolist())} in "
                     f"{field_name(path)}, of which {has.name} has {counts[missing].sum():,}.",
-                    "Split at random and by class: split(validation=0.2, stratify=labels)",
+                    _MOVE_BORDER if train.plan.footprints else _STRATIFY,
                 )
                 break
         else:

@@ -111,19 +111,23 @@ def _report_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: L
 
 def _report_trade(fitted: Part, held: Part, ledger: Ledger) -> bool:
     """Streams cannot be traced, but two cuts of one changing order leak whatever it holds."""
-    if not _shuffles_cut(fitted) & _shuffles_cut(held):
+    ours, theirs = _cuts(fitted), _cuts(held)
+    if not _shuffles_before(ours - theirs) & _shuffles_before(theirs - ours):
         return False
     message = f"Rows of {held.name} are in {fitted.name} too, from the second epoch on."
     ledger.add("split-leak", True, message + _cause(held), _CUT_FIRST)
     return True
 
 
-def _shuffles_cut(part: Part) -> set[Node]:
-    cuts = [step for step in live_steps(part.plan) if isinstance(step, (Take, Skip))]
+def _cuts(part: Part) -> set[Node]:
+    return {step for step in live_steps(part.plan) if isinstance(step, (Take, Skip))}
+
+
+def _shuffles_before(cuts: set[Node]) -> set[Node]:
     return {
         step
         for cut in cuts
-        for step in live_steps(cut.input)
+        for step in live_steps(cut.inputs[0])
         if isinstance(step, Shuffle) and step.reshuffle and (step.indexed or step.buffer_size != 1)
     }
 

@@ -20,7 +20,6 @@ from feedline._checks.scan import Scan
 from feedline._checks.zips import check_zips
 from feedline._core.node import Node
 from feedline._core.rowwise import RowByRow
-from feedline._core.structure import leaves
 
 # Parts that trade rows do so from the second epoch on.
 _EPOCHS_TRACED = 3
@@ -155,8 +154,7 @@ class Survey:
         if not scan.rows:
             return None
         # Row numbers alone, from which a function loads the real rows, say nothing.
-        inputs = [spec for _, spec in content_fields(scan.spec)]
-        first, *others = leaves(scan.spec) if plain is None else inputs
+        first, *others = (spec for _, spec in content_fields(scan.spec))
         return None if not others and first.shape == () and first.dtype.kind in "iub" else scan
 
     def _amounts_and_randomness(self) -> None:

@@ -57,7 +57,8 @@ class KerasProbe(Probe):
         except (AttributeError, ValueError):
             return []
         if isinstance(inputs, dict):
-            by_name = self.model.input if isinstance(self.model.input, dict) else {}
+            given = getattr(self.model, "input", None)  # A `Sequential` may have none.
+            by_name = given if isinstance(given, dict) else {}
             by_name = by_name or {tensor.name: tensor for tensor in declared}
             declared = [by_name[key] for key in inputs if key in by_name]
         if len(declared) != len(leaves(inputs)) or any(t.dtype == "bfloat16" for t in declared):
