@@ -64,7 +64,7 @@ def test_a_generator_may_reuse_its_row(tmp_path):
         ([1, -1, 2**63], "record 2: .*does not fit int64"),
         ([2**70], "does not fit int64"),
         ([[-1, 2**63]], "does not fit"),
-        ([[0.5, 2**60 + 1]], "does not fit"),
+        ([[0.5, 2**60 + 1]], "would round 1152921504606846977"),
         ([1, 2.5], "record 1: it is float there, and int64 in record 0"),
         ([["a", 1]], "mixes text"),
         ([np.zeros((2, 3), "f"), np.zeros((3, 2), "f")], "only their first axis"),
