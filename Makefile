@@ -35,5 +35,5 @@ $(BIN)/python:
 
 # The stem is an extra of pyproject.toml. Installing again also rebuilds the native module.
 .venv/.%: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
 	@touch $@

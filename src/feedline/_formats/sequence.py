@@ -29,8 +29,9 @@ def from_sequence(
 ) -> Dataset:
     """A dataset of `obj[0]` to `obj[len(obj) - 1]`, such as a list or a PyTorch dataset.
 
-    Items are fetched when they are needed, on the calling thread, and copied. For a slow
-    `__getitem__`, `num_parallel_calls` and `workers` work as in `map`, and so does `spec`.
+    Items are fetched when they are needed, on the calling thread, and copied; only a plain list
+    of arrays under a padding step is read ahead. For a slow `__getitem__`, `num_parallel_calls`
+    and `workers` work as in `map`, and so does `spec`.
 
     >>> fl.from_sequence([{"word": "a", "count": 1}, {"word": "b", "count": 2}]).to_numpy()
     {'word': array(['a', 'b'], dtype=object), 'count': array([1, 2])}
