@@ -13,7 +13,7 @@ from feedline._adapters.numbers import DROP_IT
 from feedline._core.length import Endless, Length
 from feedline._core.node import Node
 from feedline._core.ragged import Ragged, column_bytes
-from feedline._core.spec import Spec, describe, spec_of
+from feedline._core.spec import Spec, describe, shape_fits, spec_of
 from feedline._core.structure import Path, field_name, fields, map_fields, render
 from feedline._cursor import Cursor
 from feedline._runtime.looking import first_elements
@@ -101,9 +101,7 @@ def _depth(value: Any) -> int:
 
 def _fits(value: Any, spec: Spec) -> bool:
     found = value if isinstance(value, np.ndarray) else spec_of(value)
-    return (found.dtype, len(found.shape)) == (spec.dtype, len(spec.shape)) and all(
-        wanted in (None, size) for size, wanted in zip(found.shape, spec.shape, strict=True)
-    )
+    return bool(found.dtype == spec.dtype) and shape_fits(found.shape, spec)
 
 
 def as_tf(

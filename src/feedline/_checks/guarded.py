@@ -16,7 +16,6 @@ from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import Index
 from feedline._ops.caching.cache import Cache, Materialize
-from feedline._ops.prefetch import Prefetch
 from feedline._ops.splitting.parts import RandomPart
 from feedline._planner.passes import optimised
 
@@ -134,7 +133,7 @@ def _guarded(node: Node, clock: Clock, copies: dict[Node, Node]) -> Node:
         return copies.setdefault(node, node)
     inputs = list(map(partial(_guarded, clock=clock, copies=copies), node.inputs))
     copy: Node
-    if isinstance(node, Prefetch):
+    if node.passes_through:
         copy = inputs[0]
     elif (
         isinstance(node, RandomPart)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from feedline._core.blocks import Block
+from feedline._core.digest import digest
 from feedline._core.footprint import Footprint
 from feedline._core.indexing import NO_ROWS, first_reaching
+from feedline._core.length import Length
 from feedline._core.node import Node, Unary
 from feedline._core.positions import Positions
 from feedline._core.stage import Run
@@ -58,3 +62,24 @@ class Pick(Remap):
     @property
     def footprints(self) -> tuple[Footprint, ...]:
         return tuple(mark.through(self.rows) for mark in self.input.footprints)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ListedRows(Pick):
+    """The input's elements at the positions in `chosen`."""
+
+    chosen: Index
+
+    def settings(self) -> dict[str, Any]:
+        return {"content": self._digest}
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest(self.chosen)
+
+    @cached_property
+    def length(self) -> Length:
+        return len(self.chosen)
+
+    def rows(self, index: Index) -> Index:
+        return self.chosen[index]

@@ -71,6 +71,12 @@ def without_leading_axis(specs: Any) -> Any:
     return map_leaves(lambda spec: reshaped(spec, spec.shape[1:]), specs)
 
 
+def shape_fits(shape: tuple[int | None, ...], spec: Spec) -> bool:
+    return len(shape) == len(spec.shape) and all(
+        wanted in (None, size) for size, wanted in zip(shape, spec.shape, strict=True)
+    )
+
+
 def spec_of(element: Any) -> Any:
     return map_leaves(_leaf_spec, element)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline._core.ragged import Ragged, trusted_ragged
-from feedline._core.spec import Spec, describe, spec_of
+from feedline._core.spec import Spec, describe, shape_fits, spec_of
 from feedline._core.structure import (
     Array,
     Path,
@@ -170,9 +170,7 @@ def conform(element: Any, specs: Any) -> Any:
 
 def _conform_leaf(path: Path, value: Any, spec: Spec) -> Any:
     found = spec_of(value)
-    fits = len(found.shape) == len(spec.shape) and all(
-        wanted in (None, size) for size, wanted in zip(found.shape, spec.shape, strict=True)
-    )
+    fits = shape_fits(found.shape, spec)
     if fits and found.dtype == spec.dtype:
         if None in (found.holds, spec.holds) or found.holds is spec.holds:
             return value

@@ -2,18 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline._core.chainable import D
-from feedline._core.digest import digest
 from feedline._core.footprint import Footprint
 from feedline._core.indexing import NO_ROWS, changes
-from feedline._core.length import Length
 from feedline._core.origin import here
-from feedline._core.remap import Pick
+from feedline._core.remap import ListedRows
 from feedline._core.structure import Index
 from feedline._core.values import UnfitValue, as_array
 from feedline._ops.requirements import finite_length
@@ -56,31 +53,15 @@ def subset(self: D, indices_or_mask: ArrayLike) -> D:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Subset(Pick):
-    chosen: Index
-
+class Subset(ListedRows):
     name = "subset"
 
     def arguments(self) -> str:
         return f"{len(self.chosen):,} indices"
 
-    def settings(self) -> dict[str, Any]:
-        return {"content": self._digest}
-
-    @cached_property
-    def _digest(self) -> str:
-        return digest(self.chosen)
-
-    @cached_property
-    def length(self) -> Length:
-        return len(self.chosen)
-
     @cached_property
     def keeps_order(self) -> bool:
         return bool((np.diff(self.chosen) >= 0).all())
-
-    def rows(self, index: Index) -> Index:
-        return self.chosen[index]
 
     def seams(self, stop: int) -> Index:
         if stop == 0:

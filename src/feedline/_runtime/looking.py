@@ -1,6 +1,6 @@
 """Looks at a plan's elements without moving any cursor."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -59,11 +59,15 @@ def observed_spec(plan: Node, specs: list[Any]) -> Any:
     try:
         return common_spec(specs)
     except (SpecMismatch, StructureMismatch):
-        forms = " and ".join(list(dict.fromkeys(map(render, specs)))[:3])
+        forms = _a_few_distinct(map(render, specs))
         raise DataError(
             f"{plan.label} gives elements that no single spec covers: {forms}.\n"
             "  Return the same fields and dtypes each time; spec= converts numbers."
         ) from None
+
+
+def _a_few_distinct(forms: Iterable[str]) -> str:
+    return " and ".join(islice(dict.fromkeys(forms), 3))
 
 
 def whole_epoch(plan: Node, epoch: int) -> Any:
@@ -80,7 +84,7 @@ def whole_epoch(plan: Node, epoch: int) -> Any:
     try:
         return merge_leaves(lambda path, columns: _join(plan, path, columns), pieces)
     except (SpecMismatch, StructureMismatch):
-        forms = " and ".join(list(dict.fromkeys(map(describe, pieces)))[:3])
+        forms = _a_few_distinct(map(describe, pieces))
         raise DataError(
             f"to_numpy() cannot join elements that differ in fields, shape or dtype: {forms}.\n"
             "  Use list(ds) to get them one by one."

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from feedline._core.indexing import changes, offsets_of
+from feedline._core.indexing import changes
 from feedline._core.structure import Array, Index
 from feedline._storage.cache_folder import Entry
 from feedline._storage.compression import compression_of, open_unpacked
@@ -139,11 +139,3 @@ def read_pieces(files: Sequence[File], which: Index, starts: Index, sizes: Index
                 )
             pieces[chosen] = np.fromiter(map(bytes, cut_out(content, first, stops)), object)
     return pieces
-
-
-def read_ranges(
-    files: Sequence[File], which: Index, starts: Index, sizes: Index
-) -> tuple[Array, Index]:
-    """As `read_pieces`, but joined: read-only uint8, and where each piece starts in it."""
-    joined = b"".join(read_pieces(files, which, starts, sizes).tolist())
-    return np.frombuffer(joined, np.uint8), offsets_of(sizes)

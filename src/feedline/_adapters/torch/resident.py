@@ -23,7 +23,6 @@ from feedline._core.stacking import stack
 from feedline._core.stage import Run
 from feedline._core.structure import field_name, fields, leaves, map_leaves
 from feedline._ops.batch import Batch
-from feedline._ops.prefetch import Prefetch
 from feedline._runtime.run import Progress, blocks_left
 from feedline.errors import PlanError
 
@@ -112,7 +111,7 @@ class Resident:
         if _rows_of(node) is node:
             return _RowNumbers(self.count)
         inner = self._on_row_numbers(node.inputs[0])
-        return inner if isinstance(node, Prefetch) else node.with_inputs([inner])
+        return inner if node.passes_through else node.with_inputs([inner])
 
     def _gathered(self, block: Block) -> Block:
         layout = layout_of(block)
@@ -140,7 +139,7 @@ class Resident:
 
 def _rows_of(node: Node) -> Node:
     """The plan without the steps at its end that choose rows anew in each epoch, or batch them."""
-    while isinstance(node, Prefetch) or (
+    while node.passes_through or (
         isinstance(node, (Remap, Batch)) and (node.batch_depth or not _is_fixed(node))
     ):
         node = node.inputs[0]

@@ -12,7 +12,7 @@ from feedline._core.indexing import changes, offsets_of
 from feedline._core.length import Length
 from feedline._core.node import Node
 from feedline._core.positions import Positions
-from feedline._core.remap import Pick
+from feedline._core.remap import ListedRows, Pick
 from feedline._core.seeds import Purpose, Seed
 from feedline._core.stage import Run
 from feedline._core.structure import Index
@@ -90,10 +90,9 @@ class RandomPart(Part):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ListedPart(Part):
+class ListedPart(ListedRows, Part):
     """Rows that were chosen by their labels or groups."""
 
-    chosen: Index
     stretches: Index | None
     """If the part is made of unbroken stretches of the input: each row's."""
 
@@ -101,18 +100,7 @@ class ListedPart(Part):
     adopts_seed: ClassVar[bool] = False
 
     def settings(self) -> dict[str, Any]:
-        return {"part": self.title.part, "content": self._digest}
-
-    @cached_property
-    def _digest(self) -> str:
-        return digest(self.chosen)
-
-    @cached_property
-    def length(self) -> Length:
-        return len(self.chosen)
-
-    def rows(self, index: Index) -> Index:
-        return self.chosen[index]
+        return {"part": self.title.part, **super().settings()}
 
     @property
     def scrambled_by(self) -> Node | None:
