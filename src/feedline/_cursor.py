@@ -13,6 +13,7 @@ from feedline._core.chainable import Chainable
 from feedline._core.node import Node
 from feedline._core.origin import warn
 from feedline._core.randomness import random_steps_that_place_rows
+from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Seed
 from feedline._core.world import require_same_world
 from feedline._planner.passes import optimised, pin_seeds, rewrite
@@ -157,7 +158,7 @@ class Cursor:
     def _warn_if_restarted(self) -> None:
         steps = list(self.written.walk())
         for node in steps:
-            if node.seed is None or not node.varies_by_epoch:
+            if node.seed is None or not node.row_mapping.by_epoch:
                 continue
             # Counted on the source, since the loop may build the random step anew each time.
             starts = _restarts.setdefault(steps[0], Counter())
@@ -181,5 +182,9 @@ class Positioned(Chainable):
 
 def _reshuffle_before(node: Node) -> Node | None:
     steps = random_steps_that_place_rows(node)
-    known = (step for step in steps if step.varies_by_epoch)
-    return next(chain(known, (step for step in node.walk() if step.hides_steps)), None)
+    known = (step for step in steps if step.row_mapping.by_epoch)
+    return next(chain(known, (step for step in node.walk() if _hides_steps(step))), None)
+
+
+def _hides_steps(node: Node) -> bool:
+    return bool(node.inputs) and node.row_mapping.kind is Kind.UNKNOWN

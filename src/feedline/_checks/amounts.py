@@ -25,17 +25,18 @@ def check_counts(part: Part, ledger: Ledger) -> None:
     """A `take` on batches whose count only makes sense in rows."""
     for step in part.steps(Take):
         count, rows = step.input.length, rows_before_batching(step)
-        if not (step.batch_depth and isinstance(count, int) and rows and step.counted):
+        counted = step.row_mapping.counted
+        if not (step.batch_depth and isinstance(count, int) and rows and counted):
             continue
-        if 2 * count < step.counted < rows:
+        if 2 * count < counted < rows:
             ledger.add(
                 "empty-dataset",
                 False,
                 f"{step.label} in {part.name} takes batches, and there are only {count:,}, so it "
-                f"leaves none for another part.\n  {step.counted:,} is "
-                f"{share(step.counted, rows)} of the {rows:,} rows, so it was probably meant "
+                f"leaves none for another part.\n  {counted:,} is "
+                f"{share(counted, rows)} of the {rows:,} rows, so it was probably meant "
                 "in rows.",
-                SPLIT_FIRST.format(f"{step.counted / rows:.2g}"),
+                SPLIT_FIRST.format(f"{counted / rows:.2g}"),
             )
 
 
@@ -133,7 +134,7 @@ def check_reached(
             )
             return
     cuts = [step for step in train.steps(Take) if step.length != step.input.length]
-    reshuffled = any(node.varies_by_epoch for cut in cuts for node in cut.input.walk())
+    reshuffled = any(node.row_mapping.by_epoch for cut in cuts for node in cut.input.walk())
     if not cuts or reshuffled or train.steps((SplitPart, Shard, Subset)):
         return
     total = used = 0

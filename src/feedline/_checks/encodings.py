@@ -59,7 +59,7 @@ def _uses(node: Node, wanted: tuple[Any, ...] | None) -> Iterator[Use]:
     elif isinstance(node, (Supervised, Windows)):
         chosen = [c if isinstance(c, tuple) else (c,) for c in (node.features, node.target)]
         wanted = None if node.features is None else (*chosen[0], *chosen[1])
-    elif node.calls_user_code and not node.chooses_by_content:
+    elif node.calls_user_code and not node.row_mapping.by_content:
         wanted = None
     if isinstance(node, Encode):
         for rule in node.rules:
@@ -107,7 +107,7 @@ def _check_plain(encoded: Part, uses: list[Use], plain: Part, ledger: Ledger) ->
     step, rule = scalings[0]
     start = f"{encoded.name} goes through {step.label}, and {plain.name} through no encoder"
     own_steps = set(plain.plan.walk()) - set(encoded.plan.walk())
-    may_scale = any(node.calls_user_code and not node.chooses_by_content for node in own_steps)
+    may_scale = any(node.calls_user_code and not node.row_mapping.by_content for node in own_steps)
     if plain.sources == encoded.sources and not may_scale:
         message = f"{start}, so {field_name(rule.path)} is scaled in {encoded.name} alone."
         return ledger.add(_CODE, True, message, _ONE_ENCODER)

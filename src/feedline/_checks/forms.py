@@ -38,7 +38,7 @@ def maker_of(part: Part, path: Path) -> str:
 
 def _changes(part: Part, node: Node, path: Path) -> bool:
     if not isinstance(node, RowByRow) and node.unit == node.inputs[0].unit:
-        return node.calls_user_code and not node.chooses_by_content
+        return node.calls_user_code and not node.row_mapping.by_content
     after, before = (_specs(part.readable(n)).get(path) for n in (node, node.inputs[0]))
     if after is None or before is None:
         return True

@@ -11,6 +11,7 @@ from feedline._core.length import Length
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.remap import Pick
+from feedline._core.row_mapping import IDENTITY
 from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import Index
@@ -61,7 +62,7 @@ class _TimedStage(UnaryStage):
 class _FirstEpoch(_StandIn):
     """What a cache would give, without filling it."""
 
-    ignores_order = False
+    row_mapping = IDENTITY
 
     def read(self, at: Positions, run: Run) -> Block:
         return self.input.read(Positions.of(at.index, 0), run)
@@ -109,7 +110,7 @@ def _guarded(node: Node, clock: Clock, copies: dict[Node, Node]) -> Node:
         return copies.setdefault(node, node)
     inputs = list(map(partial(_guarded, clock=clock, copies=copies), node.inputs))
     copy: Node
-    if node.passes_through:
+    if node.row_mapping.passes_through:
         copy = inputs[0]
     elif (
         isinstance(node, RandomPart)

@@ -132,7 +132,7 @@ def _cause(part: Part) -> str:
             if isinstance(node, Repeat):
                 return f"\n  {cut.label} cuts after {node.label}, so both sides get every row."
         for node in cut.input.walk():
-            if node.purpose is Purpose.SHUFFLE and node.varies_by_epoch:
+            if node.purpose is Purpose.SHUFFLE and node.row_mapping.by_epoch:
                 return (
                     f"\n  {cut.label} cuts after {node.label}, so the two sides trade rows from "
                     "one epoch to the next."

@@ -9,7 +9,6 @@ from typing import Any
 from feedline._checks.clock import Clock
 from feedline._checks.guarded import guarded
 from feedline._checks.ranks import Ranks
-from feedline._checks.reach import identity
 from feedline._checks.reading import Reading
 from feedline._checks.roles import batch_size_of
 from feedline._checks.scan import Scan
@@ -79,7 +78,7 @@ class Part:
 
     @property
     def sources(self) -> set[Hashable]:
-        return {identity(node) for node in self.plan.walk() if not node.inputs}
+        return {node.identity for node in self.plan.walk() if not node.inputs}
 
     @property
     def may_hold_batches(self) -> bool:

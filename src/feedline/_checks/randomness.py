@@ -29,18 +29,18 @@ def check_frozen(train: Part, epochs: int | None, ledger: Ledger) -> None:
     if epochs == 1 and not train.steps(Repeat):
         return
     live = live_steps(train.plan)
-    reshuffles = any(isinstance(step, Shuffle) and step.varies_by_epoch for step in live)
+    reshuffles = any(isinstance(step, Shuffle) and step.row_mapping.by_epoch for step in live)
     # A fixed order that is then cut is a way to split.
     is_cut = {n for cut in train.steps((Take, Skip, Shard)) for n in cut.input.walk()}
     for cache in train.steps(Cache):
         for step in cache.input.walk():
-            is_shuffle = isinstance(step, Shuffle) and step.varies_by_epoch
+            is_shuffle = isinstance(step, Shuffle) and step.row_mapping.by_epoch
             if step.purpose is Purpose.DRAWS or (is_shuffle and not reshuffles):
                 return _report_cached(cache, step, ledger)
         if (step := _hidden_randomness(train, cache.input)) is not None:
             return _report_cached(cache, step, ledger)
     for step in train.steps(Shuffle):
-        if not (step.varies_by_epoch or reshuffles or step in is_cut):
+        if not (step.row_mapping.by_epoch or reshuffles or step in is_cut):
             return ledger.add(
                 "frozen-randomness",
                 False,

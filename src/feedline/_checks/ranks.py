@@ -61,7 +61,7 @@ class Ranks:
     def of(cls, plan: Node) -> Ranks | None:
         """None also where a later step joins or regroups the parts."""
         after = []
-        while isinstance(plan, (RowByRow, Remap, Cache)) or plan.passes_through:
+        while isinstance(plan, (RowByRow, Remap, Cache)) or plan.row_mapping.passes_through:
             after.append(plan)
             plan = plan.inputs[0]
         if not isinstance(plan, Distribute):
@@ -70,7 +70,7 @@ class Ranks:
         for node in reversed(after):
             if isinstance(node, Remap):
                 whole = node.with_inputs([whole])
-            elif isinstance(node, RowByRow) and not node.passes_through:
+            elif isinstance(node, RowByRow) and not node.row_mapping.passes_through:
                 later.append(node)
         return cls(whole, plan, tuple(later))
 

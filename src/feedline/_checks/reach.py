@@ -11,15 +11,10 @@ from feedline._checks.clock import Clock
 from feedline._checks.guarded import LARGEST_SOURCE
 from feedline._core.node import Node
 from feedline._core.positions import Positions
-from feedline._core.structure import fields, leaves
-from feedline._formats.arrays import Arrays
-from feedline._formats.image_files import ImageFiles
 from feedline._formats.range import Range
-from feedline._formats.sequence import Sequence
 from feedline._ops.caching.cache import Cache
 from feedline._ops.windows import Windows
 from feedline._ops.zip import Zip
-from feedline._storage.files import Files
 
 Mask = NDArray[np.bool_]
 
@@ -51,7 +46,7 @@ class Reach:
         if not isinstance(node.length, int) or node.length > LARGEST_SOURCE:
             self.is_whole = False
             return
-        key = identity(node)
+        key = node.identity
         if key not in self.found:
             self.found[key] = Reached(node, np.zeros(node.length, bool))
         self.found[key].mask[rows] = True
@@ -59,25 +54,6 @@ class Reach:
     @property
     def count(self) -> int:
         return sum(int(np.count_nonzero(reached.mask)) for reached in self.found.values())
-
-
-def identity(node: Node) -> Hashable:
-    """Equal for two steps that are known to have the same rows at the same positions."""
-    files = getattr(getattr(node, "source", node), "files", None)  # Parquet has a `source`.
-    if isinstance(files, ImageFiles):
-        return node.name, node.length, files.shown, repr(node.settings())
-    if isinstance(files, Files):
-        # One `.npz` may hold an array for each part.
-        arrays = tuple(dict(fields(node.spec))) if node.name == "read_numpy" else ()
-        return node.name, node.length, tuple(file.location for file in files), arrays
-    if isinstance(node, Arrays):
-        array = getattr(leaves(node.columns)[0], "array", None)
-        return node if array is None else (array.ctypes.data, array.shape, array.strides)
-    if isinstance(node, Sequence):
-        return id(node.items)
-    if isinstance(node, Windows):
-        return identity(node.input), repr(node.settings())
-    return node
 
 
 def reach_of(plan: Node, epochs: int, clock: Clock) -> Reach:
@@ -94,7 +70,9 @@ def reach_of(plan: Node, epochs: int, clock: Clock) -> Reach:
 
 
 def _varies(node: Node) -> bool:
-    return not isinstance(node, Cache) and (node.varies_by_epoch or any(map(_varies, node.inputs)))
+    return not isinstance(node, Cache) and (
+        node.row_mapping.by_epoch or any(map(_varies, node.inputs))
+    )
 
 
 def _indexed_heads(node: Node, reach: Reach) -> Iterator[Node]:
@@ -134,7 +112,11 @@ def follow(node: Node, at: Positions, reach: Reach) -> None:
     if isinstance(node, Windows) or not node.inputs:
         reach.mark(node, at.index)
         return
-    if isinstance(node.length, int) and node.length > LARGEST_SOURCE and not node.why_not_split:
+    if (
+        isinstance(node.length, int)
+        and node.length > LARGEST_SOURCE
+        and not node.row_mapping.makes_epochs
+    ):
         reach.is_whole = False  # Tracing a huge split would build its index.
         return
     traced = node.trace(at)

@@ -52,7 +52,7 @@ def check_series(parts: list[Part], ledger: Ledger) -> None:
 
 def _columns(part: Part, rows: Node) -> dict[str, Array]:
     """The start of the fields that could be a time or name a series, before any step drops them."""
-    while isinstance(rows, RowByRow) or rows.passes_through:
+    while isinstance(rows, RowByRow) or rows.row_mapping.passes_through:
         rows = rows.inputs[0]
     spec = part.readable(rows).spec
     kinds = {

@@ -228,8 +228,8 @@ def _after_row_steps(part: Part, count: float) -> Node | None:
         return None
     node, first_left_out = part.plan, steps[int(count)]
     while node is not first_left_out:
-        chooses = node.chooses_by_content or node.name in ("split", "kfold", "subset", "shard")
-        if len(node.inputs) != 1 or node.counted is not None or chooses:
+        chooses = node.row_mapping.by_content or node.name in ("split", "kfold", "subset", "shard")
+        if len(node.inputs) != 1 or node.row_mapping.counted is not None or chooses:
             return None
         node = node.inputs[0]
     return node.inputs[0]

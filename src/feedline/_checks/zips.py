@@ -5,7 +5,6 @@ from math import prod
 from typing import Any
 
 from feedline._checks.part import Part
-from feedline._checks.reach import identity
 from feedline._checks.report import Ledger
 from feedline._core.node import Node
 from feedline._core.seeds import Purpose
@@ -53,7 +52,7 @@ def _report_if_apart(node: Node, one: Node, other: Node, ledger: Ledger) -> bool
 
 def _are_alike(one: Node, other: Node) -> bool:
     """Two readers of one file may take different columns of it."""
-    return identity(one) == identity(other) and (one.spec_is_observed or one.spec == other.spec)
+    return one.identity == other.identity and (one.spec_is_observed or one.spec == other.spec)
 
 
 def _chain(node: Node) -> list[Node]:
@@ -72,18 +71,18 @@ def _choices(chain: list[Node]) -> list[Any]:
     return [
         step.fields if isinstance(step, Select) else getattr(step, "fn", None)
         for step in chain
-        if isinstance(step, Select) or (step.calls_user_code and not step.chooses_by_content)
+        if isinstance(step, Select) or (step.calls_user_code and not step.row_mapping.by_content)
     ]
 
 
 def _places_rows(step: Node) -> bool:
     is_random = step.purpose is Purpose.SHUFFLE
-    return is_random or step.chooses_by_content or isinstance(step, (SplitPart, Subset))
+    return is_random or step.row_mapping.by_content or isinstance(step, (SplitPart, Subset))
 
 
 def _signature(step: Node) -> Any:
-    if step.chooses_by_content:  # Only the same test on the same rows keeps the same ones.
-        return identity(step.inputs[0]), getattr(step, "predicate", step)
+    if step.row_mapping.by_content:  # Only the same test on the same rows keeps the same ones.
+        return step.inputs[0].identity, getattr(step, "predicate", step)
     return step.name, step.settings(), step.seed and step.seed.value, step.indexed
 
 

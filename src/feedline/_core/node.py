@@ -7,7 +7,7 @@ the safe one, so a new node may be refused by `windows` or `split`, but is never
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -15,11 +15,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from feedline._core.blocks import Block, folded
+from feedline._core.file_rows import FileRows
 from feedline._core.footprint import Footprint
 from feedline._core.indexing import NO_ROWS
 from feedline._core.length import Length
 from feedline._core.origin import user_line
 from feedline._core.positions import Passes, Positions
+from feedline._core.row_mapping import RowMapping
 from feedline._core.seeds import FileOrder, Purpose, Seed
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Index, Path
@@ -114,9 +116,6 @@ class Node:
 
     calls_user_code: ClassVar[bool] = False
 
-    passes_through: ClassVar[bool] = False
-    """Whether it changes only when and where its input is computed, as `prefetch`."""
-
     def read(self, at: Positions, run: Run) -> Block:
         """These elements, in memory of their own. Pure, and safe on any thread."""
         raise NotImplementedError
@@ -154,10 +153,6 @@ class Node:
     adopts_seed: ClassVar[bool] = True
     """False for a step that used its seed when it was built, so a loaded one comes too late."""
 
-    @property
-    def varies_by_epoch(self) -> bool:
-        return self.seed is not None
-
     @cached_property
     def earlier_alike(self) -> int:
         """How many steps with this one's purpose precede it, in its longest chain."""
@@ -167,18 +162,9 @@ class Node:
 
         return count(self)
 
-    chooses_by_content: ClassVar[bool] = False
-    """Whether values decide which elements go where, as in `filter`."""
-
     # Many ranks.
 
     splits_among_ranks: ClassVar[bool] = False
-
-    hides_steps: ClassVar[bool] = False
-    """Whether it opens plans that `walk` does not reach, which may shuffle."""
-
-    treats_rows_alone: ClassVar[bool] = False
-    """Whether, given part of a batch, it gives that part of what it would give for the whole."""
 
     @cached_property
     def world(self) -> World | None:
@@ -193,6 +179,23 @@ class Node:
     def pushed_down(self) -> Node:
         """The same elements, with the earlier steps run on fewer rows."""
         return self
+
+    # Where its rows come from.
+
+    @property
+    def row_mapping(self) -> RowMapping:
+        return RowMapping(by_epoch=self.seed is not None)
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two steps that are known to have the same rows at the same positions."""
+        files = self.file_rows
+        return self if files is None else (self.name, self.length, tuple(files.locations))
+
+    @property
+    def file_rows(self) -> FileRows | None:
+        """The files of an indexed source."""
+        return None
 
     # How its elements relate to each other.
 
@@ -215,21 +218,11 @@ class Node:
         """One for each `windows` step whose windows these elements hold."""
         return tuple(mark.lost_by(self.label) for node in self.inputs for mark in node.footprints)
 
-    @property
-    def counted(self) -> int | None:
-        """The number of elements that the user asked this step to take or to skip."""
-        return None
-
-    why_not_split: ClassVar[str | None] = None
-
     # Shuffling a stream's files.
-
-    ignores_order: ClassVar[bool] = False
-    """Whether it gives the same elements, in whatever order its one input comes."""
 
     def with_file_order(self, order: FileOrder) -> Node | None:
         """The same elements with the source's files in a random order, if that is possible."""
-        source = self.inputs[0].with_file_order(order) if self.ignores_order else None
+        source = self.inputs[0].with_file_order(order) if self.row_mapping.ignores_order else None
         return None if source is None else self.with_inputs([source])
 
     # Reading fewer fields.

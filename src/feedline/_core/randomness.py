@@ -24,7 +24,7 @@ def random_steps_that_place_rows(node: Node, content_decides: bool = False) -> I
     """Shuffles, random splits, and the random functions by whose results a later step chooses."""
     if node.seed is not None and (content_decides or node.purpose is not Purpose.DRAWS):
         yield node
-    content_decides = content_decides or node.chooses_by_content or node.needs_same_values
+    content_decides = content_decides or node.row_mapping.by_content or node.needs_same_values
     for source in node.inputs:
         yield from random_steps_that_place_rows(source, content_decides)
 
@@ -33,7 +33,7 @@ def require_agreement(step: Node) -> None:
     """Refuses a new step by which the ranks would come to differ in their rows or their steps."""
     if step.world is None and not step.splits_among_ranks:
         return
-    if step.world is not None and step.chooses_by_content:
+    if step.world is not None and step.row_mapping.by_content:
         raise PlanError(
             f"{step.label} follows distribute, and goes by the values that this rank has. Ranks "
             "would take different numbers of steps, and wait for each other for ever.\n"

@@ -15,6 +15,7 @@ from feedline._core.indexing import NO_ROWS, first_reaching
 from feedline._core.length import Length
 from feedline._core.node import Node, Unary
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import SUBSET, RowMapping
 from feedline._core.stage import Run
 from feedline._core.structure import Index
 
@@ -40,6 +41,10 @@ class Remap(Unary):
 @dataclass(frozen=True, eq=False, repr=False)
 class Pick(Remap):
     """Some elements of the input, in its order, and the same ones in every epoch."""
+
+    @property
+    def row_mapping(self) -> RowMapping:
+        return SUBSET
 
     def rows(self, index: Index) -> Index:
         raise NotImplementedError

@@ -10,6 +10,7 @@ from feedline._core.blocks import Block
 from feedline._core.footprint import Footprint
 from feedline._core.node import Node, Unary, source_of
 from feedline._core.positions import Passes, Positions
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Index
 
@@ -21,9 +22,12 @@ Locate = Callable[[int], str]
 class RowByRow(Unary):
     """Written once, as `apply`, for indexed plans and for streams."""
 
-    ignores_order: ClassVar[bool] = True
     decides_order: ClassVar[bool] = False
     """A step that uses its positions sets this, for a stream must then save its count."""
+
+    @property
+    def row_mapping(self) -> RowMapping:
+        return RowMapping(Kind.IDENTITY, by_epoch=self.seed is not None, ignores_order=True)
 
     def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
         raise NotImplementedError

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import inf
 from typing import Any
 
 from feedline._core.blocks import Block, Columns
@@ -89,6 +90,15 @@ class Arrays(Node):
 
     def settings(self) -> dict[str, Any]:
         return {"schema": spec_text(self.spec), "content": self._content}
+
+    @property
+    def identity(self) -> Hashable:
+        """That of its widest array: other rows may well share a column of labels or weights."""
+        if self.file_rows is not None:
+            return super().identity
+        arrays = [getattr(column, "array", None) for column in leaves(self.columns)]
+        widest = max(arrays, key=lambda array: inf if array is None else array.size)
+        return self if widest is None else (widest.ctypes.data, widest.shape, widest.strides)
 
     @cached_property
     def _content(self) -> str:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from feedline._core.file_rows import FileRows
+from feedline._core.indexing import offsets_of
+from feedline._core.structure import fields
 from feedline._formats.arrays import Arrays
 from feedline._storage.files import Files
 
@@ -39,7 +43,27 @@ class FileColumns(Arrays):
     def settings(self) -> dict[str, Any]:
         return {**self.files.listing, **self.options, **super().settings()}
 
+    @cached_property
+    def file_rows(self) -> FileRows:
+        return file_rows(self.files, self.rows_per_file)
+
+    @property
+    def identity(self) -> Hashable:
+        # One `.npz` may hold an array for each part.
+        arrays = tuple(dict(fields(self.spec))) if self.reader == "read_numpy" else ()
+        return super().identity, arrays
+
     def row_name(self, row: int) -> str:
-        starts = [0, *accumulate(self.rows_per_file)]
-        number = bisect_right(starts, row) - 1
-        return f"{self.row_word} {row - starts[number]:,} of {self.files[number].path}"
+        files = self.file_rows
+        (number,) = files.file_of(np.array([row]))
+        return f"{self.row_word} {row - files.offsets[number]:,} of {files.paths[number]}"
+
+
+def file_rows(files: Files, rows_per_file: Sequence[int]) -> FileRows:
+    """For `Node.file_rows`."""
+    return FileRows(
+        [file.path for file in files],
+        [file.location for file in files],
+        offsets_of(np.array(rows_per_file, np.int64)),
+        getattr(files, "is_listed", False),
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -99,6 +99,10 @@ class FileStream(Node):
     @cached_property
     def ragged_fields(self) -> frozenset[Path]:
         return ragged_paths(self.schema)
+
+    @property
+    def identity(self) -> Hashable:
+        return self.name, tuple(file.location for file in self.files)
 
     def row_name(self, row: int) -> str:
         number, within = divmod(row, 1 << _ROW_BITS)

@@ -45,8 +45,11 @@ class ImageFiles(Stored):
         prefix = posixpath.join(self.shown, "")
         return [prefix + name for name in self._names(rows)]
 
+    def locations(self, rows: Index) -> list[str]:
+        return [f"{self._root}/{name}" for name in self._names(rows)]
+
     def take(self, rows: Index) -> Array:
-        paths = [f"{self._root}/{name}" for name in self._names(rows)]
+        paths = self.locations(rows)
         try:
             contents = map(_content_of, paths) if self.filesystem is None else self._fetch(paths)
             return np.fromiter(contents, object, len(paths))

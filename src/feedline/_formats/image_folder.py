@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline._core.arguments import flag
 from feedline._core.digest import digest
+from feedline._core.file_rows import FileRows
 from feedline._core.origin import here, warn
 from feedline._dataset import Dataset
 from feedline._formats.arrays import Arrays
@@ -167,6 +168,16 @@ class ImageFolder(Arrays):
     def settings(self) -> dict[str, Any]:
         names = [_composed(name) for name in self.classes or ()]
         return {**self.files.settings, "class_names": f"{listed(names)} (digest {digest(*names)})"}
+
+    @property
+    def file_rows(self) -> FileRows:
+        offsets = np.arange(len(self.files) + 1, dtype=np.int64)
+        paths = self.files.paths(offsets[:-1])
+        return FileRows(paths, self.files.locations(offsets[:-1]), offsets)
+
+    @property
+    def identity(self) -> Hashable:
+        return self.name, self.files.shown, digest(self.files.names.data)
 
     def row_name(self, row: int) -> str:
         return self.files.paths(np.array([row], np.int64))[0]

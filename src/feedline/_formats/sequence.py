@@ -1,5 +1,6 @@
 """`from_sequence`: anything with a length and numbered items."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -73,6 +74,10 @@ class Sequence(UserSource):
     @property
     def length(self) -> Length:
         return self.count
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self.items)
 
     def settings(self) -> dict[str, Any]:
         # A user's __getitem__ may be random or slow, so only plain containers are sampled.

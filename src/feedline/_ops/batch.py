@@ -13,6 +13,7 @@ from feedline._core.indexing import expand_runs, offsets_of
 from feedline._core.length import Length
 from feedline._core.node import Node, Unary
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import GROUP
 from feedline._core.spec import with_leading_axis
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import Index
@@ -37,6 +38,7 @@ class Batch(Unary):
     drop_remainder: bool
 
     name = "batch"
+    row_mapping = GROUP
 
     def arguments(self) -> str:
         return f"{self.size}, drop_remainder=True" if self.drop_remainder else str(self.size)

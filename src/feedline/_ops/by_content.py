@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
 from feedline._core.length import Length, Unknown
 from feedline._core.node import Unary
+from feedline._core.row_mapping import Kind, RowMapping
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ByContent(Unary):
     indexed = False
-    chooses_by_content: ClassVar[bool] = True
+    row_mapping = RowMapping(Kind.GROUP, by_content=True)
 
     @cached_property
     def length(self) -> Length:

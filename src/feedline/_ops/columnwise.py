@@ -1,12 +1,13 @@
 """The base for built-in steps that compute on whole columns, before or after `batch`."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from feedline._core.blocks import Batches, Block, Columns, Mapped
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import PER_ROW
 from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.structure import Array, Path, field_name
 from feedline.errors import DataError
@@ -34,7 +35,7 @@ def as_column(value: Any) -> Array:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ColumnWise(RowByRow):
-    treats_rows_alone: ClassVar[bool] = True
+    row_mapping = PER_ROW
 
     def transform(self, data: Any, leading: int) -> Any:
         """The result for fields that have `leading` axes before those of one row."""

@@ -14,6 +14,7 @@ from feedline._core.length import LONGEST, Endless, Length
 from feedline._core.node import Node
 from feedline._core.origin import here
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Index
 from feedline._ops.joining import Joined, by_part
@@ -51,6 +52,7 @@ def concatenate(self: D, dataset: Chainable) -> D:
 
 class Concatenate(Joined):
     name = "concatenate"
+    row_mapping = RowMapping(Kind.JOIN)
 
     @cached_property
     def length(self) -> Length:

@@ -9,6 +9,7 @@ from feedline._core.blocks import Block, Columns, zipped
 from feedline._core.chainable import D
 from feedline._core.length import LONGEST
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import IDENTITY
 from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.spec import Spec
 from feedline._core.structure import Path
@@ -29,7 +30,7 @@ class Enumerate(RowByRow):
     start: int
 
     name = "enumerate"
-    ignores_order: ClassVar[bool] = False
+    row_mapping = IDENTITY
     decides_order: ClassVar[bool] = True
 
     def arguments(self) -> str:

@@ -10,6 +10,7 @@ from feedline._core.arguments import function, function_name
 from feedline._core.blocks import Block, Columns
 from feedline._core.chainable import D
 from feedline._core.ragged import Ragged
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import describe
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import map_leaves
@@ -38,7 +39,7 @@ class Filter(ByContent):
     predicate: Callable[..., Any]
 
     name = "filter"
-    ignores_order: ClassVar[bool] = True
+    row_mapping = RowMapping(Kind.SUBSET, by_content=True, ignores_order=True)
     calls_user_code: ClassVar[bool] = True
 
     def arguments(self) -> str:

@@ -10,6 +10,7 @@ from feedline._core.chainable import Chainable, D
 from feedline._core.length import LONGEST
 from feedline._core.node import Node
 from feedline._core.parallelism import AUTOTUNE, is_autotune, parallel_calls
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Path
 from feedline._ops.by_content import ByContent
@@ -74,8 +75,7 @@ class Interleave(ByContent):
 
     name = "interleave"
     spec_is_observed = True
-    ignores_order: ClassVar[bool] = True
-    hides_steps: ClassVar[bool] = True
+    row_mapping = RowMapping(Kind.UNKNOWN, by_content=True, ignores_order=True)
     calls_user_code: ClassVar[bool] = True
 
     def arguments(self) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from feedline._core.node import Node, source_of
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.randomness import draw_keys
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.seeds import Purpose, Seed
 from feedline._core.spec import declared, variable_fields
@@ -188,8 +189,11 @@ class _SkippingMap(Map):
 
     indexed = False
     decides_order: ClassVar[bool] = True
-    chooses_by_content: ClassVar[bool] = True
     marking_kind: ClassVar[type[Map]] = Map
+
+    @property
+    def row_mapping(self) -> RowMapping:
+        return replace(super().row_mapping, kind=Kind.SUBSET, by_content=True)
 
     def arguments(self) -> str:
         return f"{super().arguments()}, on_error='skip'"

@@ -14,6 +14,7 @@ from feedline._core.length import LONGEST, Endless, Length, Unknown
 from feedline._core.node import Node
 from feedline._core.origin import here
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.seeds import FileOrder, Purpose, Seed
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Index
@@ -130,7 +131,7 @@ class Mix(Joined):
 
     name = "mix"
     purpose: ClassVar[Purpose] = Purpose.MIX
-    why_not_split: ClassVar[str] = "the parts would trade rows from one epoch to the next"
+    row_mapping = RowMapping(Kind.PERMUTATION, by_epoch=True)
 
     def arguments(self) -> str:
         shown = ", ".join(f"{weight:g}" for weight in self.weights[:6])

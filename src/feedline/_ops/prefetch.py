@@ -9,6 +9,7 @@ from feedline._core.chainable import D
 from feedline._core.node import Node
 from feedline._core.parallelism import AUTOTUNE, is_autotune
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import PASS_THROUGH
 from feedline._core.rowwise import RowByRow
 from feedline._core.stage import Run, Stage, State
 from feedline._runtime.background import BackgroundStage
@@ -36,7 +37,7 @@ class Prefetch(RowByRow):
     tuner: Tuner = field(default_factory=lambda: Tuner(1, THREADS))
 
     name = "prefetch"
-    passes_through: ClassVar[bool] = True
+    row_mapping = PASS_THROUGH
     runs_input_in_background: ClassVar[bool] = True
 
     def arguments(self) -> str:

@@ -97,7 +97,7 @@ def _for_workers(slowest: Finding, tuner: Tuner, busy_cores: float) -> Iterator[
 def _less_work(node: Node, busy_cores: float) -> str:
     cores = usable_cores()
     full = f"All {cores} usable cores are busy. " if busy_cores > 0.75 * cores > 1 else ""
-    if any(step.varies_by_epoch and step.calls_user_code for step in node.walk()):
+    if any(step.row_mapping.by_epoch and step.calls_user_code for step in node.walk()):
         return f"{full}Make it cheaper, or move what is not random into a step that you cache()."
     if not node.inputs and not node.calls_user_code:
         return f"{full}The source sets the pace. Read fewer fields with select, or a faster disk."

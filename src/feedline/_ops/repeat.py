@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from feedline._core.node import Node
 from feedline._core.origin import here
 from feedline._core.positions import Passes, Positions, pass_epoch
 from feedline._core.remap import Remap
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Index
 from feedline._kernels.hashing import combine
@@ -54,8 +55,7 @@ class Repeat(Remap):
     count: int | None
 
     name = "repeat"
-    ignores_order: ClassVar[bool] = True
-    why_not_split: ClassVar[str] = "the same rows would be in several parts"
+    row_mapping = RowMapping(Kind.REPEAT, ignores_order=True)
 
     def arguments(self) -> str:
         return "" if self.count is None else str(self.count)

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from feedline._core.blocks import Block, Columns, Mapped
 from feedline._core.chainable import D
 from feedline._core.origin import here
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import PER_ROW
 from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.structure import Path
 from feedline._ops.field_choice import Field, choose, chosen_paths, is_field, resolve
@@ -40,7 +41,7 @@ class Select(RowByRow):
     fields: tuple[Field, ...]
 
     name = "select"
-    treats_rows_alone: ClassVar[bool] = True
+    row_mapping = PER_ROW
 
     def arguments(self) -> str:
         shown = ", ".join(map(repr, self.fields[:4]))

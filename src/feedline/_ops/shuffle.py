@@ -13,6 +13,7 @@ from feedline._core.node import Node
 from feedline._core.origin import here
 from feedline._core.positions import Passes, Positions
 from feedline._core.remap import Remap
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.seeds import FileOrder, Purpose, Seed
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Index
@@ -60,7 +61,6 @@ class Shuffle(Remap):
 
     name = "shuffle"
     purpose: ClassVar[Purpose] = Purpose.SHUFFLE
-    why_not_split: ClassVar[str] = "the parts would trade rows from one epoch to the next"
 
     def arguments(self) -> str:
         size = "" if self.buffer_size is None else f"{self.buffer_size}, "
@@ -76,8 +76,8 @@ class Shuffle(Remap):
         return {**buffer, "reshuffle_each_iteration": self.reshuffle}
 
     @property
-    def varies_by_epoch(self) -> bool:
-        return self.reshuffle
+    def row_mapping(self) -> RowMapping:
+        return RowMapping(Kind.PERMUTATION, by_epoch=self.reshuffle)
 
     @cached_property
     def indexed(self) -> bool:

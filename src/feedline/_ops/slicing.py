@@ -13,6 +13,7 @@ from feedline._core.length import Endless, Length
 from feedline._core.origin import here
 from feedline._core.positions import Passes, Positions
 from feedline._core.remap import Pick
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Index
 from feedline.errors import PlanError
@@ -109,16 +110,16 @@ class Take(_Slice):
     name = "take"
 
     @property
-    def counted(self) -> int | None:
-        return self.limit
+    def row_mapping(self) -> RowMapping:
+        return RowMapping(Kind.SUBSET, counted=self.limit)
 
 
 class Skip(_Slice):
     name = "skip"
 
     @property
-    def counted(self) -> int | None:
-        return self.start
+    def row_mapping(self) -> RowMapping:
+        return RowMapping(Kind.SUBSET, counted=self.start)
 
 
 class Shard(_Slice):

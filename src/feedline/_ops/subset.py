@@ -11,6 +11,7 @@ from feedline._core.footprint import Footprint
 from feedline._core.indexing import NO_ROWS, changes
 from feedline._core.origin import here
 from feedline._core.remap import ListedRows
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.structure import Index
 from feedline._core.values import UnfitValue, as_array
 from feedline._ops.requirements import finite_length
@@ -62,6 +63,11 @@ class Subset(ListedRows):
     @cached_property
     def keeps_order(self) -> bool:
         return bool((np.diff(self.chosen) >= 0).all())
+
+    @cached_property
+    def row_mapping(self) -> RowMapping:
+        rows = self.chosen if self.keeps_order else np.sort(self.chosen)
+        return RowMapping(Kind.REPEAT if (rows[1:] == rows[:-1]).any() else Kind.SUBSET)
 
     def seams(self, stop: int) -> Index:
         if stop == 0:

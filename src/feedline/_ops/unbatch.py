@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from feedline._core.node import Node, Unary
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.ragged import Ragged
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import describe, spec_of, without_leading_axis
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Index, Path, fields, leaves, map_leaves, render
@@ -51,7 +52,7 @@ class Unbatch(Unary):
     """The size of the first axis, if it is known and always the same."""
 
     name = "unbatch"
-    ignores_order: ClassVar[bool] = True
+    row_mapping = RowMapping(Kind.GROUP, ignores_order=True)
 
     @property
     def _rows_before_batch(self) -> Node | None:

@@ -1,6 +1,6 @@
 """`windows`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from feedline._core.length import Length
 from feedline._core.node import Node, Unary
 from feedline._core.origin import here
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import GROUP
 from feedline._core.spec import Spec, reshaped, with_leading_axis
 from feedline._core.stage import Run
 from feedline._core.structure import Index, Path
@@ -159,6 +160,7 @@ class Windows(Unary):
     grouped: bool
 
     name = "windows"
+    row_mapping = GROUP
 
     def arguments(self) -> str:
         options = (
@@ -179,6 +181,10 @@ class Windows(Unary):
             "target_offset": shape.target_offset,
             "content": digest(layout.first_rows, layout.offsets),
         }
+
+    @property
+    def identity(self) -> Hashable:
+        return self.input.identity, repr(self.settings())
 
     @cached_property
     def length(self) -> Length:

@@ -16,6 +16,7 @@ from feedline._core.length import Endless, Length, Unknown, length_text
 from feedline._core.node import Node
 from feedline._core.origin import here
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import IDENTITY
 from feedline._core.stage import Chunk, Run, Stage, State, resumed
 from feedline._core.structure import Index, Path, fields, leaves, map_leaves
 from feedline._ops.zipped_windows import joint_footprints
@@ -62,6 +63,7 @@ class Zip(Node):
     strict: bool
 
     name = "zip"
+    row_mapping = IDENTITY
 
     def arguments(self) -> str:
         return "" if self.strict else "strict=False"

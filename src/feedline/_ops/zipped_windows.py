@@ -35,7 +35,7 @@ def _reaches(node: Node, zip_type: type[Node], reach: Reach) -> Iterator[tuple[N
     """Follows the steps that keep the order, back to the series that they start from."""
     if isinstance(node, Windows) or (isinstance(node, Pick) and not _reorders(node)):
         yield from _reaches(node.input, zip_type, partial(_through, node, reach))
-    elif isinstance(node, (RowByRow, zip_type)) or node.passes_through:
+    elif isinstance(node, (RowByRow, zip_type)) or node.row_mapping.passes_through:
         for source in node.inputs:
             yield from _reaches(source, zip_type, reach)
     else:

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from feedline._adapters.ray.target import Memory, Target
 from feedline._adapters.ray.verdicts import Judged, by_verdicts
 from feedline._core.blocks import Block
 from feedline._core.node import Node
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import PASS_THROUGH
 from feedline._core.rowwise import RowByRow
 from feedline._core.stage import Run, Stage, State
 from feedline._ops.caching.cache import Cache, Materialize
@@ -42,11 +43,11 @@ def _goes_whole(node: Node, place: Place) -> bool:
 
 
 def _is_sent_elements(node: Node) -> bool:
-    return isinstance(node, (Map, ImageStep, Judged)) and not node.chooses_by_content
+    return isinstance(node, (Map, ImageStep, Judged)) and not node.row_mapping.by_content
 
 
 def _skips(node: Node) -> bool:
-    return isinstance(node, Map) and node.chooses_by_content
+    return isinstance(node, Map) and node.row_mapping.by_content
 
 
 def _is_left_alone(node: Node) -> bool:
@@ -98,7 +99,7 @@ class Sent(RowByRow):
     """How many of the steps before it are sent their elements. With 0, tasks read them all."""
 
     name = "on_ray"
-    passes_through: ClassVar[bool] = True
+    row_mapping = PASS_THROUGH
 
     @cached_property
     def _steps(self) -> list[Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from feedline._adapters.ray.placing import placed, remote_steps
 from feedline._adapters.ray.target import Target
@@ -14,6 +14,7 @@ from feedline._core.durations import positive_seconds
 from feedline._core.node import Node
 from feedline._core.origin import here
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import PASS_THROUGH
 from feedline._core.rowwise import RowByRow
 from feedline._core.stage import Run, Stage, State
 from feedline.errors import PlanError
@@ -80,7 +81,7 @@ class OnRay(RowByRow):
     target: Target = field(metadata={"affects_results": False})
 
     name = "on_ray"
-    passes_through: ClassVar[bool] = True
+    row_mapping = PASS_THROUGH
 
     def arguments(self) -> str:
         return "" if self.target.address is None else repr(self.target.address)
@@ -89,7 +90,8 @@ class OnRay(RowByRow):
         kept = [
             step.label
             for step in dict.fromkeys(self.input.walk())
-            if (step.calls_user_code or step.chooses_by_content) and step not in self.remote_steps
+            if (step.calls_user_code or step.row_mapping.by_content)
+            and step not in self.remote_steps
         ]
         return [f"Not on Ray: {', '.join(kept)}."] if kept else []
 

@@ -51,7 +51,9 @@ class _RowNumbers(Node):
 
 def _is_fixed(node: Node) -> bool:
     """Whether it gives the same rows, once each, in every epoch."""
-    return not any(step.why_not_split or step.varies_by_epoch for step in node.walk())
+    return not any(
+        step.row_mapping.makes_epochs or step.row_mapping.by_epoch for step in node.walk()
+    )
 
 
 class Resident:
@@ -113,7 +115,7 @@ class Resident:
         if _rows_of(node) is node:
             return _RowNumbers(self.count)
         inner = self._on_row_numbers(node.inputs[0])
-        return inner if node.passes_through else node.with_inputs([inner])
+        return inner if node.row_mapping.passes_through else node.with_inputs([inner])
 
     def _gathered(self, block: Block) -> Block:
         layout = layout_of(block)
@@ -146,7 +148,7 @@ class Resident:
 
 def _rows_of(node: Node) -> Node:
     """The plan without the steps at its end that choose rows anew in each epoch, or batch them."""
-    while node.passes_through or (
+    while node.row_mapping.passes_through or (
         isinstance(node, (Remap, Batch, Distribute)) and (node.batch_depth or not _is_fixed(node))
     ):
         node = node.inputs[0]

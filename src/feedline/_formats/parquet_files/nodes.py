@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from feedline._core.blocks import Block
+from feedline._core.file_rows import FileRows
 from feedline._core.length import Length
 from feedline._core.node import Node
 from feedline._core.positions import Positions
@@ -74,6 +75,10 @@ class ParquetRows(Node):
         return FileColumns(
             columns, self.name, source.files, source.rows_per_file, origin=self.origin
         )
+
+    @cached_property
+    def file_rows(self) -> FileRows:
+        return self._over({}).file_rows
 
     def row_name(self, row: int) -> str:
         return self._over({}).row_name(row)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from feedline._core.blocks import Block, Columns
+from feedline._core.file_rows import FileRows
 from feedline._core.indexing import offsets_of
 from feedline._core.length import Length
 from feedline._core.node import Node
@@ -20,6 +21,7 @@ from feedline._core.positions import Positions
 from feedline._core.spec import Spec, spec_text
 from feedline._core.stage import MOST_AT_ONCE, Run
 from feedline._core.structure import Index, Path
+from feedline._formats.file_columns import file_rows
 from feedline._formats.file_stream import ragged_paths
 from feedline._formats.tfrecord.census import Census
 from feedline._formats.tfrecord.decode import UNREADABLE, Decoder, Records
@@ -154,6 +156,10 @@ class IndexedRecords(Node):
     @cached_property
     def ragged_fields(self) -> frozenset[Path]:
         return ragged_paths(self.spec)
+
+    @cached_property
+    def file_rows(self) -> FileRows:
+        return file_rows(self.index.files, self.index.store.metadata["rows"])
 
     def row_name(self, row: int) -> str:
         file, record = self.index.locate(row)

@@ -19,6 +19,7 @@ from feedline._core.length import LONGEST, Endless, Length
 from feedline._core.node import Node, Unary
 from feedline._core.origin import here
 from feedline._core.positions import Passes, Positions
+from feedline._core.row_mapping import IDENTITY
 from feedline._core.rowwise import RowByRow
 from feedline._core.seeds import Seed
 from feedline._core.stage import Run, Stage, State
@@ -105,20 +106,25 @@ class Cache(Unary):
     """A field of its own, since it also stands in the fingerprint of a later cache."""
 
     name = "cache"
+    row_mapping = IDENTITY
 
     def arguments(self) -> str:
         return "" if self.keeper.home is None else repr(self.keeper.home.name)
 
     def notes(self) -> list[str]:
         steps = list(self.input.walk())
-        notes = [f"Keeps epoch 0 of {s.label} for every epoch." for s in steps if s.varies_by_epoch]
+        notes = [
+            f"Keeps epoch 0 of {s.label} for every epoch." for s in steps if s.row_mapping.by_epoch
+        ]
         if self.keeper.home is not None and any(step.calls_user_code for step in steps):
             notes.append("A file that a function opens is watched only if a source lists its path.")
         return notes
 
     @property
     def decides_order(self) -> bool:  # type: ignore[override]
-        return not self.input.indexed or any(step.varies_by_epoch for step in self.input.walk())
+        return not self.input.indexed or any(
+            step.row_mapping.by_epoch for step in self.input.walk()
+        )
 
     @cached_property
     def _drawn_seeds(self) -> list[Seed]:

@@ -94,7 +94,7 @@ class Hasher:
             self._each("tuple", value)
         elif isinstance(value, np.generic):
             self._array(np.asarray(value), "scalar")
-        elif isinstance(value, Node) and value.passes_through:
+        elif isinstance(value, Node) and value.row_mapping.passes_through:
             self.add(value.inputs[0])
         elif id(value) in self._seen:
             self._tag(f"again {self._seen[id(value)][0]}")

@@ -103,7 +103,7 @@ class Keeper:
 
     def _slot(self) -> str:
         """Tells apart datasets that share a folder, and outlasts an edit of a function."""
-        steps = [node for node in self.plan.walk() if not node.passes_through]
+        steps = [node for node in self.plan.walk() if not node.row_mapping.passes_through]
         calls = [n.call if _tells_apart(n) else n.name for n in steps]
         return digest(*calls, *(str(node.length) for node in steps if _is_sized_in_memory(node)))
 

@@ -41,7 +41,11 @@ class Batching:
     def whole_step(self) -> Node | None:
         """The last step whose result for one row may depend on the other rows of its batch."""
         for node in self.later:
-            if not (node.treats_rows_alone or node.passes_through or isinstance(node, Remap)):
+            if not (
+                node.row_mapping.treats_rows_alone
+                or node.row_mapping.passes_through
+                or isinstance(node, Remap)
+            ):
                 return node
         return None if isinstance(self.maker, Batch) else self.maker
 

@@ -12,6 +12,7 @@ from feedline._core.node import Node, Unary, source_of
 from feedline._core.origin import here
 from feedline._core.padded import Padded
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import IDENTITY
 from feedline._core.spec import Spec, reshaped
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Path, leaves, map_leaves
@@ -88,6 +89,7 @@ class Distribute(Unary):
     """Whether its input already gives just this rank's rows."""
 
     name = "distribute"
+    row_mapping = IDENTITY
     decides_order: ClassVar[bool] = False
     splits_among_ranks: ClassVar[bool] = True
 

@@ -145,10 +145,10 @@ class FittedFields:
         """None without an encoder, and where a later step has chosen or made the fields."""
         rules: list[Rule] = []
         while len(plan.inputs) == 1:
-            is_mapping = plan.calls_user_code and not plan.chooses_by_content
+            is_mapping = plan.calls_user_code and not plan.row_mapping.by_content
             if isinstance(plan, Encode):
                 rules += plan.rules
-            elif is_mapping or (isinstance(plan, RowByRow) and not plan.passes_through):
+            elif is_mapping or (isinstance(plan, RowByRow) and not plan.row_mapping.passes_through):
                 break
             plan = plan.inputs[0]
         if not rules or not all(rule.path for rule in rules):

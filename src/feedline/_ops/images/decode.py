@@ -12,6 +12,7 @@ from feedline._core.chainable import D
 from feedline._core.length import Length, Unknown
 from feedline._core.origin import here
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import PER_ROW, Kind, RowMapping
 from feedline._core.spec import Spec
 from feedline._core.stage import Chunk, Run, Stage, State
 from feedline._ops.images.any_format import decode_mask, decode_rgb
@@ -86,7 +87,7 @@ class DecodeImage(ImageStep):
     max_pixels: int
 
     name = "decode_image"
-    treats_rows_alone: ClassVar[bool] = True
+    row_mapping = PER_ROW
 
     def arguments(self) -> str:
         fit = "" if self.fit == "stretch" else f", fit={self.fit!r}"
@@ -146,9 +147,8 @@ class _DecodeOrSkip(DecodeImage):
     indexed = False
     can_be_absorbed = False
     passes = None
-    treats_rows_alone: ClassVar[bool] = False
     decides_order: ClassVar[bool] = True
-    chooses_by_content: ClassVar[bool] = True
+    row_mapping = RowMapping(Kind.SUBSET, by_content=True, ignores_order=True)
 
     def arguments(self) -> str:
         return f"{super().arguments()}, on_error='skip'"

@@ -18,6 +18,7 @@ from feedline._core.length import Length
 from feedline._core.node import Node, Unary, source_of
 from feedline._core.origin import here
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import GROUP
 from feedline._core.rowwise import Locate
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import Index, Path
@@ -87,6 +88,7 @@ class PaddedBatch(Unary):
     options: Options
 
     name = "padded_batch"
+    row_mapping = GROUP
 
     @cached_property
     def _unpadded(self) -> Batch:

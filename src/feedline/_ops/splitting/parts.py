@@ -39,8 +39,6 @@ class Title:
 class Part(Pick):
     title: Title
 
-    varies_by_epoch = False
-
     @property
     def name(self) -> str:
         return self.title.step

@@ -9,8 +9,10 @@ from feedline._core.arguments import flag, whole_number
 from feedline._core.indexing import changes
 from feedline._core.node import Node
 from feedline._core.origin import here
+from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Seed
 from feedline._core.structure import Index
+from feedline._ops.repeat import Repeat
 from feedline._ops.requirements import finite_length
 from feedline._ops.row_values import FieldOrValues, codes_of, row_values
 from feedline._ops.splitting.by_label import NO_PART, drop_shared
@@ -120,7 +122,11 @@ def checked_request(
 
 def _refuse_late_split(plan: Node, step: str) -> None:
     for node in plan.walk():
-        reason = node.why_not_split
+        reason = None
+        if node.row_mapping.kind is Kind.PERMUTATION:
+            reason = "the parts would trade rows from one epoch to the next"
+        if isinstance(node, Repeat):
+            reason = "the same rows would be in several parts"
         if plan.batch_depth and node.batch_depth:
             reason = "its shares and counts would be of batches, not of rows"
         if reason is not None:
