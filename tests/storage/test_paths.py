@@ -47,8 +47,9 @@ def test_data_may_lie_below_a_hidden_folder(tmp_path):
 
 def test_subfolders_are_not_dropped_in_silence(tmp_path):
     touch(tmp_path, "a", "train/b")
-    with pytest.warns(fl.FeedlineWarning, match="leaves out the subfolders.*train"):
-        assert names(tmp_path) == ["a"]
+    with pytest.raises(fl.PlanError, match="subfolders, such as train/b"):
+        names(tmp_path)
+    assert names(tmp_path / "*") == ["a"]
     assert names(tmp_path, recursive=True) == ["a", "train/b"]
 
 

@@ -65,7 +65,9 @@ def _records(source: Source) -> Findings:
 
 
 def _each_file(source: Source) -> Iterator[Source]:
-    return (replace(source, path=file.path, files=Files([file])) for file in source.files)
+    return (
+        replace(source, path=file.url or file.path, files=Files([file])) for file in source.files
+    )
 
 
 def _arrays(source: Source) -> Findings:

@@ -5,7 +5,7 @@ import sys
 import warnings
 from types import FrameType
 
-from feedline.errors import FeedlineWarning
+from feedline.errors import FeedlineWarning, printable
 
 # By module, not by file: a dataclass's generated __init__ has no file.
 _NOT_THE_USERS = ("feedline", "contextlib", "dataclasses", "functools")
@@ -34,4 +34,4 @@ def here(step: str) -> str:
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, FeedlineWarning, stacklevel=_user_frame()[1])
+    warnings.warn(printable(message), FeedlineWarning, stacklevel=_user_frame()[1])

@@ -30,7 +30,7 @@ def read_idx(
     Several files are read one after another. `streaming=True` reads them in order, with no copy
     in the cache folder. `storage_options` go to fsspec.
     """
-    files = resolve_paths(paths, here("read_idx"), storage_options=storage_options)
+    files = resolve_paths(paths, here("read_idx"), kind="idx", storage_options=storage_options)
     return array_dataset("read_idx", files, streaming, _array_in)
 
 

@@ -14,8 +14,9 @@ from feedline._dataset import Dataset
 from feedline._formats.array_files import RawArray, array_dataset
 from feedline._formats.reader_arguments import checked_columns
 from feedline._storage.compression import compression_of, open_unpacked
+from feedline._storage.file_names import is_litter
 from feedline._storage.files import File, listed
-from feedline._storage.paths import Paths, is_litter, resolve_paths
+from feedline._storage.paths import Paths, resolve_paths
 from feedline.errors import DataError, PlanError
 
 _LONGEST_HEADER = 1 << 18
@@ -43,12 +44,8 @@ def read_numpy(
     """
     step = here("read_numpy")
     names = checked_columns(columns, "read_numpy")
-    files = resolve_paths(paths, step, storage_options=storage_options, wanted=_has_suffix)
+    files = resolve_paths(paths, step, kind="numpy", storage_options=storage_options)
     return array_dataset("read_numpy", files, streaming, partial(_arrays_in, names, step))
-
-
-def _has_suffix(name: str) -> bool:
-    return ".npy" in name.lower() or ".npz" in name.lower()
 
 
 def _arrays_in(names: tuple[str, ...] | None, step: str, file: File) -> Any:

@@ -59,7 +59,7 @@ class Entry:
 
     def __init__(self, files: Sequence[File], kind: str, options: Any) -> None:
         self.files = files if isinstance(files, Files) else Files(files)
-        places = [file.location if file.filesystem is None else file.path for file in files]
+        places = [file.location if file.filesystem is None else file.url for file in files]
         states = [(file.size, file.stamp, file.touched) for file in files]
         self.home = cache_root() / f"entries-v{VERSION}"
         self.slot = re.sub(r"\W", "_", kind) + "-" + digest(repr((places, options)))

@@ -8,9 +8,9 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, BinaryIO, cast
 
+from feedline._storage.file_names import is_litter
 from feedline._storage.files import File, listed
 from feedline._storage.limits import UNPACK_ALLOWANCE, most_unpack_ratio
-from feedline._storage.paths import is_litter
 from feedline._storage.progress import Advance, ignore
 from feedline.errors import DataError
 

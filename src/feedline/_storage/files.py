@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from typing import Any, BinaryIO, cast
 
 from feedline._core.digest import digest
 from feedline._core.length import length_text
-from feedline.errors import DataError
+from feedline.errors import DataError, redacted
 
 _SAMPLE_BYTES = 4096
 _NAMED_IN_STATE = 6
 _REMOTE_BLOCK = 8 << 20
+_SECRET_OPTION = re.compile(
+    "auth|connection|cookie|credential|header|key|passw|sas|secret|token", re.IGNORECASE
+)
 _REMOTE_STAMPS = (
     "ETag",
     "etag",
     "CRC",
+    "blob_id",
     "generation",
     "Last-Modified",
     "mtime",
@@ -36,19 +42,21 @@ class Unavailable(DataError):
 @dataclass(frozen=True)
 class File:
     path: str
-    """For messages: as the user would write it."""
+    """For messages: as the user would write it, but without credentials."""
     name: str
     """Without the data's folder, for saved states."""
     size: int
     stamp: str
     """Changes when the content does."""
-    location: str
+    location: str = field(repr=False)
     """An absolute path, or the path within `filesystem`."""
     touched: int = 0
     """Also changes with an edit that restores the modification time, and with `chmod`."""
     filesystem: Any = field(default=None, repr=False, compare=False)
     content: bytes | None = field(default=None, repr=False, compare=False)
     """All of it, for a small copy that is held in memory."""
+    url: str = field(default="", repr=False, compare=False)
+    """Of a remote file, with its credentials. `path` is the same without them."""
 
     @property
     def is_local(self) -> bool:
@@ -70,8 +78,10 @@ class File:
             self._compare(info["size"], stamp if comparable else self.stamp)
             stream = self.filesystem.open(self.location, "rb", block_size=_REMOTE_BLOCK)
             return cast(BinaryIO, io.BufferedReader(_Remote(self, stream), 1 << 16))
-        except OSError as error:
-            raise self.unreadable(error) from error
+        except Unavailable:
+            raise
+        except Exception as error:  # Each file system has error types of its own.
+            raise self.unreadable(error) from None
 
     def head(self, size: int) -> bytes:
         """The first bytes, without the read-ahead that opening a remote file brings."""
@@ -88,7 +98,7 @@ class File:
         try:
             part = self.filesystem.cat_file(self.location, start=start, end=stop)
         except Exception as error:
-            raise self.unreadable(error) from error
+            raise self.unreadable(error) from None
         return bytes(part[:size])
 
     def check_unchanged(self) -> None:
@@ -110,7 +120,8 @@ class File:
             )
 
     def unreadable(self, error: Exception) -> Unavailable:
-        reason = getattr(error, "strerror", None) or repr(error)
+        """Raise it `from None`, for a store's errors quote URLs and headers."""
+        reason = reason_for(error, getattr(self.filesystem, "storage_options", None), self.url)
         return Unavailable(f"{self.path} cannot be read: {reason}.")
 
     def sample(self) -> str:
@@ -141,7 +152,7 @@ class _Remote(io.RawIOBase):
             if len(buffer) and not part and self.stream.tell() < self.file.size:
                 raise OSError(f"it ended at byte {self.stream.tell():,} of {self.file.size:,}")
         except Exception as error:  # Each file system has error types of its own.
-            raise self.file.unreadable(error) from error
+            raise self.file.unreadable(error) from None
         buffer[: len(part)] = part
         return len(part)
 
@@ -150,13 +161,49 @@ class _Remote(io.RawIOBase):
         super().close()
 
 
+def reason_for(error: BaseException, storage_options: Any, url: str) -> str:
+    """A store's error in words, without the credentials that it may quote."""
+    from http.client import responses
+
+    if isinstance(error, FileNotFoundError) and error.__cause__ is not None:
+        error = error.__cause__  # fsspec calls every failed HTTP request a missing file.
+    if isinstance(status := getattr(error, "status", None), int) and status >= 400:
+        return f"the server answered {status} {responses.get(status, '')}".rstrip()
+    reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+    hidden = [*_secrets_in(storage_options), *_hidden_parts(url)]
+    for secret in sorted(hidden, key=len, reverse=True):
+        reason = reason.replace(secret, "***")
+    return redacted(reason).rstrip(".: ")
+
+
+def _secrets_in(options: Any, is_secret: bool = False) -> Iterator[str]:
+    if isinstance(options, Mapping):
+        for key, value in options.items():
+            yield from _secrets_in(value, is_secret or bool(_SECRET_OPTION.search(str(key))))
+    elif isinstance(options, (list, tuple)):
+        for value in options:
+            yield from _secrets_in(value, is_secret)
+    elif is_secret and isinstance(options, str):
+        yield from re.findall(r"\S{6,}", options)
+
+
+def _hidden_parts(url: str) -> list[str]:
+    """A parser that misreads a URL quotes pieces of it, such as a password taken for a port."""
+    shown = redacted(url)
+    return [part for part in re.findall(r"[^/:@?&=#]{4,}", url) if part not in shown]
+
+
 def local_file(path: str, name: str, location: str) -> File:
     status = os.stat(location)
     return File(path, name, status.st_size, str(status.st_mtime_ns), location, status.st_ctime_ns)
 
 
 def remote_stamp(info: Mapping[str, Any]) -> str:
-    return next((f"{key}={info[key]}" for key in _REMOTE_STAMPS if info.get(key)), "")
+    """Empty if the store tells none. A listing may give as a number what `info` gives as a date."""
+    for key in _REMOTE_STAMPS:
+        if value := info.get(key):
+            return f"{key}={value.timestamp() if isinstance(value, datetime) else value}"
+    return ""
 
 
 class Files(tuple[File, ...]):
@@ -164,6 +211,8 @@ class Files(tuple[File, ...]):
 
     left_out: tuple[str, ...] = ()
     """What the folder or the pattern also held."""
+    is_listed: bool = False
+    """Whether the user gave their order, file by file or by braces. Otherwise it is by name."""
 
     @property
     def size(self) -> int:

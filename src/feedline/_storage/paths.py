@@ -1,213 +1,359 @@
-"""Turns a reader's `paths` argument into files."""
+"""Turns a reader's `paths` argument into files, by one rule for every folder and pattern."""
 
 from __future__ import annotations
 
 import difflib
 import glob
 import os
+import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import Any
 
-from feedline._core.origin import warn
+from feedline._storage.compression import open_unpacked
+from feedline._storage.file_names import (
+    Kind,
+    data_names,
+    has_suffix,
+    is_litter,
+    is_set_aside,
+    likely_copies,
+    shard_problem,
+    suffix_of,
+    train_and_held_out,
+)
 from feedline._storage.files import File, Files, listed, local_file, remote_stamp
-from feedline.errors import PlanError
+from feedline._storage.listing import (
+    URL,
+    Listing,
+    add_remote,
+    info_of,
+    local_path,
+    open_url,
+    reading,
+    walk,
+)
+from feedline.errors import DataError, PlanError, redacted
+
+__all__ = ["Paths", "is_litter", "resolve_paths"]
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _PATTERN = re.compile(r"[*?[]")
-_LITTER = re.compile(
-    r"\..*|~\$.*|.*\.crc|.*_\$folder\$|_SUCCESS|_metadata|_common_metadata|_temporary"
-    r"|_(started|committed)_\w+|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini|lost\+found",
-    re.DOTALL,
-)
+_QUERY = re.compile(r"^(https?://[^?]*)\?.*", re.DOTALL)
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)(?:\.\.([1-9]\d*))?|([^{}]*,[^{}]*))\}")
+_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", ".metadata.json": "Iceberg"}
+_MOST_COMPARED = 256 << 20
+_AS_A_LIST = "pass the files as a list"
 
 
 def resolve_paths(
     paths: Paths,
     step: str,
     *,
+    kind: Kind | None = None,
     storage_options: Mapping[str, Any] | None = None,
     recursive: bool = False,
     wanted: Callable[[str], bool] | None = None,
 ) -> Files:
-    """The files behind a file, a folder, a glob, an fsspec URL or a list of those.
+    """The files behind a file, a folder, a pattern, an fsspec URL or a list of those.
 
-    `step` is `here("read_x")`. A list keeps its order, and matches are sorted. Litter is left out
-    of folders and globs, as are the names in a folder that `wanted` refuses; `Files.notes` tells
-    which. A folder's subfolders are read if `recursive`, and otherwise bring a warning.
+    `step` is `here("read_x")`. A list keeps its order, and matches are sorted. A file that is
+    named is always read. Folders and patterns leave out what is not data of this `kind`, and
+    `Files.notes` tells which. They are refused where their files may not be one whole dataset.
     """
-    search = _Search(step, storage_options or {}, recursive, wanted)
-    found = [file for path in _spellings(paths, step) for file in search.files_at(path)]
-    parents = [file.location.replace(os.sep, "/").split("/")[:-1] for file in found]
-    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*parents, strict=False))))
+    search = _Search(step, kind, storage_options, recursive or kind == "parquet", wanted)
+    spellings, is_ordered = _spellings(paths, step)
+    found = [file for given in spellings for path in _expanded(given) for file in search.at(path)]
+    places = [_place(file).split("/") for file in found]
+    parents = zip(*(place[:-1] for place in places), strict=False)
+    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, parents)))
     files = Files(
-        replace(file, name="/".join(file.location.replace(os.sep, "/").split("/")[shared:]))
-        for file in found
+        replace(file, name="/".join(place[shared:]))
+        for file, place in zip(found, places, strict=True)
     )
     files.left_out = tuple(search.left_out)
+    files.is_listed = is_ordered and not search.has_sorted
     return files
 
 
-def is_litter(relative_path: str) -> bool:
-    """Whether a name, or a folder on the way to it, is hidden or is a tool's by-product."""
-    parts = relative_path.replace(os.sep, "/").split("/")
-    return any(part not in (".", "..") and _LITTER.fullmatch(part) for part in parts)
+def _place(file: File) -> str:
+    """The location, without what changes when a URL is signed anew."""
+    if file.filesystem is None:
+        return file.location.replace(os.sep, "/")
+    return redacted(_QUERY.sub(r"\1", file.location))
 
 
-def _spellings(paths: Any, step: str) -> list[str]:
+def _spellings(paths: Any, step: str) -> tuple[list[str], bool]:
+    """The paths as text, and whether their order is the user's."""
     several = isinstance(paths, Iterable) and not isinstance(paths, (str, bytes, os.PathLike))
     items = list(paths) if several and not hasattr(paths, "read") else [paths]
     for item in items:
         if not isinstance(item, (str, os.PathLike)) or not os.fspath(item):
             raise PlanError(
                 f"{step} needs a file, a folder, a glob, a URL or a list of them, but got "
-                f"{repr(item)[:80]}."
+                f"{redacted(repr(item))[:80]}."
             )
     if not items:
         raise PlanError(f"{step} got an empty list of files. Did a glob match nothing?")
     names = [os.fsdecode(item) for item in items]
     # A set's order, and that of `Path.glob`, differs from one process or machine to the next.
     unordered = isinstance(paths, (set, frozenset)) or hasattr(paths, "__next__")
-    return sorted(names) if unordered else names
+    return sorted(names) if unordered else names, not unordered
+
+
+def _expanded(path: str) -> Iterator[str]:
+    """With `{000..127}` and `{a,b}` spelt out, as a shell does. Braces that are a name stay."""
+    if "{" not in path:
+        yield path
+        return
+    if URL.match(path):
+        braces = _BRACES.search(_QUERY.sub(r"\1", path))
+    else:
+        path = local_path(path)
+        braces = None if os.path.lexists(path) else _BRACES.search(path, len(_literal_folder(path)))
+    if braces is None:
+        yield path
+        return
+    first, last, stride, choices = braces.groups()
+    if choices is not None:
+        items: Iterable[str] = choices.split(",")
+    else:
+        width = max((len(end) for end in (first, last) if end.startswith("0")), default=0)
+        sign = 1 if int(first) <= int(last) else -1
+        numbers = range(int(first), int(last) + sign, sign * int(stride or 1))
+        items = (f"{number:0{width}}" for number in numbers)
+    seen = set()  # Inner braces are spelt out first, which repeats the outer ones' other choices.
+    for item in items:
+        for spelt in _expanded(path[: braces.start()] + item + path[braces.end() :]):
+            if spelt not in seen:
+                seen.add(spelt)
+                yield spelt
 
 
 @dataclass
 class _Search:
     step: str
-    storage_options: Mapping[str, Any]
+    kind: Kind | None
+    storage_options: Mapping[str, Any] | None
     recursive: bool
     wanted: Callable[[str], bool] | None
     left_out: list[str] = field(default_factory=list)
+    has_sorted: bool = False
+    given: str = ""
+    """The path at hand."""
 
-    def files_at(self, path: str) -> list[File]:
-        try:
-            if path.startswith("file://"):
-                return self._local(path.removeprefix("file://"))
-            return self._remote(path) if _URL.match(path) else self._local(path)
-        except (PlanError, Warning):
-            raise
-        except Exception as error:  # Such as a store's own error for missing credentials.
-            raise PlanError(f"{self.step} cannot read {path}: {error}.") from error
+    def at(self, path: str) -> list[File]:
+        self.given = path
+        with reading(path, self.step, self.storage_options):
+            return self._remote(path) if URL.match(path) else self._local(local_path(path))
 
-    def _local(self, given: str) -> list[File]:
-        path = given if os.path.lexists(given) else os.path.expanduser(given)
+    def _local(self, path: str) -> list[File]:
         if os.path.isdir(path):
-            names = self._in_folder(given, _local_listing(path, self.recursive))
-            matches = [os.path.join(path, name) for name in names]
-        elif os.path.lexists(path):
-            matches = [path]
-        elif _PATTERN.search(path):
-            literal = _literal_folder(path)
-            pattern = glob.escape(literal) + path[len(literal) :]
-            found = [p for p in glob.glob(pattern, recursive=True) if not os.path.isdir(p)]
-            matches = self._matching(given, literal, found)
-        else:
-            raise self._missing(given, _near_miss(path))
-        for match in matches:
-            if os.path.exists(match) and not os.path.isfile(match):
-                raise PlanError(
-                    f"{self.step} needs a regular file, and {match} is a pipe or a device, "
-                    "which cannot be read a second time.\n  Save its content to a file first."
-                )
-        return [local_file(match, "", _absolute(match)) for match in matches]
+            return self._in_folder(walk(path, _absolute(path), deep=self.recursive))
+        if os.path.lexists(path):
+            return [self._local_file(path)]
+        if not _PATTERN.search(path):
+            raise self._missing(_near_miss(path))
+        literal = _literal_folder(path)
+        listing, pattern = Listing(literal, _absolute(literal)), path[len(literal) :].lstrip(os.sep)
+        for name in set(glob.glob(pattern, root_dir=literal or None, recursive=True)):
+            if not os.path.isdir(os.path.join(literal, name)):
+                group = listing.litter if is_litter(name) else listing.files
+                group.append(name.replace(os.sep, "/"))
+        return self._matching(listing, pattern)
 
     def _remote(self, url: str) -> list[File]:
-        import fsspec
+        filesystem, path = open_url(url, self.step, self.storage_options)
+        if (info := info_of(filesystem, path)) is not None:
+            if info["type"] == "directory":
+                return self._in_folder(walk(redacted(url), path, filesystem, deep=self.recursive))
+            return [self._remote_file(filesystem, path, info)]
+        if not _PATTERN.search(_QUERY.sub(r"\1", path)):
+            raise self._missing("")
+        literal = _PATTERN.split(path)[0].rpartition("/")[0]
+        listing = Listing(redacted(url), literal, filesystem)
+        add_remote(listing, filesystem.glob(path, detail=True))
+        return self._matching(listing, path[len(literal) :].lstrip("/"))
 
-        try:
-            filesystem, path = fsspec.core.url_to_fs(url, **self.storage_options)
-        except (ImportError, ValueError) as error:
-            raise PlanError(f"{self.step} cannot open {url}: {error}") from error
-        filesystem.invalidate_cache()
-        try:
-            infos = {path: filesystem.info(path)}
-        except FileNotFoundError:
-            if not _PATTERN.search(path):
-                raise self._missing(url, "") from None
-            matches = filesystem.glob(path, detail=True)
-            infos = {p: info for p, info in matches.items() if info["type"] != "directory"}
-            literal = _PATTERN.split(path)[0].rpartition("/")[0]
-            chosen = self._matching(url, literal, list(infos))
-        else:
-            chosen = [path]
-            if infos[path]["type"] == "directory":
-                depth, prefix = None if self.recursive else 1, path.rstrip("/") + "/"
-                infos = filesystem.find(path, depth, withdirs=not self.recursive, detail=True)
-                entries = {
-                    p.removeprefix(prefix).rstrip("/"): info["type"] == "directory"
-                    for p, info in infos.items()
-                    if p.startswith(prefix) and p != prefix
-                }
-                chosen = [prefix + name for name in self._in_folder(url, entries)]
-        outer = "".join(url.partition("::")[1:]) if "://[" not in url else ""
-        return [self._remote_file(filesystem, p, infos[p], outer) for p in chosen]
+    def _local_file(self, path: str) -> File:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise PlanError(
+                f"{self.step} needs a regular file, and {path} is a pipe or a device, "
+                "which cannot be read a second time.\n  Save its content to a file first."
+            )
+        return local_file(path, "", _absolute(path))
 
-    def _remote_file(self, filesystem: Any, path: str, info: Mapping[str, Any], outer: str) -> File:
-        """`outer` is the rest of a chained URL, such as the archive that holds the file."""
+    def _remote_file(self, filesystem: Any, path: str, info: Mapping[str, Any]) -> File:
+        # The rest of a chained URL, such as the archive that holds the file.
+        outer = "".join(self.given.partition("::")[1:]) if "://[" not in self.given else ""
         url = filesystem.unstrip_protocol(path) + outer
         if info.get("size") is None:
             raise PlanError(
-                f"{self.step} cannot tell the size of {url}, so a cut download would pass for "
-                "the whole.\n  Download it first."
+                f"{self.step} cannot tell the size of {redacted(url)}, so a cut download would "
+                "pass for the whole.\n  Download it first."
             )
-        return File(url, "", int(info["size"]), remote_stamp(info), path, filesystem=filesystem)
+        size, stamp = int(info["size"]), remote_stamp(info)
+        return File(redacted(url), "", size, stamp, path, filesystem=filesystem, url=url)
 
-    def _in_folder(self, folder: str, entries: dict[str, bool]) -> list[str]:
-        """`entries` tells for each relative name whether it is a folder."""
-        names, subfolders, others = [], [], list[str]()
-        for name in sorted(entries):
-            if is_litter(name):
-                others.append(name)
-            elif entries[name]:
-                subfolders.append(name)
-            elif self.wanted is None or self.wanted(name):
-                names.append(name)
-            else:
-                others.append(name)
-        advice = f"\n  To read subfolders too, pass {folder.rstrip('/') + '/**'!r}."
+    def _file(self, listing: Listing, name: str) -> File:
+        if listing.filesystem is None:
+            return self._local_file(os.path.join(listing.shown, name))
+        path = f"{listing.root}/{name}" if listing.root else name
+        return self._remote_file(listing.filesystem, path, listing.infos[name])
+
+    def _in_folder(self, listing: Listing) -> list[File]:
+        found = sorted(listing.files + listing.special)
+        names = list(filter(self.wanted, data_names(found, self.kind, in_folder=True)))
+        folder = listing.shown.rstrip("/")
         if not names:
-            held = f"only {listed(subfolders + others)}" if entries else "nothing"
+            others = sorted(listing.folders) + found + sorted(listing.litter)
+            advice = f"\n  To read subfolders too, pass {_within(folder, '**')!r}."
             raise PlanError(
-                f"{self.step} found no data files in {folder}, which holds {held}."
-                + (advice if subfolders else "")
+                f"{self.step} found no data files in {listing.shown}, which holds "
+                + (f"only {listed(others)}." if others else "nothing.")
+                + advice * bool(listing.folders)
             )
-        if subfolders:
-            warn(
-                f"{self.step} leaves out the subfolders of {folder}: {listed(subfolders)}.{advice}"
-            )
-        self.left_out += others
-        return names
+        if not self.recursive:
+            self._check_subfolders(listing, {suffix_of(name) for name in names})
+            self.left_out += [f"{name}/" for name in sorted(listing.folders)]
+        return self._chosen(listing, names, lambda name: True)
 
-    def _matching(self, pattern: str, literal: str, found: list[str]) -> list[str]:
-        litter = {path for path in found if is_litter(path[len(literal) :])}
-        self.left_out += sorted(map(os.path.basename, litter))
-        if len(litter) == len(found):
-            where = "" if _URL.match(pattern) or os.path.isabs(pattern) else f" in {os.getcwd()}"
-            raise PlanError(f"{self.step} found no file that matches {pattern!r}{where}.")
-        return sorted(set(found) - litter)
+    def _check_subfolders(self, listing: Listing, suffixes: set[str]) -> None:
+        for subfolder in sorted(listing.folders):
+            if is_set_aside(f"{subfolder}/"):
+                continue
+            inner: list[str] = []
+            with suppress(OSError):  # What cannot be listed is not this user's data.
+                inner = walk("", f"{listing.root}/{subfolder}", listing.filesystem).files
+            alike = [n for n in inner if suffix_of(n) in suffixes or has_suffix(n, self.kind)]
+            if alike := data_names(alike, self.kind, in_folder=True):
+                folder = listing.shown.rstrip("/")
+                raise PlanError(
+                    f"{self.step} found data both in {listing.shown} and in its subfolders, such "
+                    f"as {subfolder}/{min(alike)}.\n  Pass {_within(folder, '**')!r} to read "
+                    f"those too, or {_within(folder, '*')!r} to leave them out."
+                )
 
-    def _missing(self, path: str, hint: str) -> PlanError:
-        return PlanError(f"{self.step} found no file or folder {path!r}.{hint}")
+    def _matching(self, listing: Listing, pattern: str) -> list[File]:
+        found = sorted(listing.files)
+        if not found:
+            is_relative = listing.filesystem is None and not os.path.isabs(listing.shown)
+            where = f" in {os.getcwd()}" * is_relative
+            raise PlanError(f"{self.step} found no file that matches {self.given!r}{where}.")
+        # A pattern such as "*.log" says that its matches are the data.
+        names = data_names(found, self.kind, in_folder=False) or found
+        last = pattern.replace(os.sep, "/").rpartition("/")[2]
+        return self._chosen(
+            listing, names, lambda name: fnmatchcase(posixpath.basename(name), last)
+        )
+
+    def _chosen(
+        self, listing: Listing, names: list[str], is_wanted: Callable[[str], bool]
+    ) -> list[File]:
+        """The files of a folder or a pattern, each once, unless they are not one whole dataset."""
+        self.has_sorted = True
+        if self.kind is not None:
+            self._check_no_table_log(listing)
+            names = self._without_copies(listing, self._committed(listing, names))
+            if problem := shard_problem(names, is_wanted):
+                raise PlanError(
+                    f"{self.step} found in {self.given} {problem}.\n"
+                    f"  Copy or write the set again. To read what is there, {_AS_A_LIST}."
+                )
+            if pair := train_and_held_out(names):
+                raise PlanError(
+                    f"{self.step} found several splits in {self.given}, such as {pair[0]} and "
+                    f"{pair[1]}, and would join them.\n  Pass a pattern or a folder for one "
+                    f"split. To join them, {_AS_A_LIST}, or a list of one pattern for each split."
+                )
+        self.left_out += sorted({*listing.files, *listing.special, *listing.litter} - {*names})
+        return [self._file(listing, name) for name in names]
+
+    def _check_no_table_log(self, listing: Listing) -> None:
+        if self.kind != "parquet":
+            return
+        names = [*listing.folders, *listing.litter, *listing.files]
+        for mark, table in _TABLE_LOGS.items():
+            if any(mark in name for name in names) or _holds(listing, mark):
+                raise PlanError(
+                    f"{self.step} got the folder of a {table} table, whose files may hold rows "
+                    "that were deleted or replaced.\n"
+                    f"  Pass its current files, as a {table} library lists them."
+                )
+
+    def _committed(self, listing: Listing, names: list[str]) -> list[str]:
+        """A Spark stream logs the files that it has committed. Failed tasks leave others."""
+        if not _holds(listing, "_spark_metadata"):
+            return names
+        shown, root = (posixpath.join(p, "_spark_metadata") for p in (listing.shown, listing.root))
+        log, committed = walk(shown, root, listing.filesystem), set()
+        batches = {int(name.split(".")[0]): name for name in log.files if name[0].isdecimal()}
+        for number in sorted(batches, reverse=True):
+            with self._file(log, batches[number]).open() as stream:
+                committed.update(re.findall(r'"path": ?"[^"]*?([^"/]+)"', stream.read().decode()))
+            if batches[number].endswith(".compact"):  # It repeats all earlier batches.
+                break
+        return [name for name in names if posixpath.basename(name) in committed] or names
+
+    def _without_copies(self, listing: Listing, names: list[str]) -> list[str]:
+        copies = set()
+        if listing.filesystem is None:
+            root = os.path.realpath(listing.root)
+            places = {os.path.join(root, name): name for name in names}
+            for place, name in places.items():
+                if (target := os.path.realpath(place)) != place and target in places:
+                    copies.add(name)
+        budget = _MOST_COMPARED
+        for name, original, is_sure in likely_copies([n for n in names if n not in copies]):
+            copy, whole = self._file(listing, name), self._file(listing, original)
+            budget -= whole.size
+            if (budget >= 0 or not is_sure) and _starts_with(whole, copy):
+                copies.add(name)
+            elif is_sure:
+                raise PlanError(
+                    f"{self.step} found {name} beside {original} in {self.given}, and cannot tell "
+                    "whether it is a copy.\n  Pass a pattern that matches only the data, or "
+                    f"remove one. To read both, {_AS_A_LIST}."
+                )
+        return [name for name in names if name not in copies]
+
+    def _missing(self, hint: str) -> PlanError:
+        return PlanError(f"{self.step} found no file or folder {redacted(self.given)!r}.{hint}")
+
+
+def _holds(listing: Listing, name: str) -> bool:
+    path = posixpath.join(listing.root, name)
+    if listing.filesystem is None:
+        return os.path.isdir(path)
+    with suppress(OSError):
+        return "://" not in path and bool(listing.filesystem.isdir(path))  # No guess over HTTP.
+    return False
+
+
+def _within(folder: str, pattern: str) -> str:
+    inner, mark, outer = folder.partition("::")
+    return f"{inner.removesuffix('/')}/{pattern}{mark}{outer}"
+
+
+def _starts_with(file: File, copy: File) -> bool:
+    """Whether a file, unpacked, has all that a copy has."""
+    opened = File.open if file.size == copy.size else open_unpacked
+    with suppress(DataError), opened(file) as ours, opened(copy) as theirs:
+        while piece := theirs.read(1 << 20):
+            if ours.read(len(piece)) != piece:
+                return False
+        return True
+    return False
 
 
 def _absolute(path: str) -> str:
     # `abspath` folds "link/.." as text, which may name another file.
     return os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
-
-
-def _local_listing(folder: str, recursive: bool) -> dict[str, bool]:
-    entries = {}
-    for name in os.listdir(folder):
-        path = os.path.join(folder, name)
-        if recursive and os.path.isdir(path) and not is_litter(name):
-            entries.update({f"{name}/{n}": d for n, d in _local_listing(path, True).items()})
-        else:
-            entries[name] = os.path.isdir(path)
-    return entries
 
 
 def _literal_folder(pattern: str) -> str:

@@ -1,0 +1,186 @@
+"""What names tell about the files of a folder: which are data, copies, shards or splits."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+Kind = Literal["csv", "jsonl", "parquet", "tfrecord", "tar", "numpy", "idx"]
+
+_LITTER = re.compile(
+    r"\..*|~\$.*|.*\.crc|.*_\$folder\$|_SUCCESS|_metadata|_common_metadata|_temporary"
+    r"|_(started|committed)_\w+|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini|lost\+found"
+    r"|@eaDir|\$RECYCLE\.BIN|System Volume Information|Icon\r|.*:Zone\.Identifier",
+    re.DOTALL,
+)
+_PACKING = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd|zz|zlib|zip)$", re.IGNORECASE)
+
+# The patterns from here to `_ASIDE` are for names in lower case, without a packing suffix.
+_SUFFIXES: dict[Kind, str] = {
+    "csv": r"\.(csv|tsv|psv)",
+    "jsonl": r"\.(jsonl|ndjson|jsonlines)",
+    "parquet": r"\.(parquet|parq|pqt?)",
+    "tfrecord": r"\.(tfrecords?|tfrec|records?)",
+    "tar": r"\.(tar|tgz|tbz2?|txz|tzst)",
+    "numpy": r"\.np[yz]",
+    "idx": r"\.idx|idx\d-\w+",
+}
+_HAS_SUFFIX = {kind: re.compile(suffix) for kind, suffix in _SUFFIXES.items()}
+_ANY_SUFFIX = re.compile(f"({'|'.join(f'(?P<{k}>{s})' for k, s in _SUFFIXES.items())})$")
+_BACKUP = re.compile(
+    r"(~|^#.*#|\.(bak|backup|bkp|old|orig|save|swp|tmp|temp|crdownload|partial|inprogress)"
+    r"|\.[a-z]+\.(part|download|incomplete|(bak|backup|old|orig)[-_.\d]+)|\._copying_)$"
+)
+_NOT_DATA = re.compile(
+    r"^(readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d*|check)sums?)(\.txt)?$"
+    r"|^_?(success|done|failed|complete|finished|ready)$|^dataset_(infos?|dict)\.json$"
+    r"|\.(md|rst|html?|pdf|docx?|xlsx?|py|ipynb|sh|r|sql|ya?ml|toml|ini|cfg|lock|done|names"
+    r"|md5|sha\d*|sig|dvc|aria2|index|tfindex|tfrecord_idx|pbtxt|pkl|pickle|pth?|h5|arrow|feather"
+    r"|db|sqlite|jpe?g|png|gif|bmp|tiff?|webp|svg|wav|mp[34]|flac)$"
+)
+_TEXT = re.compile(r"\.(txt|json|xml|log|out|err)$")
+_RARELY_DATA = re.compile(
+    r"\.(log(\.\d+)?|out|err|xml)$|^(notes?|description|info|requirements)\.txt$|^std(out|err)$"
+    r"|(^|[._-])(meta(data)?|info|config|schema|state|stats|index|manifest|features)\.json$"
+)
+_ASIDE = re.compile(r"_[^=]*|backups?|bak|.*\.(bak|backup|orig)|.*~")
+"""Of a folder. Spark, Hive and pyarrow too leave out those that start with an underscore."""
+
+_COPY_MARK = re.compile(
+    r"^copy of |([ _.-]+(copy( ?\(?\d+\)?)?|backup|bak|old|orig)|(?P<count> ?\(\d+\)))(?=\.\w+$)",
+    re.IGNORECASE,
+)
+_SHARD = re.compile(r"(?<!\d)(\d{1,9})[-_.]?of[-_.]?(\d{1,9})(?!\d)(-[0-9a-f]{16})?")
+_SPLIT = re.compile(
+    r"(?<![a-z=])(?:(train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?|t10k)"
+)
+_NUMBERING = re.compile(r"\..*|[0-9a-f]{16,}|\d+[-_]?of[-_]?\d+|[\d_-]")
+
+
+def is_litter(relative_path: str) -> bool:
+    """Whether a name, or a folder on the way to it, is hidden or is a tool's by-product."""
+    parts = relative_path.replace(os.sep, "/").split("/")
+    return any(part not in (".", "..") and is_litter_name(part) for part in parts)
+
+
+is_litter_name = _LITTER.fullmatch
+
+
+def _plain(name: str) -> str:
+    return _PACKING.sub("", name.rpartition("/")[2].lower())
+
+
+def suffix_of(name: str) -> str:
+    return os.path.splitext(_plain(name))[1]
+
+
+def has_suffix(name: str, kind: Kind | None) -> bool:
+    return kind is not None and _HAS_SUFFIX[kind].search(_plain(name)) is not None
+
+
+def is_set_aside(name: str) -> bool:
+    """Whether it is a backup or an unfinished file, or lies in a folder for such."""
+    folders = name.lower().split("/")[:-1]
+    return bool(_BACKUP.search(_plain(name))) or any(map(_ASIDE.fullmatch, folders))
+
+
+def data_names(names: Sequence[str], kind: Kind | None, *, in_folder: bool) -> list[str]:
+    """Those that may be data. A name that tells nothing stays, so that no rows are lost unseen."""
+    kept = [name for name in names if not is_set_aside(name) and _may_be(name, kind, in_folder)]
+    if any(has_suffix(name, kind) for name in kept):
+        return [name for name in kept if not _RARELY_DATA.search(_plain(name))]
+    return kept
+
+
+def _may_be(name: str, kind: Kind | None, in_folder: bool) -> bool:
+    plain = _plain(name)
+    if kind is None:
+        return True
+    if _NOT_DATA.search(plain):
+        return False
+    if suffix := _ANY_SUFFIX.search(plain):
+        return suffix[kind] is not None
+    if _TEXT.search(plain):
+        return kind == "jsonl" or (kind == "csv" and not plain.endswith(".json"))
+    if in_folder and kind in ("parquet", "tar", "numpy"):
+        # Hive writes Parquet files without a suffix.
+        return has_suffix(name, kind) or (kind == "parquet" and "." not in name.rpartition("/")[2])
+    return True
+
+
+def likely_copies(names: Sequence[str]) -> Iterator[tuple[str, str, bool]]:
+    """Each name that reads as a packed or renamed copy, with the name of its original.
+
+    The flag is false for a name such as "sales (1).csv", which browsers also give to other data.
+    """
+    originals: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: (_unpacked(name) != name, len(name))):
+        folder, slash, base = name.rpartition("/")
+        unpacked = _unpacked(base)
+        mark = _COPY_MARK.search(unpacked)
+        original = originals.get(folder + slash + unpacked)
+        if original is not None:
+            yield name, original, True
+        elif mark and (original := originals.get(folder + slash + _COPY_MARK.sub("", unpacked))):
+            yield name, original, mark["count"] is None
+        else:
+            originals[folder + slash + unpacked] = name
+            stem = folder + slash + os.path.splitext(unpacked)[0]
+            if _ANY_SUFFIX.search(unpacked):
+                originals.setdefault(stem, name)  # For "sales.zip" beside "sales.csv".
+
+
+def _unpacked(name: str) -> str:
+    return re.sub(r"\.tgz$", ".tar", _PACKING.sub("", name))
+
+
+def shard_problem(names: Sequence[str], is_wanted: Callable[[str], bool]) -> str | None:
+    """What is wrong with names such as "train-00002-of-00004", if anything.
+
+    `is_wanted` tells whether a name would have been found, for a pattern may pick some shards.
+    """
+    sets = defaultdict[tuple[str, str, int], dict[int, str]](dict)
+    for name in names:
+        folder, slash, base = name.rpartition("/")
+        if (shard := _SHARD.search(base)) and int(shard[1]) <= int(shard[2]):
+            stem = _PACKING.sub("", _SHARD.sub("*", base, 1))
+            sets[folder + slash, stem, int(shard[2])][int(shard[1])] = base
+    anywhere = defaultdict[tuple[str, int], list[int]](list)
+    for (_, stem, total), shards in sets.items():
+        anywhere[stem, total] += shards
+    firsts: dict[tuple[str, str], str] = {}
+    for (folder, stem, total), shards in sets.items():
+        base = next(iter(shards.values()))
+        shard = _SHARD.search(base)
+        assert shard is not None
+        is_padded = len(shard[1]) == len(shard[2]) > 2
+        if not is_padded and (len(shards) == 1 or total >= 1000):  # As in "top_10_of_2024".
+            continue
+        if (other := firsts.setdefault((folder, stem), base)) != base:
+            return f"shards of two different sets, such as {folder}{other} and {folder}{base}"
+        spread = anywhere[stem, total]
+        if len(shards) >= total or len(set(spread)) == len(spread) >= total:
+            continue
+        first = int(total in shards)
+        for number in range(first, first + min(total, 100_000)):
+            missing = f"{base[: shard.start(1)]}{number:0{len(shard[1])}}{base[shard.end(1) :]}"
+            if number not in shards and is_wanted(folder + missing):
+                return f"only {len(shards):,} of {total:,} shards: {folder}{missing} is missing"
+    return None
+
+
+def train_and_held_out(names: Sequence[str]) -> tuple[str, str] | None:
+    """Two names that differ only in their split and their numbers, such as train-0 and test-0."""
+    seen = defaultdict[tuple[str, str], dict[bool, str]](dict)
+    for name in names:
+        lower = name.lower()
+        for word in _SPLIT.finditer(lower):
+            rest = _NUMBERING.sub("", lower[word.end() :].partition("/")[0])
+            sides = seen[lower[: word.start()], rest]
+            sides.setdefault(word[1] is not None, name)
+            if len(sides) == 2:
+                return sides[True], sides[False]
+    return None
