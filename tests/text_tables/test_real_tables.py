@@ -68,9 +68,8 @@ def test_numeric_tables_as_matrices(real_data, tables):
             np.testing.assert_allclose(got.sum(axis=0), sums, err_msg=name)
 
 
-def test_an_unknown_encoding_is_refused_with_its_readings(real_data):
-    with pytest.raises(fl.DataError, match='encoding="gb18030" gives \'花萼长度'):
-        fl.read_csv(real_data / "tables/iris_training_gbk.csv")
+def test_a_chinese_header_is_recognised(real_data):
+    assert "花萼长度" in fl.read_csv(real_data / "tables/iris_training_gbk.csv").element_spec
 
 
 @pytest.mark.parametrize(

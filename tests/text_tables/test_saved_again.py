@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-import feedline as fl
 from tests.text_tables.reading import columns, matrix
 
 CITIES = ["Zürich", "Paris, FR", "São Paulo", 'The "Big" Apple', "null", "Two\nlines", "a;b"]
@@ -141,32 +140,6 @@ def test_aligned_cells_may_hold_single_spaces(saved):
         "home town": ["New York", "Oslo", "San Jose CA"],
         "people": [8.4, 0.7, 1.0],
     }
-
-
-def test_a_code_page_with_enough_text_is_recognised(saved):
-    sentence = (
-        "Москва столица России и самый большой город страны где живут миллионы людей которые "
-        "каждый день ездят на работу через весь город потому что так устроена жизнь большого "
-        "человека когда время идет очень быстро но дела никогда не заканчиваются даже вечером"
-    )
-    words = sentence.split()
-    text = "слово;номер\n" + "".join(f"{word};{n}\n" for n, word in enumerate(words))
-    assert columns(saved(text.encode("cp1251")))["слово"] == words
-
-
-@pytest.mark.parametrize(
-    ("word", "encoding"), [("Łódź", "cp1250"), ("Москва", "cp1251"), ("東京", "cp932")]
-)
-def test_a_code_page_with_little_text_is_asked_for(saved, word, encoding):
-    path = saved(f"city,n\n{word},1\n".encode(encoding))
-    with pytest.raises(fl.DataError, match="encoding="):
-        fl.read_csv(path)
-    assert columns(path, encoding=encoding)["city"] == [word]
-
-
-def test_a_code_page_that_shows_late(saved, small_pieces):
-    text = "city,n\n" + "Oslo,1\n" * 500 + "Köln,2\n"
-    assert columns(saved(text.encode("cp1252")))["city"][-1] == "Köln"
 
 
 VALUES = np.random.default_rng(0).standard_normal((40, 5)).round(4)

@@ -29,7 +29,7 @@ from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.progress import progress_bar
 from feedline.errors import DataError
 
-_CACHE_KIND = "text3"
+_CACHE_KIND = "text4"
 """Its number rises whenever a file could be read differently than before."""
 GUESS_BYTES = 1 << 20
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from feedline._core.arguments import one_of, whole_number
 from feedline._core.origin import here
-from feedline.errors import PlanError
+from feedline.errors import DataError, PlanError
 
 SPACES = " "
 """As a delimiter: any run of spaces and tabs."""
@@ -17,8 +17,14 @@ ALIGNED = "  "
 ONE_COLUMN = "\n"
 
 
+class AmbiguityError(DataError):
+    """A sound file can be read in two ways. It is no damage, so `on_error` does not skip it."""
+
+
 @dataclass(frozen=True)
 class Options:
+    """The arguments of a reader. Their names are part of saved states."""
+
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
