@@ -212,3 +212,24 @@ def test_from_a_real_table_to_a_model(real_data, name, target, drop, floor):
     encoder = fl.Encoder.fit(train, target=target, drop=drop)
     seen, unseen = (p.encode(encoder).as_supervised(target).to_numpy() for p in (train, test))
     assert LogisticRegression(max_iter=300).fit(*seen).score(*unseen) > floor
+
+
+JOINED, PARTED = "Z\u00fcrich", "Zu\u0308rich"
+
+
+@pytest.mark.parametrize("seen", [[JOINED], [PARTED], [PARTED, JOINED]])
+def test_both_forms_of_an_accent_are_one_category(seen):
+    train = fl.from_arrays({"town": [*seen, "Zurich"], "y": [*seen, "Bern"]})
+    encoder = fl.Encoder.fit(train, target="y", unseen="error")
+    assert encoder.categories() == ["Bern", seen[-1]]
+    new = fl.from_arrays({"town": [JOINED, PARTED, "Zurich"], "y": [PARTED, JOINED, "Bern"]})
+    x, y = new.encode(encoder).as_supervised("y").to_numpy()
+    assert x.tolist() == [[0, 1], [0, 1], [1, 0]]
+    assert y.tolist() == [1, 1, 0]
+
+
+def test_a_stored_encoder_with_both_forms_of_an_accent_keeps_their_indices():
+    fitted = fl.Encoder.fit(fl.from_arrays({"t": ["A", "B"]}), categories_as="index").to_json()
+    stored = fitted.replace('"A"', f'"{PARTED}"').replace('"B"', f'"{JOINED}"')
+    rows = fl.from_arrays({"t": [JOINED, PARTED]}).encode(fl.Encoder.from_json(stored))
+    assert rows.to_numpy()["t"].tolist() == [1, 0]

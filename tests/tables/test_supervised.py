@@ -85,3 +85,35 @@ def test_rounding_can_be_asked_for_and_nan_passes():
     data = fl.from_arrays({"a": [2**24 + 1, np.nan], "y": [0, 1]})
     x, _ = data.as_supervised("y", dtype="float32").to_numpy()
     np.testing.assert_equal(x, [[2**24], [np.nan]])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [{"column_0": A[::-1]}, {"": list("abcdefg")}, {"Unnamed: 0.1": A, "Unnamed: 0": A + 5}],
+)
+def test_saved_row_labels_are_features_only_when_named(labels):
+    rows = fl.from_arrays({**labels, "a": A * 2, "y": Y})
+    for data in (rows, rows.filter(lambda _: True), rows.map(lambda row: row).batch(3)):
+        assert data.as_supervised("y").to_numpy()[0].tolist() == [[2 * a] for a in A]
+    assert "left out as row labels" in rows.as_supervised("y").explain()
+    encoder = fl.Encoder.fit(rows, target="y", scale=None)
+    for new in (rows, fl.from_arrays({"a": A * 2})):
+        assert new.encode(encoder).as_supervised(None).to_numpy().tolist() == [[2 * a] for a in A]
+
+
+def test_a_first_column_that_is_data_stays_a_feature():
+    rows = fl.from_arrays({"column_0": A, "a": -A, "y": Y})
+    selected = rows.select("column_0", "a", "y")
+    for data in (
+        rows.as_supervised("y", features=["column_0", "a"]),
+        selected.as_supervised("y"),
+        rows.encode(fl.Encoder.fit(selected, target="y", scale=None)).as_supervised("y"),
+        rows.encode(fl.Encoder.fit(rows, target="y", keep="column_0", scale=None)).as_supervised(
+            "y"
+        ),
+        fl.from_arrays({"column_0": A, "column_1": -A, "y": Y}).as_supervised("y"),
+        fl.from_arrays({"column_0": A * 1.0, "a": -A, "y": Y}).as_supervised("y"),
+    ):
+        assert data.to_numpy()[0].tolist() == [[a, -a] for a in A]
+    alone = fl.from_arrays({"column_0": A, "y": Y}).as_supervised("y")
+    assert alone.to_numpy()[0].tolist() == [[a] for a in A]

@@ -62,6 +62,14 @@ def _type_name(spec: Spec) -> str:
     return spec.holds.__name__ if spec.holds else str(spec.dtype)
 
 
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """`dtype.kind`, also for the numbers that ml_dtypes adds, such as bfloat16 and int4."""
+    if dtype.kind != "V" or dtype.names or issubclass(dtype.type, np.void):
+        return dtype.kind
+    casts = (("u", np.uint64), ("i", np.int64), ("f", np.float64), ("c", np.complex128))
+    return next((kind for kind, wide in casts if np.can_cast(dtype, wide)), "V")
+
+
 def reshaped(spec: Spec, shape: Iterable[int | None]) -> Spec:
     return Spec(shape, spec.holds or spec.dtype)
 

@@ -1,6 +1,5 @@
 """`as_supervised`."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,12 +10,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline._core.chainable import D
-from feedline._core.origin import here, warn
-from feedline._core.spec import Spec, reshaped
+from feedline._core.origin import here
+from feedline._core.spec import Spec, kind_of, reshaped
 from feedline._core.structure import Array, Path, field_name, fields, render
 from feedline._ops.columnwise import ColumnWise, RefusedValue, as_column
-from feedline._ops.encoding.encode import FittedFields, encoded_targets, sparing_targets
+from feedline._ops.encoding.encode import (
+    FittedFields,
+    encoded_fields,
+    encoded_targets,
+    sparing_targets,
+)
 from feedline._ops.field_choice import Field, is_field, resolve, resolve_column
+from feedline._ops.row_labels import row_labels
 from feedline.errors import PlanError
 
 Choice = Field | tuple[Field, ...]
@@ -36,14 +41,15 @@ def as_supervised(
 
     `target` and `features` are each one field, which is given as it is, or a list of numeric
     fields, which become the columns of one float32 matrix. By default the features are all the
-    other fields, in their order. Where rows are flat arrays, positions name their columns.
+    other fields, in their order, without the row labels that pandas and R save in a first column
+    with no name. Where rows are flat arrays, positions name their columns.
 
     To predict, pass `None` for the target. Each element is then `x` alone, which by default leaves
     out what an encoder knows as its target. After `encode`, a field that the encoder was not
     fitted on is an error, unless `features` is given.
 
     A number above 16,777,216 that float32 would change is an error. `dtype="float64"` keeps it,
-    and `dtype="float32"` accepts the rounding.
+    up to 2**53, and `dtype="float32"` accepts the rounding.
 
     >>> table = fl.from_arrays({"a": [1, 2], "b": [0.5, 1.5], "label": [0, 1]})
     >>> x, y = table.as_supervised("label").to_numpy()
@@ -58,24 +64,11 @@ def as_supervised(
         names = [resolve(name, plan.spec, step) for name in names]
     whole_rows = [()] if names and not plan.spec_is_observed and isinstance(plan.spec, Spec) else []
     plan = sparing_targets(plan, [*((name,) for name in names), *whole_rows], step)
-    node = Supervised(plan, y, x, _float_dtype(dtype, step), FittedFields.of(plan))
+    labels = row_labels(plan) - encoded_fields(plan)
+    node = Supervised(plan, y, x, _float_dtype(dtype, step), labels, FittedFields.of(plan))
     if not node.spec_is_observed:
         node.spec  # noqa: B018 (a field that does not fit is refused at this line)
-        if x is None and (labels := _row_labels(plan.spec)) not in (None, *names):
-            warn(
-                f"{step} takes {labels!r} as a feature. It had no name in the file, like the row "
-                "numbers that pandas and R write, from which a model learns the order of rows.\n"
-                "  Leave it out with columns= or an encoder's drop=, or list it in features=."
-            )
     return self._then(node)
-
-
-def _row_labels(spec: Any) -> str | None:
-    """The first field, if it alone has the name that a reader gives to a column without one."""
-    names = list(spec) if isinstance(spec, dict) else []
-    unnamed = [name for name in names if re.fullmatch(r"(column_|Unnamed: )\d+", str(name))]
-    is_first = len(unnamed) == 1 and unnamed == names[:1] and unnamed[0][-2:] in ("_0", " 0")
-    return str(unnamed[0]) if is_first else None
 
 
 def _listed(choice: Choice | None) -> tuple[Field, ...]:
@@ -94,7 +87,7 @@ def _choice(given: Any, name: str, step: str) -> Choice:
 
 def _float_dtype(dtype: Any, step: str) -> np.dtype[Any] | None:
     try:
-        if dtype is None or np.dtype(dtype).kind == "f":
+        if dtype is None or kind_of(np.dtype(dtype)) == "f":
             return None if dtype is None else np.dtype(dtype).newbyteorder("=")
     except TypeError:
         pass
@@ -114,6 +107,8 @@ class Supervised(ColumnWise):
     target: Choice | None
     features: Choice | None
     dtype: np.dtype[Any] | None
+    labels: frozenset[str] = frozenset()
+    """Row labels, which are features only where `features` names them."""
     fitted: FittedFields | None = field(default=None, metadata={"affects_results": False})
 
     name = "as_supervised"
@@ -128,10 +123,20 @@ class Supervised(ColumnWise):
     def feature_keys(self) -> tuple[Any, ...]:
         return self._sides[0].keys
 
+    @cached_property
+    def feature_names(self) -> tuple[str, ...]:
+        """The fields that x is made from, in the order of its columns."""
+        paths = [path for path, _ in self._layouts[0]] or [(key,) for key in self.feature_keys]
+        return tuple(".".join(map(str, path)) for path in paths)
+
     def notes(self) -> list[str]:
         keys = self.feature_keys
         more = f" and {len(keys) - 30:,} more" if len(keys) > 30 else ""
-        return [f"x is made from {', '.join(map(repr, keys[:30]))}{more}."]
+        unused = sorted(self.labels.difference(*(side.keys for side in self._sides)))
+        return [
+            f"x is made from {', '.join(map(repr, keys[:30]))}{more}.",
+            *(f"{name!r} is left out as row labels. features= can name it." for name in unused),
+        ]
 
     @cached_property
     def _array_row(self) -> Spec | None:
@@ -181,6 +186,7 @@ class Supervised(ColumnWise):
         count = len(spec) if row is None else row.shape[0] or 0
         every = spec if isinstance(spec, dict) else range(count)
         keys = tuple(key for key in every if key not in targets)
+        keys = tuple(key for key in keys if key not in self.labels) or keys
         if not keys:
             raise PlanError(f"{self.label} has no field left for the features.")
         if self.fitted is not None and isinstance(spec, dict):
@@ -213,7 +219,12 @@ class Supervised(ColumnWise):
                 "  If it is a category, read it as one str, as read_tfrecord does for "
                 'fl.Feature((), str, default="") in schema=. Or list the other fields in features=.'
             )
-        if spec.dtype.kind not in "biuf":
+        if kind_of(spec.dtype) in "cV":
+            raise PlanError(
+                f"{start} {reshaped(spec, row)}.\n  Take its parts as fields in a map, pass "
+                f"features={path[0]!r} to get it alone, or list the other fields."
+            )
+        if kind_of(spec.dtype) not in "biuf":
             what = "text" if spec.holds is str else render(reshaped(spec, row))
             raise PlanError(
                 f"{start} {what}.\n  Encode it first, with ds.encode(fl.Encoder.fit(train, "
@@ -261,9 +272,11 @@ class Supervised(ColumnWise):
 
     @property
     def fields_needed(self) -> frozenset[str] | None:
-        if self.features is None:
-            return None
         names = (*_listed(self.target), *_listed(self.features))
+        if self.features is None:
+            if self.target is not None or self.spec_is_observed or self.fitted is None:
+                return None
+            names = self.feature_keys  # To predict, the target is not read: it may be missing.
         keys = frozenset(name for name in names if isinstance(name, str))
         return keys if len(keys) == len(names) else None
 
@@ -290,7 +303,7 @@ class Supervised(ColumnWise):
     def _matrix(self, columns: list[tuple[Path, Array, int]], leading: int) -> Array:
         rows = columns[0][1].shape[:leading]
         for path, values, width in columns:
-            if values.dtype.kind not in "biuf" or values.size != prod(rows) * width:
+            if kind_of(values.dtype) not in "biuf" or values.size != prod(rows) * width:
                 why = "unlike the elements before it.\n  Declare what the map gives with spec=."
                 found = np.array(f"{values.dtype} of shape {values.shape}", object)
                 raise RefusedValue(path, found, np.array(True), why)
@@ -303,7 +316,8 @@ class Supervised(ColumnWise):
                 start += width
         high = np.fmax.reduce(flipped, axis=None, initial=0)
         low = np.fmin.reduce(flipped, axis=None, initial=0)
-        if max(float(high), -float(low)) >= _EXACT_IN_FLOAT32:
+        # Some floats of one byte have no infinity, and overflow to NaN.
+        if max(float(high), -float(low)) >= _EXACT_IN_FLOAT32 or flipped.itemsize == 1:
             for path, values, _ in columns:
                 self._check_large(path, values)
         return np.ascontiguousarray(flipped.T).reshape(*rows, len(flipped))
@@ -311,15 +325,17 @@ class Supervised(ColumnWise):
     def _check_large(self, path: Path, values: Array) -> None:
         with np.errstate(all="ignore"):
             cast = values.astype(self.dtype or np.float32)
-            damaged = np.isinf(cast) & np.isfinite(values)
+            damaged = ~np.isfinite(cast) & np.isfinite(values)
             if self.dtype is None:
                 damaged |= (np.abs(cast) >= _EXACT_IN_FLOAT32) & (
                     cast.astype(values.dtype) != values
                 )
         if damaged.any():
+            first = values[damaged].flat[0].item()
+            wider = ', pass dtype="float64"' if float(first) == first else ""
             why = (
                 f"which {cast.dtype} would turn into {float(cast[damaged].flat[0]):.17g}.\n"
-                '  Scale it first with fl.Encoder, leave it out of features=, pass dtype="float64",'
-                ' or accept rounding with dtype="float32".'
+                f"  Scale it first with fl.Encoder, leave it out of features={wider}, or accept "
+                'rounding with dtype="float32".'
             )
             raise RefusedValue(path, values, np.asarray(damaged), why)

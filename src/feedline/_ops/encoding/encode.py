@@ -126,6 +126,12 @@ class Encode(ColumnWise):
         return replace(self, input=source, rules=rules)
 
 
+def encoded_fields(plan: Node) -> frozenset[Any]:
+    """The fields that the encoders of `plan` were fitted on, and do not drop."""
+    rules = (rule for node in plan.walk() if isinstance(node, Encode) for rule in node.rules)
+    return frozenset(r.path[0] for r in rules if r.path and not isinstance(r, Dropped))
+
+
 def encoded_targets(plan: Node) -> tuple[Any, ...]:
     """The fields that the encoders of `plan` know as targets."""
     encodings = (node for node in plan.walk() if isinstance(node, Encode))

@@ -76,7 +76,8 @@ class Encoder:
         A `target` is never filled in, and is scaled only with `scale_target`. If it is text or
         `categorical`, it becomes the index of its class. In rows `(x, y)`, the target is `y`.
 
-        Fields in `keep` pass unchanged, as do images, bytes and lists. Those in `drop` go.
+        Fields in `keep` pass unchanged, as do images, bytes and lists. Those in `drop` go, and
+        so do the row labels that pandas and R save in a first column with no name.
         """
         step = "Encoder.fit"
         if not isinstance(train, Chainable):

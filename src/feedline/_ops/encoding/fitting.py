@@ -15,7 +15,7 @@ from feedline._core.chainable import Chainable
 from feedline._core.length import Endless
 from feedline._core.node import Node
 from feedline._core.origin import warn
-from feedline._core.spec import Spec
+from feedline._core.spec import Spec, kind_of
 from feedline._core.stacking import stack
 from feedline._core.structure import Path, field_name, fields
 from feedline._ops.columnwise import RefusedValue, as_column
@@ -29,6 +29,7 @@ from feedline._ops.encoding.rules import (
 )
 from feedline._ops.encoding.tallies import CategoryTally, NumberTally
 from feedline._ops.field_choice import is_field, resolve
+from feedline._ops.row_labels import row_labels
 from feedline._ops.unbatch import unbatch
 from feedline._planner.passes import optimised
 from feedline._runtime.run import Iteration
@@ -62,7 +63,7 @@ class Request:
 
 def fit_rules(plan: Node, request: Request) -> list[Rule]:
     plan = _rows_of(plan, request.step)
-    fitting = _Fitting(plan.spec, request)
+    fitting = _Fitting(plan.spec, row_labels(plan), request)
     tallies = {path: fitting.tally(path, spec) for path, spec in fields(plan.spec)}
     active = [tally for tally in tallies.values() if tally is not None]
     if not active:
@@ -135,7 +136,7 @@ def _check_size(tally: Tally, step: str) -> None:
 class _Fitting:
     """Decides what becomes of each field."""
 
-    def __init__(self, spec: Any, request: Request) -> None:
+    def __init__(self, spec: Any, labels: frozenset[str], request: Request) -> None:
         self.spec, self.request, self.specs = spec, request, dict(fields(spec))
         self.targets, self.categorical, self.kept, self.dropped = (
             self._named(name, getattr(request, name))
@@ -153,6 +154,7 @@ class _Fitting:
                 f"{request.step} is told two things about {field_name(min(both))}.\n"
                 "  A field in keep= or drop= can be in no other argument."
             )
+        self.dropped |= ({(name,) for name in labels} & self.specs.keys()) - used - self.kept
         if request.scale_target and (not self.targets or request.scale is None):
             raise PlanError(f"{request.step} needs a target= and a scale= for scale_target=True.")
         self.fills = dict(self._fills())
@@ -187,8 +189,9 @@ class _Fitting:
         request, is_target = self.request, path in self.targets
         if path in self.kept or path in self.dropped:
             return None
-        is_text = spec.dtype.hasobject and spec.holds is not bytes
-        if not spec.shape and (is_text or (path in self.categorical and spec.dtype.kind in "biuf")):
+        kind = kind_of(spec.dtype)
+        is_text = kind == "O" and spec.holds is not bytes
+        if not spec.shape and (is_text or (path in self.categorical and kind in "biuf")):
             most = max(_MOST_CLASSES * is_target, request.max_categories)
             return CategoryTally(path, is_target, most)
         if path in self.categorical:
@@ -197,7 +200,7 @@ class _Fitting:
                 f"{field_name(path)} is {spec}."
             )
         kinds = "biuf" if is_target else "biufmM"
-        if spec.dtype.kind in kinds and len(spec.shape) <= 1 and all(spec.shape):
+        if kind in kinds and len(spec.shape) <= 1 and all(spec.shape):
             shape = tuple(size or 0 for size in spec.shape)
             return NumberTally(path, shape, is_target, self.fills.get(path) == "median")
         if is_target and request.scale_target:
@@ -244,7 +247,7 @@ class _Fitting:
         fill = tally.median() if how == "median" else tally.mean if how == "mean" else how
         return Numbers(
             path,
-            next(name for name, kinds in DTYPE_KINDS.items() if spec.dtype.kind in kinds),
+            next(name for name, kinds in DTYPE_KINDS.items() if kind_of(spec.dtype) in kinds),
             spec.shape,
             tuple(center.tolist()),
             tuple(scale.tolist()),

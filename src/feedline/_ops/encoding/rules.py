@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
-from feedline._core.spec import Spec
+from feedline._core.spec import Spec, kind_of
 from feedline._core.structure import Array, Path
 from feedline._ops.columnwise import RefusedValue
 
@@ -62,13 +63,13 @@ class PlainTarget(Rule):
     """Never scaled: whole numbers stay as they are, and floats become float32."""
 
     def needs(self, spec: Spec) -> str | None:
-        return None if spec.dtype.kind in "biuf" else "numbers"
+        return None if kind_of(spec.dtype) in "biuf" else "numbers"
 
     def spec(self, spec: Spec) -> Spec:
-        return Spec(spec.shape, np.float32) if spec.dtype.kind == "f" else spec
+        return Spec(spec.shape, np.float32) if kind_of(spec.dtype) == "f" else spec
 
     def apply(self, values: Array) -> Array:
-        if values.dtype.kind != "f":
+        if kind_of(values.dtype) != "f":
             return values
         if (missing := np.isnan(values)).any():
             raise RefusedValue(self.path, values, missing, NO_TARGET)
@@ -95,7 +96,7 @@ class Numbers(Rule):
         return self.fill is not None
 
     def needs(self, spec: Spec) -> str | None:
-        fits = spec.dtype.kind in DTYPE_KINDS[self.measures]
+        fits = kind_of(spec.dtype) in DTYPE_KINDS[self.measures]
         if fits and spec.shape[len(spec.shape) - len(self.shape) :] == self.shape:
             return None
         return f"{self.shape[0]} {self.measures}s a row" if self.shape else f"{self.measures}s"
@@ -148,7 +149,9 @@ class Categories(Rule):
 
     @cached_property
     def _codes(self) -> dict[Any, int]:
-        return {value: code for code, value in enumerate(self.values)}
+        """A value's own spelling wins, as an encoder may have been stored with two of them."""
+        codes = {value: code for code, value in enumerate(self.values)}
+        return {composed(value): code for value, code in codes.items()} | codes
 
     @cached_property
     def _is_text(self) -> bool:
@@ -156,7 +159,7 @@ class Categories(Rule):
 
     def needs(self, spec: Spec) -> str | None:
         if not self._is_text:
-            return None if spec.dtype.kind in "biuf" else "numbers"
+            return None if kind_of(spec.dtype) in "biuf" else "numbers"
         # A text column that is missing in every row of a file is read as floats.
         fits = spec.dtype.kind in "Of" and spec.holds is not bytes
         return None if fits else "text"
@@ -169,6 +172,8 @@ class Categories(Rule):
     def apply(self, values: Array) -> Array:
         count, words = len(self.values), as_words(values)
         codes = np.fromiter(map(self._codes.get, words, repeat(count)), np.int64, len(words))
+        if self._is_text and len(others := np.flatnonzero(codes == count)):
+            codes[others] = [self._codes.get(composed(words[i]), count) for i in others.tolist()]
         if self.output == "target" and None in self._codes:
             codes[codes == self._codes[None]] = count
         codes = codes.reshape(values.shape)
@@ -208,18 +213,25 @@ class Categories(Rule):
         return f"{form[self.output]} of {self._listed()}; any other is {other}"
 
 
+def composed(word: Any) -> Any:
+    """Text with each accent joined to its letter. Unicode counts both forms as the same text."""
+    return normalize("NFC", word) if isinstance(word, str) else word
+
+
 def as_floats(values: Array) -> Array:
     """A float64 copy. Times are seconds since 1970, and durations are seconds."""
     if values.dtype.kind == "M":
         values = np.asarray(values - np.datetime64(0, "s"))
     if values.dtype.kind == "m":
+        if np.datetime_data(values.dtype)[0] in ("Y", "M"):
+            values = values.astype("timedelta64[s]")  # Of average length.
         values = values / np.timedelta64(1, "s")
     return np.array(values, np.float64)
 
 
 def as_words(values: Array) -> list[Any]:
     """The values as a flat list of dict keys, in which None stands for any missing value."""
-    if values.dtype.kind == "f":
+    if kind_of(values.dtype) == "f":
         values = np.where(np.isnan(values), np.array(None), values.astype(object))
     words: list[Any] = values.reshape(-1).tolist()
     return words

@@ -8,7 +8,7 @@ import numpy as np
 from feedline._core.structure import Array, Path
 from feedline._kernels.hashing import mix
 from feedline._ops.columnwise import RefusedValue
-from feedline._ops.encoding.rules import NO_TARGET, as_floats, as_words
+from feedline._ops.encoding.rules import NO_TARGET, as_floats, as_words, composed
 
 MEDIAN_SAMPLE = 50_000
 """A median is exact up to this many rows, and beyond it that of a fixed sample of this size."""
@@ -85,6 +85,9 @@ class CategoryTally:
         odd = {w for w in new if w in (np.inf, -np.inf) or not (w is None or isinstance(w, wanted))}
         if odd:
             why = "which is no category.\n  Leave it alone with keep=, or remove it with drop=."
+            why += " Times and periods of pandas become numbers by way of fl.from_table." * any(
+                hasattr(word, "year") for word in odd
+            )
             raise RefusedValue(self.path, values, np.array([w in odd for w in words]), why)
         if self.is_target and None in new:
             raise RefusedValue(self.path, values, np.array([w is None for w in words]), NO_TARGET)
@@ -92,4 +95,9 @@ class CategoryTally:
         self.rows += len(words)
 
     def categories(self) -> tuple[Any, ...]:
-        return (*sorted(self.seen - {None}), *(self.seen & {None}))
+        """Text keeps its spelling, unless training has it with both forms of an accent."""
+        spellings: dict[Any, Any] = {}
+        for word in self.seen - {None}:
+            key = composed(word)
+            spellings[key] = key if key in spellings else word
+        return (*sorted(spellings.values()), *(self.seen & {None}))
