@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
 from feedline._core.origin import here
 from feedline._core.spec import Spec
 from feedline._formats.reader_arguments import checked_columns, checked_schema
 from feedline._ops.field_choice import resolve
+from feedline._storage.files import listed
 from feedline.errors import PlanError
 
 
@@ -17,9 +20,15 @@ class Selection:
     columns: tuple[str, ...] | None
     schema: dict[str, Any]
     """The types that were given, of some fields or of all."""
+    optional: frozenset[str] = frozenset()
+    """The fields of `schema=`, which the data may lack, as new rows lack the target."""
+
+    @cached_property
+    def _wanted(self) -> frozenset[str]:
+        return frozenset(self.columns or ())
 
     def wants(self, name: str) -> bool:
-        return self.columns is None or name in self.columns
+        return self.columns is None or name in self._wanted
 
     def infers(self, name: str) -> bool:
         return self.wants(name) and name not in self.schema
@@ -29,9 +38,17 @@ class Selection:
         known = dict.fromkeys(found)
         if not known:
             raise PlanError(f"{self.step} finds no columns.")
+        unlisted = [name for name in known if not self.wants(name)]
         for name in self.columns or self.schema:
-            resolve(name, known, self.step)
-        return list(self.columns or known)
+            may_lack = name in self.optional and len(unlisted) < len(known)
+            if name not in known and (not may_lack or get_close_matches(name, unlisted, 1, 0.75)):
+                resolve(name, known, self.step)
+        return [name for name in self.columns or known if name in known]
+
+    def lacking(self, names: Iterable[str]) -> list[str]:
+        """For `explain`: the fields of `schema=` that are not among these."""
+        absent = sorted(self.optional.difference(names))
+        return [f"In schema=, but not in the data: {listed(absent)}."] if absent else []
 
     def spec(self, names: Sequence[str], inferred: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self.schema.get(name) or inferred[name] for name in names}
@@ -52,7 +69,7 @@ def selection(reader: str, columns: Iterable[str] | None, schema: Any, types: An
             f"{step} has {unused[0]!r} in types=, but {'schema' if whole else 'columns'}= leaves "
             "that field out."
         )
-    return Selection(step, names, whole | some)
+    return Selection(step, names, whole | some, frozenset(whole.keys() - some.keys()))
 
 
 def _nested(schema: Any, reader: str, argument: str) -> dict[str, Any]:
