@@ -8,6 +8,7 @@ from feedline._adapters import entry
 from feedline._adapters.ray import step as ray_step
 from feedline._adapters.torch.workers import refuse_copies_in_workers
 from feedline._core.arguments import whole_number
+from feedline._core.chainable import Chainable
 from feedline._core.length import no_length_reason
 from feedline._core.node import Node
 from feedline._cursor import Cursor, Positioned
@@ -46,8 +47,9 @@ from feedline.errors import PlanError
 class Dataset(Positioned):
     """A pipeline. Each iteration over it is its next epoch.
 
-    Start from a source such as `fl.from_arrays`. Every operator returns a new dataset, which
-    stands at epoch 0, and leaves this one as it is.
+    Start from a source such as `fl.from_arrays`. Every operator returns a new dataset, and leaves
+    this one as it is. The new one counts its own epochs, and follows this one's `set_epoch` and
+    `load_state_dict`.
 
     >>> batches = fl.range(5).shuffle(seed=0).batch(2)
     >>> len(batches), batches.element_spec
@@ -60,9 +62,10 @@ class Dataset(Positioned):
         super().__init__(plan)
         self._cursor = Cursor(plan)
 
-    def _then(self, plan: Node) -> Self:
+    def _then(self, plan: Node, *others: Chainable) -> Self:
         derived = super()._then(plan)
-        derived._cursor.derive_from(self._cursor)
+        parents = [data._cursor for data in (self, *others) if isinstance(data, Positioned)]
+        derived._cursor.derive_from(parents)
         return derived
 
     as_supervised = supervised.as_supervised
@@ -154,13 +157,12 @@ class Dataset(Positioned):
         >>> fl.range(5).batch(2).to_numpy()
         array([0, 1, 2, 3, 4])
         """
-        plan, progress = self._cursor.upcoming()
-        return whole_epoch(plan, progress.epoch)
+        return whole_epoch(self._cursor.prepared()[1], self._cursor.next_epoch)
 
     @property
     def epoch(self) -> int:
         """The epoch that the next iteration will give, or finish after `load_state_dict`."""
-        return self._cursor.next_epoch
+        return self._cursor.epoch_for_user()
 
     def set_epoch(self, epoch: int) -> None:
         """Picks the next iteration's epoch. A position loaded for that epoch is kept."""
@@ -172,7 +174,10 @@ class Dataset(Positioned):
         return self._cursor.skips.total
 
     def state_dict(self) -> dict[str, Any]:
-        """What the caller has received so far, as a small dict that `json` can write."""
+        """What the caller has received so far, as a small dict that `json` can write.
+
+        In a loop over a derived dataset, such as `ds.prefetch()`, it is that loop's position.
+        """
         return self._cursor.save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -58,20 +58,6 @@ def test_a_derived_dataset_starts_at_epoch_0():
     assert list(ds) == epoch(1)
 
 
-@pytest.mark.parametrize("anew", [False, True])
-def test_restarting_a_random_step_in_the_epoch_loop_warns(anew):
-    source = fl.range(20)
-    base = source.shuffle(seed=0)
-
-    def train():
-        for _ in range(5):
-            list((source.shuffle(seed=0) if anew else base).batch(10))
-
-    with pytest.warns(fl.FeedlineWarning, match="started at epoch 0 3 times") as caught:
-        train()
-    assert [warning.filename for warning in caught] == [__file__]
-
-
 def test_harmless_rebuilding_does_not_warn():
     source, firsts = fl.range(20), set()
     base, fixed = source.shuffle(seed=0), source.shuffle(seed=0, reshuffle_each_iteration=False)
@@ -370,17 +356,3 @@ def test_a_dataset_pickles_with_its_place():
     ds = fl.from_arrays(np.arange(30)).split(test=5).train.shuffle().batch(4)
     list(ds)
     assert np.array_equal(pickle.loads(pickle.dumps(ds)).to_numpy(), ds.to_numpy())
-
-
-def test_a_position_that_stays_with_another_dataset_gets_a_warning():
-    batches = fl.range(8).shuffle(seed=0).batch(2)
-    ahead = batches.prefetch().map(abs)
-    assert batches.state_dict()["position"] == 0
-    next(iter(ahead))
-    with pytest.warns(fl.FeedlineWarning, match="has not been iterated: map"):
-        batches.state_dict()
-    batches.load_state_dict(ahead.state_dict())
-    with pytest.warns(fl.FeedlineWarning, match=r"starts at epoch 0.*\(epoch 0, position 1\)"):
-        batches.prefetch()
-    assert len(list(batches)) == 3
-    assert batches.prefetch().epoch == 0

@@ -29,7 +29,7 @@ from feedline._ops.reserve import Reserve
 from feedline._planner.passes import optimised
 from feedline._runtime.background import BackgroundStage
 from feedline._runtime.threads import Workers
-from feedline.errors import PlanError, StateError
+from feedline.errors import PlanError, StateError, printable
 
 
 @dataclass
@@ -68,7 +68,7 @@ class _Inner:
             return self.rows.fill(count)
         except Exception as error:
             source = self.outer.source_of(self.origin)
-            error.add_note(f"In the dataset that {self.step} made from {source}.")
+            error.add_note(printable(f"In the dataset that {self.step} made from {source}."))
             raise
 
     def take(self, count: int) -> Block:

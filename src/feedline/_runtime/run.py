@@ -140,6 +140,8 @@ class Progress:
     stream: State = None
     exhausted: bool = False
     skips: Skips = field(default_factory=Skips)
+    stream_after_block: State = None
+    """What `stream` becomes once the caller has the block that is being handed over."""
 
 
 def blocks_left(
@@ -159,5 +161,5 @@ def blocks_left(
             while (chunk := stage.read(1)) is not None:
                 # A function may still fail here, and the state must not count that element.
                 block = chunk.block.computed()
-                progress.stream = stage.state()
+                progress.stream_after_block = stage.state()
                 yield block

@@ -8,6 +8,7 @@ from typing import Any
 
 from feedline._core.node import Node
 from feedline._core.seeds import Seed
+from feedline._core.setting import fits
 from feedline._kernels.hashing import MASK
 from feedline._runtime.run import Iteration, Progress, checked_position
 from feedline.errors import StateError
@@ -108,10 +109,12 @@ def _matching_seeds(saved: list[dict[str, Any]], nodes: list[Node]) -> dict[Seed
         )
     seeds: dict[Seed, int] = {}
     for step, node in zip(saved, nodes, strict=True):
-        now = json.loads(json.dumps(_describe(node)))
+        described = _describe(node)
+        now = json.loads(json.dumps(described))
         if node.seed and node.seed.drawn and node.adopts_seed and _is_count(step.get("seed")):
             now["seed"] = seeds.setdefault(node.seed, step["seed"])
         keys = [key for key in {**now, **step} if step.get(key) != now.get(key)]
+        keys = [key for key in keys if not fits(step.get(key), described.get(key))]
         if keys:
             differences = "; ".join(_difference(key, step.get(key), now.get(key)) for key in keys)
             raise StateError(f"The state does not fit {node.label}: {differences}.\n  {_ADVICE}")

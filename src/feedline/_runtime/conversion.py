@@ -1,0 +1,104 @@
+"""Converts a position between a plan and one that has more steps at its end.
+
+That is possible through the steps that give their input's rows in order, and hold none back. They
+are told by their names and settings, which are stored formats.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from feedline._core.node import Node
+from feedline._core.rowwise import RowByRow
+from feedline._core.stage import State
+from feedline._runtime.run import Progress
+
+
+class Place(NamedTuple):
+    """A `Progress` that keeps no plan alive."""
+
+    epoch: int
+    position: int
+    stream: State
+    exhausted: bool
+
+    @classmethod
+    def of(cls, progress: Progress) -> "Place":
+        return cls(progress.epoch, progress.position, progress.stream, progress.exhausted)
+
+
+class Link(NamedTuple):
+    """How a step's position follows from its input's."""
+
+    group: int
+    """How many elements of the input make one of its own."""
+    input_length: int | None
+    is_take: bool
+    starts_stream: bool
+    """Whether it reads an indexed input as a stream, so that its state is that input's position."""
+
+
+def links(plan: Node) -> list[Link]:
+    """Those of the plan's last steps through which a position converts, the last step first."""
+    found = []
+    while (link := _link(plan)) is not None:
+        found.append(link)
+        plan = plan.inputs[0]
+    return found
+
+
+def _link(node: Node) -> Link | None:
+    if len(node.inputs) != 1:
+        return None
+    (source,) = node.inputs
+    length = source.length if isinstance(source.length, int) else None
+    link = Link(1, length, node.name == "take", source.indexed and not node.indexed)
+    if node.name == "filter":
+        return link if source.indexed or length is None else None
+    if link.starts_stream:
+        return None
+    if node.name in ("batch", "padded_batch"):
+        return link._replace(group=node.settings()["batch_size"])
+    keeps_state = not node.decides_order or (node.indexed and isinstance(node, RowByRow))
+    return link if keeps_state or link.is_take else None
+
+
+def before(place: Place, last_steps: Sequence[Link]) -> Place:
+    """The same place, in the plan without those steps."""
+    epoch, position, stream, exhausted = place
+    for link in last_steps:
+        position *= link.group
+        if link.is_take:
+            stream, exhausted = stream and stream[1], False
+        if link.starts_stream:
+            position, stream = stream or 0, None
+        if link.input_length is not None:
+            position = min(position, link.input_length)
+    return Place(epoch, position, stream, exhausted)
+
+
+def after(place: Place, plan: Node, added: int | None) -> Progress | None:
+    """The same place in `plan`, which has `added` more steps. None if there is no such place."""
+    if added == 0:
+        return Progress(plan, place.epoch, place.position, place.stream)
+    if added is None or (link := _link(plan)) is None:
+        return None
+    if (inner := after(place, plan.inputs[0], added - 1)) is None:
+        return None
+    position, stream = inner.position, inner.stream
+    step: Any = plan if inner.plan is plan.inputs[0] else plan.with_inputs([inner.plan])
+    if link.starts_stream:
+        stream = position
+    if link.is_take:
+        # It counts from the loaded position, as `islice` would.
+        stream = None if plan.indexed else (position, stream)
+        if step.limit is not None:
+            step = replace(step, limit=step.limit + position, written=str(step.limit + position))
+    # Only a stream of unknown length can start a batch at any row.
+    is_counted = inner.plan.indexed or isinstance(inner.plan.length, int)
+    if position % link.group and is_counted and position != inner.plan.length:
+        return None
+    position = -(-position // link.group)
+    if isinstance(step.length, int):
+        position = min(position, step.length)
+    return Progress(step, place.epoch, position, stream)
