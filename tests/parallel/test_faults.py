@@ -312,3 +312,14 @@ def test_a_program_may_end_or_fork_in_mid_epoch(run_script):
         os.wait()
         print([next(batches)[0] for _ in range(500)][-1])
     """) == ["True", "1", "5001"]
+
+
+@pytest.mark.slow
+def test_a_spec_that_waits_for_a_thread_which_needs_another_spec(run_script):
+    assert run_script("""
+        import faulthandler
+        faulthandler.dump_traceback_later(100, exit=True)
+        inner = fl.range(3).map(lambda x: np.zeros(2))
+        outer = fl.range(9).filter(bool).map(lambda x: inner.element_spec.shape[0] * x).prefetch()
+        print(outer.map(lambda x: x / 2).element_spec.dtype)
+    """) == ["float64"]

@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar
 
 from feedline._core.arguments import function, function_name, one_of
 from feedline._core.blocks import Block
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.footprint import Footprint
 from feedline._core.length import Length, Unknown

@@ -8,12 +8,12 @@ elements.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from feedline._adapters.ray.target import Memory, Target
 from feedline._adapters.ray.verdicts import Judged, by_verdicts
 from feedline._core.blocks import Block
+from feedline._core.cached import cached_property
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import PASS_THROUGH

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from feedline._adapters.ray.placing import placed, remote_steps
 from feedline._adapters.ray.target import Target
 from feedline._core.arguments import whole_number
 from feedline._core.blocks import Block
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.durations import positive_seconds
 from feedline._core.node import Node

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline._core.blocks import Block, Columns, Items, interleaved
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.footprint import Footprint
 from feedline._core.indexing import NO_ROWS
