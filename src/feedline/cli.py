@@ -4,16 +4,17 @@ import argparse
 import ast
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from feedline._cli.inspection import as_text, inspection
 from feedline._cli.source import READERS, Source, source_at
 from feedline._cli.verification import verified
 from feedline._core.length import length_text
-from feedline.errors import DataError, FeedlineError
+from feedline.errors import DataError, FeedlineError, printable
 
 __all__ = ["main"]
 
@@ -27,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(message, file=sys.stderr)
+            warnings.showwarning = lambda message, *_: print(
+                printable(str(message)), file=sys.stderr
+            )
             source = source_at(given.paths, given.format, dict(given.option))
             status = _verify(source) if given.command == "verify" else _inspect(source, given)
         sys.stdout.flush()
@@ -57,8 +60,14 @@ def _verify(source: Source) -> int:
     return _DAMAGED if findings.damage else 0
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """It quotes the arguments that it does not know, and those may hold credentials."""
+        super().error(printable(re.sub(r"(storage.options).*", r"\1...", message, flags=re.DOTALL)))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="feedline", description="Looks into data files.")
+    parser = _Parser(prog="feedline", description="Looks into data files.")
     commands = parser.add_subparsers(dest="command", required=True)
     looks = commands.add_parser(
         "inspect", help="show the format, row count, schema, first rows and the line that reads it"

@@ -159,6 +159,7 @@ def test_a_full_disk_leaves_nothing_to_serve(cache, tmp_path, suffix):
             path.write_bytes(gzip.compress(path.read_bytes()))
     code = """
         import resource, sys, feedline as fl
+        sys.dont_write_bytecode = True  # The limit would cut those files too.
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
         try:
             getattr(fl, sys.argv[1])(sys.argv[2]).to_numpy()

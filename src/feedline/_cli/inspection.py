@@ -16,6 +16,7 @@ from feedline._dataset import Dataset
 from feedline._formats.npy import arrays_in_archive, equally_long
 from feedline._formats.reader_arguments import LARGE_REMOTE_BYTES
 from feedline._storage.files import Files
+from feedline.errors import printable, redacted
 
 VERSION = 1
 _MOST_VALUES, _MOST_CHARACTERS = 8, 60
@@ -55,7 +56,7 @@ def inspection(source: Source, rows: int) -> dict[str, Any]:
         "rows": count,
         "schema": [_field(path, spec) for path, spec in specs.items()],
         "sample": [_brief(row) for row in dataset.take(rows)],
-        "notes": notes,
+        "notes": list(map(redacted, notes)),
         "python": source.python(),
     }
 
@@ -94,7 +95,7 @@ def _brief(value: Any) -> Any:
 
 def as_text(found: dict[str, Any]) -> str:
     packed = f", {found['compression']}" if found["compression"] else ""
-    names = [_printable(field["name"] or "(array)") for field in found["schema"]]
+    names = [printable(field["name"] or "(array)", one_line=True) for field in found["schema"]]
     width = max(map(len, names), default=0)
     lines = [
         f"format  {found['format']}{packed}",
@@ -108,10 +109,7 @@ def as_text(found: dict[str, Any]) -> str:
         lines.append(f"  and {len(names) - _MOST_FIELDS_SHOWN:,} more, which --json lists")
     rows = [textwrap.shorten(repr(row), 400, placeholder=" ...") for row in found["sample"]]
     for title, items in (("first rows", rows), ("notes", found["notes"])):
-        lines += [title, *(f"  {_printable(item)}" for item in items)] if items else []
-    return "\n".join([*lines, "python", f"  {found['python']}"])
-
-
-def _printable(text: str) -> str:
-    """A file's content must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+        lines += (
+            [title, *(f"  {printable(item, one_line=True)}" for item in items)] if items else []
+        )
+    return "\n".join([*lines, "python", f"  {printable(found['python'])}"])

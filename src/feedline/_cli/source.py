@@ -27,7 +27,7 @@ from feedline._storage.compression import compression_of, open_unpacked
 from feedline._storage.files import File, Files
 from feedline._storage.paths import resolve_paths
 from feedline._storage.until_damage import UntilDamage
-from feedline.errors import DataError, PlanError
+from feedline.errors import DataError, PlanError, redacted
 
 READERS: dict[str, Callable[..., Dataset]] = {
     "csv": read_csv,
@@ -76,7 +76,7 @@ class Source:
         return replace(self, options={**self.options, **more})
 
     def python(self) -> str:
-        arguments = [json.dumps(self.path, ensure_ascii=False)]
+        arguments = [redacted(json.dumps(self.path, ensure_ascii=False))]
         for name, value in self.options.items():
             # Storage options may hold a password.
             arguments.append(f"{name}={'...' if name == 'storage_options' else repr(value)}")

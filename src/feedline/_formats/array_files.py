@@ -57,8 +57,14 @@ class RawArray:
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
+    @property
+    def stop(self) -> int:
+        return self.start + self.shape[0] * self.row_bytes
+
     def open(self) -> BinaryIO:
-        return open_unpacked(self.file, compression=self.compression, member=self.member)
+        return open_unpacked(
+            self.file, compression=self.compression, member=self.member, declared=self.stop
+        )
 
     def check_size(self, found: int) -> None:
         """`found` counts the header too."""
@@ -127,7 +133,7 @@ def _mappable(array: RawArray, budget: int, advance: Advance) -> RawArray:
         array.check_size(span[1])
         return replace(array, start=span[0] + array.start)
     if array.compression is not None or not file.is_local:
-        file = local_copy(file, array.compression, array.member, budget, advance)
+        file = local_copy(file, array.compression, array.member, budget, advance, array.stop)
     array.check_size(file.size)
     return replace(array, file=file)
 

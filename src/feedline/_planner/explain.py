@@ -7,6 +7,7 @@ from feedline._core.node import Node
 from feedline._core.structure import render
 from feedline._kernels.backend import has_native
 from feedline._planner.placement import places
+from feedline.errors import printable
 
 _WIDEST_SPEC = 72
 
@@ -30,10 +31,15 @@ def explain(plan: Node) -> str:
         )
         notes += [f"{number}: {note}" for note in (*drawn, *node.notes(), *spec_note)]
     kernels = "native" if has_native() else "NumPy twins (the native module is absent or off)"
-    return "\n".join([*table(rows), *notes, f"Kernels: {kernels}."])
+    return "\n".join([*table(rows), *map(_one_line, notes), f"Kernels: {kernels}."])
+
+
+def _one_line(text: str) -> str:
+    return printable(text, one_line=True)
 
 
 def table(rows: Sequence[tuple[str, ...]]) -> list[str]:
+    rows = [tuple(map(_one_line, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -54,7 +60,7 @@ def _spec_text(node: Node) -> tuple[str, list[str]]:
 def summary(plan: Node) -> str:
     """One line for `repr`. It runs no user's function."""
     spec = "" if plan.spec_is_observed else f" of {_spec_text(plan)[0]}"
-    return f"<Dataset {_chain(plan)}: {length_text(plan.length, plan.unit)}{spec}>"
+    return _one_line(f"<Dataset {_chain(plan)}: {length_text(plan.length, plan.unit)}{spec}>")
 
 
 def _chain(node: Node) -> str:

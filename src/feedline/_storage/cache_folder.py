@@ -9,34 +9,38 @@ from __future__ import annotations
 import errno
 import json
 import os
-import platform
 import re
 import shutil
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from feedline._core.digest import digest
-from feedline._storage.files import File, Files
+from feedline._storage import leases
+from feedline._storage.files import File, Files, local_file
 from feedline.errors import DataError
 
-VERSION = 1
+VERSION = 2
 _MANIFEST = "entry.json"
-_OURS = re.compile(r"(?P<slot>[\w.]+-[0-9a-f]{16})-[0-9a-f]{16}(?P<unfinished>\.[0-9a-f]+\.part)?")
-_FOREIGN_SECONDS = 24 * 60 * 60
+_OURS = re.compile(r"[\w.]+(-[0-9a-f]{16}){2}(\.[0-9a-f]+\.part)?")
+_DAY = 24 * 60 * 60
+_KEPT_UNUSED = 30 * _DAY
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_builds_until_sweep = defaultdict[Path, int](int)
 
 
 def cache_root() -> Path:
-    if chosen := os.environ.get("FEEDLINE_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    if sys.platform == "darwin":
-        return Path.home() / "Library" / "Caches" / "feedline"
-    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
-    return Path(os.environ.get(variable) or Path.home() / ".cache").absolute() / "feedline"
+    from platformdirs import user_cache_path
+
+    chosen = os.environ.get("FEEDLINE_CACHE_DIR") or user_cache_path(
+        "feedline", False, opinion=False
+    )
+    return Path(chosen).expanduser().absolute()
 
 
 def cached_folder(
@@ -55,19 +59,23 @@ def cached_folder(
 
 
 class Entry:
-    """One entry. Leaving the `with` block removes what was started and not published."""
+    """One entry. Leaving the `with` block removes what was started and not published.
+
+    No job removes the entry for as long as the first of `files` is referred to in this process.
+    """
 
     def __init__(self, files: Sequence[File], kind: str, options: Any) -> None:
         self.files = files if isinstance(files, Files) else Files(files)
-        places = [file.location if file.filesystem is None else file.url for file in files]
-        states = [(file.size, file.stamp, file.touched) for file in files]
-        self.home = cache_root() / f"entries-v{VERSION}"
-        self.slot = re.sub(r"\W", "_", kind) + "-" + digest(repr((places, options)))
-        # Times are coarse and may be absent. An ETag is a digest already, and saves requests.
+        user = os.getuid() if hasattr(os, "getuid") else 0
+        self.home = cache_root() / f"entries-v{VERSION}-{user}"
+        self._purpose = digest(kind, repr(options))
+        places = digest(self._purpose, *(file.identity for file in files))
+        self.slot = re.sub(r"\W", "_", kind) + "-" + places
+        # Times are coarse. An ETag is a digest already, and saves requests.
         sample = "" if all(f.stamp.startswith("ETag") for f in files) else self.files.sample
-        self.folder = self.home / f"{self.slot}-{digest(repr(states), sample)}"
+        self.folder = self.home / f"{self.slot}-{digest(*map(_state_of, files), sample)}"
         self._unfinished: Path | None = None
-        self._held = ExitStack()
+        self._lease, self._held = leases.Lease(files[0]), ExitStack()
 
     def __enter__(self) -> Entry:
         return self
@@ -80,6 +88,7 @@ class Entry:
             raise self._no_room(error) from error
 
     def is_whole(self) -> bool:
+        self._lease.put_in(self.folder)
         try:
             sizes = json.loads((self.folder / _MANIFEST).read_bytes())["sizes"]
             return all((self.folder / name).stat().st_size == size for name, size in sizes.items())
@@ -89,14 +98,21 @@ class Entry:
     def start(self) -> Path | None:
         """An empty folder to fill, or None if another process built the entry while we waited."""
         try:
-            self.home.mkdir(parents=True, exist_ok=True)
-            locked = self._held.enter_context(_lock(self.home, self.slot, wait=True))
+            for folder in (self.home.parent, self.home):  # Entries are copies of private files.
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            # Where there are no locks, each process builds, and one result is kept.
+            if lock := leases.acquired(self.home / f"{self.slot}.lock", wait=True):
+                self._held.callback(lock.release)
+            existed = self.folder.exists()
             if self.is_whole():
                 return None
-            self._sweep(locked)
+            if existed:
+                self.discard()
             self._unfinished = Path(f"{self.folder}.{os.urandom(6).hex()}.part")
             self._unfinished.mkdir()
-            (self._unfinished / _MANIFEST).write_text(json.dumps({"host": _host()}))
+            self._lease.put_in(self._unfinished)
+            self._write_manifest(self._unfinished)
+            _sweep(self.home, self._unfinished)
         except OSError as error:
             raise self._no_room(error) from error
         return self._unfinished
@@ -105,12 +121,13 @@ class Entry:
         assert self._unfinished is not None
         for file in self.files:
             file.check_unchanged()
-        paths = [path for path in self._unfinished.rglob("*") if path.is_file()]
-        paths.remove(self._unfinished / _MANIFEST)
+        paths = [
+            path
+            for path in self._unfinished.rglob("*")
+            if path.is_file() and path.name != _MANIFEST and path.suffix != leases.SUFFIX
+        ]
         sizes = {str(path.relative_to(self._unfinished)): path.stat().st_size for path in paths}
-        manifest = {"version": VERSION, "source": self.files[0].path, "sizes": sizes}
-        manifest["host"] = _host()
-        (self._unfinished / _MANIFEST).write_text(json.dumps(manifest))
+        self._write_manifest(self._unfinished, sizes=sizes)
         for path in paths:  # After a power cut, a file may have its size and not its content.
             with open(path, "r+b") as stream:
                 os.fsync(stream.fileno())
@@ -119,26 +136,19 @@ class Entry:
         except OSError:
             if not self.is_whole():  # Where there are no locks, another builder may have won.
                 raise
+        self._lease.put_in(self.folder)
 
     def discard(self) -> None:
         """For a caller that finds the content damaged."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _sweep(self, locked: bool) -> None:
-        """Removes this slot's outdated entries, and what killed builders left in any."""
-        for name in os.listdir(self.home):
-            is_near = name.startswith(self.slot) or name.endswith(".part")
-            if not (match := is_near and _OURS.fullmatch(name)):
-                continue
-            if name == self.folder.name:
-                if not self.is_whole():  # Where there are no locks, it may have come just now.
-                    self.discard()
-            elif match["slot"] != self.slot:  # A living builder holds its lock.
-                with suppress(OSError), _lock(self.home, match["slot"], wait=False) as is_free:
-                    if is_free:
-                        _remove_unless_foreign(self.home / name)
-            elif locked or not match["unfinished"]:
-                _remove_unless_foreign(self.home / name)
+    def _write_manifest(self, folder: Path, **more: Any) -> None:
+        # A URL is kept as a digest, for any part of it may be secret.
+        local = {file.location: _state_of(file) for file in self.files if file.is_local}
+        remote = [digest(file.identity) for file in self.files if not file.is_local]
+        manifest = {"version": VERSION, "host": leases.host(), "started": time.time()}
+        manifest |= {"purpose": self._purpose, "local": local, "remote": remote, **more}
+        (folder / _MANIFEST).write_text(json.dumps(manifest))
 
     def _no_room(self, error: OSError) -> DataError:
         return DataError(
@@ -148,42 +158,75 @@ class Entry:
         )
 
 
-def _host() -> str:
-    return digest(platform.node())
+def _state_of(file: File) -> str:
+    return f"{file.size} {file.stamp} {file.touched} {file.nonce}"
 
 
-def _remove_unless_foreign(folder: Path) -> None:
-    """Leaves what another machine has written lately.
+@dataclass
+class _Found:
+    """An entry as its manifest describes it."""
 
-    On a shared folder, locks may hold within each machine only, and an entry that looks outdated
-    from here may be for that machine's own copy of the files.
-    """
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        if json.loads((folder / _MANIFEST).read_bytes())["host"] == _host():
-            shutil.rmtree(folder, ignore_errors=True)
-    with suppress(OSError):
-        written = max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
-        if time.time() - written > _FOREIGN_SECONDS:
-            shutil.rmtree(folder, ignore_errors=True)
+    folder: Path
+    host: str = ""
+    started: float = 0
+    purpose: str = ""
+    local: Any = ()
+    sources: frozenset[str] = frozenset()
+
+    @classmethod
+    def at(cls, folder: Path) -> _Found:
+        try:
+            manifest = json.loads((folder / _MANIFEST).read_bytes())
+            host, started, purpose = (manifest[key] for key in ("host", "started", "purpose"))
+            local = dict(manifest["local"])
+            sources = frozenset([*local, *manifest["remote"]])
+            return cls(folder, host, float(started), str(purpose), local, sources)
+        except (OSError, ValueError, LookupError, TypeError):
+            return cls(folder)
 
 
-@contextmanager
-def _lock(home: Path, slot: str, *, wait: bool) -> Iterator[bool]:
-    """Whether the slot is ours. The system frees the lock of a process that dies."""
-    if sys.platform == "win32":
-        yield False
+def _sweep(home: Path, building: Path) -> None:
+    """Removes the entries that are of no more use, unless a job still has them."""
+    _builds_until_sweep[home] -= 1
+    if _builds_until_sweep[home] > 0:
         return
-    import fcntl
+    entries = [_Found.at(home / name) for name in os.listdir(home) if _OURS.fullmatch(name)]
+    _builds_until_sweep[home] = len(entries) // 8  # Thousands of shards take linear time.
+    holders = defaultdict[tuple[str, str], list[_Found]](list)
+    for entry in entries:
+        if entry.folder == building or entry.folder.suffix != ".part":
+            for source in entry.sources:
+                holders[entry.purpose, source].append(entry)
 
-    with open(home / f"{slot}.lock", "ab") as handle:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError:  # Taken, or a file system without locks.
-            locked = False
-        else:
-            locked = True
-        try:
-            yield locked
-        finally:
-            if locked:  # Closing is not enough if the process has forked meanwhile.
-                fcntl.flock(handle, fcntl.LOCK_UN)
+    @cache
+    def state_now(location: str) -> str | None:
+        with suppress(OSError):
+            return _state_of(local_file("", "", location))
+        return None
+
+    def is_outdated(entry: _Found) -> bool:
+        """Whether it is unfinished, a later one has all of its files, or they have changed."""
+        if entry.folder.suffix == ".part" or not entry.sources:
+            return True
+        others = holders[entry.purpose, min(entry.sources)]
+        if any(o.started > entry.started and o.sources >= entry.sources for o in others):
+            return True
+        is_ours = entry.host == leases.host()
+        return is_ours and any(state_now(path) != state for path, state in entry.local.items())
+
+    for entry in entries:
+        if entry.folder == building or building.name.startswith(f"{entry.folder.name}."):
+            continue  # Where there are no locks, another process may just have built ours.
+        # Another machine may have its own copy of the files, under the same paths.
+        grace = 0 if entry.host == leases.host() else _DAY
+        _remove_if_idle(entry.folder, grace if is_outdated(entry) else _KEPT_UNUSED)
+    for folder in home.parent.glob("entries-v1/*-*"):  # These have no leases.
+        _remove_if_idle(folder, _DAY)
+
+
+def _remove_if_idle(folder: Path, seconds: float) -> None:
+    """A folder's time changes whenever a lease comes or goes."""
+    with suppress(OSError):
+        is_idle = not seconds or time.time() - folder.stat().st_mtime > seconds
+        if is_idle and _OURS.fullmatch(folder.name) and not leases.is_leased(folder):
+            shutil.rmtree(folder)

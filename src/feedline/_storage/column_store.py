@@ -8,10 +8,11 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype
@@ -20,13 +21,15 @@ from feedline._core.ragged import Column
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index, leaves, map_leaves
 from feedline._storage.files import Unavailable
-from feedline._storage.mapping import map_file
+from feedline._storage.mapping import MappedFile
 from feedline._storage.stored import InMemory, PackedRagged, PackedText, Stored
 from feedline.errors import DataError
 
 FORMAT = "feedline-columns"
 VERSION = 1
 MANIFEST = "columns.json"
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -104,25 +107,25 @@ class _Folder:
     def __reduce__(self) -> Any:
         return _Folder, (self.path,)
 
-    def _map(self, name: str, size: int) -> Array:
-        content = map_file(self.path / os.path.basename(name))
-        if len(content) != size:
-            raise ValueError(f"{name} has {len(content):,} bytes, not {size:,}")
-        return content
+    def _map(self, name: str, size: int) -> MappedFile:
+        mapping = MappedFile(self.path / os.path.basename(name))
+        if len(mapping.content) != size:
+            raise ValueError(f"{name} has {len(mapping.content):,} bytes, not {size:,}")
+        return mapping
 
     def column(self, layout: dict[str, Any]) -> Stored:
         return column_of(layout, self._buffer)
 
     def _buffer(self, number: int) -> Array:
         name, start, size = self.manifest["buffers"][number]
-        return self.maps[name][start : start + size]
+        return self.maps[name].content[start : start + size]
 
-    def files_of(self, layout: dict[str, Any]) -> dict[str, int]:
-        """The paths and sizes of the files that hold one column."""
+    def files_of(self, layout: dict[str, Any]) -> dict[str, MappedFile]:
+        """The paths and maps of the files that hold one column."""
         numbers = [layout[key] for key in ("data", "offsets", "missing") if key in layout]
         names = {self.manifest["buffers"][number][0] for number in numbers}
         inner = self.files_of(layout["values"]) if "values" in layout else {}
-        return {**inner, **{str(self.path / name): len(self.maps[name]) for name in names}}
+        return {**inner, **{str(self.path / name): self.maps[name] for name in names}}
 
 
 class _Mapped(Stored):
@@ -143,19 +146,24 @@ class _Mapped(Stored):
         return self.column.spec
 
     def take(self, rows: Index) -> Column:
-        self._check_not_cut()
-        return self.column.take(rows)
+        return self._checked(self.column.take, rows)
 
     def spans(self, starts: Index, size: int, stride: int) -> Array:
-        self._check_not_cut()
-        return self.column.spans(starts, size, stride)
+        return self._checked(self.column.spans, starts, size, stride)
 
-    def _check_not_cut(self) -> None:
-        """Reading a map past its file's end would kill the process. A deleted file stays whole."""
-        for path, size in self.files.items():
-            try:
-                cut = os.stat(path).st_size < size
-            except OSError:
-                continue
-            if cut:
-                raise Unavailable(f"{path} was cut while in use.\n  Build the dataset again.")
+    def _checked(self, read: Callable[..., _Result], *arguments: Any) -> _Result:
+        """A file that was deleted stays whole, and one that was cut does not."""
+        for path, mapping in self.files.items():
+            with suppress(OSError):
+                if os.stat(path).st_size < len(mapping.content):
+                    raise _cut(path)
+        try:
+            return read(*arguments)
+        finally:
+            for path, mapping in self.files.items():
+                if mapping.has_failed:
+                    raise _cut(path)
+
+
+def _cut(path: str) -> Unavailable:
+    return Unavailable(f"{path} was cut while in use.\n  Build the dataset again.")

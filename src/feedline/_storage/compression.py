@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, BinaryIO, cast
 
 from feedline._storage.file_names import is_litter
-from feedline._storage.files import File, listed
-from feedline._storage.limits import UNPACK_ALLOWANCE, most_unpack_ratio
+from feedline._storage.files import File, Unavailable, listed
+from feedline._storage.limits import MOST_DECLARED, UNPACK_ALLOWANCE, most_unpack_ratio
 from feedline._storage.progress import Advance, ignore
 from feedline.errors import DataError
 
@@ -64,19 +64,21 @@ def open_unpacked(
     compression: str | None = "detect",
     member: str | None = None,
     advance: Advance = ignore,
+    declared: int = 0,
 ) -> BinaryIO:
     """The file's content, unpacked if it is compressed. Only a plain file's stream can seek.
 
     Damage, a cut and a bomb are a `DataError` that names the file. A `read(n)` that meets one
     raises at once, and `read1(n)` first gives the bytes before it. `advance` hears of the stored
     bytes as they are read. `member` picks from a zip archive, which must otherwise hold one file.
+    `declared` is the unpacked size, where a header gives it.
     """
     if compression == "detect":
         compression = compression_of(file)
     if compression is None and advance is ignore:
         return file.open()
     source = _Counted(file.open(), advance)
-    raw = source if compression is None else _Unpacked(file, source, compression, member)
+    raw = source if compression is None else _Unpacked(file, source, compression, member, declared)
     return cast(BinaryIO, io.BufferedReader(raw, _PACKED_AT_ONCE))
 
 
@@ -138,13 +140,16 @@ class _Counted(io.RawIOBase):
 
 
 class _Unpacked(io.RawIOBase):
-    def __init__(self, file: File, source: _Counted, compression: str, member: str | None) -> None:
+    def __init__(
+        self, file: File, source: _Counted, compression: str, member: str | None, declared: int
+    ) -> None:
         self.file, self.source, self.compression = file, source, compression
         self.pieces = _pieces(file, source, compression, member)
         self.rest = memoryview(b"")
         self.position = 0
         self.damage: DataError | None = None
-        self.ratio = most_unpack_ratio()
+        self.ratio = most_unpack_ratio(compression)
+        self.allowance = max(UNPACK_ALLOWANCE, min(declared, MOST_DECLARED))
 
     def readable(self) -> bool:
         return True
@@ -161,10 +166,7 @@ class _Unpacked(io.RawIOBase):
         return count
 
     def _next_piece(self) -> bytes:
-        if (
-            self.damage is None
-            and self.position > UNPACK_ALLOWANCE + self.ratio * self.source.count
-        ):
+        if self.damage is None and self.position > self.allowance + self.ratio * self.source.count:
             self.damage = DataError(
                 f"{self.file.path} unpacks to more than {self.ratio:,} times its size: its first "
                 f"{self.source.count:,} bytes gave {self.position:,}.\n"
@@ -198,10 +200,7 @@ def _pieces(file: File, source: _Counted, compression: str, member: str | None) 
     if compression == "zip":
         yield from _zip_member(file, source, member)
     elif compression == "zstd":
-        import pyarrow
-
-        with pyarrow.CompressedInputStream(pyarrow.PythonFile(source, "r"), "zstd") as stream:
-            yield from iter(partial(stream.read, _PACKED_AT_ONCE), b"")
+        yield from _zstd(file, source)
     elif compression == "bz2":
         import bz2
 
@@ -214,6 +213,45 @@ def _pieces(file: File, source: _Counted, compression: str, member: str | None) 
         yield from _members(
             source, partial(zlib.decompressobj, 31 if compression == "gzip" else 15)
         )
+
+
+def _zstd(file: File, source: _Counted) -> Pieces:
+    """pyarrow has no setting for the long windows of `zstd --long`, so those need `zstandard`."""
+    import pyarrow
+
+    given = 0
+    with pyarrow.CompressedInputStream(pyarrow.PythonFile(source, "r"), "zstd") as stream:
+        try:
+            while piece := stream.read(_PACKED_AT_ONCE):
+                given += len(piece)
+                yield piece
+        except OSError as error:
+            if "too much memory" not in str(error):
+                raise
+            yield from _long_zstd(file, source, given)
+
+
+def _long_zstd(file: File, source: _Counted, given: int) -> Pieces:
+    """Starts again, and leaves out the bytes that were `given` already."""
+    try:
+        import zstandard
+    except ImportError:
+        raise Unavailable(
+            f"{file.path} was packed with a long window, as by `zstd --long`.\n"
+            "  To read it: pip install zstandard"
+        ) from None
+    source.seek(0)
+    decompressor, frame = zstandard.ZstdDecompressor(max_window_size=1 << 31), None
+    packed = b""
+    # Little at a time, for it unpacks all that it gets, at up to 32,768 bytes for each.
+    while packed or (packed := source.read(1024) or b""):
+        frame = frame or decompressor.decompressobj()
+        piece = frame.decompress(packed)
+        yield piece[given:]
+        given, packed = max(0, given - len(piece)), frame.unused_data
+        frame = None if frame.eof else frame
+    if frame is not None:
+        raise EOFError
 
 
 def _members(source: _Counted, new_unpacker: Callable[[], Any]) -> Pieces:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import io
 import os
+import platform
 import re
+import threading
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -13,6 +16,7 @@ from typing import Any, BinaryIO, cast
 
 from feedline._core.digest import digest
 from feedline._core.length import length_text
+from feedline._storage.file_names import is_litter
 from feedline.errors import DataError, redacted
 
 _SAMPLE_BYTES = 4096
@@ -21,6 +25,14 @@ _REMOTE_BLOCK = 8 << 20
 _SECRET_OPTION = re.compile(
     "auth|connection|cookie|credential|header|key|passw|sas|secret|token", re.IGNORECASE
 )
+_SIGNING = re.compile(
+    r"(?<=:)[^/:@]*(?=@[^/]*(/|$))|(?<=[?&])(x-(amz|goog)-[\w-]+|(\w+_)?token|sig(nature)?|expires"
+    r"|policy|key-pair-id|\w+access(key)?id|s[ept]|sk(oid|tid|[ets]))=((?!::)[^&])*&?",
+    re.IGNORECASE,
+)
+_OLD_SIGNED_NAME = re.compile(r"[?&][\w.-]+=|%3D|:[^/]*@|\?[\w%+-]{12}")
+_shared_streams: dict[int, Any] = {}
+"""A lock for each process, as a fork may leave its parent's taken."""
 _REMOTE_STAMPS = (
     "ETag",
     "etag",
@@ -57,6 +69,17 @@ class File:
     """All of it, for a small copy that is held in memory."""
     url: str = field(default="", repr=False, compare=False)
     """Of a remote file, with its credentials. `path` is the same without them."""
+    nonce: str = field(default="", compare=False)
+    """Random where no stamp tells of a change, so that no earlier download is used."""
+    inode: tuple[str, int] | None = field(default=None, compare=False)
+    """With the name of the machine that saw it."""
+    first_sample: str = field(default="", compare=False)
+    """What `sample` gave when the dataset was built, if it was asked."""
+
+    @property
+    def identity(self) -> str:
+        """Which file it is. It stays the same when a URL is signed anew."""
+        return _SIGNING.sub("", self.url) if self.filesystem is not None else self.location
 
     @property
     def is_local(self) -> bool:
@@ -71,12 +94,8 @@ class File:
             if self.filesystem is None:
                 self.check_unchanged()
                 return open(self.location, "rb")
-            self.filesystem.invalidate_cache(self.location)
-            info = self.filesystem.info(self.location)
-            stamp = remote_stamp(info)
-            comparable = stamp.partition("=")[0] == self.stamp.partition("=")[0]
-            self._compare(info["size"], stamp if comparable else self.stamp)
-            stream = self.filesystem.open(self.location, "rb", block_size=_REMOTE_BLOCK)
+            with _turn_at(self.filesystem):
+                stream = self.filesystem.open(self.location, "rb", cache_type="none")
             return cast(BinaryIO, io.BufferedReader(_Remote(self, stream), 1 << 16))
         except Unavailable:
             raise
@@ -85,39 +104,63 @@ class File:
 
     def head(self, size: int) -> bytes:
         """The first bytes, without the read-ahead that opening a remote file brings."""
+        self.check_unchanged()
         return self._bytes_at(0, size)
 
     def _bytes_at(self, start: int, size: int) -> bytes:
         stop = min(start + size, self.size)
-        if self.filesystem is None or self.content is not None:
-            with self.open() as stream:
-                stream.seek(start)
-                return stream.read(size)
-        if stop <= start:
-            return b""
+        if self.content is not None or stop <= start:
+            return (self.content or b"")[start:stop]
         try:
-            part = self.filesystem.cat_file(self.location, start=start, end=stop)
+            if self.filesystem is None:
+                with open(self.location, "rb", buffering=0) as stream:
+                    stream.seek(start)
+                    return stream.read(stop - start)
+            with _turn_at(self.filesystem):
+                return bytes(self.filesystem.cat_file(self.location, start=start, end=stop)[:size])
         except Exception as error:
             raise self.unreadable(error) from None
-        return bytes(part[:size])
 
     def check_unchanged(self) -> None:
-        """Raises `Unavailable` if a local file has changed. Others are checked by `open`."""
-        if self.is_local:
-            try:
-                status = os.stat(self.location)
-            except OSError as error:
-                raise self.unreadable(error) from error
+        """Raises `Unavailable` if a local file has changed. Others are checked as they are read."""
+        if not self.is_local:
+            return
+        try:
+            status = os.stat(self.location)
             self._compare(status.st_size, str(status.st_mtime_ns))
+            if status.st_ctime_ns != self.touched and self._was_replaced(status):
+                raise self._changed("it was replaced")
+        except OSError as error:
+            raise self.unreadable(error) from error
+
+    def _was_replaced(self, status: os.stat_result) -> bool:
+        """Tells a new file of the same size and time from a new mode, owner or link."""
+        machine, inode = self.inode or ("", 0)
+        if machine == platform.node() and inode != status.st_ino:
+            return True
+        return bool(self.first_sample) and self.first_sample != self.sample()
+
+    def check_remote_unchanged(self) -> None:
+        try:
+            self.filesystem.invalidate_cache(self.location)
+            info = self.filesystem.info(self.location)
+        except Exception as error:
+            raise self.unreadable(error) from None
+        stamp = remote_stamp(info)
+        comparable = stamp.partition("=")[0] == self.stamp.partition("=")[0]
+        self._compare(info["size"], stamp if comparable else self.stamp)
 
     def _compare(self, size: int, stamp: str) -> None:
-        if (size, stamp) != (self.size, self.stamp):
-            how = f"it had {self.size:,} bytes and has {size:,}"
-            raise Unavailable(
-                f"{self.path} has changed since the dataset was built: "
-                f"{'it was written to' if size == self.size else how}.\n"
-                "  Build the dataset again once the file is complete."
-            )
+        if size != self.size:
+            raise self._changed(f"it had {self.size:,} bytes and has {size:,}")
+        if stamp != self.stamp:
+            raise self._changed("it was written to")
+
+    def _changed(self, how: str) -> Unavailable:
+        return Unavailable(
+            f"{self.path} has changed since the dataset was built: {how}.\n"
+            "  Build the dataset again once the file is complete."
+        )
 
     def unreadable(self, error: Exception) -> Unavailable:
         """Raise it `from None`, for a store's errors quote URLs and headers."""
@@ -131,10 +174,14 @@ class File:
 
 
 class _Remote(io.RawIOBase):
-    """Keeps a failing connection from passing for damage, or for the end of the file."""
+    """Reads in blocks, and hands one over only if the file is still the same after it came.
+
+    A failing connection passes neither for damage nor for the end of the file.
+    """
 
     def __init__(self, file: File, stream: Any) -> None:
         self.file, self.stream = file, stream
+        self.position, self.block_start, self.block = 0, 0, memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -143,22 +190,47 @@ class _Remote(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self.stream.seek(offset, whence)
-        return int(self.stream.tell())
+        self.position = max(0, offset + (0, self.position, self.file.size)[whence])
+        return self.position
 
     def readinto(self, buffer: Any) -> int:
+        if self.position >= self.file.size:
+            return 0
+        if not 0 <= self.position - self.block_start < len(self.block):
+            self.block, self.block_start = memoryview(self._fetch()), self.position
+        part = self.block[self.position - self.block_start :][: len(buffer)]
+        buffer[: len(part)] = part
+        self.position += len(part)
+        return len(part)
+
+    def _fetch(self) -> bytes:
+        left = self.file.size - self.position
         try:
-            part = self.stream.read(len(buffer))
-            if len(buffer) and not part and self.stream.tell() < self.file.size:
-                raise OSError(f"it ended at byte {self.stream.tell():,} of {self.file.size:,}")
+            with _turn_at(self.file.filesystem):
+                self.stream.seek(self.position)
+                # A short rest joins this block, so that a small file takes one request.
+                block: bytes = self.stream.read(
+                    left if left < 1.5 * _REMOTE_BLOCK else _REMOTE_BLOCK
+                )
+            if not block:
+                raise OSError(0, f"it ended at byte {self.position:,} of {self.file.size:,}")
         except Exception as error:  # Each file system has error types of its own.
             raise self.file.unreadable(error) from None
-        buffer[: len(part)] = part
-        return len(part)
+        finally:
+            self.file.check_remote_unchanged()
+        return block
 
     def close(self) -> None:
         self.stream.close()
         super().close()
+
+
+def _turn_at(filesystem: Any) -> AbstractContextManager[object]:
+    """The members of an archive share its position, as do the readers of a file in memory."""
+    is_shared = hasattr(filesystem, "fo") or filesystem.protocol == "memory"
+    return (
+        _shared_streams.setdefault(os.getpid(), threading.RLock()) if is_shared else nullcontext()
+    )
 
 
 def reason_for(error: BaseException, storage_options: Any, url: str) -> str:
@@ -195,7 +267,8 @@ def _hidden_parts(url: str) -> list[str]:
 
 def local_file(path: str, name: str, location: str) -> File:
     status = os.stat(location)
-    return File(path, name, status.st_size, str(status.st_mtime_ns), location, status.st_ctime_ns)
+    stamp, inode = str(status.st_mtime_ns), (platform.node(), status.st_ino)
+    return File(path, name, status.st_size, stamp, location, status.st_ctime_ns, inode=inode)
 
 
 def remote_stamp(info: Mapping[str, Any]) -> str:
@@ -226,7 +299,9 @@ class Files(tuple[File, ...]):
         """For `Node.notes`."""
         if not self.left_out:
             return []
-        return [f"Left out, as not data: {listed(self.left_out)}."]
+        is_doubtful = not all(is_litter(name) or name.endswith("/") for name in self.left_out)
+        cure = " To read any of them, pass the files as a list." * is_doubtful
+        return [f"Left out, as not data: {listed(self.left_out)}.{cure}"]
 
     def series_notes(self) -> list[str]:
         """For the formats in which people keep series, often one to a file."""
@@ -254,7 +329,20 @@ class Files(tuple[File, ...]):
     @cached_property
     def sample(self) -> str:
         chosen = sorted({0, len(self) // 2, len(self) - 1})
+        for number in chosen:
+            self[number].check_unchanged()
         return digest(*(self[number].sample() for number in chosen))
+
+
+def without_credentials(saved: dict[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved step in which names that hold a URL's query or password count as today's names.
+
+    States once held those, or a digest of them. The files' number, sizes and content still count.
+    """
+    key = "list of files"
+    if _OLD_SIGNED_NAME.search(str(saved.get(key))) and key in now and "?" not in now[key]:
+        return {**saved, key: now[key]}
+    return saved
 
 
 def _short(items: list[str]) -> str:

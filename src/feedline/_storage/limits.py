@@ -12,6 +12,8 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 UNPACK_ALLOWANCE = 256 << 20
 """Any file may unpack to this much, whatever its ratio."""
+MOST_DECLARED = 16 << 30
+"""An array may unpack to the size in its header, up to this. Masks pack almost without limit."""
 
 
 def memory_budget() -> int:
@@ -29,8 +31,10 @@ def memory_budget() -> int:
     return _setting("FEEDLINE_MEMORY_BYTES", budget)
 
 
-def most_unpack_ratio() -> int:
-    return _setting("FEEDLINE_MAX_UNPACK_RATIO", 500)
+def most_unpack_ratio(compression: str) -> int:
+    """Deflate cannot exceed 1,032, and sparse data comes close to that."""
+    is_deflate = compression in ("gzip", "zlib", "zip")
+    return _setting("FEEDLINE_MAX_UNPACK_RATIO", 1100 if is_deflate else 500)
 
 
 def _setting(name: str, default: int) -> int:

@@ -48,6 +48,7 @@ _QUERY = re.compile(r"^(https?://[^?]*)\?.*", re.DOTALL)
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)(?:\.\.([1-9]\d*))?|([^{}]*,[^{}]*))\}")
 _TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", ".metadata.json": "Iceberg"}
 _MOST_COMPARED = 256 << 20
+_MOST_SAMPLED = 64
 _AS_A_LIST = "pass the files as a list"
 
 
@@ -73,12 +74,20 @@ def resolve_paths(
     parents = zip(*(place[:-1] for place in places), strict=False)
     shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, parents)))
     files = Files(
-        replace(file, name="/".join(place[shared:]))
-        for file, place in zip(found, places, strict=True)
+        replace(file, name="/".join(place[shared:]), first_sample=_first_sample(file, number))
+        for number, (file, place) in enumerate(zip(found, places, strict=True))
     )
     files.left_out = tuple(search.left_out)
     files.is_listed = is_ordered and not search.has_sorted
     return files
+
+
+def _first_sample(file: File, number: int) -> str:
+    """Not of every file, for opening thousands would hold up the first batch."""
+    with suppress(DataError):  # Reading it will tell.
+        if file.is_local and number < _MOST_SAMPLED:
+            return file.sample()
+    return ""
 
 
 def _place(file: File) -> str:
@@ -198,7 +207,12 @@ class _Search:
                 "pass for the whole.\n  Download it first."
             )
         size, stamp = int(info["size"]), remote_stamp(info)
-        return File(redacted(url), "", size, stamp, path, filesystem=filesystem, url=url)
+        file = File(redacted(url), "", size, stamp, path, filesystem=filesystem, url=url)
+        if os.path.isfile(archive := local_path(outer.removeprefix("::"))):
+            return replace(file, touched=os.stat(archive).st_ctime_ns)
+        # The members of a tar archive may all have one fixed time.
+        is_stamped = bool(stamp) and not (outer and stamp.startswith("mtime"))
+        return file if is_stamped else replace(file, nonce=os.urandom(8).hex())
 
     def _file(self, listing: Listing, name: str) -> File:
         if listing.filesystem is None:

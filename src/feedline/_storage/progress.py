@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from feedline.errors import printable
+
 Advance = Callable[[int], object]
 """Told how many more bytes are done."""
 
@@ -25,7 +27,7 @@ def progress_bar(description: str, total_bytes: int) -> Iterator[Advance]:
     from tqdm import tqdm
 
     with tqdm(
-        desc=description,
+        desc=printable(description, one_line=True),
         total=total_bytes,
         unit="B",
         unit_scale=True,

@@ -18,12 +18,12 @@ from feedline._storage.cache_folder import Entry
 from feedline._storage.compression import compression_of, open_unpacked
 from feedline._storage.files import File, Files, Unavailable, local_file
 from feedline._storage.limits import memory_budget
-from feedline._storage.mapping import map_file
+from feedline._storage.mapping import MappedFile
 from feedline._storage.progress import Advance, progress_bar
 from feedline.errors import DataError
 
 _MOST_MAPS = 16_384  # A quarter of what Linux allows a process.
-_maps: dict[int, Array] = {}
+_maps: dict[int, MappedFile] = {}
 _watchers: dict[int, weakref.ref[File]] = {}
 
 
@@ -50,7 +50,12 @@ def local_copies(
 
 
 def local_copy(
-    file: File, compression: str | None, member: str | None, budget: int, advance: Advance
+    file: File,
+    compression: str | None,
+    member: str | None,
+    budget: int,
+    advance: Advance,
+    declared: int = 0,
 ) -> File:
     """One file or zip member, unpacked: in memory if it fits `budget`, else in the cache."""
     with Entry([file], "copy", (compression, member)) as entry:
@@ -58,9 +63,9 @@ def local_copy(
             advance(file.size)
         else:
             with open_unpacked(
-                file, compression=compression, member=member, advance=advance
+                file, compression=compression, member=member, advance=advance, declared=declared
             ) as stream:
-                fits = member is not None or file.size <= budget
+                fits = declared <= budget and (member is not None or file.size <= budget)
                 start, held = [], 0
                 while fits and held <= budget and (piece := stream.read(1 << 20)):
                     start.append(piece)
@@ -89,23 +94,29 @@ def mapped(file: File) -> Iterator[Array]:
     assert file.is_local, "pass it through local_copies first"
     file.check_unchanged()
     try:
-        content = _map_of(file)
+        mapping = _map_of(file)
     except OSError as error:
         raise Unavailable(f"{file.path} cannot be mapped into memory: {error.strerror}.") from error
-    yield content
-    file.check_unchanged()
+    try:
+        yield mapping.content
+    finally:  # Whatever the block made of wrong bytes, this is the cause.
+        if mapping.has_failed:
+            _maps.pop(id(file), None)
+        file.check_unchanged()
+        if mapping.has_failed:
+            raise Unavailable(f"{file.path} cannot be read: it was cut, or its disk has failed.")
 
 
-def _map_of(file: File) -> Array:
+def _map_of(file: File) -> MappedFile:
     """A map ends with its `File`, for it keeps a deleted file's space taken."""
-    content = _maps.get(id(file))
-    if content is None:
+    mapping = _maps.get(id(file))
+    if mapping is None:
         if len(_maps) >= _MOST_MAPS:
             with suppress(KeyError):  # No lock, which a fork could leave taken.
                 _maps.popitem()
-        content = _maps[id(file)] = map_file(file.location)
+        mapping = _maps[id(file)] = MappedFile(file.location)
         _watchers[id(file)] = weakref.ref(file, partial(_forget, id(file)))
-    return content
+    return mapping
 
 
 def _forget(key: int, _: object) -> None:
