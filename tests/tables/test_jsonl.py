@@ -246,3 +246,49 @@ def test_python_s_parser_agrees(tmp_path_factory, records, chunk):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lines, "_FIRST_CHUNK", chunk)
         assert list(map(by_field, rows(path))) == list(map(by_field, records))
+
+
+@BOTH
+@pytest.mark.parametrize("target", [[0, 1], [0.5, 1.5], ["no", "yes"]])
+def test_the_schema_of_training_reads_records_without_the_target(saved, streaming, target):
+    train = fl.read_jsonl(saved([{"x": 0.5 + i, "y": y} for i, y in enumerate(target)]))
+    encoder = fl.Encoder.fit(train, target="y")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        new = fl.read_jsonl(
+            saved([{"x": 2}], "new.jsonl"), schema=train.element_spec, streaming=streaming
+        )
+    assert new.encode(encoder).as_supervised(None).batch(1).peek().tolist() == [[2]]
+
+
+@pytest.mark.parametrize(
+    ("text", "unit", "wanted"),
+    [
+        ("2024-03-05T08:00:10.000Z", "s", "2024-03-05T08:00:10"),
+        ("2024-03-05 08:00:10.250000+01:00", "ms", "2024-03-05T07:00:10.250"),
+        ("9999-03-05T00:00:00.000000000", "D", "9999-03-05"),
+    ],
+)
+def test_zeros_at_the_end_of_a_time_need_no_finer_unit(saved, text, unit, wanted):
+    types = {"t": f"datetime64[{unit}]"}
+    assert str(fl.read_jsonl(saved([{"t": text}]), types=types).peek()["t"]) == wanted
+    with pytest.raises(fl.DataError, match="cannot hold"):
+        fl.read_jsonl(saved([{"t": "2024-03-05T08:00:10.000100"}]), types=types)
+
+
+def test_rare_keys_are_counted_over_all_files(saved):
+    paths = [saved([{f"k{part}_{i}": 1} for i in range(200)], f"{part}.jsonl") for part in range(3)]
+    for options in ({}, {"on_error": "skip"}):
+        with pytest.raises(fl.DataError, match=r"600 different keys.*\n.*columns="):
+            fl.read_jsonl(paths, **options)
+    names = [f"k{part}_{i}" for part in range(3) for i in range(200)]
+    assert len(fl.read_jsonl(paths, columns=names).peek()) == 600
+
+
+def test_wide_records_make_no_more_chunks_than_narrow_ones(saved):
+    def chunks(width):
+        path = saved([{f"k{i:05}": row for i in range(width)} for row in range(60)])
+        (file,) = fl.read_jsonl(path, columns=["k00000"])._plan.files
+        return sum(1 for _ in lines.chunks_of(file))
+
+    assert chunks(5120) <= chunks(512)

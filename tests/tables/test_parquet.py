@@ -236,3 +236,79 @@ def test_a_plan_travels_and_notices_a_changed_file(tmp_path):
     written(path, {"a": [3, 4], "b": [5, 6]})
     with pytest.raises(fl.DataError, match="has changed"):
         table.peek()
+
+
+@BOTH
+def test_a_far_int96_date_within_a_struct_names_a_type_for_the_whole_field(tmp_path, streaming):
+    times = np.array(["2020-01-01", "1500-06-07"], "datetime64[us]")
+    spans = pa.StructArray.from_arrays([[1, 2], pa.ListArray.from_arrays([0, 1, 2], times)], "nt")
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    path = written(tmp_path / "t.parquet", {"s": spans}, **options)
+    with pytest.raises(fl.DataError, match=r"1500-06-07.* in row 1") as caught:
+        fl.read_parquet(path, streaming=streaming).to_numpy()
+    types = eval(str(caught.value).partition("types=")[2].rstrip("."))
+    found = fl.read_parquet(path, types=types, streaming=streaming).to_numpy()["s"]
+    assert (found["n"].tolist(), found["t"].values.tolist()) == ([1, 2], times.tolist())
+
+
+@BOTH
+def test_missing_lists_of_fixed_size(tmp_path, streaming):
+    pairs = pa.array([[1, 2], None, [3, 4]], pa.list_(pa.float32(), 2))
+    columns = {
+        "tensor": pa.ExtensionArray.from_storage(
+            pa.fixed_shape_tensor(pa.float32(), [2, 1]), pairs
+        ),
+        "wait": pa.array([1, 2, 3], pa.duration("s")),
+        "kind": pa.array(list("aba")).dictionary_encode(),
+    }
+    found = fl.read_parquet(
+        written(tmp_path / "t.parquet", columns), streaming=streaming
+    ).to_numpy()
+    np.testing.assert_equal(found["tensor"][..., 0], [[1, 2], [np.nan] * 2, [3, 4]])
+    assert (found["wait"].dtype, found["kind"].tolist()) == ("timedelta64[s]", list("aba"))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_repeated_text_is_spelt_out_a_few_rows_at_a_time(tmp_path, monkeypatch, nested):
+    monkeypatch.setattr(parquet_file, "_BATCH_BYTES", 50_000)
+    texts = ["short"] * 300 + ["x" * 5000, None] * 100
+    cells = [[{"role": "system", "text": text}] for text in texts] if nested else texts
+    path = written(tmp_path / "t.parquet", {"v": cells})
+    with parquet_file.opened(fl.read_parquet(path)._plan.source.files[0]) as reader:
+        parts = [batch for _, batch in reader.batches(0, ["v"])]
+    assert max(part.get_total_buffer_size() for part in parts) < 100_000
+    assert pa.Table.from_batches(parts)["v"].to_pylist() == cells
+
+
+@BOTH
+def test_a_footer_that_leaves_the_number_of_rows_at_zero(tmp_path, streaming):
+    path = written(tmp_path / "t.parquet", {"a": [5, 6, 7]})
+    # The Thrift field for 3 rows, before the list of row groups.
+    path.write_bytes(path.read_bytes().replace(b"\x16\x06\x19\x1c", b"\x16\x00\x19\x1c", 1))
+    assert pq.read_metadata(path).num_rows == 0
+    assert fl.read_parquet(path, streaming=streaming).to_numpy()["a"].tolist() == [5, 6, 7]
+
+
+@pytest.mark.parametrize("plain_footer", [False, True])
+def test_an_encrypted_file_is_not_called_damaged(tmp_path, plain_footer):
+    encryption = pytest.importorskip("pyarrow.parquet.encryption")
+
+    class Keys(encryption.KmsClient):
+        def wrap_key(self, key, name):
+            return key.hex()
+
+        def unwrap_key(self, wrapped, name):
+            return bytes.fromhex(wrapped)
+
+    factory, store = encryption.CryptoFactory(lambda _: Keys()), encryption.KmsConnectionConfig()
+    how = encryption.EncryptionConfiguration(
+        "footer", column_keys={"column": ["a"]}, plaintext_footer=plain_footer
+    )
+    keys = factory.file_encryption_properties(store, how)
+    path = written(tmp_path / "t.parquet", {"a": [1], "b": ["x"]}, encryption_properties=keys)
+    with pytest.raises(fl.DataError, match=r"is encrypted.*\n.*decryption_properties"):
+        fl.read_parquet(path).to_numpy()
+    if plain_footer:
+        assert values(fl.read_parquet(path, columns=["b"]).peek()) == {"b": "x"}
+    table = pq.read_table(path, decryption_properties=factory.file_decryption_properties(store))
+    assert values(fl.from_table(table).peek()) == {"a": 1, "b": "x"}

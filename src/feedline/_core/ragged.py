@@ -37,6 +37,13 @@ class Ragged:
 
     def __init__(self, values: ArrayLike | Ragged, offsets: ArrayLike) -> None:
         self.values = values if isinstance(values, Ragged) else np.atleast_1d(values)
+        if isinstance(self.values, np.ndarray) and type(self.values) is not np.ndarray:
+            if has_masked_entries(self.values):
+                raise DataError(
+                    "Ragged got masked values, which would pass for data.\n"
+                    "  Fill them with .filled(value)."
+                )
+            self.values = np.asarray(self.values)
         if isinstance(self.values, np.ndarray) and self.values.dtype.kind in "UST":
             self.values = np.array(values, dtype=object)
         bounds = np.asarray(offsets)
@@ -124,6 +131,12 @@ class Ragged:
 
 
 Column = Array | Ragged
+
+
+def has_masked_entries(array: Array) -> bool:
+    """For a masked array of NumPy or astropy. A mask of records has a flag for each field."""
+    mask = array.mask if hasattr(type(array), "mask") else False  # type: ignore[attr-defined]
+    return bool(np.ascontiguousarray(mask).view(bool).any())
 
 
 def fill_value(value: Any, values: Array) -> Array:

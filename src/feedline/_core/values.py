@@ -1,14 +1,18 @@
 """Turns what users hand over into elements."""
 
 import sys
-from collections.abc import Mapping
-from types import CoroutineType, GeneratorType
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, date, datetime, timedelta
+from importlib import import_module
+from numbers import Number
+from types import CoroutineType, GeneratorType, NoneType
+from typing import Any, NoReturn
 
 import numpy as np
 
-from feedline._core.ragged import Ragged, trusted_ragged
-from feedline._core.spec import Spec, describe, shape_fits, spec_of
+from feedline._core.ragged import Ragged, has_masked_entries, trusted_ragged
+from feedline._core.spec import Spec, describe, kind_of, shape_fits, spec_of
 from feedline._core.structure import (
     Array,
     Path,
@@ -27,6 +31,7 @@ NUMBERS = frozenset(dtype.type for dtype in _NUMBER_DTYPES) | {np.longlong, np.u
 """The scalar types that stand for one dtype each."""
 IMMUTABLE = NUMBERS | {str, bytes}
 """The types whose values are elements as they are."""
+_PLAIN_ITEMS = IMMUTABLE | {int, float, bool, list, tuple, np.ndarray}
 
 
 class UnfitValue(Exception):
@@ -44,6 +49,32 @@ def is_sparse(value: Any) -> bool:
     return sparse is not None and bool(sparse.issparse(value))
 
 
+def is_missing(value: Any) -> bool:
+    """Whether an object marks a gap: None, NaN, or the NA and NaT of pandas."""
+    if isinstance(value, (float, np.floating)):
+        return bool(value != value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def with_none_for_gaps(array: Array) -> Array:
+    """A copy of an object array, in which None is the only mark of a gap."""
+    values = (None if is_missing(value) else value for value in array.flat)
+    return np.fromiter(values, object, array.size).reshape(array.shape)
+
+
+def numpy_time(value: Any) -> Any:
+    """A date, time or duration of Python or pandas as NumPy's, in UTC if it has a zone."""
+    if hasattr(value, "to_numpy"):  # Those of pandas may count nanoseconds.
+        return value.to_numpy()
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        value = value.astimezone(UTC).replace(tzinfo=None)
+    return (
+        np.timedelta64(value)
+        if isinstance(value, (timedelta, np.timedelta64))
+        else np.datetime64(value)
+    )
+
+
 def own(value: Any) -> Any:
     """An element with the content of `value`, that shares no array with it."""
     # This runs for every row of a user's function, so the usual kinds come first, by exact type.
@@ -56,6 +87,8 @@ def own(value: Any) -> Any:
         return tuple(map(own, value))
     if kind is dict and value:
         return {key: own(item) for key, item in value.items()}
+    if kind is list:
+        return _own_array(as_array(value))
     if kind in _SCALARS:
         try:
             return _SCALARS[kind](value)
@@ -79,6 +112,10 @@ def own(value: Any) -> Any:
         return bytes(value)
     if is_sparse(value):
         return _own_array(value.toarray())
+    if is_instance(value, "pyarrow", "Scalar"):
+        items = getattr(value, "values", None)  # Those of a list.
+        column = sys.modules["pyarrow"].repeat(value, 1)
+        return own(as_array(column)[0] if items is None else items)
     if isinstance(value, (list, range, int, float, complex)) or is_array_like(value):
         return _own_array(as_array(value))
     if kind is GeneratorType:
@@ -110,52 +147,143 @@ def plain(array: Array) -> Array:
     """The array in native byte order, with text as objects."""
     if not needs_conversion(array.dtype):
         return array
+    if hasattr(array.dtype, "na_object"):
+        return with_none_for_gaps(array.astype(object))
     is_text = array.dtype.kind in "UST"
     return array.astype(object if is_text else array.dtype.newbyteorder("="), order="C")
 
 
-def as_array(value: Any) -> Array:
-    """`np.asarray`, without the conversions that it makes in silence."""
-    if is_instance(value, "torch", "Tensor"):
-        if value.device.type != "cpu":
-            raise UnfitValue(f"the tensor is on {value.device}; move it with .cpu()")
-        try:
-            return np.asarray(value.detach().numpy())
-        except TypeError as error:
-            raise UnfitValue(f"NumPy cannot hold this tensor ({error}); convert it first") from None
-    if _has_masked_entries(value):
-        raise UnfitValue("its masked entries would pass for data; fill them with .filled(value)")
-    if not isinstance(value, list):
-        return np.asarray(value)
-    if value and isinstance(value[0], (str, bytes)):
-        return _text_array(value)
+def as_array(value: Any, *, long_integers_as_objects: bool = False) -> Array:
+    """`np.asarray`, without the conversions that it makes in silence.
+
+    Integers that no dtype holds beside the other values are refused, or else given as objects.
+    """
+    if isinstance(value, list):
+        array = _from_list(value)
+    elif is_instance(value, "torch", "Tensor"):
+        return _from_tensor(value)
+    elif is_instance(value, "datasets", "Column"):
+        array = _from_list(value := list(value[:]))
+    else:
+        array = _from_array_like(value)
+    if array.dtype != np.float64 or isinstance(value, (np.ndarray, float)):
+        return array
+    if (rounded := _first_rounded(value, array)) is None:
+        return array
+    exact = with_none_for_gaps(np.array(_python_values(value), object))
+    if all(isinstance(item, (int, np.integer)) and item >= 0 for item in exact.flat):
+        return exact.astype(np.uint64) if exact.max() < 2**64 else _refuse_rounding(value, rounded)
+    return exact if long_integers_as_objects else _refuse_rounding(value, rounded)
+
+
+def _from_tensor(tensor: Any) -> Array:
+    if tensor.device.type != "cpu":
+        raise UnfitValue(f"the tensor is on {tensor.device}; move it with .cpu()")
     try:
-        array = np.asarray(value)
+        return np.asarray(tensor.numpy(force=True))
+    except (TypeError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+    # NumPy gets bfloat16 and the floats of one byte from ml_dtypes, under the same names.
+    with suppress(ImportError, AttributeError, TypeError, RuntimeError):
+        dtype = getattr(import_module("ml_dtypes"), str(tensor.dtype).removeprefix("torch."))
+        bits = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
+        return np.asarray(tensor.detach().view(bits).numpy().view(dtype))
+    cure = ".dequantize()" if tensor.is_quantized else ".to_dense().float()"
+    raise UnfitValue(f"NumPy cannot hold this tensor ({reason}); convert it with {cure}")
+
+
+def _from_array_like(value: Any) -> Array:
+    try:
+        if is_instance(getattr(value, "type", None), "pyarrow", "DictionaryType"):
+            value = value.cast(value.type.value_type)  # Otherwise a null may become a category.
+        array = np.asanyarray(value)
+    except Exception as error:
+        if not hasattr(value, "to_pylist") and not is_instance(value, "polars", "Series"):
+            raise
+        cause = f"NumPy cannot hold this {type(value).__name__} ({error})"
+        raise UnfitValue(f"{cause}; cast it to a plainer type, or use fl.from_table") from None
+    if array.dtype == object and hasattr(value, "isna") and getattr(value, "dtype", "O") != "O":
+        return with_none_for_gaps(array)
+    if type(array) is not np.ndarray and has_masked_entries(array):
+        raise UnfitValue(
+            "its masked entries would pass for data; fill them with np.ma.filled(array[:], value)"
+        )
+    return np.asarray(array)
+
+
+def _from_list(items: list[Any]) -> Array:
+    if items and isinstance(items[0], (str, bytes)):
+        return _text_array(items)
+    if items and type(items[0]) not in _SCALARS and not _PLAIN_ITEMS.issuperset(map(type, items)):
+        items = [_as_item(item) for item in items]
+    try:
+        array = np.asarray(items)
     except ValueError:
-        raise UnfitValue(_uneven(value)) from None
-    if array.dtype == np.float64 and array.ndim == 1:
-        _refuse_rounded_integers(value, array)
-    return _text_array(value) if array.dtype.kind in "US" else array
+        raise UnfitValue(_uneven(items)) from None
+    return _text_array(items) if array.dtype.kind in "US" else array
 
 
-def _has_masked_entries(value: Any) -> bool:
-    arrays = value if isinstance(value, list) and value else [value]
-    return is_instance(arrays[0], "numpy.ma", "MaskedArray") and any(map(np.ma.is_masked, arrays))
+def _as_item(item: Any) -> Any:
+    """NumPy would take a masked array or a tensor within a list for plain data."""
+    if isinstance(item, np.generic) or not is_array_like(item):
+        return item
+    return as_array(item)
 
 
-def _refuse_rounded_integers(items: list[Any], array: Array) -> None:
-    """NumPy makes floats of 64-bit hashes as soon as one of them is beyond int64."""
-    for i in np.flatnonzero(abs(array) >= 2**53).tolist():
-        if isinstance(items[i], (int, np.integer)) and int(items[i]) != int(array[i]):
-            raise UnfitValue(
-                f"a list is one array, and as float64 this one would round {items[i]}; "
-                "pass np.array(values, dtype)"
-            )
+def _python_values(value: Any) -> Any:
+    """The rows of a list, a column or a table as Python's own values. None for anything else."""
+    if isinstance(value, (list, tuple, range)):
+        return value
+    if is_instance(value, "pandas", "DataFrame"):
+        return value.astype(object).to_numpy().tolist()
+    if is_instance(value, "polars", "DataFrame"):
+        return value.rows()
+    if hasattr(value, "to_pylist"):
+        rows = value.to_pylist()
+    else:
+        rows = value.tolist() if hasattr(value, "isna") else getattr(value, "to_list", list)()
+    return [list(row.values()) if isinstance(row, dict) else row for row in rows]
+
+
+def _first_rounded(value: Any, array: Array) -> int | None:
+    """A long integer becomes a float beside a gap, a fraction, or an integer beyond int64."""
+    if getattr(value, "dtype", None) is array.dtype or not array.ndim:
+        return None
+    large = np.abs(array) >= 2**53
+    if not large.any() or not (rows := _python_values(value)):
+        return None
+    suspects = np.flatnonzero(large.reshape(len(array), -1).any(axis=1)).tolist()
+    return next((n for i in suspects for n in _integers_in(rows[i]) if float(n) != n), None)
+
+
+def _integers_in(value: Any) -> Iterator[int]:
+    if isinstance(value, (int, np.integer)):
+        yield int(value)
+    elif isinstance(value, np.ndarray):
+        yield from value.reshape(-1).tolist() if value.dtype.kind in "iu" else ()
+    elif isinstance(value, (list, tuple, range)) or hasattr(value, "to_list"):
+        for item in _python_values(value):
+            yield from _integers_in(item)
+
+
+def _refuse_rounding(value: Any, number: int) -> NoReturn:
+    if isinstance(value, list):
+        raise UnfitValue(
+            f"a list is one array, and as float64 this one would round {number}; "
+            "pass np.array(values, dtype)"
+        )
+    raise UnfitValue(
+        f"as one array of float64, this {type(value).__name__} would round {number}; give that "
+        "column a field of its own with its gaps filled, make it text, or cast it to float"
+    )
 
 
 def _text_array(items: list[Any]) -> Array:
     # Fixed-width NumPy text would turn numbers into words and cut trailing zero bytes.
     array = np.array(items, dtype=object)
+    if all(issubclass(kind, (str, bytes, NoneType)) for kind in set(map(type, array.flat))):
+        return array
+    array = with_none_for_gaps(array)
     for item in array.flat:
         if item is not None and not isinstance(item, (str, bytes)):
             raise UnfitValue(
@@ -203,28 +331,64 @@ def _fits_exactly(element: Any, specs: Any) -> bool:
 
 
 def _conform_leaf(path: Path, value: Any, spec: Spec) -> Any:
+    if type(value) is np.ndarray and value.shape[-1:] == (0,):
+        # An empty list has no items that could show its further axes.
+        value = value.reshape(*value.shape, *(size or 0 for size in spec.shape[value.ndim :]))
     found = spec_of(value)
     fits = shape_fits(found.shape, spec)
     if fits and found.dtype == spec.dtype:
         if None in (found.holds, spec.holds) or found.holds is spec.holds:
-            return value
+            return None if spec.holds and is_missing(value) else value
+    elif fits and spec.holds and is_missing(value):
+        return None
     elif fits and (cast := _cast(value, spec.dtype)) is not None:
         return cast
     raise UnfitValue(f"{field_name(path)} is {found}, which does not fit the {spec} of spec=")
 
 
 def _cast(value: Any, dtype: np.dtype[Any]) -> Any:
-    """The same numbers in `dtype`, rounded only between floats; else None."""
+    """The same numbers or times in `dtype`, rounded only to floats; else None."""
     if isinstance(value, Ragged):
         values = _cast(value.values, dtype)
         return None if values is None else trusted_ragged(values, value.offsets)
     if not isinstance(value, (np.ndarray, np.generic)):
-        return None
-    if value.size and not (value.dtype.kind in "biuf" and dtype.kind in "biufc"):
-        return None
-    with np.errstate(all="ignore"):
-        cast = value.astype(dtype)
+        return _cast_object(value, dtype)
     if value.size == 0:
-        return cast
-    kept = np.isfinite(cast) == np.isfinite(value) if dtype.kind in "fc" else cast == value
+        return np.empty(value.shape, dtype)
+    have, want = kind_of(value.dtype), kind_of(dtype)
+    if have == "O":
+        items = [_cast_object(item, dtype) for item in value.flat]
+        fit = all(item is not None for item in items)
+        return np.array(items, dtype).reshape(value.shape) if fit else None
+    if want == "O" and have == "f" and np.isnan(value).all():
+        return np.full(value.shape, None)
+    if not ((have in "biuf" and want in "biufc") or (have == want and have in "cmM")):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            cast = value.astype(dtype)
+    except OverflowError:
+        return None
+    if want in "mM":
+        kept = (cast.astype(value.dtype) == value) | np.isnat(value)
+    else:
+        kept = np.isfinite(cast) == np.isfinite(value) if want in "fc" else cast == value
     return cast if np.all(kept) else None
+
+
+def _cast_object(value: Any, dtype: np.dtype[Any]) -> Any:
+    """For a gap, a decimal or a date, which are objects until a spec says what they are."""
+    kind = kind_of(dtype)
+    if is_missing(value):
+        return np.array("NaT" if kind in "mM" else np.nan, dtype)[()] if kind in "fcmM" else None
+    if isinstance(value, (date, timedelta, np.datetime64, np.timedelta64)):
+        return _cast(numpy_time(value), dtype)
+    if not isinstance(value, (Number, np.bool_)) or isinstance(value, complex):
+        return None
+    number: Any = value
+    try:
+        if kind in "fc" or int(number) != number:
+            return _cast(np.float64(number), dtype) if kind in "fc" else None
+        return _cast(np.uint64(int(number)) if number > 0 else np.int64(int(number)), dtype)
+    except (OverflowError, ValueError):
+        return None

@@ -33,13 +33,7 @@ def read_jsonl(
     from feedline._formats.json_lines.nodes import indexed, streamed
 
     chosen = selection("read_jsonl", columns, schema, types)
-    files = resolve_paths(
-        paths, here("read_jsonl"), storage_options=storage_options, wanted=_is_data
-    )
+    files = resolve_paths(paths, here("read_jsonl"), kind="jsonl", storage_options=storage_options)
     if reads_in_order(files, streaming, on_error, "read_jsonl"):
         return Dataset(streamed(files, chosen, on_error))
     return Dataset(indexed(files, chosen))
-
-
-def _is_data(name: str) -> bool:
-    return not name.lower().endswith((".md", "license", ".py", ".yaml", ".yml"))

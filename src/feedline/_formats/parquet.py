@@ -8,9 +8,6 @@ from feedline._dataset import Dataset
 from feedline._formats.arrow.selection import selection
 from feedline._formats.reader_arguments import reads_in_order
 from feedline._storage.paths import Paths, resolve_paths
-from feedline.errors import PlanError
-
-_LOG_FOLDERS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", ".metadata.json": "Iceberg"}
 
 
 def read_parquet(
@@ -38,15 +35,7 @@ def read_parquet(
     from feedline._formats.parquet_files.survey import surveyed
 
     step, chosen = here("read_parquet"), selection("read_parquet", columns, schema, types)
-    files = resolve_paths(
-        paths, step, storage_options=storage_options, recursive=True, wanted=_may_be_parquet
-    )
-    for mark, kind in _LOG_FOLDERS.items():
-        if any(mark in name for name in files.left_out):
-            raise PlanError(
-                f"{step} got the folder of a {kind} table, whose files may hold rows that were "
-                f"deleted or replaced.\n  Pass its current files, as a {kind} library lists them."
-            )
+    files = resolve_paths(paths, step, kind="parquet", storage_options=storage_options)
     in_order = reads_in_order(files, streaming, on_error, "read_parquet")
     source = surveyed(files, partition_values(files, paths), chosen, in_order, on_error == "skip")
     if in_order:
@@ -54,11 +43,3 @@ def read_parquet(
             ParquetStream(files, source.spec, source, on_error=on_error, remarks=source.remarks)
         )
     return Dataset(ParquetRows(source, source.spec))
-
-
-def _may_be_parquet(name: str) -> bool:
-    """Hive writes its files without a suffix."""
-    base = name.rpartition("/")[2].lower()
-    return (
-        ".parq" in base or base.endswith((".pq", ".pqt")) or ("." not in base and base != "license")
-    )

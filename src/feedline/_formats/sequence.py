@@ -1,6 +1,6 @@
 """`from_sequence`: anything with a length and numbered items."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -14,6 +14,7 @@ from feedline._core.positions import Positions
 from feedline._core.spec import declared
 from feedline._core.stage import Run
 from feedline._core.user_code import Calls
+from feedline._core.values import is_instance
 from feedline._dataset import Dataset
 from feedline._formats.user_source import UserSource
 from feedline._runtime.parallel.lanes import worked_ahead
@@ -46,11 +47,12 @@ def from_sequence(
     if (
         isinstance(obj, (str, bytes))
         or hasattr(obj, "iloc")
-        or (isinstance(obj, dict) and obj and 0 not in obj)
+        or any(is_instance(obj, "pyarrow", name) for name in ("Table", "RecordBatch"))
+        or (isinstance(obj, Mapping) and obj and 0 not in obj)
     ):
         raise PlanError(
             f"{step} reads obj[0], obj[1] and so on, and in a {kind} those are not the rows.\n"
-            "  Use fl.from_arrays for columns, or pass a list."
+            "  Use fl.from_table for a table and fl.from_arrays for columns, or pass a list."
         )
     tuner = tuner_for(num_parallel_calls, workers, "from_sequence")
     return Dataset(Sequence(declared(spec, step), obj, len(obj), tuner))

@@ -1,6 +1,7 @@
 """The kinds of array that rows can be taken from."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
@@ -8,10 +9,30 @@ from typing import Any
 import numpy as np
 
 from feedline._core.ragged import Column, Ragged, take_rows, trusted_ragged
-from feedline._core.structure import Array, Index
-from feedline._core.values import UnfitValue, as_array, is_array_like, is_instance, is_sparse, plain
+from feedline._core.spec import kind_of
+from feedline._core.structure import Array, Index, map_leaves
+from feedline._core.values import (
+    UnfitValue,
+    as_array,
+    is_array_like,
+    is_instance,
+    is_sparse,
+    plain,
+    with_none_for_gaps,
+)
 from feedline._kernels.gather import gather
 from feedline._storage.stored import InMemory, Stored
+from feedline.errors import DataError
+
+_COLUMNS = [
+    ("pandas", "Series"),
+    ("pandas", "Index"),
+    ("pandas.api.extensions", "ExtensionArray"),
+    ("polars", "Series"),
+    ("pyarrow", "Array"),
+    ("pyarrow", "ChunkedArray"),
+    ("datasets", "Column"),
+]
 
 
 @dataclass(eq=False)
@@ -62,8 +83,8 @@ class _OnDisk(Stored):
         return plain(gather(np.asarray(self.dataset[distinct]), which.astype(np.int64)))
 
 
-def stored(value: Any) -> Stored:
-    """Wraps what a user gave as an array, or raises `UnfitValue`."""
+def stored(value: Any) -> Any:
+    """Wraps what a user gave as an array, or raises `UnfitValue`. A column of structs is a dict."""
     if isinstance(value, Ragged):
         return RaggedRows(value)
     if is_sparse(value):
@@ -78,12 +99,53 @@ def stored(value: Any) -> Stored:
         raise UnfitValue("it is a name, not an array; fl.read_numpy and fl.read_matrix read files")
     if hasattr(value, "__next__"):
         raise UnfitValue("it is an iterator; use fl.from_generator")
+    if is_instance(value, "datasets", "Dataset"):
+        raise UnfitValue("it is a table; use fl.from_table")
+    if any(is_instance(value, *kind) for kind in _COLUMNS):
+        return _stored_column(value)
     if not (isinstance(value, (list, range, Number)) or is_array_like(value) or _is_buffer(value)):
         raise UnfitValue(f"{type(value).__name__} is not an array; see fl.from_sequence")
-    array = _matrix_of(value) if is_instance(value, "pandas", "DataFrame") else as_array(value)
+    if is_instance(value, "pandas", "DataFrame"):
+        return _in_memory(_matrix_of(value))
+    array = as_array(value)
+    if is_instance(value, "polars", "DataFrame") and array.dtype.kind in "iuf":
+        for name, kind in value.schema.items():
+            if kind.is_temporal():
+                raise UnfitValue(_not_a_matrix(name, kind))
+    return _in_memory(array)
+
+
+def _in_memory(array: Array) -> Stored:
     if array.ndim == 0:
         raise UnfitValue("it is a single value, with no rows; a tuple holds fields, a list rows")
     return InMemory(_check_objects(array) if array.dtype == object else array)
+
+
+def _stored_column(column: Any) -> Any:
+    """One array if NumPy can hold the column exactly, and otherwise as `from_table` gives it."""
+    cause = None
+    try:
+        array = as_array(column)
+    except UnfitValue as error:
+        cause = error
+    else:
+        with suppress(UnfitValue):
+            return _in_memory(array)
+    from feedline._formats.arrow.frames import whole_column
+
+    try:
+        whole = whole_column(column)
+    except DataError as error:
+        first_line = str(error).partition("\n")[0].rstrip(".")
+        raise cause or UnfitValue(f"{first_line}; fl.from_table can read it as text") from None
+    return map_leaves(stored, whole)
+
+
+def _not_a_matrix(name: Any, dtype: Any) -> str:
+    return (
+        f"a DataFrame becomes one matrix, and column {name!r} is {dtype}; "
+        "drop it, or use fl.from_table"
+    )
 
 
 def _is_buffer(value: Any) -> bool:
@@ -94,11 +156,8 @@ def _matrix_of(frame: Any) -> Array:
     kinds = []
     for name, dtype in frame.dtypes.items():
         kinds.append(getattr(dtype, "numpy_dtype", dtype))
-        if not isinstance(kinds[-1], np.dtype) or kinds[-1].kind not in "biuf":
-            raise UnfitValue(
-                f"a DataFrame becomes one matrix, and column {name!r} is {dtype}; "
-                "drop it, or pass a dict of columns"
-            )
+        if not isinstance(kinds[-1], np.dtype) or kind_of(kinds[-1]) not in "biufc":
+            raise UnfitValue(_not_a_matrix(name, dtype))
     if not kinds:
         raise UnfitValue("the DataFrame has no columns")
     common = np.result_type(*kinds)
@@ -109,7 +168,7 @@ def _matrix_of(frame: Any) -> Array:
         common = np.result_type(common, np.float32) if gaps else common
         matrix = frame.to_numpy(dtype=common, **({"na_value": np.nan} if gaps else {}))
     for position, kind in enumerate(kinds):
-        if common.kind == "f" and kind.kind in "iu" and (abs(matrix[:, position]) >= 2**53).any():
+        if common.kind in "fc" and kind.kind in "iu" and (abs(matrix[:, position]) >= 2**53).any():
             raise UnfitValue(
                 f"column {frame.columns[position]!r} has integers too large for {common}; "
                 "pass a dict of columns"
@@ -124,17 +183,12 @@ def _check_objects(array: Array) -> Array:
         raise UnfitValue("its rows are objects that hold several values; use fl.from_sequence")
     if not kinds <= {str, bytes, type(None)} and kinds & {str, bytes}:
         # pandas marks missing text with NaN or NA, and we mark it with None.
-        values = (None if _marks_missing(value) else value for value in array.flat)
-        array = np.fromiter(values, object, array.size).reshape(array.shape)
+        array = with_none_for_gaps(array)
         kinds = set(map(type, array.flat))
     if any(issubclass(kind, (Number, np.bool_)) for kind in kinds):
         names = " and ".join(sorted(kind.__name__ for kind in kinds))
         raise UnfitValue(
-            f"it has dtype object, and holds {names}; convert it with .astype(float), "
+            f"it has dtype object, and holds {names}; convert it with np.array(values, float), "
             "or keep text in a field of its own"
         )
     return array
-
-
-def _marks_missing(value: Any) -> bool:
-    return value != value if isinstance(value, float) else type(value).__name__ == "NAType"

@@ -1,6 +1,7 @@
 """`from_table`: rows of a table that the user already holds. No table library is imported."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from feedline._core.values import is_instance
 from feedline._dataset import Dataset
 from feedline._formats.arrays import Arrays
 from feedline._formats.arrow.selection import Selection, selection
+from feedline._storage.files import listed
 from feedline.errors import PlanError
 
 _NOT_TABLES = {
@@ -19,6 +21,7 @@ _NOT_TABLES = {
     ("polars", "LazyFrame"): "Call table.collect() first.",
     ("pandas", "Series"): "Call table.to_frame() first.",
     ("polars", "Series"): "Call table.to_frame() first.",
+    ("pyarrow", "ChunkedArray"): "For one column, use fl.from_arrays.",
 }
 
 
@@ -32,45 +35,69 @@ def from_table(
     """A dict for each row of a pandas, Polars or Arrow table, or of a Hugging Face dataset.
 
     Types are as for `read_parquet`. Arrow data, memory-mapped or not, is not copied. A named or
-    a time index of pandas becomes a field. `columns` picks fields, `types` sets the types of some,
-    and `schema` lists every field to give with its type, as an `element_spec` does.
+    a time index of pandas becomes a field, and the names of a `ClassLabel` are the dataset's
+    `class_names`. `columns` picks fields, `types` sets the types of some, and `schema` lists every
+    field to give with its type, as an `element_spec` does.
 
     >>> import pyarrow as pa
     >>> table = pa.table({"age": [31, None], "tags": [["a", "b"], []]})
     >>> fl.from_table(table).batch(2).peek()
     {'age': array([31., nan]), 'tags': Ragged([['a', 'b'], []], dtype=object)}
     """
-    from feedline._formats.arrow.census import Census, check_names
+    from feedline._formats.arrow import frames, metadata
+    from feedline._formats.arrow.census import check_names
     from feedline._formats.arrow.columns import stored_columns
 
     step, chosen = here("from_table"), selection("from_table", columns, schema, types)
-    pairs, order = _columns_of(table, chosen)
+    order, labels = None, {}
+    if is_instance(table, "pandas", "DataFrame"):
+        pairs, own_names = frames.pandas_columns(table), set(map(str, table.columns))
+    elif is_instance(table, "polars", "DataFrame"):
+        pairs = [(column.name, column) for column in table.get_columns()]
+        own_names = set(table.columns)
+    else:
+        arrow, order = _arrow_table(table, chosen)
+        pairs, labels = frames.arrow_columns(arrow), metadata.class_labels(arrow.schema, chosen)
+        own_names = set(arrow.schema.names)
     check_names([name for name, _ in pairs], f"The table of {step}")
-    found = dict(pairs)
+    left_out = [name for name, _ in pairs if metadata.is_row_label(name, chosen)]
+    found = {name: column for name, column in pairs if name not in left_out}
     names = chosen.names(list(found))
-    census = Census()
-    census.add_columns({name: found[name] for name in names if chosen.infers(name)}, step)
-    return Dataset(Table(stored_columns(found, chosen.spec(names, census.spec()), order, step)))
+    ready, spec = frames.converted({name: found[name] for name in names}, chosen)
+    remarks = chosen.lacking(names)
+    if left_out:
+        remarks.append(f"{metadata.LEFT_OUT}: {listed(left_out)}.")
+    if index := [name for name in names if name not in own_names]:
+        remarks.append(f"{metadata.FROM_INDEX}: {listed(index)}.")
+    stored = stored_columns(ready, spec, order, step)
+    return Dataset(Table(stored, metadata.class_names(labels), tuple(remarks)))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Table(Arrays):
+    classes: tuple[str, ...] | None = None
+    remarks: tuple[str, ...] = ()
+
     name = "from_table"
 
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.classes
 
-def _columns_of(table: Any, chosen: Selection) -> tuple[list[tuple[str, Any]], Index | None]:
-    """The Arrow columns by name, and the rows of them that the table shows, unless it is all."""
+    def notes(self) -> list[str]:
+        return list(self.remarks)
+
+
+def _arrow_table(table: Any, chosen: Selection) -> tuple[Any, Index | None]:
+    """The table in Arrow, and the rows of it that are shown, unless that is all of them."""
     import pyarrow as pa
 
     if is_instance(table, "datasets", "Dataset"):
-        return _hugging_face_columns(table, chosen.step)
-    if is_instance(table, "pandas", "DataFrame"):
-        return _pandas_columns(table, chosen), None
+        return _hugging_face_table(table, chosen.step)
     advice = next((text for kind, text in _NOT_TABLES.items() if is_instance(table, *kind)), None)
-    if advice is None and is_instance(table, "polars", "DataFrame"):
-        table = table.to_arrow()
-    elif advice is None and hasattr(table, "__arrow_c_stream__"):
-        table = table if isinstance(table, pa.Table) else pa.table(table)
-    else:
+    if isinstance(table, np.ndarray) and table.dtype.names:
+        advice = "Use fl.from_arrays({name: table[name] for name in table.dtype.names})."
+    if advice is not None or not hasattr(table, "__arrow_c_stream__"):
         raise PlanError(
             f"{chosen.step} needs a pandas, Polars or Arrow table or a Hugging Face dataset, but "
             f"got {type(table).__name__}.\n  "
@@ -79,10 +106,10 @@ def _columns_of(table: Any, chosen: Selection) -> tuple[list[tuple[str, Any]], I
                 or "For arrays use fl.from_arrays, and for files a reader such as fl.read_csv."
             )
         )
-    return list(zip(table.schema.names, table.columns, strict=True)), None
+    return table if isinstance(table, pa.Table) else pa.table(table), None
 
 
-def _hugging_face_columns(dataset: Any, step: str) -> tuple[list[tuple[str, Any]], Index | None]:
+def _hugging_face_table(dataset: Any, step: str) -> tuple[Any, Index | None]:
     form = dataset.format
     if form["type"] == "custom":
         raise PlanError(
@@ -93,36 +120,6 @@ def _hugging_face_columns(dataset: Any, step: str) -> tuple[list[tuple[str, Any]
     # select, shuffle and filter leave the table as it is, and keep row numbers beside it.
     indices = dataset._indices
     order = None if indices is None else indices.column(0).to_numpy().astype(np.int64)
-    return [(name, dataset.data.column(name)) for name in shown], order
-
-
-def _pandas_columns(frame: Any, chosen: Selection) -> list[tuple[str, Any]]:
-    import pyarrow as pa
-
-    index, labels = frame.index, []
-    for level, name in enumerate(index.names):
-        values = index.get_level_values(level)
-        if name is None and index.nlevels == 1 and getattr(values.dtype, "kind", "") in "mM":
-            name = "index"
-        if name is not None and name not in frame.columns:
-            labels.append((name, values))
-    pairs = []
-    for name, values in [*labels, *frame.items()]:
-        try:
-            wanted = chosen.wants(str(name))
-            pairs.append(
-                (str(name), pa.array(_plain(values), from_pandas=True) if wanted else None)
-            )
-        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-            raise PlanError(
-                f"{chosen.step} cannot use column {name!r}: {str(error).rstrip('.')}.\n"
-                f"  Give it one type, as with frame[{name!r}].astype(str), or leave it out with "
-                "columns=."
-            ) from None
-    return pairs
-
-
-def _plain(values: Any) -> Any:
-    if is_instance(values.dtype, "pandas", "PeriodDtype"):
-        return values.array.to_timestamp()  # Arrow would hold the number of each period.
-    return values.array.to_dense() if is_instance(values.dtype, "pandas", "SparseDtype") else values
+    # The table's own metadata may be older than the features, or come from pandas.
+    stated = dataset.features.arrow_schema.metadata
+    return dataset.data.table.select(shown).replace_schema_metadata(stated), order

@@ -12,9 +12,9 @@ from feedline._core.blocks import Block, Columns, Mapped
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.rowwise import Locate, RowByRow
-from feedline._core.spec import Spec, reshaped
+from feedline._core.spec import Spec, kind_of, reshaped
 from feedline._core.structure import Array, Index, Path, render
-from feedline._core.values import UnfitValue, as_array, plain
+from feedline._core.values import UnfitValue, as_array, is_missing, plain
 from feedline._ops.field_choice import Field, is_field, resolve, resolve_column
 from feedline._ops.requirements import finite_length
 from feedline._planner.passes import optimised
@@ -41,9 +41,11 @@ def row_values(plan: Node, given: FieldOrValues, name: str, step: str) -> Array:
         raise PlanError(
             f"{step} needs {name}= to have a value in each row, but its rows are empty."
         )
+    if kind_of(values.dtype) != values.dtype.kind:
+        values = values.astype(np.float64)  # NumPy misplaces the NaN of bfloat16 when it sorts.
     if values.dtype == object:
         _require_single_values(values, f"{step} needs {name}=")
-    return values[:, 0] if values.shape[1:] == (1,) else values
+    return np.asarray(values[:, 0] if values.shape[1:] == (1,) else values)
 
 
 def _require_single_values(values: Array, needs: str) -> None:
@@ -60,7 +62,7 @@ def _require_single_values(values: Array, needs: str) -> None:
 
 def _from_array(plan: Node, given: Any, name: str, step: str) -> Array:
     try:
-        values = plain(as_array(given))
+        values = plain(as_array(given, long_integers_as_objects=True))
     except UnfitValue as error:
         raise PlanError(f"{step} cannot use {name}=: {error}.") from None
     if values.ndim and len(values) == plan.length:
@@ -137,9 +139,7 @@ def codes_of(values: Array) -> Index:
         values = np.unique(np.stack(columns, axis=1), axis=0, return_inverse=True)[1].reshape(-1)
     if values.dtype == object:
         seen: dict[Any, int] = {}
-        missing = (
-            None if isinstance(value, float) and value != value else value for value in values
-        )
+        missing = (v if type(v) is str or not is_missing(v) else None for v in values)
         return np.fromiter((seen.setdefault(value, len(seen)) for value in missing), np.int64)
     _, first, codes = np.unique(values, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(first)).astype(np.int64)[codes]

@@ -11,21 +11,33 @@ import pyarrow as pa
 from feedline._core.indexing import changes, offsets_of, sizes_of
 from feedline._core.ragged import Column, take_rows
 from feedline._core.spec import Spec
-from feedline._core.structure import Index, Path, leaves, map_fields
+from feedline._core.structure import Index, Path, map_fields
 from feedline._formats.arrow import layouts
 from feedline._formats.arrow.census import natural_dtype
-from feedline._formats.arrow.convert import to_columns
+from feedline._formats.arrow.convert import to_column
 from feedline._formats.arrow.layouts import ArrowArray
+from feedline._formats.stored_columns import stored
 from feedline._storage.stored import InMemory, Stored
 
 
 def stored_columns(
     columns: dict[str, ArrowArray], spec: dict[str, Any], order: Index | None, step: str
 ) -> Any:
-    """The spec's structure with a `Stored` at each leaf. `order` picks the table's rows."""
+    """The spec's structure with a `Stored` at each leaf. `order` picks the table's rows.
 
-    def column(path: Path, leaf: Spec) -> Stored:
-        chunks = [_ready(chunk) for chunk in layouts.chunks_of(columns[path[0]])]
+    A column that Arrow has no type for comes as a NumPy array.
+    """
+    arrays = {name: c for name, c in columns.items() if isinstance(c, np.ndarray)}
+    names = spec.keys() - arrays.keys()
+    ready = {name: list(map(_ready, layouts.chunks_of(columns[name]))) for name in names}
+
+    def locate(row: int) -> str:
+        return f"row {row:,} of {step}"
+
+    def column(path: Path, leaf: Spec) -> Any:
+        if path[0] in arrays:
+            return InMemory(arrays[path[0]])
+        chunks = ready[path[0]]
         only, kind = chunks[0], chunks[0].type
         is_flat = pa.types.is_integer(kind) or pa.types.is_floating(kind)
         is_whole = order is None and len(chunks) == 1 and not only.null_count
@@ -36,20 +48,37 @@ def stored_columns(
             and (leaf.shape, leaf.dtype) == ((), natural_dtype(kind))
         ):
             return InMemory(only.to_numpy())
-        return _ArrowColumn(chunks, path, leaf, order, step)
+        if not _can_take(only):
+            name, within = path[0], path[1:]
+            whole = to_column(columns[name], name, spec[name], locate, within, leaf)
+            return stored(whole if order is None else take_rows(whole, order))
+        return _ArrowColumn(chunks, path, spec[path[0]], leaf, order, step)
 
     return map_fields(column, spec)
 
 
 def _ready(chunk: ArrowArray) -> ArrowArray:
     is_runs = pa.types.is_run_end_encoded(chunk.type)
-    return layouts.takeable(layouts.decoded(chunk) if is_runs else chunk)
+    return layouts.takeable(
+        layouts.decoded(chunk) if is_runs or pa.types.is_map(chunk.type) else chunk
+    )
+
+
+def _can_take(chunk: ArrowArray) -> bool:
+    """Arrow cannot pick rows of some nested layouts, such as runs within lists."""
+    try:
+        chunk.take(pa.array([], pa.int64()))
+    except pa.ArrowNotImplementedError:
+        return False
+    return True
 
 
 @dataclass(eq=False)
 class _ArrowColumn(Stored):
     chunks: list[ArrowArray]
     path: Path
+    field: Any
+    """The spec of the whole field, of which this is one leaf."""
     wanted: Spec
     order: Index | None
     step: str
@@ -76,12 +105,9 @@ class _ArrowColumn(Stored):
         taken = pa.chunked_array(parts, self.chunks[0].type)
         if len(parts) > 1 and not pa.types.is_dictionary(taken.type) and taken.nbytes < 1 << 30:
             taken = taken.combine_chunks()
-        spec: Any = self.wanted
-        for key in reversed(self.path):
-            spec = {key: spec}
 
         def locate(row: int) -> str:
             return f"row {rows[by_chunk[row]]:,} of {self.step}"
 
-        column: Column = leaves(to_columns(pa.table({self.path[0]: taken}), spec, locate))[0]
+        column = to_column(taken, self.path[0], self.field, locate, self.path[1:], self.wanted)
         return column if len(parts) <= 1 else take_rows(column, np.argsort(by_chunk))

@@ -1,15 +1,17 @@
 """Arrow tables as our columns, in a spec that was decided for the whole source."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from feedline._core.indexing import offsets_of
 from feedline._core.ragged import Column, Ragged, join_columns, trusted_ragged
 from feedline._core.spec import Spec
-from feedline._core.structure import Path, field_name, fields, map_leaves, merge_leaves
+from feedline._core.structure import Path, field_name, map_fields
 from feedline._formats.arrow import layouts
 from feedline._formats.arrow.layouts import ArrowArray, ArrowTable
 from feedline._formats.arrow.scalars import UnfitCell, first_value, scalars
@@ -33,53 +35,76 @@ def to_columns(table: ArrowTable, spec: dict[str, Any], locate: Callable[[int], 
 
     A field that the table lacks is missing in every row. `locate` names a row of the table.
     """
-    names = set(table.schema.names)
+    columns = dict(zip(table.schema.names, table.columns, strict=True))
     data = {}
     for name, wanted in spec.items():
-        column = table.column(name) if name in names else pa.nulls(table.num_rows)
-        parts, start = [], 0
-        for chunk in layouts.chunks_of(column):
-            parts.append(_field(chunk, wanted, (name,), start, locate))
-            start += len(chunk)
-        joined = len(parts) > 1
-        data[name] = merge_leaves(lambda _, c: join_columns(c), parts) if joined else parts[0]
+        column = columns[name] if name in columns else pa.nulls(table.num_rows)
+        data[name] = map_fields(partial(to_column, column, name, wanted, locate), wanted)
     return data
 
 
-def _field(
-    array: ArrowArray, wanted: Any, path: Path, start: int, locate: Callable[[int], str]
-) -> Any:
-    columns = []
-    for within, leaf in fields(wanted):
+def to_column(
+    column: ArrowArray,
+    name: str,
+    wanted: Any,
+    locate: Callable[[int], str],
+    within: Path,
+    leaf: Spec,
+) -> Column:
+    """One leaf of the field `name`, whose whole spec is `wanted`."""
+    parts, start = [], 0
+    for chunk in layouts.chunks_of(column):
         try:
-            columns.append(_column(array, within, leaf.shape, leaf))
+            parts.append(_column(chunk, within, leaf.shape, leaf))
         except UnfitCell as cell:
-            row = start + cell.position
-            raise unfit_row(row, _complaint(cell, (*path, *within), leaf, locate(row))) from None
-    remaining = iter(columns)
-    return map_leaves(lambda _: next(remaining), wanted)
+            row, cure = (
+                start + cell.position,
+                "Mend the data, or give that field another type with types=",
+            )
+            if cell.cure is not None:
+                types = types_text(name, wanted, {within: cell.cure})
+                cure = f"To read it as it is, pass types={types}"
+            if cell.may_round and not within:
+                cure += f', or to round it, types={{{name!r}: "float64"}}'
+            raise unfit_row(
+                row,
+                f"{field_name((name, *within))} is {cell.what} in {locate(row)}, which {leaf} "
+                f"cannot hold.\n  {cure}.",
+            ) from None
+        start += len(chunk)
+    return parts[0] if len(parts) == 1 else join_columns(parts)
 
 
-def _complaint(cell: UnfitCell, path: Path, spec: Spec, where: str) -> str:
-    message = f"{field_name(path)} is {cell.what} in {where}, which {spec} cannot hold."
-    if cell.cure is None:
-        return f"{message}\n  Mend the data, or give that field another type with types=."
-    schema = f"fl.Spec({spec.shape}, {cell.cure})"
-    for key in reversed(path):
-        schema = f"{{{key!r}: {schema}}}"
-    return f"{message}\n  To read it as it is, pass types={schema}."
+def types_text(name: str, wanted: Any, dtypes: dict[Path, str]) -> str:
+    """Source text for `types=` with other dtypes at some leaves. A struct must list them all."""
+
+    def text(spec: Any, path: Path) -> str:
+        if isinstance(spec, dict):
+            return "{" + ", ".join(f"{k!r}: {text(v, (*path, k))}" for k, v in spec.items()) + "}"
+        return f"fl.Spec({spec.shape}, {dtypes[path]})" if path in dtypes else f"fl.{spec!r}"
+
+    return f"{{{name!r}: {text(wanted, ())}}}"
+
+
+def as_asked(column: ArrowArray, given: Any) -> ArrowArray:
+    """A column whose type was given. Decimals that are asked for as floats may be rounded."""
+    is_float = isinstance(given, Spec) and given.dtype.kind == "f"
+    return (
+        column.cast(pa.large_string()) if is_float and pa.types.is_decimal(column.type) else column
+    )
 
 
 def _column(array: ArrowArray, within: Path, shape: tuple[int | None, ...], spec: Spec) -> Column:
     """One leaf of `array`: `within` leads through its structs, and `shape` through its lists."""
     if not within and not shape and _is_coded_text(array):
         return _coded_text(array, spec)
-    array = layouts.decoded(array)
+    is_counted = layouts.is_period(array.type) and spec.dtype.kind in "iuf"
+    array = array.storage if is_counted else layouts.decoded(array)
     if array.null_count == len(array):
         array, within = pa.nulls(len(array)), ()
     if within and pa.types.is_struct(array.type):
         known = array.type.get_field_index(within[0])
-        child = array.flatten()[known] if known >= 0 else pa.nulls(len(array))
+        child = pc.struct_field(array, [known]) if known >= 0 else pa.nulls(len(array))
         return _column(child, within[1:], shape, spec)
     if shape and (layouts.is_list(array.type) or pa.types.is_null(array.type)):
         return _lists(array, within, shape, spec)

@@ -1,5 +1,8 @@
 """Arrow has many layouts for the same values. These functions leave a few."""
 
+import json
+from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -7,13 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedline._core.structure import Array, Index
+from feedline.errors import DataError
 
 ArrowArray = Any
 ArrowType = Any
+ArrowField = Any
+ArrowSchema = Any
 ArrowTable = Any
 """A `pyarrow.Table` or `RecordBatch`."""
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_WITHOUT_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 
 
 def chunks_of(column: ArrowArray) -> list[ArrowArray]:
@@ -48,7 +55,7 @@ def decoded(array: ArrowArray) -> ArrowArray:
     if isinstance(kind, pa.BaseExtensionType):
         if kind.extension_name == "arrow.bool8":
             return pc.not_equal(array.storage, 0)
-        return decoded(array.storage)
+        return _period_starts(array) if is_period(kind) else decoded(array.storage)
     if pa.types.is_dictionary(kind):
         return decoded(takeable(array.dictionary).take(array.indices))
     if pa.types.is_run_end_encoded(kind):
@@ -63,17 +70,74 @@ def decoded(array: ArrowArray) -> ArrowArray:
     return array
 
 
+def flat_arrays(array: ArrowArray) -> Iterator[ArrowArray]:
+    """The scalars within it: one array for each leaf of its type."""
+    array = decoded(array)
+    if pa.types.is_struct(array.type):
+        for child in array.flatten():
+            yield from flat_arrays(child)
+    elif is_list(array.type):
+        yield from flat_arrays(array.flatten())
+    else:
+        yield array
+
+
+def retyped(field: ArrowField, change: Callable[[ArrowField], ArrowType]) -> ArrowField:
+    """The field with `change` applied at every depth, from the inside out."""
+    kind = field.type
+    if not isinstance(kind, (*_LISTS, pa.StructType)):
+        return field.with_type(change(field))
+    inner = [retyped(kind.field(i), change) for i in range(kind.num_fields)]
+    if pa.types.is_struct(kind):
+        kind = pa.struct(inner)
+    elif pa.types.is_map(kind):
+        kind = pa.map_(*inner[0].type, kind.keys_sorted)
+    elif pa.types.is_large_list(kind):
+        kind = pa.large_list(inner[0])
+    else:
+        kind = pa.list_(inner[0], getattr(kind, "list_size", -1))
+    return field.with_type(change(field.with_type(kind)))
+
+
 def takeable(array: ArrowArray) -> ArrowArray:
-    """Arrow cannot `take` from text that is held as views."""
-    if array.type == pa.string_view():
-        return array.cast(pa.large_string())
-    return array.cast(pa.large_binary()) if array.type == pa.binary_view() else array
+    """Arrow cannot `take` from text that is held as views, at any depth."""
+    if "_view" not in str(getattr(array.type, "storage_type", array.type)):
+        return array
+    return array.cast(without_views(array.type))
+
+
+def without_views(kind: ArrowType) -> ArrowType:
+    def change(field: ArrowField) -> ArrowType:
+        return _WITHOUT_VIEWS.get(getattr(field.type, "storage_type", field.type).id, field.type)
+
+    return retyped(pa.field("", kind), change).type
+
+
+def is_period(kind: ArrowType) -> bool:
+    return getattr(kind, "extension_name", "") == "pandas.period"
+
+
+def _period_starts(array: ArrowArray) -> ArrowArray:
+    """Arrow holds the number of each period, in a calendar that pandas defines."""
+    frequency = json.loads(array.type.__arrow_ext_serialize__())["freq"]
+    numbers = array.storage.fill_null(np.iinfo(np.int64).min).to_numpy()
+    try:
+        pandas = import_module("pandas")
+        periods = pandas.arrays.PeriodArray(numbers, dtype=pandas.PeriodDtype(frequency))
+        return pa.array(np.asarray(periods.to_timestamp()), from_pandas=True)
+    except (ImportError, ValueError, TypeError, OverflowError) as error:
+        raise DataError(
+            f"A column holds periods of {frequency!r}, which only pandas can turn into times: "
+            f'{error}.\n  To read their numbers, give that column the type "int64" in types=.'
+        ) from None
 
 
 def declared_shape(kind: ArrowType) -> tuple[int | None, ...]:
     """The shape of a Hugging Face `Array2D` or its kin, whose storage is plain lists."""
     name = getattr(kind, "extension_name", "")
-    return tuple(kind.shape) if name.startswith("datasets.") and hasattr(kind, "shape") else ()
+    if not (name.startswith("datasets.") and name.endswith("DExtensionType")):
+        return ()
+    return tuple(json.loads(kind.__arrow_ext_serialize__())[0])
 
 
 def _nested_tensor(array: ArrowArray) -> ArrowArray:

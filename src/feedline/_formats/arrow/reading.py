@@ -23,17 +23,18 @@ _FAMILIES = {"i": "f", "u": "f"}
 
 def storable(table: ArrowTable, spec: dict[str, Any], locate: Locate) -> dict[str, Any]:
     """As `to_columns`, for a `ColumnWriter`, which takes text without Python objects."""
-    packed = {name: _packed(table, name, wanted) for name, wanted in spec.items()}
+    columns = dict(zip(table.schema.names, table.columns, strict=True))
+    packed = {name: _packed(columns.get(name), wanted) for name, wanted in spec.items()}
     rest = to_columns(table, {k: v for k, v in spec.items() if packed[k] is None}, locate)
     return {name: rest[name] if text is None else text for name, text in packed.items()}
 
 
-def _packed(table: ArrowTable, name: str, spec: Any) -> PackedText | None:
-    if not isinstance(spec, Spec) or spec.shape or table.schema.get_field_index(name) < 0:
+def _packed(column: ArrowArray, spec: Any) -> PackedText | None:
+    if not isinstance(spec, Spec) or spec.shape or spec.holds is None or column is None:
         return None
-    array, *more = layouts.chunks_of(table.column(name))
+    array, *more = layouts.chunks_of(column)
     is_alike = layouts.is_text if spec.holds is str else layouts.is_binary
-    if more or spec.holds is None or not len(array) or not is_alike(array.type):
+    if more or not len(array) or not is_alike(array.type):
         return None
     try:
         array.validate(full=True)

@@ -17,9 +17,11 @@ from feedline._formats.arrow.layouts import ArrowArray, ArrowType
 class UnfitCell(Exception):
     """Value number `position` is `what`. `cure` is a dtype that would hold it, as source text."""
 
-    def __init__(self, position: int, what: str, cure: str | None = None) -> None:
+    def __init__(
+        self, position: int, what: str, cure: str | None = None, may_round: bool = False
+    ) -> None:
         super().__init__(position, what, cure)
-        self.position, self.what, self.cure = position, what, cure
+        self.position, self.what, self.cure, self.may_round = position, what, cure, may_round
 
 
 def scalars(array: ArrowArray, spec: Spec) -> Array:
@@ -83,9 +85,24 @@ def _parsed(array: ArrowArray, dtype: np.dtype[Any]) -> ArrowArray:
         unit = np.datetime_data(dtype)[0]
         # An offset is applied, so that times are in UTC, as those of a Parquet file are.
         zoned = pc.any(pc.match_substring_regex(text, r"[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)$")).as_py()
+        # Arrow refuses more decimals than the unit has, even if they are zeros.
+        text = pc.replace_substring_regex(text, r"(:\d\d)(?:\.0+|(\.\d*[1-9])0+)(\D|$)", r"\1\2\3")
         unit = unit if unit in ("ms", "us", "ns") else "s"
         return _cast(text, pa.timestamp(unit, "UTC" if zoned else None), "str")
-    return _cast(text, pa.bool_() if dtype.kind == "b" else pa.float64(), "str")
+    parsed = _cast(text, pa.bool_() if dtype.kind == "b" else pa.float64(), "str")
+    if is_decimal and dtype == np.float64:
+        _check_whole_decimals(array, parsed.to_numpy(zero_copy_only=False))
+    return parsed
+
+
+def _check_whole_decimals(array: ArrowArray, floats: Array) -> None:
+    """Some databases export every number, a long key too, with a fraction of zeros."""
+    for position in np.flatnonzero(np.abs(floats) >= 2**53).tolist():
+        value = array[position].as_py()
+        if value == int(value) != int(floats[position]):
+            fits = not array.null_count and abs(value) < 2**63
+            cure = '"int64"' if fits else "str"
+            raise UnfitCell(position, str(int(value)), cure, may_round=True)
 
 
 def _cast(array: ArrowArray, kind: ArrowType, cure: str) -> ArrowArray:

@@ -12,6 +12,7 @@ from typing import BinaryIO
 import numpy as np
 
 from feedline._core.structure import Index
+from feedline._formats.text_tables.encoding import unicode_encoding
 from feedline._storage.compression import compression_of, open_unpacked, skip_to
 from feedline._storage.files import File, Unavailable
 from feedline._storage.progress import Advance, ignore
@@ -19,13 +20,8 @@ from feedline.errors import DataError
 
 LONGEST_LINE = 256 << 20
 _FIRST_CHUNK, _CHUNK = 64 << 10, 1 << 20
+_KEYS_IN_PLAIN_CHUNK, _MOST_TIMES_LARGER = 256, 64
 _ARRAY_OF_RECORDS = re.compile(rb"\s*\[\s*[{\n]")
-_WIDE_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @dataclass(frozen=True)
@@ -49,14 +45,18 @@ class Chunk:
 
 
 def chunks_of(
-    file: File, place: list[int] | None = None, advance: Advance = ignore
+    file: File, place: list[int] | None = None, advance: Advance = ignore, *, widens: bool = True
 ) -> Generator[Chunk, None, None]:
-    """The lines from `place` on. Those before a cut or other damage come first, then the error."""
+    """The lines from `place` on. Those before a cut or other damage come first, then the error.
+
+    Each column of a chunk costs time. If it `widens`, records of many keys make larger chunks.
+    """
     compression = compression_of(file)
     with open_unpacked(file, compression=compression) as stream:
         head = stream.read1(_FIRST_CHUNK) if compression else stream.read(_FIRST_CHUNK)  # type: ignore[attr-defined]
-    encoding = next((name for mark, name in _WIDE_MARKS.items() if head.startswith(mark)), None)
-    offset, line = place or (len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8), 1)
+    found = unicode_encoding(head)
+    encoding = None if found.startswith("utf-8") else found
+    offset, line = place or (len(codecs.BOM_UTF8) * (found == "utf-8-sig"), 1)
     ends_in_return = b"\r" in head[:-4] and b"\n" not in head
     with open_unpacked(file, compression=compression, advance=advance) as stream:
         skip_to(stream, offset)
@@ -64,7 +64,7 @@ def chunks_of(
         if ends_in_return:
             pieces = (piece.replace(b"\r", b"\n") for piece in pieces)
         try:
-            for data in _whole_lines(pieces):
+            for data in _whole_lines(pieces, widens):
                 if line == 1 and _ARRAY_OF_RECORDS.match(data):
                     raise _OneArray
                 yield Chunk(data, line, None if encoding else offset)
@@ -106,8 +106,9 @@ def _pieces(stream: BinaryIO, file: File, encoding: str | None) -> Iterator[byte
         raise DataError(f"{file.path} starts as {encoding}, but is damaged: {error}.") from None
 
 
-def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
+def _whole_lines(pieces: Iterator[bytes], widens: bool) -> Iterator[bytes]:
     held, whole, wanted = bytearray(), 0, _FIRST_CHUNK
+    scale = 0 if widens else 1
     try:
         for piece in pieces:
             if (end := piece.rfind(b"\n")) >= 0:
@@ -115,7 +116,10 @@ def _whole_lines(pieces: Iterator[bytes]) -> Iterator[bytes]:
             held += piece
             if len(held) - whole > LONGEST_LINE:
                 raise _TooLong
-            if whole >= wanted:
+            if whole and not scale:
+                keys = held.count(b'":', 0, held.find(b"\n"))
+                scale = min(max(1, keys // _KEYS_IN_PLAIN_CHUNK), _MOST_TIMES_LARGER)
+            if whole and whole >= wanted * scale:
                 yield bytes(held[:whole])
                 del held[:whole]
                 whole, wanted = 0, min(_CHUNK, 4 * wanted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from feedline._core.origin import warn
-from feedline._core.structure import Index
+from feedline._core.structure import Index, Path, leaves
 from feedline._formats.arrow.census import Census
 from feedline._formats.arrow.convert import to_columns
-from feedline._formats.arrow.layouts import ArrowTable
+from feedline._formats.arrow.layouts import ArrowTable, ArrowType
 from feedline._formats.arrow.reading import Locate, check_as_inferred, fitting_runs, storable
 from feedline._formats.arrow.selection import Selection
 from feedline._formats.file_columns import FileColumns
@@ -29,20 +30,48 @@ from feedline._storage.progress import progress_bar
 from feedline.errors import DataError
 
 _SAMPLED_FILES, _SAMPLED_BYTES = 4, 1 << 20
+_MOST_RARE_KEYS, _CELLS_FOR_A_BYTE = 500, 16
 
 
 def _lines_of(file: File, lines: Index) -> Locate:
     return lambda row: f"line {lines[row]:,} of {file.path}"
 
 
+class _RareKeys(DataError):
+    """No damage to skip, as it concerns all records."""
+
+
 class _Survey:
     def __init__(self, chosen: Selection) -> None:
         self.chosen, self.census = chosen, Census(first_wins=True)
         self.found: dict[str, None] = {}
+        self.keys: set[Path] = set()
+        self.rows = self.size = 0
 
-    def add(self, table: ArrowTable, file: File) -> None:
-        self.found.update(dict.fromkeys(table.schema.names))
-        self.census.add(_inferred_part(table, self.chosen), file.path)
+    def add(self, records: Records, file: File) -> None:
+        table = _inferred_part(records.table, self.chosen)
+        self.found.update(dict.fromkeys(records.table.schema.names))
+        self.keys.update(p for field in table.schema for p in _paths(field.type, (field.name,)))
+        self.rows, self.size = self.rows + len(records.lines), self.size + records.size
+        self._check_keys_are_names(file)
+        self.census.add(table, file.path)
+
+    def _check_keys_are_names(self, file: File) -> None:
+        """Objects whose keys are data, such as word counts, would need a column for every key."""
+        total = len(self.keys) - len(self.chosen.columns or ())
+        if total <= _MOST_RARE_KEYS or total * self.rows <= _CELLS_FOR_A_BYTE * self.size:
+            return
+        widest, width = Counter(path[0] for path in self.keys).most_common(1)[0]
+        cure = "List the ones to read in columns="
+        if width > total // 2:
+            cure = (
+                f"Read {widest!r} as JSON text, with types={{{widest!r}: str}}, or give it a dict "
+                "of the keys to read and their types"
+            )
+        raise _RareKeys(
+            f"There are {len(self.keys):,} different keys in the {self.rows:,} records up to "
+            f"{file.path}, and each key would be a column.\n  {cure}."
+        )
 
     def spec(self, files: Files) -> dict[str, Any]:
         chosen = self.chosen
@@ -52,26 +81,44 @@ class _Survey:
                 f"{listed([file.path for file in files])} has no record with {what}.\n"
                 "  If it may be empty, give its fields with schema=."
             )
-        names = chosen.names(list({**self.found, **chosen.schema}))
+        # A key that no record has is missing in each, unless its type cannot say so.
+        lacking = chosen.optional if self.found else ()
+        given = [n for n, s in chosen.schema.items() if n not in lacking or _can_be_missing(s)]
+        names = chosen.names([*self.found, *given])
         return chosen.spec(names, self.census.spec(list(filter(chosen.infers, names))))
 
 
+def _paths(kind: ArrowType, path: Path) -> Iterator[Path]:
+    while hasattr(kind, "value_type"):
+        kind = kind.value_type
+    if not kind.num_fields:
+        yield path
+    for i in range(kind.num_fields):
+        yield from _paths(kind.field(i).type, (*path, kind.field(i).name))
+
+
+def _can_be_missing(spec: Any) -> bool:
+    return all(leaf.dtype.kind not in "biu" or None in leaf.shape for leaf in leaves(spec))
+
+
 def _inferred_part(table: ArrowTable, chosen: Selection) -> ArrowTable:
-    return table.select(list(filter(chosen.infers, table.schema.names)))
+    return table.select([i for i, name in enumerate(table.schema.names) if chosen.infers(name)])
 
 
 def indexed(files: Files, chosen: Selection) -> FileColumns:
-    options = (chosen.columns, chosen.schema)
-    store = cached_columns(files, "jsonl1", options, partial(_fill, files, chosen))
-    if absent := store.metadata["absent"]:
+    options = (chosen.columns, chosen.schema, sorted(chosen.optional))
+    store = cached_columns(files, "jsonl2", options, partial(_fill, files, chosen))
+    absent = store.metadata["absent"]
+    # New rows lack the target of training's schema. Any other absence is probably a misspelling.
+    if len(absent) > 1 or not chosen.optional.issuperset(absent):
         warn(
             f"{chosen.step} finds no record with {listed(list(map(repr, absent)))}, whose "
-            "type was given, so it is missing in every row.\n"
+            "type was given.\n"
             f"  The keys are {listed(store.metadata['keys'], 20)}."
         )
-    return FileColumns(
-        store.columns, "read_jsonl", files, store.metadata["rows"], row_word="record"
-    )
+    remarks = chosen.lacking(chosen.optional.difference(absent))
+    rows = store.metadata["rows"]
+    return FileColumns(store.columns, "read_jsonl", files, rows, remarks, row_word="record")
 
 
 def _all_records(files: Files, chosen: Selection, title: str) -> Iterator[tuple[int, Records]]:
@@ -89,7 +136,7 @@ def _fill(files: Files, chosen: Selection, writer: ColumnWriter) -> dict[str, An
     survey, rows, room = _Survey(chosen), [0] * len(files), memory_budget()
     held: list[tuple[int, Records]] = []
     for number, records in _all_records(files, chosen, "Scanning JSON Lines"):
-        survey.add(records.table, files[number])
+        survey.add(records, files[number])
         rows[number] += len(records.lines)
         room -= records.table.get_total_buffer_size() + records.lines.nbytes + 4096
         held.append((number, records))
@@ -102,7 +149,7 @@ def _fill(files: Files, chosen: Selection, writer: ColumnWriter) -> dict[str, An
         locate = _lines_of(files[number], records.lines)
         check_as_inferred(_inferred_part(records.table, chosen), as_found, locate)
         writer.append(storable(records.table, spec, locate))
-    absent = [name for name in spec if name not in survey.found and any(rows)]
+    absent = [name for name in chosen.schema if name not in survey.found and any(rows)]
     return {"rows": rows, "absent": absent, "keys": list(survey.found)[:21]}
 
 
@@ -116,23 +163,24 @@ def streamed(files: Files, chosen: Selection, on_error: str) -> JsonLinesStream:
     if failures and not survey.found and not chosen.schema:
         raise failures[0]
     spec, as_found = survey.spec(files), survey.census.as_found()
-    remarks = ("The types come from a sample. A record that contradicts them is an error.",)
+    sampled = "The types come from a sample. A record that contradicts them is an error."
+    remarks = (sampled, *chosen.lacking(spec))
     return JsonLinesStream(files, spec, chosen, as_found, on_error=on_error, remarks=remarks)
 
 
 def _sample(file: File, survey: _Survey) -> list[DataError]:
     failures, size = [], 0
     try:
-        with closing(chunks_of(file)) as chunks:
+        with closing(chunks_of(file, widens=False)) as chunks:
             for chunk in chunks:
                 for item in parsed(chunk, file.path, survey.chosen):
                     if isinstance(item, Damage):
                         failures.append(item.error)
                     else:
-                        survey.add(item.table, file)
+                        survey.add(item, file)
                 if (size := size + len(chunk.data)) >= _SAMPLED_BYTES:
                     break
-    except Unavailable:
+    except (Unavailable, _RareKeys):
         raise
     except DataError as error:
         failures.append(error)

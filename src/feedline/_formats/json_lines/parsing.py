@@ -9,19 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.json
 
 from feedline._core.spec import Spec
 from feedline._core.structure import Index
-from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType
+from feedline._formats.arrow.layouts import ArrowTable, ArrowType, flat_arrays
 from feedline._formats.arrow.selection import Selection
 from feedline._formats.file_stream import Damage
 from feedline._formats.json_lines.lines import Chunk
 from feedline.errors import DataError
 
 DEEPEST = 64
-_CELLS_FOR_A_BYTE = 16
 _LONG_LINE = 500_000  # Some releases of pyarrow refuse a record of more than 1 MB.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}\n'))
 _LONG_INTEGER = re.compile(rb"[:,\[]\s*(-?\d{16,308})\s*(?=[,\]}])")
@@ -34,6 +32,8 @@ class Records(NamedTuple):
     table: ArrowTable
     lines: Index
     """The number of each row's line."""
+    size: int
+    """The bytes of those lines."""
 
 
 class _Refused(Exception):
@@ -48,8 +48,7 @@ def parsed(chunk: Chunk, path: str, chosen: Selection) -> Iterator[Records | Dam
         try:
             if len(lines):
                 table = _table(chunk.data, len(lines), chosen)
-                _check_keys_are_names(table, len(chunk.data), path)
-                yield Records(table, lines + chunk.first_line)
+                yield Records(table, lines + chunk.first_line, len(chunk.data))
             return
         except _Refused:
             pass
@@ -86,7 +85,7 @@ def _largest_tables(
             yield from _largest_tables(lines[: len(lines) // 2], path, chosen)
             yield from _largest_tables(lines[len(lines) // 2 :], path, chosen)
     else:
-        yield Records(table, np.array(numbers, np.int64))
+        yield Records(table, np.array(numbers, np.int64), sum(map(len, texts)))
 
 
 def _object_lines(chunk: Chunk) -> Index | None:
@@ -184,7 +183,7 @@ def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
         # pyarrow takes text for times, and loses the nulls that start a list of unknown type.
         if schema != pa.schema(wanted) or (wanted and _NULL_ITEM.search(data)):
             table = _read(data, schema)
-        table = table.select(schema.names)
+        table = table.select(schema.names) if len(wanted) < table.num_columns else table
         table.validate()
     except (ValueError, TypeError, OverflowError, pa.ArrowNotImplementedError) as error:
         cause = str(error).removeprefix("JSON parse error: ").removesuffix(" in row 0").rstrip(".")
@@ -193,10 +192,10 @@ def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
         ) from None
     if table.num_rows != rows:
         raise _Refused("it holds more than one object.")
-    for name in table.schema.names:
-        if not _is_as_asked(table.schema.field(name).type, chosen.schema.get(name)):
-            raise _Refused(f"field {name!r} does not fit the type that was asked for.")
-        _check_integers(table.column(name), name, data)
+    for field in table.schema:
+        if not _is_as_asked(field.type, chosen.schema.get(field.name)):
+            raise _Refused(f"field {field.name!r} does not fit the type that was asked for.")
+    _check_integers(table, data)
     return table
 
 
@@ -243,39 +242,17 @@ def _is_as_asked(kind: ArrowType, spec: Any, depth: int = 0) -> bool:
     return not _wants_text(spec) or bool(pa.types.is_string(kind))
 
 
-def _flat_arrays(column: ArrowArray) -> Iterator[ArrowArray]:
-    if pa.types.is_struct(column.type):
-        for child in column.flatten():
-            yield from _flat_arrays(child)
-    elif pa.types.is_list(column.type):
-        yield from _flat_arrays(pc.list_flatten(column))
-    else:
-        yield column
-
-
-def _check_integers(column: ArrowArray, name: str, data: bytes) -> None:
+def _check_integers(table: ArrowTable, data: bytes) -> None:
     """pyarrow rounds a long integer in silence if it is beyond int64, or stands among floats."""
-    for array in _flat_arrays(column):
-        if not pa.types.is_floating(array.type):
-            continue
-        values = array.to_numpy()
-        if large := set(values[np.abs(values) >= 2**53].tolist()):
-            for number in map(int, _LONG_INTEGER.findall(data)):
-                if float(number) != number and float(number) in large:
-                    raise _Refused(
-                        f"field {name!r} has the integer {number}, of which float64 would lose "
-                        f"digits.\n  Read it as text, with types={{{name!r}: str}}."
-                    )
-
-
-def _check_keys_are_names(table: ArrowTable, size: int, path: str) -> None:
-    """Objects whose keys are data, such as word counts, would need a column for every key."""
-    widths = {name: sum(1 for _ in _flat_arrays(table[name])) for name in table.schema.names}
-    total = sum(widths.values())
-    if total > 500 and total * table.num_rows > _CELLS_FOR_A_BYTE * size:
-        widest = max(widths, key=widths.__getitem__)
-        cure = f"Read {widest!r} as JSON text, with types={{{widest!r}: str}}"
-        raise DataError(
-            f"{path} has {total:,} different keys in {table.num_rows:,} records, and each key "
-            f"would be a column.\n  {cure if widths[widest] > 1 else 'Pick some with columns='}."
-        )
+    large: dict[float, str] = {}
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        for array in (leaf for chunk in column.chunks for leaf in flat_arrays(chunk)):
+            if pa.types.is_floating(array.type):
+                values = array.to_numpy(zero_copy_only=False)
+                large |= dict.fromkeys(values[np.abs(values) >= 2**53].tolist(), name)
+    for number in map(int, _LONG_INTEGER.findall(data)) if large else ():
+        if float(number) != number and (name := large.get(float(number))) is not None:
+            raise _Refused(
+                f"field {name!r} has the integer {number}, of which float64 would lose "
+                f"digits.\n  Read it as text, with types={{{name!r}: str}}."
+            )

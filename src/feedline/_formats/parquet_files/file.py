@@ -3,59 +3,98 @@
 from __future__ import annotations
 
 import mmap
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
-from itertools import accumulate
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from feedline._formats.arrow.layouts import ArrowTable
+from feedline._core.indexing import changes, offsets_of
+from feedline._core.structure import Index, fields
+from feedline._formats.arrow import layouts, metadata
+from feedline._formats.arrow.census import spec_of_table
+from feedline._formats.arrow.convert import types_text
+from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType
 from feedline._storage.files import File
 from feedline.errors import DataError
 
 _BATCH_BYTES = 4 << 20
+_BYTES_PER_COLUMN = 16 << 10  # Each column of a batch costs time, so a wide one must be larger.
 _MOST_ROWS = 65_536
 _FAILURES = (pa.ArrowException, OSError, UnicodeDecodeError)
 _SECONDS_IN_NANOSECONDS = np.iinfo(np.int64).max // 10**9
+_TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 class ParquetFile:
     def __init__(self, file: File, stream: Any, int96_unit: str) -> None:
         self.file, self._stream, self._int96_unit = file, stream, int96_unit
+        self._readers: dict[tuple[Any, ...], Any] = {}
         try:
-            self._reader = self._open(int96_unit)
-            self.schema, self.metadata = self._reader.schema_arrow, self._reader.metadata
+            reader = pq.ParquetFile(stream, coerce_int96_timestamp_unit=int96_unit)
+            stored, self.metadata = reader.schema_arrow, reader.metadata
+            stated = [field.with_type(metadata.stated_type(field)) for field in stored]
+            self.schema = pa.schema(stated, stored.metadata)
             self.names: list[str] = self.schema.names
             self.groups = [self.metadata.row_group(i) for i in range(self.metadata.num_row_groups)]
         except _FAILURES as error:
             raise self._not_readable(error) from None
         self.starts = [0, *accumulate(group.num_rows for group in self.groups)]
-        if self.starts[-1] != self.metadata.num_rows or sorted(self.starts) != self.starts:
+        # Some writers leave the total at 0.
+        if self.metadata.num_rows not in (0, self.starts[-1]) or sorted(self.starts) != self.starts:
             raise DataError(
                 f"{file.path} has a damaged footer: it declares {self.metadata.num_rows:,} rows, "
                 f"and its row groups declare {self.starts[-1]:,}."
             )
 
-    def _open(self, int96_unit: str) -> Any:
-        return pq.ParquetFile(
-            self._stream,
-            buffer_size=256 << 10,
-            pre_buffer=False,
-            page_checksum_verification=True,
-            coerce_int96_timestamp_unit=int96_unit,
+    def _reader(self, int96_unit: str, coded: tuple[int, ...] = (), bare: bool = False) -> Any:
+        """It gives the `coded` leaves as dictionaries. If `bare`, it ignores Arrow's types."""
+        if (key := (int96_unit, coded, bare)) not in self._readers:
+            reader = pq.ParquetFile(
+                self._stream,
+                metadata=self._bare_metadata() if bare else self.metadata,
+                read_dictionary=list(coded),
+                buffer_size=256 << 10,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit=int96_unit,
+            )
+            self._readers = {key: reader}
+        return self._readers[key]
+
+    def _bare_metadata(self) -> Any:
+        """pyarrow has no option to ignore the types that it stored, so their key is renamed."""
+        footer = pa.BufferOutputStream()
+        self.metadata.write_metadata_file(footer)
+        renamed = footer.getvalue().to_pybytes().replace(b"ARROW:schema", b"ARROW:unused")
+        return pq.read_metadata(pa.BufferReader(renamed))
+
+    def _encrypted(self) -> DataError:
+        return DataError(
+            f"{self.file.path} is encrypted, in whole or in part.\n  Read it with its keys: "
+            "fl.from_table(pyarrow.parquet.read_table(path, decryption_properties=...))."
         )
 
     def _not_readable(self, error: Exception) -> DataError:
         path, head = self.file.path, self.file.head(4)
-        if head not in (b"PAR1", b"PARE"):
+        if head == b"PARE":
+            return self._encrypted()
+        if head != b"PAR1":
             start = f"starts with {head!r}" if head else "is empty"
             return DataError(
                 f"{path} is not a Parquet file: it {start}"
                 ".\n  To see what it is, run: feedline inspect PATH"
+            )
+        if isinstance(error, pa.ArrowNotImplementedError):
+            return DataError(
+                f"{path} has a column of a type that pyarrow cannot read: {_first_line(error)}\n"
+                "  Read it with the library that wrote it, and pass that table to fl.from_table."
             )
         return DataError(
             f"{path} is cut short, or its footer is damaged: {_first_line(error)}\n"
@@ -68,17 +107,32 @@ class ParquetFile:
     @cached_property
     def leaves(self) -> dict[str, range]:
         """The numbers of the stored columns that make up each field."""
-        stops = [0, *accumulate(_leaf_count(field.type) for field in self.schema)]
+        stops = [0, *accumulate(len(_leaf_types(field.type)) for field in self.schema)]
         return dict(zip(self.names, map(range, stops, stops[1:]), strict=True))
+
+    @cached_property
+    def _types(self) -> dict[str, ArrowType]:
+        return dict(zip(self.names, self.schema.types, strict=True))
+
+    @cached_property
+    def _leaf_types(self) -> list[ArrowType]:
+        return [leaf for kind in self.schema.types for leaf in _leaf_types(kind)]
 
     @cached_property
     def int96_names(self) -> list[str]:
         return [
             name
             for name, leaves in self.leaves.items()
-            if pa.types.is_timestamp(self.schema.field(name).type)
-            and self.metadata.schema.column(leaves[0]).physical_type == "INT96"
+            if any(
+                pa.types.is_timestamp(self._leaf_types[leaf])
+                and self.metadata.schema.column(leaf).physical_type == "INT96"
+                for leaf in leaves
+            )
         ]
+
+    @cached_property
+    def named_range(self) -> dict[str, range]:
+        return metadata.named_range(self.schema, self.starts[-1])
 
     @cached_property
     def _chunks_are_sound(self) -> bool:
@@ -95,13 +149,23 @@ class ParquetFile:
             return "page header" in str(error)
         return False
 
-    def _bytes_held(self, group: Any, names: Sequence[str]) -> int:
-        """About how much memory these fields of a row group take."""
-        leaves = [leaf for name in names for leaf in self.leaves[name]]
+    def _bytes_held(self, group: Any, leaves: Sequence[int]) -> int:
+        """About how much memory these leaves of a row group take, with text left coded."""
         if not self._chunks_are_sound:
             return int(max(group.total_byte_size, 8 * len(leaves) * group.num_rows))
         chunks = map(group.column, leaves)
         return sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
+
+    def _coded_text(self, group: Any, leaves: Sequence[int]) -> tuple[int, ...]:
+        """The leaves of text that is stored as codes, so that the footer cannot tell its size."""
+        texts = [leaf for leaf in leaves if self._leaf_types[leaf] in _TEXT]
+        chunks = ((leaf, group.column(leaf)) for leaf in texts if self._chunks_are_sound)
+        return tuple(
+            leaf
+            for leaf, chunk in chunks
+            if any("DICTIONARY" in encoding for encoding in chunk.encodings)
+            and chunk.total_uncompressed_size <= _BATCH_BYTES + 4 * chunk.num_values
+        )
 
     def has_nulls(self, name: str) -> bool | None:
         """What the footer says. None if only the data can tell."""
@@ -119,21 +183,18 @@ class ParquetFile:
                     return None
                 if stats.null_count:
                     # In a nested field, an empty list counts as a null too.
-                    return None if _children(self.schema.field(name).type) else True
+                    return None if _children(self._types[name]) else True
         return False
 
     def batches(self, number: int, names: Sequence[str]) -> Iterator[tuple[int, ArrowTable]]:
         """A row group in parts, each with its first row in the file."""
         names = [name for name in names if name in self.leaves]
-        group, row, stop = self.groups[number], *self.starts[number : number + 2]
+        row, stop = self.starts[number : number + 2]
         try:
-            held = self._bytes_held(group, names)
-            size = max(1, min(_MOST_ROWS, _BATCH_BYTES * group.num_rows // max(1, held)))
             self._check_int96(number, names)
-            for batch in self._batches(self._reader, number, names, size) if row < stop else ():
+            for batch in self._batches(number, names) if row < stop else ():
                 if row + batch.num_rows > stop:
                     raise pa.ArrowInvalid("it holds more rows than the footer declares")
-                batch.validate()
                 yield row, batch
                 row += batch.num_rows
             if row < stop:
@@ -142,18 +203,34 @@ class ParquetFile:
             raise
         except _FAILURES as error:
             self.file.check_unchanged()
+            if "crypt" in str(error).lower():
+                raise self._encrypted() from None
             raise DataError(
                 f"Row group {number} of {self.file.path} is damaged, from row {row:,} to row "
                 f"{stop - 1:,}: {_first_line(error)}\n"
                 '  Copy or write the file again, or pass on_error="skip" to read the rest.'
             ) from None
 
-    def _batches(self, reader: Any, number: int, names: Sequence[str], size: int) -> Any:
-        if names:
-            return reader.iter_batches(size, [number], names, use_threads=False)
-        count = self.groups[number].num_rows
-        sizes = (min(size, count - start) for start in range(0, count, size))
-        return (pa.record_batch({"": pa.nulls(n)}).select([]) for n in sizes)
+    def _batches(self, number: int, names: Sequence[str]) -> Iterator[ArrowTable]:
+        group, leaves = self.groups[number], [leaf for name in names for leaf in self.leaves[name]]
+        room = max(_BATCH_BYTES, _BYTES_PER_COLUMN * len(leaves))
+        held = max(1, self._bytes_held(group, leaves))
+        size = max(1, min(_MOST_ROWS, room * group.num_rows // held))
+        if not names:
+            for start in range(0, group.num_rows, size):
+                yield pa.record_batch({"": pa.nulls(min(size, group.num_rows - start))}).select([])
+            return
+        # pyarrow writes a missing list of fixed size, but can read it only as a plain list.
+        bare = any(
+            _has_fixed_list(self._types[n]) and self.has_nulls(n) is not False for n in names
+        )
+        reader = self._reader(self._int96_unit, self._coded_text(group, leaves), bare)
+        for batch in reader.iter_batches(size, [number], names, use_threads=False):
+            batch.validate()
+            stated = [self._types[name] for name in batch.schema.names]
+            for part in _within(batch, room):
+                columns = map(_cast, part.columns, stated)
+                yield pa.RecordBatch.from_arrays(list(columns), part.schema.names)
 
     def _check_int96(self, number: int, names: Sequence[str]) -> None:
         """pyarrow wraps a date such as 9999-12-31 round in silence when it counts nanoseconds."""
@@ -161,16 +238,69 @@ class ParquetFile:
         if not names or self._int96_unit != "ns":
             return
         row = self.starts[number]
-        for batch in self._batches(self._open("s"), number, names, _MOST_ROWS):
-            for name in names:
-                seconds = batch.column(name).cast(pa.int64()).fill_null(0).to_numpy()
-                if (far := np.abs(seconds) >= _SECONDS_IN_NANOSECONDS).any():
-                    raise DataError(
-                        f"field {name!r} is {seconds[far][0].astype('datetime64[s]')} in "
-                        f"{self.locate(row + int(far.argmax()))}, which datetime64[ns] cannot "
-                        f'hold.\n  Pass types={{{name!r}: "datetime64[us]"}}.'
-                    )
+        for batch in self._reader("s").iter_batches(_MOST_ROWS, [number], names, use_threads=False):
+            for name, column in zip(batch.schema.names, batch.columns, strict=True):
+                if _far_time(column) is None:
+                    continue
+                at = bisect_left(range(len(column)), True, key=partial(_is_far_by, column))
+                spec = spec_of_table(pa.table({name: column}), self.file.path)[name]
+                times = {p: '"datetime64[us]"' for p, s in fields(spec) if s.dtype.kind == "M"}
+                raise DataError(
+                    f"field {name!r} is {_far_time(column[: at + 1])} in "
+                    f"{self.locate(row + at)}, which datetime64[ns] cannot hold.\n"
+                    f"  Pass types={types_text(name, spec, times)}."
+                )
             row += batch.num_rows
+
+
+def _far_time(column: ArrowArray) -> Any:
+    """A time within the column that nanoseconds cannot count, if it has one."""
+    for array in layouts.flat_arrays(column):
+        if pa.types.is_timestamp(array.type) and array.type.unit == "s":
+            seconds = array.cast(pa.int64()).fill_null(0).to_numpy()
+            if (far := np.abs(seconds) >= _SECONDS_IN_NANOSECONDS).any():
+                return seconds[far][0].astype("datetime64[s]")
+    return None
+
+
+def _is_far_by(column: ArrowArray, row: int) -> bool:
+    return _far_time(column[: row + 1]) is not None
+
+
+def _cast(array: ArrowArray, kind: ArrowType) -> ArrowArray:
+    """A category need not be coded again."""
+    if array.type == kind or (pa.types.is_dictionary(kind) and array.type == kind.value_type):
+        return array
+    return array.cast(layouts.without_views(kind))
+
+
+def _within(batch: ArrowTable, room: int) -> Iterator[ArrowTable]:
+    """The batch in parts whose coded text takes about `room` bytes once it is spelt out."""
+    coded = [column for column in batch.columns if "dictionary<" in str(column.type)]
+    sizes = sum(map(_coded_bytes, coded), np.zeros(batch.num_rows, np.int64))
+    bounds = [0, *changes(np.cumsum(sizes) // room).tolist(), batch.num_rows]
+    for start, stop in pairwise(bounds):
+        part = batch.slice(start, stop - start)
+        if len(bounds) > 2:  # A slice of lists keeps the items of all rows, and a cast spells them.
+            part = pa.concat_batches([part])
+        yield part
+
+
+def _coded_bytes(array: ArrowArray) -> Index:
+    """For each row, the length of the text that it holds as codes."""
+    kind, nothing = array.type, np.zeros(len(array), np.int64)
+    if "dictionary<" not in str(kind):
+        return nothing
+    if pa.types.is_dictionary(kind):
+        if kind.value_type not in _TEXT:
+            return nothing
+        lengths = pc.binary_length(array.dictionary).take(array.indices)
+        return np.asarray(lengths.fill_null(0).to_numpy(), np.int64)
+    array = layouts.decoded(array)
+    if pa.types.is_struct(array.type):
+        return sum(map(_coded_bytes, array.flatten()), nothing)
+    totals = offsets_of(_coded_bytes(array.flatten()))
+    return np.diff(totals[offsets_of(layouts.list_lengths(array))])
 
 
 @contextmanager
@@ -187,8 +317,13 @@ def _children(kind: Any) -> list[Any]:
     return [kind.field(i).type for i in range(kind.num_fields)]
 
 
-def _leaf_count(kind: Any) -> int:
-    return sum(map(_leaf_count, _children(kind))) or 1
+def _leaf_types(kind: ArrowType) -> list[ArrowType]:
+    return [leaf for child in _children(kind) for leaf in _leaf_types(child)] or [kind]
+
+
+def _has_fixed_list(kind: ArrowType) -> bool:
+    is_fixed = pa.types.is_fixed_size_list(getattr(kind, "storage_type", kind))
+    return is_fixed or any(map(_has_fixed_list, _children(kind)))
 
 
 def _first_line(error: Exception) -> str:

@@ -65,6 +65,10 @@ class ParquetRows(Node):
     def ragged_fields(self) -> frozenset[Path]:
         return ragged_paths(self.schema)
 
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.source.class_names
+
     def narrowed(self, keys: frozenset[str]) -> Node | None:
         if not keys <= self.schema.keys():
             return None
@@ -95,7 +99,7 @@ class ParquetRows(Node):
             if spec := {k: v for k, v in self.schema.items() if k not in source.loaded}:
                 options = (spec, source.int96_unit, list(source.partitions.values()))
                 store = cached_columns(
-                    source.files, "parquet1", options, lambda writer: self._fill(writer, spec)
+                    source.files, "parquet2", options, lambda writer: self._fill(writer, spec)
                 )
                 source.loaded.update(store.columns)
         return self._over({name: source.loaded[name] for name in self.schema})
@@ -108,7 +112,7 @@ class ParquetRows(Node):
                 with opened(file, source.int96_unit) as reader:
                     for number in range(len(reader.groups)):
                         for first, batch in reader.batches(number, list(spec)):
-                            table = source.with_partitions(batch, reader)
+                            table = source.completed(batch, reader, first)
                             writer.append(storable(table, spec, _rows_from(reader, first)))
                             advance(file.size * batch.num_rows // reader.starts[-1])
 
@@ -121,12 +125,16 @@ class ParquetStream(FileStream):
 
     name = "read_parquet"
 
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.source.class_names
+
     def read_file(self, file: File, token: Any) -> Iterator[Piece | Damage]:
         with opened(file, self.source.int96_unit) as reader:
             start = token or 0
             if start > reader.starts[-1]:
                 raise StateError(f"The state is damaged: {file.path} has no row {token!r}.")
-            held = (*reader.names, *self.source.partitions[file.path])
+            held = (*reader.names, *reader.named_range, *self.source.partitions[file.path])
             unknown = [n for n in held if self.source.infers(n) and n not in self.source.spec]
             first = bisect_right(reader.starts, start) - 1
             for number in range(first, len(reader.groups)):
@@ -141,7 +149,7 @@ class ParquetStream(FileStream):
                 row = first + batch.num_rows
                 if row <= start:
                     continue
-                table = self.source.with_partitions(batch, reader).slice(max(0, start - first))
+                table = self.source.completed(batch, reader, first).slice(max(0, start - first))
                 first = max(first, start)
                 for run in fitting_runs(table, self._converted, _rows_from(reader, first)):
                     yield run if isinstance(run, Damage) else Piece(run[1], first + run[0])

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from feedline._storage.files import Files
 
+_PATTERN = r"[*?[{]"
 _MISSING = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -16,7 +17,7 @@ def partition_values(files: Files, paths: Any) -> dict[str, dict[str, Any]]:
     if isinstance(paths, (str, os.PathLike)):
         # The folders that the user spelt out say where the data is, not what it holds.
         given = os.fspath(paths)
-        spelt = re.split(r"[*?[]", given)[0] if re.search(r"[*?[]", given) else given + "/"
+        spelt = re.split(_PATTERN, given)[0] if re.search(_PATTERN, given) else given + "/"
         found = {file.path: dict(_pairs(file.path)[len(_pairs(spelt)) :]) for file in files}
     else:
         found = {file.path: dict(_pairs(file.name)) for file in files}

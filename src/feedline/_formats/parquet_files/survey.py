@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,8 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from feedline._core.structure import leaves
+from feedline._formats.arrow import metadata
 from feedline._formats.arrow.census import Census, check_names, spec_of_table
-from feedline._formats.arrow.layouts import ArrowTable
+from feedline._formats.arrow.convert import as_asked
+from feedline._formats.arrow.layouts import ArrowTable, is_period
 from feedline._formats.arrow.selection import Selection
 from feedline._formats.parquet_files.file import ParquetFile, opened
 from feedline._storage.files import Files, Unavailable, listed
@@ -24,7 +25,6 @@ from feedline._storage.progress import progress_bar
 from feedline.errors import DataError
 
 _SAMPLED_FILES = 16
-_ROW_LABELS = re.compile(r"__index_level_\d+__")
 
 
 @dataclass(eq=False)
@@ -38,6 +38,7 @@ class Source:
     as_found: dict[str, Any] = field(default_factory=dict)
     rows_per_file: list[int] = field(default_factory=list)
     remarks: tuple[str, ...] = ()
+    class_names: tuple[str, ...] | None = None
     int96_unit: str = "ns"
     loaded: dict[str, Any] = field(default_factory=dict)
     """The stored columns of the fields that some plan has read."""
@@ -50,20 +51,20 @@ class Source:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_locks": {}, "loaded": {}}
 
-    def is_row_label(self, name: str) -> bool:
-        """pandas saves an index without a name as a column, which must not pass for a feature."""
-        asked = name in (self.chosen.columns or self.chosen.schema)
-        return bool(_ROW_LABELS.fullmatch(name)) and not asked
-
     def infers(self, name: str) -> bool:
-        return self.chosen.infers(name) and not self.is_row_label(name)
+        return self.chosen.infers(name) and not metadata.is_row_label(name, self.chosen)
 
-    def with_partitions(self, batch: ArrowTable, reader: ParquetFile) -> ArrowTable:
-        table = pa.Table.from_batches([batch])
+    def completed(self, batch: ArrowTable, reader: ParquetFile, first: int) -> ArrowTable:
+        """The rows from `first` on, with the fields that the footer and the folders' names hold."""
+        pairs, count = zip(batch.schema.names, batch.columns, strict=True), batch.num_rows
+        columns = {name: as_asked(column, self.chosen.schema.get(name)) for name, column in pairs}
+        for name, numbers in reader.named_range.items():
+            part = numbers[first : first + count]
+            columns[name] = pa.array(np.arange(part.start, part.stop, part.step))
         for key, value in self.partitions[reader.file.path].items():
             if key not in reader.leaves:
-                table = table.append_column(key, pa.repeat(value, batch.num_rows))
-        return table
+                columns[key] = pa.repeat(value, count)
+        return pa.table(columns) if columns else pa.Table.from_batches([batch])
 
 
 def surveyed(
@@ -103,16 +104,25 @@ class _Survey:
         self.outlines: set[Any] = set()
         self.exact_types: dict[Any, bool] = {}
         self.int96: set[str] = set()
+        self.ranges: set[str] = set()
+        self.periods: set[str] = set()
+        self.labels: dict[str, dict[tuple[str, ...], str]] = {}
+        """For each class column, each list of names and the first file that has it."""
 
     def add(self, reader: ParquetFile) -> None:
         source, path = self.source, reader.file.path
         check_names(reader.names, path)
         source.rows_per_file.append(reader.starts[-1])
-        folders = {k: v for k, v in source.partitions[path].items() if k not in reader.leaves}
+        folders = {name: numbers.start for name, numbers in reader.named_range.items()}
+        folders |= {k: v for k, v in source.partitions[path].items() if k not in reader.leaves}
+        for name, classes in metadata.class_labels(reader.schema, source.chosen).items():
+            self.labels.setdefault(name, {}).setdefault(classes, path)
         for name in (*reader.names, *folders):
             self.files_with[name] = self.files_with.get(name, 0) + 1
         self.int96.update(reader.int96_names)
+        self.ranges.update(reader.named_range)
         types = {f.name: f.type for f in reader.schema if source.infers(f.name)}
+        self.periods.update(name for name, kind in types.items() if is_period(kind))
         nulls = {n: self._minds_nulls(kind) and reader.has_nulls(n) for n, kind in types.items()}
         folders = {key: value for key, value in folders.items() if source.infers(key)}
         # A column of no rows stands for its type, and one null for the nulls that it has.
@@ -148,21 +158,39 @@ class _Survey:
 
     def finish(self) -> None:
         source, chosen, count = self.source, self.source.chosen, len(self.source.rows_per_file)
-        found = [name for name in self.files_with if not source.is_row_label(name)]
+        found = [name for name in self.files_with if not metadata.is_row_label(name, chosen)]
         names = chosen.names(found or list(chosen.schema))
         source.spec = chosen.spec(names, self.census.spec(list(filter(chosen.infers, names))))
         source.as_found = self.census.as_found()
-        given = [
-            leaf for n in self.int96 if n in chosen.schema for leaf in leaves(chosen.schema[n])
-        ]
-        if any(leaf.dtype != np.dtype("datetime64[ns]") for leaf in given):
+        source.class_names = metadata.class_names({n: self._classes(n) for n in self.labels})
+        given = [leaves(chosen.schema[name]) for name in self.int96 if name in chosen.schema]
+        if any(all(leaf.dtype != np.dtype("datetime64[ns]") for leaf in one) for one in given):
             source.int96_unit = "us"
         in_folders = {key for values in source.partitions.values() for key in values}
         remarks = {
-            "Left out, as the row labels of pandas": [n for n in self.files_with if n not in found],
+            metadata.LEFT_OUT: sorted(self.files_with.keys() - set(found)),
+            metadata.FROM_INDEX: [name for name in names if name in self.ranges],
+            'Periods, given as their starts unless types= has them as "int64"': [
+                name for name in names if name in self.periods
+            ],
             "From the names of folders": [name for name in names if name in in_folders],
             "Missing in the rows of files that lack them": [
                 name for name in names if self.files_with.get(name, 0) < count
             ],
         }
         source.remarks = tuple(f"{what}: {listed(n)}." for what, n in remarks.items() if n)
+        source.remarks += tuple(chosen.lacking(names))
+
+    def _classes(self, name: str) -> tuple[str, ...]:
+        """A file may know more classes than another, but each number must mean one thing."""
+        files = self.labels[name]
+        longest = max(files, key=len)
+        for classes, path in files.items():
+            for label, (ours, theirs) in enumerate(zip(longest, classes, strict=False)):
+                if ours != theirs:
+                    raise DataError(
+                        f"Class {label} of field {name!r} is {ours!r} in {files[longest]}, but "
+                        f"{theirs!r} in {path}.\n  Read the files apart and renumber one, or take "
+                        f'the numbers as they are with types={{{name!r}: "int64"}}.'
+                    )
+        return longest

@@ -12,6 +12,7 @@ from feedline._ops.encoding.rules import NO_TARGET, as_floats, as_words, compose
 
 MEDIAN_SAMPLE = 50_000
 """A median is exact up to this many rows, and beyond it that of a fixed sample of this size."""
+_NO_CATEGORY = "which is no category.\n  Leave it alone with keep=, or remove it with drop=."
 
 
 class NumberTally:
@@ -80,14 +81,16 @@ class CategoryTally:
 
     def add(self, values: Array) -> None:
         words = as_words(values)
+        if values.dtype.hasobject and not all(k.__hash__ for k in set(map(type, words))):
+            mask = np.array([type(word).__hash__ is None for word in words])
+            raise RefusedValue(self.path, values, mask, _NO_CATEGORY)
         new = set(words) - self.seen
         wanted = str if values.dtype.hasobject else (int, float)
         odd = {w for w in new if w in (np.inf, -np.inf) or not (w is None or isinstance(w, wanted))}
         if odd:
-            why = "which is no category.\n  Leave it alone with keep=, or remove it with drop=."
-            why += " Times and periods of pandas become numbers by way of fl.from_table." * any(
-                hasattr(word, "year") for word in odd
-            )
+            why = _NO_CATEGORY
+            if any(hasattr(word, "year") for word in odd):
+                why += " fl.from_table gives dates and periods as times, which can be scaled."
             raise RefusedValue(self.path, values, np.array([w in odd for w in words]), why)
         if self.is_target and None in new:
             raise RefusedValue(self.path, values, np.array([w is None for w in words]), NO_TARGET)
