@@ -23,6 +23,7 @@ from feedline._core.randomness import random_steps_that_place_rows
 from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Seed
 from feedline._core.world import require_same_world
+from feedline._ops.cuts import refuse_traded_rows
 from feedline._planner.passes import optimised, pin_seeds, rewrite
 from feedline._runtime import conversion, saved_state
 from feedline._runtime.call_sites import call_site, functions_of
@@ -253,6 +254,8 @@ class Cursor:
         """The next epoch. An adapter's `finish` may convert the elements, but not move them."""
         plan, progress = self.upcoming()
         self._refuse_if_ranks_may_differ()
+        if self._started is None:
+            refuse_traded_rows(self.written)
         usage = self._tell_ancestors(progress)
         self._move_to(progress.epoch + 1, None, progress)
         self.skips = progress.skips

@@ -32,6 +32,7 @@ from feedline._ops import (
     windows,
 )
 from feedline._ops.caching import cache
+from feedline._ops.cuts import refuse_traded_rows
 from feedline._ops.distribution import distribute
 from feedline._ops.encoding import encode
 from feedline._ops.images import augment, decode
@@ -157,6 +158,7 @@ class Dataset(Positioned):
         >>> fl.range(5).batch(2).to_numpy()
         array([0, 1, 2, 3, 4])
         """
+        refuse_traded_rows(self._plan)
         return whole_epoch(self._cursor.prepared()[1], self._cursor.next_epoch)
 
     @property
@@ -203,6 +205,8 @@ class Dataset(Positioned):
         >>> data.next_batch(7).shape, data.epochs_completed, data.num_examples
         ((7,), 1, 5)
         """
+        if not self._cursor.next_batch:
+            refuse_traded_rows(self._plan)
         batch = next_batch.read(self._cursor.prepared()[1], self._cursor.next_batch, batch_size)
         self._cursor.next_batch += int(batch_size)
         return batch

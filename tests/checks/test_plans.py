@@ -79,7 +79,7 @@ def test_split_leak():
     )
     assert_clean(shuffled.skip(100), shuffled.take(100), epochs=1)
     only("split-leak", "error", rows().split(test=0.2, seed=1).train, rows().split(test=0.2).test)
-    only("split-leak", "error", *rows().concatenate(rows()).split(test=0.2))
+    only("split-leak", "error", *rows().concatenate(rows()).split(test=0.2, allow_overlap=True))
     train, validation = rows().split(validation=0.2)
     assert "of test's 120 rows (100%) are in validation" in only(
         "split-leak", "error", train, validation, validation

@@ -251,11 +251,10 @@ def test_features_make_the_inputs_one_matrix():
         fl.from_arrays(table).windows(2, features="a")
 
 
-def test_windows_across_rows_that_subset_left_out_warn():
+def test_windows_stop_at_rows_that_subset_left_out():
     mask = np.arange(20) != 7
     kept = fl.range(20).subset(mask).map(abs)
-    with pytest.warns(fl.FeedlineWarning, match="left out, first after row 6"):
-        kept.windows(3)
+    assert len(kept.windows(3)) == 15
     assert (np.diff(kept.windows(3, time=np.flatnonzero(mask)).to_numpy()) == 1).all()
     assert len(kept.windows(3, groups=np.arange(19) < 7)) == 15
     assert len(fl.range(20).subset(np.arange(0, 20, 2)).windows(3)) == 8

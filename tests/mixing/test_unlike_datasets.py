@@ -1,6 +1,5 @@
 """Joined datasets that differ are an error, also where only their functions' results show it."""
 
-import cv2
 import numpy as np
 import pytest
 
@@ -59,19 +58,6 @@ def test_what_may_differ():
     assert len(list(text.concatenate(fl.from_arrays(["b"], [1])))) == 3
     assert list(fl.mix([whole(), halves()], [1, 0], seed=0)) == [0, 1, 2, 3]
     assert list(fl.range(3).flat_map(lambda n: fl.from_arrays([7] * int(n)))) == [7, 7, 7]
-
-
-@pytest.mark.parametrize("join", [fl.Dataset.concatenate, lambda *both: fl.mix(both, seed=0)])
-def test_labels_of_other_classes_are_warned_of(tmp_path, join):
-    for name in ("one/cat", "one/dog", "two/dog"):
-        (tmp_path / name).mkdir(parents=True)
-        cv2.imwrite(str(tmp_path / name / "a.png"), np.zeros((2, 2, 3), np.uint8))
-    one, two = (fl.read_image_folder(tmp_path / name) for name in ("one", "two"))
-    with pytest.warns(fl.FeedlineWarning, match="0 is 'cat' in .* and 'dog' in"):
-        join(one, two)
-    assert len(join(one.select("image"), two.select("image"))) == 3
-    alike = fl.read_image_folder(tmp_path / "two", class_names=one.class_names)
-    assert sorted(join(one, alike).to_numpy()["label"]) == [0, 1, 1]
 
 
 def test_hundreds_of_datasets_are_joined_from_either_side():

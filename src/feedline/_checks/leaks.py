@@ -5,18 +5,17 @@ import numpy as np
 from feedline._checks.clock import Clock
 from feedline._checks.part import Part
 from feedline._checks.randomness import live_steps
-from feedline._checks.reach import Reach, reach_of
+from feedline._checks.reach import Reach, has_distinct_rows, reach_of
 from feedline._checks.report import Ledger, share
 from feedline._checks.window_leaks import report_overlap
 from feedline._core.node import Node
+from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Purpose
-from feedline._ops.concatenate import Concatenate
 from feedline._ops.repeat import Repeat
 from feedline._ops.shuffle import Shuffle
 from feedline._ops.slicing import Skip, Take
 from feedline._ops.splitting.parts import Part as SplitPart
 from feedline._ops.splitting.parts import RandomPart
-from feedline._ops.subset import Subset
 from feedline._ops.windows import Windows
 from feedline._planner.emptiness import SPLIT_FIRST
 
@@ -28,7 +27,7 @@ def are_parts_of_one_split(one: Part, other: Part) -> bool:
     ours, theirs = _split_under(one.plan), _split_under(other.plan)
     if ours is None or theirs is None or ours.input is not theirs.input:
         return False
-    if any(isinstance(node, (Concatenate, Subset)) for node in ours.input.walk()):
+    if not has_distinct_rows(ours.input) or _hidden_steps(one, other):
         return False
     if not (isinstance(ours, RandomPart) and isinstance(theirs, RandomPart)):
         return False
@@ -39,6 +38,12 @@ def are_parts_of_one_split(one: Part, other: Part) -> bool:
     if ours.inverted or theirs.inverted:
         return ours.inverted != theirs.inverted and ours.window == theirs.window
     return ours.window.stop <= theirs.window.start or theirs.window.stop <= ours.window.start
+
+
+def _hidden_steps(*parts: Part) -> list[Node]:
+    """Those that may give rows of any dataset, such as `flat_map`."""
+    steps = (node for part in parts for node in part.plan.walk() if node.inputs)
+    return [node for node in steps if node.row_mapping.kind is Kind.UNKNOWN]
 
 
 def _split_under(node: Node) -> SplitPart | None:
@@ -62,6 +67,12 @@ def check_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: Led
         )
         return True
     elif not (is_exact and report_overlap(fitted, held, ours, theirs, ledger)):
+        if untraced := _hidden_steps(fitted, held) or _untraced(ours, theirs):
+            ledger.not_checked.append(
+                f"split-leak: the rows of {pair} cannot be traced through {untraced[0].label}; "
+                "see content."
+            )
+            return not _hidden_steps(fitted, held) and bool(fitted.sources & held.sources)
         if fitted.sources != held.sources and ours.found and theirs.found:
             # Two slices of one array, or two lists of files, may overlap all the same.
             ledger.not_checked.append(f"split-leak: {pair} have different sources; see content.")
@@ -72,6 +83,22 @@ def check_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: Led
         else:
             ledger.not_checked.append(f"split-leak: the rows of {pair} cannot be traced.")
     return False
+
+
+def _untraced(ours: Reach, theirs: Reach) -> list[Node]:
+    """The steps at which tracing ended early, unless it is one for both, whose rows differ."""
+    ends = [reached.node for reach in (ours, theirs) for reached in reach.found.values()]
+    is_one = len({node.identity for node in ends}) == 1
+    return [
+        node
+        for node in ends
+        if node.inputs and not (is_one and has_distinct_rows(node))
+        if not (isinstance(node, Windows) and _is_traced_to_sources(node))
+    ]
+
+
+def _is_traced_to_sources(windows: Node) -> bool:
+    return all(node.indexed for node in windows.walk())
 
 
 def _shared(ours: Reach, theirs: Reach) -> int:

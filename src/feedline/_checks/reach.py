@@ -11,8 +11,10 @@ from feedline._checks.clock import Clock
 from feedline._checks.guarded import LARGEST_SOURCE
 from feedline._core.node import Node
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import Kind
 from feedline._formats.range import Range
 from feedline._ops.caching.cache import Cache
+from feedline._ops.splitting.copies import may_hold_copies
 from feedline._ops.windows import Windows
 from feedline._ops.zip import Zip
 
@@ -54,6 +56,12 @@ class Reach:
     @property
     def count(self) -> int:
         return sum(int(np.count_nonzero(reached.mask)) for reached in self.found.values())
+
+
+def has_distinct_rows(plan: Node) -> bool:
+    """Whether its steps show that no two of its elements are the same source row."""
+    kinds = (node.row_mapping.kind for node in plan.walk() if node.inputs)
+    return Kind.UNKNOWN not in kinds and not may_hold_copies(plan)
 
 
 def reach_of(plan: Node, epochs: int, clock: Clock) -> Reach:

@@ -5,6 +5,8 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+from feedline.errors import printable
+
 Severity = Literal["error", "warning"]
 JSON_VERSION = 1
 
@@ -117,7 +119,8 @@ class Ledger:
         self.not_checked = [f"{code}: ignored, as asked." for code in sorted(ignored)]
 
     def add(self, code: str, is_certain: bool, message: str, fix: str) -> None:
-        finding = Finding(code, "error" if is_certain else "warning", message, fix)
+        severity = "error" if is_certain else "warning"
+        finding = Finding(code, severity, printable(message), printable(fix))
         if finding not in self.findings:
             self.findings.append(finding)
 
@@ -138,7 +141,7 @@ class Ledger:
         kept = [finding for finding in self.findings if finding.code not in self.ignored]
         kept.sort(key=lambda finding: (finding.severity != "error", CODES.index(finding.code)))
         lists = (self.proved, self.sampled, self.not_checked)
-        return Report(kept, *(list(dict.fromkeys(lines)) for lines in lists))
+        return Report(kept, *(list(dict.fromkeys(map(printable, lines))) for lines in lists))
 
 
 def share(part: float, whole: float) -> str:

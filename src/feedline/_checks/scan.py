@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline._checks.hashes import joint_hashes, row_hashes
 from feedline._checks.roles import content_fields, target_fields
-from feedline._core.ragged import Column, Ragged, column_bytes, take_rows
+from feedline._core.ragged import Column, Ragged, column_bytes, take_rows, trusted_ragged
 from feedline._core.spec import SpecMismatch, common_spec, spec_of, without_leading_axis
 from feedline._core.structure import Array, Path, StructureMismatch, fields, leaves, map_leaves
 from feedline._kernels.hashing import Keys
@@ -74,6 +74,7 @@ class Scan:
     def add(self, rows: Any, count: int, locate: Any) -> None:
         """`rows` is a structure of columns, and `locate(i)` names row `i`."""
         self._add_spec(rows)
+        rows = map_leaves(_in_numpys_types, rows)
         self.hashes.append(joint_hashes([column for _, column in content_fields(rows)]))
         for path, column in fields(rows):
             self._look_for_non_finite(path, column, locate)
@@ -143,6 +144,14 @@ def stretch_size(column: Column) -> int | None:
     if column.dtype.kind == "f":
         return min(half, 8) if half >= 3 else None
     return half if half >= 12 else None
+
+
+def _in_numpys_types(column: Column) -> Column:
+    """bfloat16 and its kin are no floats to NumPy, but float32 holds each of their values."""
+    if isinstance(column, Ragged):
+        return trusted_ragged(_in_numpys_types(column.values), column.offsets)
+    is_foreign = column.dtype.isbuiltin == 2 and np.can_cast(column.dtype, np.float32)
+    return column.astype(np.float32) if is_foreign else column
 
 
 def _offsets(column: Column) -> list[Array]:

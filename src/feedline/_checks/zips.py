@@ -7,10 +7,13 @@ from typing import Any
 from feedline._checks.part import Part
 from feedline._checks.report import Ledger
 from feedline._core.node import Node
-from feedline._core.seeds import Purpose
+from feedline._core.row_mapping import Kind
 from feedline._core.structure import leaves
+from feedline._formats.generator import Generated
 from feedline._formats.range import Range
+from feedline._ops.caching.cache import Cache
 from feedline._ops.select import Select
+from feedline._ops.slicing import Shard
 from feedline._ops.splitting.parts import Part as SplitPart
 from feedline._ops.subset import Subset
 from feedline._ops.zip import Zip
@@ -19,17 +22,43 @@ _FIX = "Zip first, and then shuffle, filter or split the pairs: fl.zip(x, y).shu
 
 
 def check_zips(part: Part, ledger: Ledger) -> None:
-    zips = part.steps(Zip)
-    for node in zips:
-        for one, other in combinations(node.inputs, 2):
-            if _report_if_apart(node, one, other, ledger):
-                return
-    if zips:
-        ledger.proved.append(f"misaligned-zip: no rows of {part.name} are placed apart and paired.")
+    pairs = [(node, *pair) for node in part.steps(Zip) for pair in combinations(node.inputs, 2)]
+    if any(_report_if_apart(*pair, ledger) for pair in pairs) or not pairs:
+        return
+    for node, one, other in pairs:
+        if not _are_placed_alike(one, other):
+            return ledger.not_checked.append(
+                f"misaligned-zip: the sides of {node.label} are not known to hold the same rows "
+                "at each position."
+            )
+    ledger.proved.append(f"misaligned-zip: no rows of {part.name} are placed apart and paired.")
+
+
+def _are_placed_alike(one: Node, other: Node) -> bool:
+    """Whether each position is the same row of both sides' sources, in every epoch."""
+    if any(_is_counter(_steps(side)) for side in (one, other)):
+        return True
+    ours = _placement(one)
+    return ours is not None and ours == _placement(other)
+
+
+def _placement(node: Node) -> Any:
+    """All that decides which source row each element is. None if that is not known."""
+    inputs, kind = list(map(_placement, node.inputs)), node.row_mapping.kind
+    if not node.inputs:
+        return None if isinstance(node, Generated) else "source"
+    if kind is Kind.UNKNOWN or None in inputs:
+        return None
+    if kind is Kind.IDENTITY:
+        if isinstance(node, Cache) and any(map(_places_rows, node.walk())):
+            return "first epoch", inputs
+        return inputs[0] if inputs.count(inputs[0]) == len(inputs) else None
+    sizes = [source.length for source in node.inputs if isinstance(source.length, int)]
+    return _signature(node), sizes if kind is not Kind.GROUP else None, inputs
 
 
 def _report_if_apart(node: Node, one: Node, other: Node, ledger: Ledger) -> bool:
-    ours, theirs = _chain(one), _chain(other)
+    ours, theirs = _steps(one), _steps(other)
     first, second = ours[0], theirs[0]
     lengths = [source.length for source in (first, second) if isinstance(source.length, int)]
     if len(set(lengths)) > 1 or any(map(_is_counter, (ours, theirs))):
@@ -55,8 +84,10 @@ def _are_alike(one: Node, other: Node) -> bool:
     return one.identity == other.identity and (one.spec_is_observed or one.spec == other.spec)
 
 
-def _chain(node: Node) -> list[Node]:
-    return [*_chain(node.inputs[0]), node] if node.inputs else [node]
+def _steps(node: Node) -> list[Node]:
+    """The members of a zip have been compared with each other, so its first stands for all."""
+    inputs = node.inputs[:1] if isinstance(node, Zip) else node.inputs
+    return [*(step for source in inputs for step in _steps(source)), node]
 
 
 def _is_counter(chain: list[Node]) -> bool:
@@ -76,14 +107,20 @@ def _choices(chain: list[Node]) -> list[Any]:
 
 
 def _places_rows(step: Node) -> bool:
-    is_random = step.purpose is Purpose.SHUFFLE
-    return is_random or step.row_mapping.by_content or isinstance(step, (SplitPart, Subset))
+    mapping = step.row_mapping
+    is_listed = isinstance(step, (SplitPart, Subset, Shard))
+    return is_listed or mapping.kind is Kind.PERMUTATION or mapping.by_content
 
 
 def _signature(step: Node) -> Any:
     if step.row_mapping.by_content:  # Only the same test on the same rows keeps the same ones.
         return step.inputs[0].identity, getattr(step, "predicate", step)
-    return step.name, step.settings(), step.seed and step.seed.value, step.indexed
+    return (
+        step.name,
+        step.settings(),
+        step.seed and (step.seed.value, step.earlier_alike),
+        step.indexed,
+    )
 
 
 def _look_like_inputs_and_labels(one: Node, other: Node) -> bool:

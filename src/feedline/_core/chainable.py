@@ -16,8 +16,8 @@ class Chainable:
     def __init__(self, plan: Node) -> None:
         self._plan = plan
 
-    def _then(self, plan: Node) -> Self:
-        """A dataset of this type on another plan, with a cursor of its own."""
+    def _then(self, plan: Node, *others: "Chainable") -> Self:
+        """A dataset of this type on a plan that follows this one's, and those of `others`."""
         if plan.depth > _MOST_STEPS:
             raise PlanError(
                 f"{plan.label} makes a chain of more than {_MOST_STEPS} steps.\n  In a loop, only "

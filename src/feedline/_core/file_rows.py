@@ -1,6 +1,6 @@
 """Which file each row of a source comes from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,9 @@ from feedline._core.structure import Index
 class FileRows:
     """A source's files, in the order of its rows."""
 
-    paths: Sequence[str]
-    """As the user would write them."""
-    locations: Sequence[str]
+    paths: Callable[[], Sequence[str]]
+    """As the user would write them. There may be millions, so they are listed when asked for."""
+    locations: Callable[[], Sequence[str]]
     """The same for one file, however it was spelt."""
     offsets: Index
     """Each file's first row, and then the number of rows."""

@@ -190,7 +190,7 @@ class Node:
     def identity(self) -> Hashable:
         """Equal for two steps that are known to have the same rows at the same positions."""
         files = self.file_rows
-        return self if files is None else (self.name, self.length, tuple(files.locations))
+        return self if files is None else (self.name, self.length, tuple(files.locations()))
 
     @property
     def file_rows(self) -> FileRows | None:

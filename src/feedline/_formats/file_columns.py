@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -43,7 +42,7 @@ class FileColumns(Arrays):
     def settings(self) -> dict[str, Any]:
         return {**self.files.listing, **self.options, **super().settings()}
 
-    @cached_property
+    @property
     def file_rows(self) -> FileRows:
         return file_rows(self.files, self.rows_per_file)
 
@@ -56,14 +55,14 @@ class FileColumns(Arrays):
     def row_name(self, row: int) -> str:
         files = self.file_rows
         (number,) = files.file_of(np.array([row]))
-        return f"{self.row_word} {row - files.offsets[number]:,} of {files.paths[number]}"
+        return f"{self.row_word} {row - files.offsets[number]:,} of {self.files[number].path}"
 
 
 def file_rows(files: Files, rows_per_file: Sequence[int]) -> FileRows:
     """For `Node.file_rows`."""
     return FileRows(
-        [file.path for file in files],
-        [file.location for file in files],
+        lambda: [file.path for file in files],
+        lambda: [file.location for file in files],
         offsets_of(np.array(rows_per_file, np.int64)),
         getattr(files, "is_listed", False),
     )

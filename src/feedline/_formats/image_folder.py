@@ -172,8 +172,8 @@ class ImageFolder(Arrays):
     @property
     def file_rows(self) -> FileRows:
         offsets = np.arange(len(self.files) + 1, dtype=np.int64)
-        paths = self.files.paths(offsets[:-1])
-        return FileRows(paths, self.files.locations(offsets[:-1]), offsets)
+        files, rows = self.files, offsets[:-1]
+        return FileRows(lambda: files.paths(rows), lambda: files.locations(rows), offsets)
 
     @property
     def identity(self) -> Hashable:

@@ -1,9 +1,8 @@
 """`concatenate`."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import chain
-from typing import Any
+from itertools import chain, zip_longest
 
 import numpy as np
 
@@ -20,11 +19,14 @@ from feedline._core.structure import Index
 from feedline._ops.joining import Joined, by_part
 from feedline.errors import PlanError
 
+_AS_FOR_THE_PAIR = ("length", "indexed", "world", "known_specs", "meanings")
 
-def concatenate(self: D, dataset: Chainable) -> D:
+
+def concatenate(self: D, dataset: Chainable, *, check_names: bool = True) -> D:
     """This dataset's elements, and then those of `dataset`.
 
-    Both need the same fields and dtypes. Sizes may differ.
+    Both need the same fields and dtypes. Sizes may differ. Their `class_names`, and the columns of
+    an x from `as_supervised`, must be in the same order, unless `check_names` is false.
 
     >>> fl.range(2).concatenate(fl.range(5, 7)).to_numpy()
     array([0, 1, 5, 6])
@@ -43,11 +45,19 @@ def concatenate(self: D, dataset: Chainable) -> D:
         )
     # Kept flat, so that joining many datasets in a loop builds no deep plan.
     sides = (side.parts if isinstance(side, Concatenate) else (side,) for side in (first, second))
-    node = Concatenate(tuple(chain.from_iterable(sides)))
-    node.check("concatenating")
+    node, pair = Concatenate(tuple(chain.from_iterable(sides))), Concatenate((first, second))
+    try:
+        pair.check("concatenating", check_names)
+    except PlanError:
+        pair = node
+    if pair is node:
+        node.check("concatenating", check_names)  # It numbers the datasets as the user would.
+    # What the two sides know already is not worked out again from all of their parts.
+    vars(node).update({name: getattr(pair, name) for name in _AS_FOR_THE_PAIR})
+    vars(node)["depth"] = max(s.depth + (not isinstance(s, Concatenate)) for s in (first, second))
     if isinstance(node.length, int) and node.length > LONGEST:
         raise PlanError(f"{step} gives more than 2**63 elements.")
-    return self._then(node)
+    return self._then(node, dataset)
 
 
 class Concatenate(Joined):
@@ -61,6 +71,10 @@ class Concatenate(Joined):
         if open_ended:
             return open_ended[-1] if isinstance(open_ended[-1], Endless) else open_ended[0]
         return sum(length for length in lengths if isinstance(length, int))
+
+    @property
+    def batch_depth(self) -> int:
+        return self.parts[0].batch_depth
 
     @cached_property
     def _starts(self) -> Index:
@@ -83,34 +97,51 @@ class Concatenate(Joined):
         seams = np.unique(np.concatenate(found))
         return seams[seams > 0]
 
-    @property
+    @cached_property
     def footprints(self) -> tuple[Footprint, ...]:
         if not self.indexed or not isinstance(self.length, int):
             return super().footprints
-        return tuple(
-            replace(mark, cover=partial(_cover_of_part, mark, start, part.length), series=None)
-            if mark.cover is not None
-            else mark
-            for part, start in zip(self.parts, self._starts.tolist(), strict=True)
-            for mark in part.footprints
-            if part.length
-        )
+        parts = [part for part in self.parts if part.length]
+        marks = [part.footprints for part in parts]
+        lost = [mark for own in marks for mark in own if mark.cover is None]
+        # A part has several after `zip`. The first of each part are joined, then the second.
+        layers = zip_longest(*([mark for mark in own if mark.cover] for own in marks))
+        sizes = np.array([part.length for part in parts], np.int64)
+        return (*lost, *(_joined_footprint(layer, sizes) for layer in layers))
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         return _ConcatenateStage(self, run, epoch, state)
 
 
-def _cover_of_part(mark: Footprint, start: int, count: Any, index: Index) -> Cover:
-    """Outside its own part, each position covers a row that no other does, in no group."""
-    assert mark.cover is not None
-    inside = np.clip(index - start, 0, count - 1)
-    beyond = index - start - inside
-    first, last, group = mark.cover(inside)
-    alone = np.where(beyond < 0, first, last) + beyond
-    outside = beyond != 0
-    return Cover(
-        np.where(outside, alone, first), np.where(outside, alone, last), group + np.sign(beyond)
+def _joined_footprint(marks: Sequence[Footprint | None], sizes: Index) -> Footprint:
+    """That of consecutive parts of these sizes, which cover different rows."""
+    offsets, shifts = offsets_of(sizes), np.zeros((len(marks) + 1, 2), np.int64)
+    for number, mark in enumerate(marks):
+        end = _cover(mark, sizes[number : number + 1] - 1)
+        starts_group = any(one and one.grouped for one in marks[number : number + 2])
+        shifts[number + 1] = shifts[number] + (end.last[0] + 1, end.group[0] + starts_group)
+    present = [mark for mark in marks if mark is not None]
+    return Footprint(
+        next((mark for mark in present if mark.overlapping), present[0]).step,
+        partial(_joined_cover, marks, offsets, shifts),
+        any(mark.overlapping for mark in present),
+        any(mark.grouped for mark in present),
     )
+
+
+def _joined_cover(
+    marks: Sequence[Footprint | None], offsets: Index, shifts: Index, index: Index
+) -> Cover:
+    which = np.searchsorted(offsets[:-1], index, side="right") - 1
+    cover = np.empty((3, len(index)), np.int64)
+    for number, places in by_part(Positions.between(0, len(index)), which):
+        cover[:, places.index] = _cover(marks[number], index[places.index] - offsets[number])
+    return Cover(*(cover + shifts[which][:, [0, 0, 1]].T))
+
+
+def _cover(mark: Footprint | None, index: Index) -> Cover:
+    """Without windows, each element covers a row of its own."""
+    return mark.cover(index) if mark and mark.cover else Cover(index, index, np.zeros_like(index))
 
 
 class _ConcatenateStage(UnaryStage):

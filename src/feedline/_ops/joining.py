@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from feedline._core.arguments import flag
 from feedline._core.blocks import Block, interleaved
 from feedline._core.node import Node
-from feedline._core.origin import here, warn
+from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.spec import SpecMismatch, common_spec
 from feedline._core.stage import Run
 from feedline._core.structure import Index, StructureMismatch
-from feedline._ops.class_names import SAME_NAMES, label_conflict
 from feedline._ops.likeness import Likeness, Watch
+from feedline._ops.meanings import Meanings
 from feedline.errors import PlanError
 
 
@@ -53,6 +54,24 @@ class Joined(Node):
         return {n: part for n, part in enumerate(self.parts) if not part.spec_is_observed}
 
     @cached_property
+    def known_specs(self) -> list[Any]:
+        """The one spec that covers the parts which need no observing, if there are any."""
+        specs = []
+        for part in self.parts:
+            if isinstance(part, Joined):
+                specs += part.known_specs
+            elif not part.spec_is_observed:
+                specs.append(part.spec)
+        return [common_spec(specs)] if specs else []
+
+    @cached_property
+    def meanings(self) -> Meanings:
+        meanings = Meanings()
+        for part in self.parts:
+            meanings.add(part.meanings if isinstance(part, Joined) else Meanings.of(part))
+        return meanings
+
+    @cached_property
     def spec(self) -> Any:
         parts = dict(sorted({**self._known, **self.giving}.items()))
         return self._common_spec(parts or dict(enumerate(self.parts)), self.label)
@@ -74,12 +93,16 @@ class Joined(Node):
     def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
         return [(self.parts[number], rows) for number, rows in self._locate(at)[1]]
 
+    def divided(self, at: Positions, values: Index) -> list[Index]:
+        """A value for each position, divided among the parts as `trace` divides the positions."""
+        return [share.index for _, share in by_part(at.moved(values), self._locate(at)[0])]
+
     def read(self, at: Positions, run: Run) -> Block:
         which, wanted = self._locate(at)
         blocks = [self.watches[n](self.parts[n].read(rows, run)) for n, rows in wanted or [(0, at)]]
         return interleaved(blocks, which)
 
-    def check(self, after: str) -> None:
+    def check(self, after: str, check_names: bool) -> None:
         """Raises what can be known without running a function. `after` names the step in advice."""
         step, first = here(self.name), self.parts[0]
         for number, part in enumerate(self.parts):
@@ -95,9 +118,12 @@ class Joined(Node):
                     f"{step} would join the batches of {one} to those of {other}, from datasets 0 "
                     f"and {number}.\n  Distribute after {after}."
                 )
-        self._common_spec(self._known, step)
-        if label_conflict(self.parts) and (odd := label_conflict(filter(_has_labels, self.parts))):
-            warn(f"{step} joins labels that mean different things: {odd}.\n  {SAME_NAMES}")
+        try:
+            _ = self.known_specs
+        except (SpecMismatch, StructureMismatch):
+            self._common_spec(self._known, step)
+        if flag(check_names, "check_names", self.name):
+            self.meanings.refuse_conflicts(step)
 
 
 def by_part(at: Positions, which: Index) -> list[tuple[int, Positions]]:
@@ -107,10 +133,3 @@ def by_part(at: Positions, which: Index) -> list[tuple[int, Positions]]:
 
 def _name(number: int) -> str:
     return f"dataset {number}"
-
-
-def _has_labels(part: Node) -> bool:
-    """Unless a function may have numbered them anew, or they have been left out."""
-    if any(node.calls_user_code for node in part.walk()):
-        return False
-    return not isinstance(part.spec, dict) or "label" in part.spec

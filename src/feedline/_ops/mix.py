@@ -36,6 +36,7 @@ def mix(
     *,
     seed: int | None = None,
     stop: str = "all",
+    check_names: bool = True,
 ) -> D:
     """Draws each element from one of the datasets, in proportion to `weights` (by default equal).
 
@@ -45,6 +46,8 @@ def mix(
     - `"all"`: when all have ended. One that ends drops out, so every element comes exactly once.
     - `"first"`: when the first one ends, so the weights hold throughout.
     - `"never"`: one that ends starts its next pass, as with `repeat()`.
+
+    `check_names` is as in `concatenate`.
 
     >>> rare, common = fl.from_arrays([1, 1]), fl.from_arrays([0] * 6)
     >>> sorted(fl.mix([rare.repeat(), common], stop="first", seed=0).to_numpy().tolist())
@@ -64,10 +67,10 @@ def mix(
             for part, share in zip(parts, shares, strict=True)
         ]
     node = Mix(tuple(parts), shares, stop, seed=Seed.of(seed, "mix"))
-    node.check("mixing")
+    node.check("mixing", check_names)
     if isinstance(node.length, int) and node.length >= LONGEST:
         raise PlanError(f"{step} gives more than 2**63 elements. Use stop='never'.")
-    return members[0]._then(node)
+    return members[0]._then(node, *members[1:])
 
 
 def _listed(values: Any) -> list[Any] | None:

@@ -11,13 +11,19 @@ from feedline._core.structure import Array, Index
 from feedline.errors import PlanError
 
 # Wide enough for months of 28 to 31 days, and narrow enough to notice one missing row.
-_GAP_OVER_USUAL_STEP = 1.5
+GAP_OVER_USUAL_STEP = 1.5
 
 
 @dataclass(frozen=True)
 class TimeBreaks:
+    """The rows that follow a gap in time."""
+
     rows: Index
     note: str
+    guess: str = ""
+    """The `max_gap` that was assumed, as the user would write it."""
+    is_uneven: bool = False
+    """Whether most steps are far from the usual one, as between events."""
 
 
 def time_breaks(
@@ -29,7 +35,13 @@ def time_breaks(
     if groups is not None:
         continues[changes(groups) - 1] = False
     how = ""
-    if (texts := _as_text(values, max_gap)) is not None:
+    allows_dates = max_gap is None or isinstance(max_gap, (timedelta, np.timedelta64))
+    if allows_dates and (calendar := calendar_times(values)) is not None:
+        values, how = (
+            calendar,
+            " The numbers were read as dates, which a number as max_gap prevents.",
+        )
+    if (texts := _as_text(values)) is not None:
         values, how = _dates(texts, continues, rows, step)
     times = _as_times(values, step)
     missing = np.flatnonzero(times != times)
@@ -49,25 +61,35 @@ def time_breaks(
     steps = times[1:] - times[:-1]
     if not continues.any():
         return TimeBreaks(np.empty(0, np.int64), "")
+    guess, is_uneven = "", False
     if max_gap is None:
         usual = np.sort(steps[continues])[(int(continues.sum()) - 1) // 2]
-        is_gap, rule = steps / usual > _GAP_OVER_USUAL_STEP, f"1.5 times the usual step of {usual}"
+        is_gap, rule = steps / usual > GAP_OVER_USUAL_STEP, f"1.5 times the usual step of {usual}"
+        guess = _as_argument(usual)
+        is_uneven = bool(np.mean(np.abs(steps[continues] / usual - 1) < 0.25) < 0.5)
     else:
         limit = _as_duration(max_gap, steps, step)
         # In floats, 0.3 - 0.2 and 0.4 - 0.3 fall on different sides of 0.1.
         slack = 2 * np.spacing(np.abs(times[1:])) if times.dtype.kind == "f" else 0
         is_gap, rule = steps > limit + slack, f"max_gap={max_gap}"
     found = np.flatnonzero(continues & is_gap) + 1
-    return TimeBreaks(found, f"Found {len(found):,} gaps in time, longer than {rule}.{how}")
+    note = f"Found {len(found):,} gaps in time, longer than {rule}.{how}"
+    return TimeBreaks(found, note, guess, is_uneven)
 
 
-def _as_text(values: Array, max_gap: Any) -> Array | None:
+def _as_argument(usual: Any) -> str:
+    """The longest step that is no gap beside this usual one."""
+    if not isinstance(usual, np.timedelta64):
+        return repr(GAP_OVER_USUAL_STEP * float(usual))
+    unit, size = np.datetime_data(usual.dtype)
+    return f'np.timedelta64({int(usual.astype(np.int64)) * size * 3 // 2}, "{unit}")'
+
+
+def _as_text(values: Array) -> Array | None:
     """The values as str and None, if they are dates that are spelt out."""
     if values.ndim != 1 or not len(values):
         return None
-    allows_dates = max_gap is None or isinstance(max_gap, (timedelta, np.timedelta64))
-    kind = values.dtype.kind
-    if kind in "SU" or (kind in "iu" and allows_dates and _are_days(values)):
+    if values.dtype.kind in "SU":
         return values.astype(str).astype(object)
     kinds = set(map(type, values)) - {type(None)} if values.dtype == object else set()
     if kinds == {bytes}:
@@ -75,14 +97,25 @@ def _as_text(values: Array, max_gap: Any) -> Array | None:
     return values if kinds and all(issubclass(kind, str) for kind in kinds) else None
 
 
-def _are_days(numbers: Array) -> bool:
-    """Such as 20240131, after which 20240201 is no gap."""
-    if numbers.min() < 18000101 or numbers.max() > 21001231:
-        return False
-    years, months, days = numbers // 10000, numbers // 100 % 100, numbers % 100
-    starts = ((years.astype(np.int64) - 1970) * 12 + months - 1).astype("datetime64[M]")
-    lengths = (starts + 1).astype("datetime64[D]") - starts.astype("datetime64[D]")
-    return bool(((months >= 1) & (months <= 12) & (days >= 1) & (days <= lengths.view("i8"))).all())
+def calendar_times(values: Array) -> Array | None:
+    """The times that numbers such as 202412, 20241231 or 2024123123 spell, if they all do."""
+    if values.ndim != 1 or not len(values) or values.dtype.kind not in "iuf":
+        return None
+    if not (values.min() >= 180001 and values.max() < 1e14 and (values % 1 == 0).all()):
+        return None
+    numbers = values.astype(np.int64)
+    pairs = (len(str(numbers[0])) - 4) // 2
+    years = numbers // 100**pairs
+    if years.min() < 1800 or years.max() > 2100:
+        return None
+    times: Array = (years - 1970).astype("datetime64[Y]")
+    for done, unit in enumerate("MDhms"[:pairs], 1):
+        within = numbers // 100 ** (pairs - done) % 100 - (unit in "MD")
+        finer = times.astype(f"datetime64[{unit}]") + within
+        if (finer.astype(times.dtype) != times).any():
+            return None
+        times = finer
+    return times.astype("datetime64[D]") if pairs == 1 else times
 
 
 def _dates(texts: Array, continues: Array, rows: Index | range, step: str) -> tuple[Array, str]:
@@ -117,7 +150,7 @@ def _rises(steps: Array) -> bool:
 
 
 def _rises_evenly(steps: Array) -> bool:
-    return _rises(steps) and (not len(steps) or steps.max() / steps.min() <= _GAP_OVER_USUAL_STEP)
+    return _rises(steps) and (not len(steps) or steps.max() / steps.min() <= GAP_OVER_USUAL_STEP)
 
 
 def _as_times(values: Array, step: str) -> Array:

@@ -1,12 +1,12 @@
 """`take`, `skip` and `shard`: evenly spaced elements."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
-from feedline._core.arguments import whole_number
+from feedline._core.arguments import flag, whole_number
 from feedline._core.blocks import Block
 from feedline._core.chainable import D
 from feedline._core.length import Endless, Length
@@ -19,28 +19,33 @@ from feedline._core.structure import Index
 from feedline.errors import PlanError
 
 
-def take(self: D, count: int) -> D:
+def take(self: D, count: int, *, allow_overlap: bool = False) -> D:
     """The first `count` elements, or all if there are fewer or `count` is -1.
 
     It counts elements: after `batch`, those are batches.
+
+    A `take` and a `skip` of one `shuffle` would trade rows from one epoch to the next, so reading
+    both is an error, unless either has `allow_overlap=True`. To hold rows out, use `split`.
 
     >>> fl.range(10).take(3).to_numpy()
     array([0, 1, 2])
     """
     count = whole_number(count, "count", "take", least=-1)
-    return self._then(Take(self._plan, 0, 1, None if count == -1 else count, str(count)))
+    limit, overlaps = None if count == -1 else count, flag(allow_overlap, "allow_overlap", "take")
+    return self._then(Take(self._plan, 0, 1, limit, str(count), overlaps))
 
 
-def skip(self: D, count: int) -> D:
+def skip(self: D, count: int, *, allow_overlap: bool = False) -> D:
     """All but the first `count` elements; none if `count` is -1.
 
-    It counts elements: after `batch`, those are batches.
+    It counts elements: after `batch`, those are batches. `allow_overlap` is as in `take`.
 
     >>> fl.range(5).skip(3).to_numpy()
     array([3, 4])
     """
     count = whole_number(count, "count", "skip", least=-1)
-    return self._then(Skip(self._plan, max(count, 0), 1, 0 if count == -1 else None, str(count)))
+    limit, overlaps = 0 if count == -1 else None, flag(allow_overlap, "allow_overlap", "skip")
+    return self._then(Skip(self._plan, max(count, 0), 1, limit, str(count), overlaps))
 
 
 def shard(self: D, num_shards: int, index: int) -> D:
@@ -67,6 +72,7 @@ class _Slice(Pick):
     step: int
     limit: int | None
     written: str
+    allow_overlap: bool = field(default=False, metadata={"affects_results": False})
 
     def arguments(self) -> str:
         return self.written

@@ -8,12 +8,16 @@ import numpy as np
 from feedline._core.indexing import NO_ROWS, changes, offsets_of
 from feedline._core.node import Node
 from feedline._core.origin import warn
-from feedline._core.positions import Positions
-from feedline._core.remap import Pick
-from feedline._core.rowwise import RowByRow
 from feedline._core.structure import Array, Index
 from feedline._ops.row_values import FieldOrValues, codes_of, row_values
 from feedline._ops.series_breaks import time_breaks
+from feedline._ops.series_order import (
+    AS_IS,
+    Order,
+    by_file_numbers,
+    origin_breaks,
+    refuse_misordered_files,
+)
 from feedline._ops.subset import Subset
 from feedline.errors import PlanError
 
@@ -49,32 +53,49 @@ def lay_out(
     groups: FieldOrValues | None,
     time: FieldOrValues | None,
     max_gap: Any,
+    order: Order,
     where: str,
 ) -> tuple[Node, Layout]:
-    """Windows of `span` rows. The plan comes back reordered if its groups take turns."""
+    """Windows of `span` rows. The plan comes back reordered if its groups or files need it."""
     codes = None if groups is None else codes_of(row_values(plan, groups, "groups", where))
     times = None if time is None else _times(plan, time, where)
-    series: Index | range = range(count)
-    if codes is not None and (np.diff(codes) < 0).any():
-        if times is None:
-            _refuse_turns(codes, span, where)
-        else:
-            series = np.argsort(codes, kind="stable")
-            plan, codes, times = Subset(plan, series), codes[series], times[series]
+    rows = by_file_numbers(plan, count) if order == "file_numbers" else None
+    if codes is not None:
+        in_order = codes if rows is None else codes_of(codes[rows])
+        if (np.diff(in_order) < 0).any() and times is None:
+            _refuse_turns(in_order, span, where)
+        elif (np.diff(in_order) < 0).any():
+            gathered = np.argsort(in_order, kind="stable")
+            rows = gathered if rows is None else rows[gathered]
+    written, series = plan, range(count) if rows is None else rows
+    if rows is not None:
+        plan = Subset(plan, rows)
+        codes, times = (None if values is None else values[rows] for values in (codes, times))
     seams = plan.seams(count)
     group_starts = NO_ROWS if codes is None else changes(codes)
-    gaps, notes = NO_ROWS, []
+    bounds = certain = np.unique(np.concatenate([[0, count], seams, group_starts]))
+    notes: list[str] = []
     if times is not None:
-        found = time_breaks(times, codes, seams, series, max_gap, where)
-        gaps, notes = found.rows, [found.note] * bool(found.note)
+        try:
+            gaps = time_breaks(times, codes, seams, series, max_gap, where)
+        except PlanError:
+            if order is None:  # That is the likelier cause of times that go back.
+                refuse_misordered_files(written, count, where)
+            raise
+        bounds, notes = np.union1d(bounds, gaps.rows), [gaps.note] * bool(gaps.note)
+        if gaps.guess and _loses_most(certain, bounds, span, gaps.is_uneven):
+            raise PlanError(
+                f"{where} {_loss(certain, bounds, span, step)}. {gaps.note}\n"
+                "  Pass the longest step that a window may cross as max_gap=. The guess was "
+                f"max_gap={gaps.guess}."
+            )
+    elif order != "as_is":
+        bounds, notes = _with_origin_breaks(plan, certain, span, step, order, where)
 
-    bounds = np.unique(np.concatenate([[0, count], seams, group_starts, gaps]))
-    if times is None:
-        _warn_of_holes(plan, count, bounds, where)
     sizes = np.diff(bounds)
     fits = sizes >= span
     if not fits.any():
-        raise PlanError(_no_window(where, span, sizes, notes))
+        raise PlanError(_no_window(where, span, sizes, notes if times is not None else []))
     if unused := int(sizes[~fits].sum()):
         notes.append(
             f"Leaves out {unused:,} of {count:,} rows, in {int((~fits).sum()):,} stretches "
@@ -105,23 +126,45 @@ def _times(plan: Node, time: Any, where: str) -> Array:
     return np.fromiter(joined, object, len(days))
 
 
-def _warn_of_holes(plan: Node, count: int, bounds: Index, where: str) -> None:
-    """Rows that `subset` dropped here and there. Keeping every n-th row leaves a series."""
-    subset = next((node for node in plan.walk() if isinstance(node, Subset)), None)
-    if subset is None or count < 2:
-        return
-    at = Positions.between(0, count)
-    while isinstance(plan, (Pick, RowByRow)):
-        ((plan, at),) = plan.trace(at)
-    steps = np.diff(at.index)
-    holes = np.setdiff1d(np.flatnonzero(steps > max(1, np.median(steps))) + 1, bounds)
-    if len(holes) and (steps > 0).all():
-        warn(
-            f"{where} runs across rows that {subset.label} left out, first after row "
-            f"{at.index[holes[0] - 1]:,}.\n"
-            "  Pass time=, and no window crosses a gap. Without times, the kept rows' numbers "
-            "serve: time=np.flatnonzero(mask)."
+def _with_origin_breaks(
+    plan: Node, certain: Index, span: int, step: int, order: Order, where: str
+) -> tuple[Index, list[str]]:
+    """The bounds of the stretches, with those that the rows' origin shows, and a note on them."""
+    found = [
+        (cause, rows)
+        for cause, rows in origin_breaks(plan, int(certain[-1]), certain[1:-1], order, where)
+        if len(rows)
+    ]
+    if not found:
+        return certain, []
+    bounds = np.unique(np.concatenate([certain, *(rows for _, rows in found)]))
+    causes = " or ".join(dict.fromkeys(cause for cause, _ in found))
+    places = f"{len(bounds) - len(certain):,} places where {causes}"
+    if _loses_most(certain, bounds, span, False):
+        raise PlanError(
+            f"{where} {_loss(certain, bounds, span, step)}, by stopping at the {places}.\n"
+            "  Pass time= and max_gap= to say which steps a window may cross, or "
+            f"{AS_IS} to cross them all."
         )
+    return bounds, [f"Windows stop at the {places}. To cross those, pass {AS_IS}."]
+
+
+def _loses_most(certain: Index, bounds: Index, span: int, is_uneven: bool) -> bool:
+    """Whether breaks that were only inferred cost too much to go unmentioned."""
+    before, after = (sizes[sizes >= span] for sizes in map(np.diff, (certain, bounds)))
+    if is_uneven:
+        return bool((after - span + 1).sum() < 0.9 * (before - span + 1).sum())
+    return bool(2 * after.sum() < before.sum())
+
+
+def _loss(certain: Index, bounds: Index, span: int, step: int) -> str:
+    before, after = (
+        int(((sizes[sizes >= span] - span) // step + 1).sum())
+        for sizes in map(np.diff, (certain, bounds))
+    )
+    if after:
+        return f"would keep only {after:,} of {before:,} windows"
+    return f"gives no window of {span:,} rows"
 
 
 def _refuse_turns(codes: Index, span: int, where: str) -> None:

@@ -14,20 +14,24 @@ from feedline._core.digest import digest
 from feedline._core.footprint import Cover, Footprint
 from feedline._core.length import Length
 from feedline._core.node import Node, Unary
-from feedline._core.origin import here
+from feedline._core.origin import here, warn
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import GROUP
 from feedline._core.spec import Spec, reshaped, with_leading_axis
 from feedline._core.stage import Run
 from feedline._core.structure import Index, Path
+from feedline._ops.caching.cache import Cache
 from feedline._ops.field_choice import Field, choose, is_field, resolve, resolve_column
 from feedline._ops.repeat import Repeat
 from feedline._ops.requirements import finite_length, require_rows
 from feedline._ops.row_values import FieldOrValues
+from feedline._ops.series_order import Order, checked_order
 from feedline._ops.supervised import Supervised
 from feedline._ops.window_layout import Layout, lay_out
 from feedline._planner.passes import optimised
 from feedline.errors import PlanError
+
+_MOST_CALLS_A_ROW = 4
 
 
 def windows(
@@ -43,6 +47,7 @@ def windows(
     groups: FieldOrValues | None = None,
     time: FieldOrValues | None = None,
     max_gap: Any = None,
+    order: Order = None,
 ) -> D:
     """Sliding windows over a series. They are cut when they are read, and never stored.
 
@@ -57,6 +62,10 @@ def windows(
     `concatenate`, `repeat` or a fold. Both are a field, a column or an array; `time` may also be
     two fields of text, a day and a time of day. A gap is a step longer than `max_gap`, which by
     default is 1.5 times the median step.
+
+    Without `time`, windows also stop where `subset` left rows out, where a column of dates goes
+    back, and between files that do not continue each other. `order="as_is"` crosses all of those.
+    `order="file_numbers"` puts the rows of part2.csv before those of part10.csv.
 
     >>> inputs, targets = fl.range(5).windows(3, horizon=1).to_numpy()
     >>> inputs.tolist(), targets.tolist()
@@ -90,12 +99,14 @@ def windows(
         groups=groups,
         time=time,
         max_gap=max_gap,
+        order=checked_order(order, where),
         where=where,
     )
     chosen = _as_target(target, where), _as_features(features, where)
     node = Windows(series, shape, layout, *chosen, groups is not None)
     if not series.spec_is_observed:
         _ = node.spec  # A wrong target is reported at this line.
+    _warn_of_repeated_work(series, (length + horizon) // step, where)
     return self._then(node if endless is None else replace(endless, input=node))
 
 
@@ -109,6 +120,20 @@ def _series_length(plan: Node, where: str) -> int:
             "  Make the windows first: ds.windows(...).split(...), and then shuffle."
         )
     return count
+
+
+def _warn_of_repeated_work(series: Node, uses: int, where: str) -> None:
+    """Each row is in `uses` windows. Keeping a random function's results would change them."""
+    steps, waiting = [], [series]
+    while waiting:
+        steps.append(waiting.pop())
+        waiting += () if isinstance(steps[-1], Cache) else steps[-1].inputs
+    functions = [node for node in steps if node.calls_user_code and node.inputs]
+    if uses > _MOST_CALLS_A_ROW and functions and not any(n.row_mapping.by_epoch for n in steps):
+        warn(
+            f"{where} runs {functions[0].label} about {uses:,} times for each row, once in each "
+            "window that holds it.\n  Add materialize() or cache() before windows, to run it once."
+        )
 
 
 def _lists_fields(given: Any) -> bool:

@@ -8,17 +8,19 @@ from typing import Any, overload
 
 import numpy as np
 
-from feedline._core.arguments import flag
+from feedline._core.arguments import flag, one_of
 from feedline._core.blocks import Block, zipped
 from feedline._core.chainable import Chainable, D
 from feedline._core.footprint import Footprint
 from feedline._core.length import Endless, Length, Unknown, length_text
 from feedline._core.node import Node
-from feedline._core.origin import here
+from feedline._core.origin import here, warn
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import IDENTITY
+from feedline._core.seeds import Purpose
 from feedline._core.stage import Chunk, Run, Stage, State, resumed
 from feedline._core.structure import Index, Path, fields, leaves, map_leaves
+from feedline._ops.name_pairs import paired_by_name, refuse_mispaired
 from feedline._ops.zipped_windows import joint_footprints
 from feedline.errors import DataError, PlanError
 
@@ -26,13 +28,18 @@ _ADVICE = "Rows may no longer be paired rightly. To stop at the shortest, pass s
 
 
 @overload
-def zip(*datasets: D, strict: bool = True) -> D: ...
+def zip(*datasets: D, strict: bool = True, pair_by: str | None = None) -> D: ...
 @overload
-def zip(datasets: tuple[D, ...] | dict[str, D], /, *, strict: bool = True) -> D: ...
-def zip(*datasets: Any, strict: bool = True) -> Any:
+def zip(
+    datasets: tuple[D, ...] | dict[str, D], /, *, strict: bool = True, pair_by: str | None = None
+) -> D: ...
+def zip(*datasets: Any, strict: bool = True, pair_by: str | None = None) -> Any:
     """Pairs the datasets' elements into tuples; given a dict of datasets, into dicts.
 
     Unequal lengths are an error, unless `strict=False` stops at the shortest.
+
+    Elements are paired by position. Where the names of the files show that this is wrong, as for
+    17.png and 1_mask.png, it is an error until you pass `pair_by="name"` or `"position"`.
 
     >>> fl.zip(fl.range(3), fl.range(10, 13)).to_numpy()
     (array([0, 1, 2]), array([10, 11, 12]))
@@ -47,6 +54,11 @@ def zip(*datasets: Any, strict: bool = True) -> Any:
             "  Spread a list of datasets: fl.zip(*datasets). For arrays, use fl.from_arrays(x, y)."
         )
     node = Zip(map_leaves(lambda member: member._plan, structure), flag(strict, "strict", "zip"))
+    if pair_by is None:
+        refuse_mispaired(node.inputs, here("zip"))
+    elif one_of(pair_by, "pair_by", "zip", "name", "position") == "name":
+        node = replace(node, parts=node.arranged(paired_by_name(node.inputs, here("zip"))))
+    _warn_of_equal_draws(node)
     known = [part for part in node.inputs if not isinstance(part.length, Unknown)]
     if (
         strict
@@ -54,7 +66,22 @@ def zip(*datasets: Any, strict: bool = True) -> Any:
     ):
         lengths = ", and ".join(f"{p.label} gives {length_text(p.length, p.unit)}" for p in known)
         raise PlanError(f"{here('zip')} got unequal lengths: {lengths}.\n  {_ADVICE}")
-    return members[0]._then(node)
+    return members[0]._then(node, *members[1:])
+
+
+def _warn_of_equal_draws(node: Node) -> None:
+    """Two views for contrastive learning should differ, and an autoencoder's should not."""
+    seen = set()
+    for part in node.inputs:
+        steps = list(part.walk())
+        draws = [step for step in steps if step.purpose is Purpose.DRAWS]
+        if draws and (key := (*draws, *(step.call for step in steps))) in seen:
+            return warn(
+                f"{node.label} pairs {draws[0].label} with itself, so both sides are the same.\n"
+                f"  For two draws, call {draws[0].name} once for each side, with different seeds. "
+                "For the same one twice, use map(lambda x: (x, x))."
+            )
+        seen.add(key if draws else ())
 
 
 @dataclass(frozen=True, eq=False, repr=False)

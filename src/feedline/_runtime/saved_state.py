@@ -117,7 +117,8 @@ def _matching_seeds(saved: list[dict[str, Any]], nodes: list[Node]) -> dict[Seed
         keys = [key for key in keys if not fits(step.get(key), described.get(key))]
         if keys:
             differences = "; ".join(_difference(key, step.get(key), now.get(key)) for key in keys)
-            raise StateError(f"The state does not fit {node.label}: {differences}.\n  {_ADVICE}")
+            lines = [f"The state does not fit {node.label}: {differences}.", *node.notes(), _ADVICE]
+            raise StateError("\n  ".join(lines))
     return seeds
 
 

@@ -80,7 +80,7 @@ class ParquetRows(Node):
             columns, self.name, source.files, source.rows_per_file, origin=self.origin
         )
 
-    @cached_property
+    @property
     def file_rows(self) -> FileRows:
         return self._over({}).file_rows
 

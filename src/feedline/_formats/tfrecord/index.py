@@ -157,7 +157,7 @@ class IndexedRecords(Node):
     def ragged_fields(self) -> frozenset[Path]:
         return ragged_paths(self.spec)
 
-    @cached_property
+    @property
     def file_rows(self) -> FileRows:
         return file_rows(self.index.files, self.index.store.metadata["rows"])
 

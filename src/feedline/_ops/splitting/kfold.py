@@ -8,6 +8,7 @@ from feedline._core.arguments import whole_number
 from feedline._core.chainable import D
 from feedline._core.node import Node
 from feedline._ops.row_values import FieldOrValues
+from feedline._ops.series_order import Order
 from feedline._ops.splitting.by_label import grouped_folds, stratified_folds
 from feedline._ops.splitting.in_order import fold_start
 from feedline._ops.splitting.parts import RandomPart
@@ -25,6 +26,8 @@ def kfold(
     stratify: FieldOrValues | None = None,
     groups: FieldOrValues | None = None,
     gap: int = 0,
+    order: Order = None,
+    allow_overlap: bool = False,
 ) -> Iterator[Splits[D]]:
     """Yields `k` splits into train and validation. Each row is in validation once.
 
@@ -35,13 +38,24 @@ def kfold(
     """
     k = whole_number(k, "k", "kfold", least=2)
     request = checked_request(
-        "kfold", self._plan, seed=seed, shuffle=shuffle, stratify=stratify, groups=groups, gap=gap
+        "kfold",
+        self._plan,
+        seed=seed,
+        shuffle=shuffle,
+        stratify=stratify,
+        groups=groups,
+        gap=gap,
+        order=order,
+        allow_overlap=allow_overlap,
     )
     if k > request.total:
         raise PlanError(
             f"{request.step} cannot make {k:,} folds of {request.total:,} {self._plan.unit}."
         )
     nodes_of = _folds(request, k)
+    if request.copies is not None:  # Before the first fold is trained on.
+        for number in range(k):
+            request.copies.refuse_apart(nodes_of(number, "").values(), request.step)
 
     def fold(number: int) -> Splits[D]:
         nodes = nodes_of(number, f" {number + 1} of {k}")

@@ -1,6 +1,7 @@
 """What `split` and `kfold` share: their checks, and turning their choices into nodes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,18 @@ from feedline._core.structure import Index
 from feedline._ops.repeat import Repeat
 from feedline._ops.requirements import finite_length
 from feedline._ops.row_values import FieldOrValues, codes_of, row_values
+from feedline._ops.series_order import (
+    Order,
+    by_file_numbers,
+    checked_order,
+    refuse_falling_dates,
+    refuse_misordered_files,
+)
 from feedline._ops.splitting.by_label import NO_PART, drop_shared
+from feedline._ops.splitting.copies import Copies, find_copies
 from feedline._ops.splitting.in_order import Ranges, Timeline
 from feedline._ops.splitting.parts import ListedPart, Title, ranges_part
+from feedline._ops.subset import Subset
 from feedline._planner.emptiness import SPLIT_FIRST
 from feedline.errors import PlanError
 
@@ -33,8 +43,9 @@ class Request:
     classes: Index | None
     groups: Index | None
     gap: int
+    copies: Copies | None
 
-    @property
+    @cached_property
     def timeline(self) -> Timeline:
         return Timeline(self.total, self.plan.footprints, self.gap)
 
@@ -87,6 +98,8 @@ def checked_request(
     stratify: FieldOrValues | None,
     groups: FieldOrValues | None,
     gap: int,
+    order: Order,
+    allow_overlap: bool,
 ) -> Request:
     step = here(name)
     _refuse_late_split(plan, step)
@@ -117,17 +130,36 @@ def checked_request(
     classes, codes = (
         _codes(plan, v, n, step) for v, n in ((stratify, "stratify"), (groups, "groups"))
     )
-    return Request(name, step, plan, total, drawn if is_random else None, classes, codes, gap)
+    if checked_order(order, step) is not None and (is_random or plan.footprints):
+        raise PlanError(
+            f"{step} takes order= only for rows that it splits in order.\n"
+            "  Add shuffle=False, or pass order= to windows."
+        )
+    if order == "file_numbers" and (rows := by_file_numbers(plan, total)) is not None:
+        plan = Subset(plan, rows)
+        classes, codes = (None if v is None else codes_of(v[rows]) for v in (classes, codes))
+    elif not (order or is_random or plan.footprints) and classes is None and codes is None:
+        # Folds train on both sides, so the order matters to them only for a gap.
+        if name == "split" or gap:
+            refuse_misordered_files(plan, total, step)
+        if name == "split":
+            refuse_falling_dates(plan, total, step)
+    copies = None
+    if not flag(allow_overlap, "allow_overlap", name):
+        copies = find_copies(plan, total, codes is not None, step)
+    chosen_seed = drawn if is_random else None
+    return Request(name, step, plan, total, chosen_seed, classes, codes, gap, copies)
 
 
 def _refuse_late_split(plan: Node, step: str) -> None:
+    is_batched = plan.batch_depth > 0
     for node in plan.walk():
         reason = None
         if node.row_mapping.kind is Kind.PERMUTATION:
             reason = "the parts would trade rows from one epoch to the next"
         if isinstance(node, Repeat):
             reason = "the same rows would be in several parts"
-        if plan.batch_depth and node.batch_depth:
+        if is_batched and node.batch_depth:
             reason = "its shares and counts would be of batches, not of rows"
         if reason is not None:
             fix = SPLIT_FIRST.format(0.2)

@@ -4,6 +4,7 @@ from feedline._core.chainable import D
 from feedline._core.node import Node
 from feedline._core.origin import warn
 from feedline._ops.row_values import FieldOrValues
+from feedline._ops.series_order import Order
 from feedline._ops.splitting.by_label import grouped, stratified
 from feedline._ops.splitting.parts import RandomPart
 from feedline._ops.splitting.request import Request, checked_request
@@ -26,6 +27,8 @@ def split(
     stratify: FieldOrValues | None = None,
     groups: FieldOrValues | None = None,
     gap: int = 0,
+    order: Order = None,
+    allow_overlap: bool = False,
 ) -> Splits[D]:
     """Divides the rows into parts that share none. Each part keeps the rows' order.
 
@@ -38,12 +41,24 @@ def split(
     `stratify` gives each part the same mix of classes, and `groups` keeps each group within one
     part. Both are a field, a column or an array.
 
+    Copies of a row in different parts are an error, unless `allow_overlap` is true. So is a split
+    in order of rows that are newest first, or whose files sort against their numbers: pass
+    `order="file_numbers"` to put part2.csv before part10.csv, or `order="as_is"`.
+
     >>> train, validation = fl.range(10).split(validation=0.2, shuffle=False, gap=1)
     >>> train.to_numpy(), validation.to_numpy()
     (array([0, 1, 2, 3, 4, 5, 6]), array([8, 9]))
     """
     request = checked_request(
-        "split", self._plan, seed=seed, shuffle=shuffle, stratify=stratify, groups=groups, gap=gap
+        "split",
+        self._plan,
+        seed=seed,
+        shuffle=shuffle,
+        stratify=stratify,
+        groups=groups,
+        gap=gap,
+        order=order,
+        allow_overlap=allow_overlap,
     )
     asked = {"train": train, "validation": validation, "test": test}
     sizes = part_sizes(asked, request.total, self._plan.unit, request.step)
@@ -51,6 +66,8 @@ def split(
     for name, count in sizes.counts.items():
         if count:
             request.refuse_empty(name, nodes[name])
+    if request.copies is not None:
+        request.copies.refuse_apart(nodes.values(), request.step)
     _report_misses(request, sizes, nodes)
     return Splits({name: self._then(nodes[name]) for name in sizes.counts})
 
