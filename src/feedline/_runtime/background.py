@@ -1,7 +1,8 @@
 """A stream that is computed on a thread of its own."""
 
-import threading
 from collections import deque
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from time import perf_counter
 
 from feedline._core.blocks import Columns, Items
@@ -31,25 +32,25 @@ class BackgroundStage(Threads, Stage):
         self._tuned, self._most = ahead == AUTOTUNE, max(ahead, 1)
         self._most_read, self._given = 1, 0
         self._held: deque[Held] = deque()
-        self._changed = threading.Condition()
-        self._started = self._has_thread = False
+        # Queues serve as signals, since Ctrl-C can leave a condition locked.
+        self._taken: SimpleQueue[None] = SimpleQueue()
+        self._made: SimpleQueue[None] = SimpleQueue()
+        self._started = False
         super().__init__()
         self._team.join(self)
 
     def start(self) -> None:
         """Begins the work now, and not at the first read."""
-        with self._changed:
-            if not self._started and not self.halt.requested:
-                self._started = True
-                self._has_thread = self.spawn(self._produce, "prefetch")
+        if not self._started and not self.halt.requested:
+            self._started = True
+            self.spawn(self._produce, "prefetch")
 
     def _produce(self) -> None:
         made, size, seconds, room = 0, 0.0, 1.0, 1
         try:
             while True:
-                with self._changed:
-                    while len(self._held) >= room and not self.halt.requested:
-                        self._changed.wait()
+                while len(self._held) >= room and not self.halt.requested:
+                    self._taken.get()
                 stop_if_abandoned()
                 began = perf_counter()
                 held = self._computed()
@@ -59,11 +60,10 @@ class BackgroundStage(Threads, Stage):
                     seconds = perf_counter() - began
                     room = max(1, min(self._wanted(seconds), int(self._team.bytes_each() / size)))
                 made += 1
-                with self._changed:
-                    self._held.append(held)
-                    self._changed.notify_all()
-                    if held.chunk is None:
-                        return
+                self._held.append(held)
+                _signal(self._made)
+                if held.chunk is None:
+                    return
                 del held
         finally:
             # Here, since a generator can only be closed by the thread that runs it.
@@ -100,29 +100,33 @@ class BackgroundStage(Threads, Stage):
             self._held.popleft()
             chunks.append(chunk)
         self._given += len(chunks)
-        if not self.inherited:
-            self.wake()
+        _signal(self._taken)
         return joined_chunks(chunks)
 
     def _wait(self) -> None:
         self.refuse_if_inherited(f"The thread that prefetches {self._step}")
-        if not self._has_thread and not self.halt.requested:
+        if not self._threads and not self.halt.requested:
             self._held.append(self._source.fetch())
-        with self._changed:
-            while not self._held:
-                stop_if_abandoned()
-                if self.halt.requested:
-                    raise FeedlineError(f"{self._step} was stopped: its iterator has been closed.")
-                self._changed.wait(0.1)
+        while not self._held:
+            stop_if_abandoned()
+            if self.halt.requested:
+                raise FeedlineError(f"{self._step} was stopped: its iterator has been closed.")
+            with suppress(Empty):
+                self._made.get(timeout=0.1)
 
     def state(self) -> State:
         return self._source.state
 
     def wake(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
+        self._taken.put(None)
+        self._made.put(None)
 
     def release(self) -> None:
         self._held.clear()
-        if not self._has_thread:
+        if not self._threads:
             self._source.close()
+
+
+def _signal(queue: SimpleQueue[None]) -> None:
+    if queue.empty():
+        queue.put(None)

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
 from contextlib import ExitStack
 from weakref import WeakKeyDictionary, finalize
 
@@ -76,11 +75,15 @@ def fan_out(fn: Callable[[int, int], object], count: int, helpers: Workers, thre
             _wait_for_turn(helpers, turn)
         futures = [helpers.submit(work) for _ in range(min(threads, count) - 1)]
         work()
+    except BaseException as error:
+        failures[-1] = error  # Ctrl-C between two pieces: the helpers must stop too.
+        raise
     finally:
         with lock:
             turn.close()
         current_reading.reset(reading)
-    wait([future for future in futures if not future.cancel()])
+    for future in [future for future in futures if not future.cancel()]:
+        future.result()
     if failures:
         # Pieces begin in order, so every one before the first failure has run. Ctrl-C goes first.
         raise failures.pop(min(failures, key=lambda s: (isinstance(failures[s], Exception), s)))

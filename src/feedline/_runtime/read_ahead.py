@@ -4,9 +4,11 @@ from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future
 from functools import partial
+from math import inf
 from time import perf_counter
 from weakref import WeakSet
 
+from feedline._core.block_budget import BlockBudget, BlockTooLarge, current_budget
 from feedline._core.blocks import Block
 from feedline._core.length import LONGEST
 from feedline._core.node import Node
@@ -18,10 +20,14 @@ from feedline._runtime.threads import Workers
 
 BLOCK_BYTES = 6 << 20
 BLOCK_SECONDS = 0.02
+# Part of a read's time is fixed, and long for wide rows. A block may take so many quickest reads.
+_LEAST_READS = 4
 # Memory, not arithmetic, bounds a gather: more threads only hold more blocks.
 _MOST_THREADS = 4
 # Later elements may be far larger than the first few, so blocks grow by steps.
 _MOST_GROWTH = 64
+# A block that turns out so many times as large as it was meant to be is planned anew.
+_MOST_EXCESS = 2
 # What may be read ahead for workers that have run out of input.
 _MOST_BYTES_AHEAD, _MOST_BLOCKS_AHEAD = 64 << 20, 64
 # An epoch that was read this quickly is one block the next time: a read costs more than its rows.
@@ -29,26 +35,40 @@ _TINY_SECONDS, _TINY_BYTES = 0.002, 256 << 10
 _tiny: WeakSet[Node] = WeakSet()
 
 
+class _Oversized(Exception):
+    """A block was not read. Its argument is about how many of its elements would have fitted."""
+
+
 class _Reader:
     def __init__(self, node: Node, run: Run, epoch: int) -> None:
         self.node, self.run, self.epoch = node, run, epoch
         self.block_size = LONGEST if node in _tiny else 1
-        self.seconds, self.bytes = 0.0, 0
+        self.seconds, self.bytes, self.quickest = 0.0, 0, inf
         self.settled = self.has_read = False
         self.lanes: Lanes = {}
         self.block_bytes = 1
+        self.share = 1.0
+        """The part of `BLOCK_BYTES` that a block may have, which falls as more are read ahead."""
 
     def read(self, start: int, stop: int) -> Block:
         began = perf_counter()
-        outer = current_reading.set(Reading(self.lanes, start, stop))
+        budget = BlockBudget(_MOST_EXCESS * BLOCK_BYTES * self.share if stop - start > 1 else inf)
+        outer, outer_budget = current_reading.get(), current_budget.get()
         try:
+            current_reading.set(Reading(self.lanes, start, stop))
+            current_budget.set(budget)
             block = self.node.read(Positions.between(start, stop, self.epoch), self.run)
+        except BlockTooLarge:
+            raise _Oversized((stop - start) * budget.limit / budget.claimed) from None
         finally:
-            current_reading.reset(outer)
-        seconds, size = perf_counter() - began, max(block.nbytes(), 1)
+            current_reading.set(outer)
+            current_budget.set(outer_budget)
+        seconds, size = perf_counter() - began, max(block.nbytes(), budget.claimed, 1)
         self.block_bytes = size
         self.seconds, self.bytes = self.seconds + seconds, self.bytes + size
-        growth = min(BLOCK_BYTES / size, BLOCK_SECONDS / max(seconds, 1e-9))
+        self.quickest = min(self.quickest, seconds)
+        patience = max(BLOCK_SECONDS, _LEAST_READS * self.quickest)
+        growth = min(BLOCK_BYTES * self.share / size, patience / max(seconds, 1e-9))
         self.block_size = max(1, int((stop - start) * min(growth, _MOST_GROWTH)))
         # A first read pays for cold caches, so its time alone starts no thread.
         telling = growth if self.has_read else BLOCK_BYTES / size
@@ -99,27 +119,39 @@ def read_blocks(node: Node, run: Run, epoch: int, start: int) -> Generator[Block
         if sum(lane.has_starved() for lane in list(reader.lanes.values())):
             most = min(_MOST_BYTES_AHEAD // reader.block_bytes, _MOST_BLOCKS_AHEAD)
             depth = max(threads + 1, min(2 * depth, most))
+            reader.share = min(1.0, _MOST_BYTES_AHEAD / (depth * BLOCK_BYTES))
         workers = workers or Workers(threads)
         while planned < end and len(ahead) < depth and workers.usable:
             work = partial(reader.read, planned, plan_block())
             ahead.append((planned, workers.submit(work)))
 
+    def cancel_ahead() -> None:
+        while ahead:
+            ahead.pop()[1].cancel()
+
+    is_retry = False
     try:
         while start < end:
             stop, future = ahead.popleft() if ahead else (plan_block(), None)
             # Small data is done before the block size settles, and never pays for threads.
-            if planned < end and reader.settled:
+            if planned < end and reader.settled and not is_retry:
                 keep_ahead()
             try:
                 if future is not None and workers is not None and workers.running:
                     block = future.result()
                 else:
                     block = reader.read(start, stop)
+            except _Oversized as error:
+                # The blocks after it were sized alike, so they go too.
+                cancel_ahead()
+                reader.block_size = max(1, int(error.args[0] / _MOST_EXCESS))
+                planned, future, is_retry = start, None, True
+                continue
             except Exception:
                 if stop - start == 1:
                     raise
                 block = None
-            future = None
+            future, is_retry = None, False
             is_long = reader.settled and start > first and end - planned > reader.block_size
             if planned < end and (reader.lanes or is_long):
                 keep_ahead()
@@ -132,6 +164,5 @@ def read_blocks(node: Node, run: Run, epoch: int, start: int) -> Generator[Block
             reader.note_whole_epoch()
     finally:
         if workers is not None and workers.usable:
-            for _, waiting in ahead:
-                waiting.cancel()
+            cancel_ahead()
             workers.close()

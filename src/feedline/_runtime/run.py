@@ -44,7 +44,8 @@ class Iteration:
 
     def watch_for_stalls(self, plan: Node) -> None:
         if any(node.calls_user_code for node in plan.walk()):
-            self.team.join(StallWatch())
+            self.team.join(watch := StallWatch())
+            watch.start()
 
     def deferring(self, skips: list[Skip]) -> "Iteration":
         """The same run, for steps that work ahead: what they skip is listed, not yet counted."""

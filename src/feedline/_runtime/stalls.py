@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial
+from queue import Empty, SimpleQueue
 from time import monotonic
 from types import FrameType, SimpleNamespace
 from typing import NamedTuple
@@ -32,17 +33,22 @@ class StallWatch(Threads):
     def __init__(self) -> None:
         super().__init__()
         self._patience = stall_seconds()
-        self._woken = threading.Event()
+        self._woken: SimpleQueue[None] = SimpleQueue()
+
+    def start(self) -> None:
         self.spawn(self._watch, "watch")
 
     def wake(self) -> None:
-        self._woken.set()
+        self._woken.put(None)
 
     def _watch(self) -> None:
         since: dict[_Call, float] = {}
         try:
-            while not self._woken.wait(min(self._patience / 4, threading.TIMEOUT_MAX)):
-                since = self._look(since)
+            while not self.halt.requested:
+                try:
+                    self._woken.get(timeout=min(self._patience / 4, threading.TIMEOUT_MAX / 2))
+                except Empty:
+                    since = self._look(since)
         finally:
             for call in since:
                 _reported.pop(call, None)

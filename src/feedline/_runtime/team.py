@@ -48,18 +48,21 @@ class Threads:
         """False if the system has no thread to give."""
         arguments = (target, self.halt)
         thread = threading.Thread(target=_run, args=arguments, name=f"feedline-{name}", daemon=True)
+        self._threads.append(thread)  # First, since Ctrl-C may come while `start` waits for it.
         try:
             thread.start()
-        except RuntimeError:
+        except RuntimeError as error:
+            if isinstance(error.__context__, KeyboardInterrupt):  # It upset a lock within `start`.
+                raise error.__context__ from None
+            self._threads.remove(thread)
             return False
-        self._threads.append(thread)
         return True
 
     def forget_ended(self) -> None:
         self._threads = [thread for thread in self._threads if thread.is_alive()]
 
     def wake(self) -> None:
-        """Makes idle threads see `halt`."""
+        """Makes idle threads see `halt`. It may be called twice."""
 
     def release(self) -> None:
         """Lets go of what the threads used, once they have ended or have been given up."""
@@ -70,7 +73,8 @@ class Threads:
 
     def _others(self) -> list[threading.Thread]:
         # The garbage collector may close an iterator on one of its own threads.
-        return [thread for thread in self._threads if thread is not threading.current_thread()]
+        this = threading.current_thread()
+        return [thread for thread in self._threads if thread is not this and thread.is_alive()]
 
     def close(self) -> None:
         close_together([self])
@@ -84,17 +88,24 @@ def _run(target: Callable[[], None], halt: Halt) -> None:
 
 def close_together(groups: Iterable[Threads]) -> None:
     running = [group for group in groups if not group.halt.requested and not group.inherited]
-    for group in running:
-        group.halt.requested = True
-    for group in running:
-        group.wake()
-    deadline = monotonic() + _GRACE_SECONDS
     try:
+        _stop(running)
+        deadline = monotonic() + _GRACE_SECONDS
         for group in running:
             group.join(deadline)
+    except KeyboardInterrupt:
+        _stop(running)  # Nobody else will: a group that has been asked to halt counts as closed.
+        raise
     finally:
         for group in running:
             group.release()
+
+
+def _stop(groups: list[Threads]) -> None:
+    for group in groups:
+        group.halt.requested = True
+    for group in groups:
+        group.wake()
 
 
 class Team:
