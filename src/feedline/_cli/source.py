@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from numpy.lib.format import MAGIC_PREFIX
@@ -24,6 +25,7 @@ from feedline._formats.tfrecord.read import read_tfrecord
 from feedline._formats.tfrecord.scan import is_tfrecord
 from feedline._formats.webdataset import read_webdataset
 from feedline._storage.compression import compression_of, open_unpacked
+from feedline._storage.file_names import Kind
 from feedline._storage.files import File, Files
 from feedline._storage.paths import resolve_paths
 from feedline._storage.until_damage import UntilDamage
@@ -40,6 +42,17 @@ READERS: dict[str, Callable[..., Dataset]] = {
     "parquet": read_parquet,
     "tfrecord": read_tfrecord,
     "webdataset": read_webdataset,
+}
+_KINDS: dict[str, Kind] = {
+    "csv": "csv",
+    "idx": "idx",
+    "jsonl": "jsonl",
+    "matrix": "csv",
+    "npy": "numpy",
+    "npz": "numpy",
+    "parquet": "parquet",
+    "tfrecord": "tfrecord",
+    "webdataset": "tar",
 }
 
 _HEAD_BYTES = 4096
@@ -75,6 +88,10 @@ class Source:
     def given(self, **more: Any) -> Source:
         return replace(self, options={**self.options, **more})
 
+    def listed(self, files: Sequence[File]) -> Source:
+        """Of just these files, whatever else their folder holds."""
+        return replace(self, path=[file.url or file.path for file in files], files=Files(files))
+
     def python(self) -> str:
         arguments = [redacted(json.dumps(self.path, ensure_ascii=False))]
         for name, value in self.options.items():
@@ -85,7 +102,8 @@ class Source:
 
 def source_at(paths: list[str], chosen_format: str | None, options: dict[str, Any]) -> Source:
     storage = options.get("storage_options")
-    files = resolve_paths(paths, "feedline", storage_options=storage, recursive=True)
+    resolve = partial(resolve_paths, paths, "feedline", storage_options=storage, recursive=True)
+    files = resolve()
     # A folder's notes and listings are smaller than its data.
     tried = sorted(files, key=lambda file: -file.size)[:_FILES_TRIED]
     guesses = (_by_content(file) for file in tried)
@@ -103,6 +121,8 @@ def source_at(paths: list[str], chosen_format: str | None, options: dict[str, An
         raise PlanError(
             f"{READERS[name].__name__} has no argument {unknown[0]!r}. It takes {', '.join(known)}."
         )
+    if name != "images":
+        files = resolve(kind=_KINDS[name], joins_splits=True)
     source = Source(paths[0] if len(paths) == 1 else paths, files, name, compression, options)
     if name == "tfrecord" and "parse" not in options and not _holds_examples(source):
         return source.given(parse=False)
@@ -147,7 +167,7 @@ def _format_of(head: bytes) -> str | None:
 def _holds_examples(source: Source) -> bool:
     """False if the reader itself advises to take the records as they are."""
     try:
-        source.read(streaming=True, on_error="skip")
+        source.listed(source.files).read(streaming=True, on_error="skip")
     except DataError as error:
         return "parse=False" not in str(error)
     return True

@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from feedline._cli.source import Source
 from feedline._core.stage import MOST_AT_ONCE
@@ -13,7 +13,6 @@ from feedline._formats.npy import arrays_in_archive
 from feedline._runtime.run import Iteration
 from feedline._runtime.skips import Skips
 from feedline._storage.cache_folder import cache_root
-from feedline._storage.files import Files
 from feedline.errors import DataError, PlanError
 
 
@@ -41,7 +40,9 @@ def verified(source: Source) -> Findings:
     with _empty_cache():
         if source.format in ("npy", "npz", "idx"):
             return _arrays(source)
-        return _images(source) if source.format == "images" else _records(source)
+        if source.format == "images":
+            return _images(source)
+        return _records(source.listed(source.files))
 
 
 def _records(source: Source) -> Findings:
@@ -66,15 +67,13 @@ def _records(source: Source) -> Findings:
 
 def _each_file(source: Source) -> Iterator[Source]:
     return (
-        replace(source, path=file.url or file.path, files=Files([file])) for file in source.files
+        source.listed([file]) for file in source.files
     )
 
 
 def _arrays(source: Source) -> Findings:
     findings = Findings()
-    suffixed = [one for one in _each_file(source) if ".np" in one.files[0].name.lower()]
-    is_folder = isinstance(source.path, str) and os.path.isdir(source.path)
-    for one in (is_folder and suffixed) or _each_file(source):
+    for one in _each_file(source):
         try:
             parts = [one]
             if source.format == "npz" and "columns" not in source.options:

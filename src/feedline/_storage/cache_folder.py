@@ -31,7 +31,8 @@ _OURS = re.compile(r"[\w.]+(-[0-9a-f]{16}){2}(\.[0-9a-f]+\.part)?")
 _DAY = 24 * 60 * 60
 _KEPT_UNUSED = 30 * _DAY
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_builds_until_sweep = defaultdict[Path, int](int)
+_next_sweep: dict[Path, tuple[int, float]] = {}
+"""After how many more builds, or at what time, so that thousands of shards take linear time."""
 
 
 def cache_root() -> Path:
@@ -187,11 +188,12 @@ class _Found:
 
 def _sweep(home: Path, building: Path) -> None:
     """Removes the entries that are of no more use, unless a job still has them."""
-    _builds_until_sweep[home] -= 1
-    if _builds_until_sweep[home] > 0:
+    builds, due = _next_sweep.get(home, (0, 0))
+    if builds > 1 and time.monotonic() < due:
+        _next_sweep[home] = builds - 1, due
         return
     entries = [_Found.at(home / name) for name in os.listdir(home) if _OURS.fullmatch(name)]
-    _builds_until_sweep[home] = len(entries) // 8  # Thousands of shards take linear time.
+    _next_sweep[home] = len(entries) // 8, time.monotonic() + 60
     holders = defaultdict[tuple[str, str], list[_Found]](list)
     for entry in entries:
         if entry.folder == building or entry.folder.suffix != ".part":

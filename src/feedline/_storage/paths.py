@@ -59,6 +59,7 @@ def resolve_paths(
     kind: Kind | None = None,
     storage_options: Mapping[str, Any] | None = None,
     recursive: bool = False,
+    joins_splits: bool = False,
     wanted: Callable[[str], bool] | None = None,
 ) -> Files:
     """The files behind a file, a folder, a pattern, an fsspec URL or a list of those.
@@ -67,7 +68,7 @@ def resolve_paths(
     named is always read. Folders and patterns leave out what is not data of this `kind`, and
     `Files.notes` tells which. They are refused where their files may not be one whole dataset.
     """
-    search = _Search(step, kind, storage_options, recursive or kind == "parquet", wanted)
+    search = _Search(step, kind, storage_options, recursive or kind == "parquet", joins_splits, wanted)
     spellings, is_ordered = _spellings(paths, step)
     found = [file for given in spellings for path in _expanded(given) for file in search.at(path)]
     places = [_place(file).split("/") for file in found]
@@ -150,6 +151,7 @@ class _Search:
     kind: Kind | None
     storage_options: Mapping[str, Any] | None
     recursive: bool
+    joins_splits: bool
     wanted: Callable[[str], bool] | None
     left_out: list[str] = field(default_factory=list)
     has_sorted: bool = False
@@ -279,7 +281,7 @@ class _Search:
                     f"{self.step} found in {self.given} {problem}.\n"
                     f"  Copy or write the set again. To read what is there, {_AS_A_LIST}."
                 )
-            if pair := train_and_held_out(names):
+            if not self.joins_splits and (pair := train_and_held_out(names)):
                 raise PlanError(
                     f"{self.step} found several splits in {self.given}, such as {pair[0]} and "
                     f"{pair[1]}, and would join them.\n  Pass a pattern or a folder for one "

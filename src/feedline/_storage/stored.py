@@ -72,7 +72,7 @@ class InMemory(Stored):
     def spans(self, starts: Index, size: int, stride: int) -> Array:
         """One copy for each span, if its rows are adjacent."""
         array = self.array
-        if array.dtype.hasobject:
+        if array.dtype.hasobject or array.dtype.isbuiltin == 2:  # Another library's dtype.
             return super().spans(starts, size, stride)
         shape = (len(array) - (size - 1) * stride, size, *array.shape[1:])
         strides = (array.strides[0], array.strides[0] * stride, *array.strides[1:])
