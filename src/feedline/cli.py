@@ -29,13 +29,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(
-                printable(str(message)), file=sys.stderr
+                _shown(message), file=sys.stderr
             )
             source = source_at(given.paths, given.format, dict(given.option))
             status = _verify(source) if given.command == "verify" else _inspect(source, given)
         sys.stdout.flush()
     except FeedlineError as error:
-        print(error, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        print(_shown(error), *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return _DAMAGED if isinstance(error, DataError) else _MISUSED
     except BrokenPipeError:
         # Python would try again to flush at exit.
@@ -62,8 +62,12 @@ def _verify(source: Source) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """It quotes the arguments that it does not know, and those may hold credentials."""
-        super().error(printable(re.sub(r"(storage.options).*", r"\1...", message, flags=re.DOTALL)))
+        super().error(_shown(message))
+
+
+def _shown(message: object) -> str:
+    """A message may quote misplaced storage options, as an unknown argument or a missing file."""
+    return printable(re.sub(r"(storage.options[= ])\{.*", r"\1...", str(message)))
 
 
 def _parser() -> argparse.ArgumentParser:

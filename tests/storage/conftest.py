@@ -1,5 +1,7 @@
 import pytest
 
+from tests.storage.web_server import web_server
+
 
 @pytest.fixture
 def cache(tmp_path_factory, monkeypatch):
@@ -19,3 +21,9 @@ def either_place(request):
 @pytest.fixture(params=[None, True], ids=["indexed", "streaming"])
 def streaming(request):
     return request.param
+
+
+@pytest.fixture
+def web():
+    with web_server() as server:
+        yield server

@@ -174,3 +174,12 @@ def test_as_a_module(tmp_path):
     command = [sys.executable, "-m", "feedline", "verify", path]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr, "9 of 30 rows" in done.stdout) == (1, "", True)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "npy", "tfrecord"])
+def test_verify_reads_every_split_of_a_folder_and_no_side_file(tmp_path, capsys, suffix):
+    for split in ("train", "test"):
+        FORMATS[suffix][1](tmp_path / f"{split}.{suffix}", np.arange(50))
+    (tmp_path / "README.md").write_text("Notes")
+    assert main(["verify", str(tmp_path)]) == 0
+    assert "Read 100 rows" in capsys.readouterr().out

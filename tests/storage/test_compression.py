@@ -1,4 +1,6 @@
 import gzip
+import io
+import sys
 import zipfile
 import zlib
 
@@ -110,3 +112,35 @@ def test_members_of_two_archives_share_no_cache_entry(tmp_path, cache):
             with zipfile.ZipFile(tmp_path / name, "w") as archive:
                 archive.write(tmp_path / "a.npy", "a.npy")
             assert fl.read_numpy(f"zip://a.npy::{tmp_path / name}").to_numpy().sum() == value
+
+
+@pytest.mark.parametrize("kind", PACKERS)
+def test_a_sparse_array_is_no_bomb(saved, monkeypatch, streaming, kind):
+    masks = np.zeros((8, 1 << 20), bool)
+    masks[5, 77] = True
+    np.save(content := io.BytesIO(), masks)
+    if kind == "zip":
+        np.savez_compressed(content := io.BytesIO(), x=masks)
+    file = saved(content.getvalue() if kind == "zip" else PACKERS[kind](content.getvalue()))
+    monkeypatch.setattr(compression, "UNPACK_ALLOWANCE", 1 << 20)
+    found = fl.read_numpy(file.path, streaming=streaming).to_numpy()
+    assert np.array_equal(found["x"] if kind == "zip" else found, masks)
+
+
+def test_gzip_is_never_a_bomb(saved, monkeypatch):
+    monkeypatch.setattr(compression, "UNPACK_ALLOWANCE", 0)
+    assert len(unpacked(saved(gzip.compress(bytes(20 << 20))))) == 20 << 20
+
+
+def test_zstd_with_a_long_window(saved, monkeypatch):
+    zstandard = pytest.importorskip("zstandard")
+    settings = zstandard.ZstdCompressionParameters(window_log=28, write_checksum=True)
+    packer = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    long, usual = packer.compress(CONTENT) + packer.flush(), PACKERS["zstd"](CONTENT[:99_999])
+    assert unpacked(saved(usual + long + usual)) == CONTENT[:99_999] + CONTENT + CONTENT[:99_999]
+    for damaged in (long[:-1], long[:5000], long + b"more"):
+        with pytest.raises(fl.DataError, match="is (cut short|damaged)"):
+            unpacked(saved(damaged))
+    monkeypatch.setitem(sys.modules, "zstandard", None)
+    with pytest.raises(fl.DataError, match="pip install zstandard"):
+        unpacked(saved(long))

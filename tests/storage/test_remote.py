@@ -10,6 +10,7 @@ import pytest
 
 import feedline as fl
 from feedline._formats import reader_arguments
+from feedline._storage.listing import list_folder
 from feedline.cli import main
 from tests.storage.samples import FORMATS, ids_in
 
@@ -97,6 +98,16 @@ def test_a_replaced_object_is_noticed(options, upload, cache):
     assert ids_in(fl.read_numpy(url, storage_options=options).to_numpy()) == [3, 4]
     with pytest.raises(fl.DataError, match="s3://.*0.npy has changed"):
         stream.to_numpy()
+
+
+def test_the_objects_that_stand_for_folders_are_no_files(options, upload):
+    url, store = upload("npy", 0, [1]), fsspec.filesystem("s3", **options)
+    bucket = url.split("/")[2]
+    for marker in ("data/", "data/empty/", "data/more/", "data/more_$folder$"):
+        store.call_s3("put_object", Bucket=bucket, Key=marker, Body=b"")
+    for paths in (url, f"{url}/", f"{url}/*", f"{url}/**"):
+        assert ids_in(fl.read_numpy(paths, storage_options=options).to_numpy()) == [1]
+    assert list_folder(url, "read", options).files == ["0.npy"]
 
 
 def test_a_missing_object(options, upload):

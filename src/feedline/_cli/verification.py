@@ -66,9 +66,7 @@ def _records(source: Source) -> Findings:
 
 
 def _each_file(source: Source) -> Iterator[Source]:
-    return (
-        source.listed([file]) for file in source.files
-    )
+    return (source.listed([file]) for file in source.files)
 
 
 def _arrays(source: Source) -> Findings:

@@ -44,6 +44,8 @@ class RawArray:
     member: str | None = None
     member_span: tuple[int, int] | None = None
     """The start and size of a member that its archive holds uncompressed."""
+    extension: str | None = None
+    """How the header describes a dtype that is not NumPy's own, such as "<V2"."""
 
     @property
     def where(self) -> str:

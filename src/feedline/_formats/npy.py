@@ -1,8 +1,10 @@
 """`read_numpy`: `.npy` and `.npz` files, without pickle."""
 
 import io
+import re
 import struct
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, BinaryIO
@@ -14,18 +16,23 @@ from feedline._dataset import Dataset
 from feedline._formats.array_files import RawArray, array_dataset
 from feedline._formats.reader_arguments import checked_columns
 from feedline._storage.compression import compression_of, open_unpacked
+from feedline._storage.dtypes import named_dtype
 from feedline._storage.file_names import is_litter
 from feedline._storage.files import File, listed
 from feedline._storage.paths import Paths, resolve_paths
 from feedline.errors import DataError, PlanError
 
 _LONGEST_HEADER = 1 << 18
+# Real raw bytes have no byte order. Two of these descriptions fit only one type each.
+_EXTENSION = re.compile(rb"'descr': '(<V\d+|<f1)'")
+_EXTENSIONS = {"<V2": "bfloat16", "<f1": "float8_e5m2"}
 
 
 def read_numpy(
     paths: Paths,
     *,
     columns: Iterable[str] | None = None,
+    raw_dtype: Any = None,
     streaming: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
@@ -34,7 +41,7 @@ def read_numpy(
     `columns` names the arrays to take from an `.npz`, which must be equally long. Several files
     are read one after another. `streaming=True` reads them in order, with no copy in the cache
     folder. `storage_options` go to fsspec. Arrays of Python objects are refused: loading them
-    could run code.
+    could run code. `raw_dtype` names a type that NumPy saved as raw bytes, such as "int4".
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -45,15 +52,17 @@ def read_numpy(
     step = here("read_numpy")
     names = checked_columns(columns, "read_numpy")
     files = resolve_paths(paths, step, kind="numpy", storage_options=storage_options)
-    return array_dataset("read_numpy", files, streaming, partial(_arrays_in, names, step))
+    return array_dataset(
+        "read_numpy", files, streaming, partial(_arrays_in, names, raw_dtype, step)
+    )
 
 
-def _arrays_in(names: tuple[str, ...] | None, step: str, file: File) -> Any:
+def _arrays_in(names: tuple[str, ...] | None, raw_dtype: Any, step: str, file: File) -> Any:
     compression = compression_of(file)
     if compression != "zip":
         if names is not None:
             raise PlanError(f"{step} got columns=, but {file.path} is not an .npz of several.")
-        return _with_rows(_header(file, compression, None))
+        return _typed(_with_rows(_header(file, compression, None)), raw_dtype, step)
     found = arrays_in_archive(file)
     shapes = listed([f"{name} {array.shape}" for name, array in found.items()], 20)
     for name in names or ():
@@ -65,7 +74,7 @@ def _arrays_in(names: tuple[str, ...] | None, step: str, file: File) -> Any:
             f"{step} needs equally long arrays, and {file.path} has {shapes}.\n"
             f"  Choose some, as in columns={equally_long(chosen)[0]!r}."
         )
-    return {name: _with_rows(array) for name, array in chosen.items()}
+    return {name: _typed(_with_rows(array), raw_dtype, step) for name, array in chosen.items()}
 
 
 def equally_long(arrays: Mapping[str, RawArray]) -> list[list[str]]:
@@ -111,6 +120,25 @@ def _with_rows(array: RawArray) -> RawArray:
     return array
 
 
+def _typed(array: RawArray, raw_dtype: Any, step: str) -> RawArray:
+    """With the dtype that `np.save` left out of the header, as it does for those of ml_dtypes."""
+    if array.dtype.kind != "V" or array.dtype.names:
+        return array
+    if raw_dtype is None and array.extension is None:
+        return array
+    wanted = _EXTENSIONS.get(array.extension or "") if raw_dtype is None else raw_dtype
+    with suppress(TypeError, ValueError):
+        dtype = named_dtype(wanted)
+        if wanted is not None and dtype.itemsize == array.dtype.itemsize and not dtype.hasobject:
+            return replace(array, dtype=dtype)
+    raise PlanError(
+        f"{step} cannot read the values of {array.where}{f' as {wanted}' * (wanted is not None)}: "
+        f"NumPy saved them as {array.dtype.itemsize} raw byte(s) each, without their type.\n"
+        '  Name it, as in raw_dtype="float8_e4m3fn", which needs the package ml_dtypes. '
+        f'raw_dtype="V{array.dtype.itemsize}" gives the bytes.'
+    )
+
+
 def _header(file: File, compression: str | None, member: str | None) -> RawArray:
     where = file.path if member is None else f"{member} in {file.path}"
     with open_unpacked(file, compression=compression, member=member) as stream:
@@ -122,13 +150,15 @@ def _header(file: File, compression: str | None, member: str | None) -> RawArray
                 "  `feedline inspect` tells a file's format."
             )
         try:
-            shape, by_column, dtype = _parsed(stream, magic)
+            shape, by_column, dtype, extension = _parsed(stream, magic)
         except DataError:
             raise
         except Exception as error:  # NumPy lets its tokenizer's errors through.
             raise DataError(f"The header of {where} is cut short or damaged: {error}.") from None
         by_column = by_column and sum(size > 1 for size in shape) > 1
-        return RawArray(file, compression, stream.tell(), dtype, shape, by_column, member)
+        return RawArray(
+            file, compression, stream.tell(), dtype, shape, by_column, member, extension=extension
+        )
 
 
 def _parsed(stream: BinaryIO, magic: bytes) -> tuple[Any, ...]:
@@ -140,8 +170,10 @@ def _parsed(stream: BinaryIO, magic: bytes) -> tuple[Any, ...]:
         raise ValueError(f"it claims to have {size:,} bytes")
     if version == (3, 0):  # As 2.0, but in UTF-8, and NumPy has no public reader of it.
         text = text.decode().encode("ascii", "backslashreplace")
+    if extension := _EXTENSION.search(text):
+        text = text.replace(b"'<f1'", b"'|V1'")
     framed = io.BytesIO(struct.pack("<I", len(text)) + text)
     shape, by_column, dtype = read_array_header_2_0(framed, max_header_size=len(text))
     if min(shape, default=0) < 0:
         raise ValueError(f"its shape is {shape}")
-    return shape, by_column, dtype
+    return shape, by_column, dtype, extension and extension[1].decode()

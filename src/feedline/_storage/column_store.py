@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.lib.format import descr_to_dtype
 
 from feedline._core.ragged import Column
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index, leaves, map_leaves
+from feedline._storage.dtypes import as_descr as as_descr
+from feedline._storage.dtypes import dtype_from_json
 from feedline._storage.files import Unavailable
 from feedline._storage.mapping import MappedFile
 from feedline._storage.stored import InMemory, PackedRagged, PackedText, Stored
@@ -63,7 +64,7 @@ def from_layout(layout: dict[str, Any], column: Callable[[dict[str, Any]], Store
 def column_of(layout: dict[str, Any], buffer: Callable[[int], Array]) -> Stored:
     """One column, over the buffers that its layout names by number."""
     if layout["kind"] == "array":
-        dtype = descr_to_dtype(as_descr(layout["dtype"]))
+        dtype = dtype_from_json(layout["dtype"])
         if dtype.hasobject:
             raise ValueError("a buffer cannot hold objects")
         shape = (layout["rows"], *layout["shape"])
@@ -74,13 +75,6 @@ def column_of(layout: dict[str, Any], buffer: Callable[[int], Array]) -> Stored:
     missing = buffer(layout["missing"]).view(bool)
     holds = {"str": str, "bytes": bytes}[layout["kind"]]
     return PackedText(buffer(layout["data"]), offsets, holds, missing, tuple(layout["shape"]))
-
-
-def as_descr(descr: Any) -> Any:
-    """JSON has turned the tuples of a structured dtype into lists."""
-    if isinstance(descr, str):
-        return descr
-    return [(name, as_descr(kind), *map(tuple, shape)) for name, kind, *shape in descr]
 
 
 class _Folder:

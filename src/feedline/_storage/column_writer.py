@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.format import dtype_to_descr
 
 from feedline._core.indexing import offsets_of, sizes_of
 from feedline._core.ragged import Ragged
@@ -28,6 +27,7 @@ from feedline._storage.column_store import (
     from_layout,
     open_store,
 )
+from feedline._storage.dtypes import dtype_to_json
 from feedline._storage.stored import PackedRagged, PackedText
 from feedline.errors import DataError
 
@@ -209,7 +209,7 @@ class _ArrayColumn:
         self.rows += len(column)
 
     def layout(self) -> dict[str, Any]:
-        described = {"dtype": dtype_to_descr(self.dtype), "shape": self.shape, "rows": self.rows}
+        described = {"dtype": dtype_to_json(self.dtype), "shape": self.shape, "rows": self.rows}
         return {"kind": "array", **described, "data": self.data}
 
 

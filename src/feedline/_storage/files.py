@@ -237,10 +237,12 @@ def reason_for(error: BaseException, storage_options: Any, url: str) -> str:
     """A store's error in words, without the credentials that it may quote."""
     from http.client import responses
 
-    if isinstance(error, FileNotFoundError) and error.__cause__ is not None:
+    while isinstance(error, FileNotFoundError) and error.__cause__ is not None:
         error = error.__cause__  # fsspec calls every failed HTTP request a missing file.
     if isinstance(status := getattr(error, "status", None), int) and status >= 400:
         return f"the server answered {status} {responses.get(status, '')}".rstrip()
+    if isinstance(error, FileNotFoundError) and not error.strerror:
+        return "there is no such file or folder"
     reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
     hidden = [*_secrets_in(storage_options), *_hidden_parts(url)]
     for secret in sorted(hidden, key=len, reverse=True):

@@ -68,7 +68,9 @@ def resolve_paths(
     named is always read. Folders and patterns leave out what is not data of this `kind`, and
     `Files.notes` tells which. They are refused where their files may not be one whole dataset.
     """
-    search = _Search(step, kind, storage_options, recursive or kind == "parquet", joins_splits, wanted)
+    search = _Search(
+        step, kind, storage_options, recursive or kind == "parquet", joins_splits, wanted
+    )
     spellings, is_ordered = _spellings(paths, step)
     found = [file for given in spellings for path in _expanded(given) for file in search.at(path)]
     places = [_place(file).split("/") for file in found]
