@@ -28,9 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(
-                _shown(message), file=sys.stderr
-            )
+            warnings.showwarning = lambda message, *_: print(_shown(message), file=sys.stderr)
             source = source_at(given.paths, given.format, dict(given.option))
             status = _verify(source) if given.command == "verify" else _inspect(source, given)
         sys.stdout.flush()

@@ -13,6 +13,7 @@ import pytest
 
 import feedline as fl
 from feedline._core.origin import warn
+from feedline._storage.files import without_credentials
 from feedline.cli import main
 from feedline.errors import printable, redacted
 from tests.storage.samples import FORMATS, ids_in
@@ -103,6 +104,16 @@ def test_a_state_fits_a_new_signature_and_a_local_copy(web, tmp_path, streaming,
         second = fl.read_numpy(path, streaming=streaming).batch(8)
         second.load_state_dict(first.state_dict())
         assert np.concatenate(list(second)).tolist() == list(range(8, 20))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    ["a.npy?sig=1", "aws4_request&Signature=1", "0.npy?t=1, ..., 9.npy?t=2 (digest 0123)"],
+)
+def test_a_state_that_was_saved_with_a_signature_still_fits(saved):
+    now = {"list of files": "a.npy", "size in bytes": "9"}
+    assert without_credentials({**now, "list of files": saved}, now) == now
+    assert without_credentials({**now, "list of files": "year=1/b.npy"}, now) != now
 
 
 def test_a_new_signature_needs_no_new_download_and_another_query_does(web, cache):

@@ -155,7 +155,6 @@ def test_an_incomplete_set_is_refused_unless_it_is_listed(root, files, problem):
         "test_results.csv train_delays.csv",
         "contest.csv contrain.csv",
         "test_1.csv test_2.csv",
-        "split=test/a.csv split=train/a.csv",
     ],
 )
 def test_near_misses_are_read(root, files):
@@ -175,6 +174,8 @@ def test_a_pattern_may_pick_some_shards(root):
         "test.csv train.csv",
         "train-0-of-2.csv train-1-of-2.csv validation-0-of-1.csv.gz",
         "X_test.csv X_train.csv",
+        "test_matched.csv validation_matched.csv",
+        "split=test/a.csv split=train/a.csv",
         "en/dev/a.csv en/train/b.csv",
         "TestData.csv TrainingData.csv",
     ],
@@ -201,6 +202,27 @@ def test_splits_are_joined_only_as_a_list(root, files):
 def test_braces(root, pattern, expected):
     put(root, "08", "09", "10", "8", "9", "a1", "a2", "b1", "b2", "{x}")
     assert names(f"{root}/{pattern}") == expected.split()
+
+
+def test_splits_that_become_a_column_are_read(root):
+    put(root, "split=test/a.parquet", "split=train/a.parquet")
+    assert len(names(root, "parquet")) == 2
+
+
+def test_only_a_suffix_in_braces_may_match_nothing(root):
+    put(root, "train-0.csv")
+    assert names(f"{root}/*.{{tsv,csv}}") == ["train-0.csv"]
+    for pattern in ("{train,test}-*", "*.{tsv,txt}"):
+        with pytest.raises(fl.PlanError, match="no file that matches"):
+            names(f"{root}/{pattern}")
+
+
+def test_the_url_of_each_file_in_a_chain_opens_that_file(tmp_path):
+    put(inner := f"memory://{tmp_path.name}", "a.csv")
+    put(inner, "all.zip", content=zipped(b"a.csv"))
+    for url in (f"simplecache::{inner}/*.csv", f"zip://*::{inner}/all.zip"):
+        with resolve_paths(resolve_paths(url, "read")[0].url, "read")[0].open() as stream:
+            assert stream.read() == b"a.csv"
 
 
 def test_a_brace_range_needs_each_of_its_files(root):

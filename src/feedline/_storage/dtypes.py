@@ -19,7 +19,7 @@ def dtype_to_json(dtype: np.dtype[Any]) -> Any:
             return descr
     if dtype.fields is None or dtype.names is None:
         raise TypeError(f"{dtype} has no stored form")
-    members = [(name, *dtype.fields[name]) for name in dtype.names]
+    members: list[Any] = [(name, *dtype.fields[name]) for name in dtype.names]
     return {
         "itemsize": dtype.itemsize,
         "fields": [
@@ -47,12 +47,10 @@ def dtype_from_json(value: Any) -> np.dtype[Any]:
 
 def named_dtype(name: Any) -> np.dtype[Any]:
     """As `np.dtype`, which knows names such as "bfloat16" only once ml_dtypes is imported."""
-    try:
-        return np.dtype(name)
-    except TypeError:
-        with suppress(ImportError):
-            importlib.import_module(_EXTENSION)
-        return np.dtype(name)
+    with suppress(ImportError):
+        importlib.import_module(_EXTENSION)
+    dtype: np.dtype[Any] = np.dtype(name)
+    return dtype
 
 
 def as_descr(descr: Any) -> Any:

@@ -31,7 +31,7 @@ _SUFFIXES: dict[Kind, str] = {
 _HAS_SUFFIX = {kind: re.compile(suffix) for kind, suffix in _SUFFIXES.items()}
 _ANY_SUFFIX = re.compile(f"({'|'.join(f'(?P<{k}>{s})' for k, s in _SUFFIXES.items())})$")
 _BACKUP = re.compile(
-    r"(~|^#.*#|\.(bak|backup|bkp|old|orig|save|swp|tmp|temp|crdownload|partial|inprogress)"
+    r"(~|^#.*#|\.(bak|backup|bkp|old|orig|swp|tmp|crdownload|partial|inprogress)"
     r"|\.[a-z]+\.(part|download|incomplete|(bak|backup|old|orig)[-_.\d]+)|\._copying_)$"
 )
 _NOT_DATA = re.compile(
@@ -43,7 +43,8 @@ _NOT_DATA = re.compile(
 )
 _TEXT = re.compile(r"\.(txt|json|xml|log|out|err)$")
 _RARELY_DATA = re.compile(
-    r"\.(log(\.\d+)?|out|err|xml)$|^(notes?|description|info|requirements)\.txt$|^std(out|err)$"
+    r"\.(log(\.\d+)?|xml)$|^(slurm-.*|nohup)\.out$|^(notes?|description|info|requirements)\.txt$"
+    r"|^std(out|err)$"
     r"|(^|[._-])(meta(data)?|info|config|schema|state|stats|index|manifest|features)\.json$"
 )
 _ASIDE = re.compile(r"_[^=]*|backups?|bak|.*\.(bak|backup|orig)|.*~")
@@ -55,7 +56,8 @@ _COPY_MARK = re.compile(
 )
 _SHARD = re.compile(r"(?<!\d)(\d{1,9})[-_.]?of[-_.]?(\d{1,9})(?!\d)(-[0-9a-f]{16})?")
 _SPLIT = re.compile(
-    r"(?<![a-z=])(?:(train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?|t10k)"
+    r"(?<![a-z])(?:(train(?:ing)?)|(test(?:ing)?|t10k)"
+    r"|(val(?:id(?:ation)?)?)|(dev)|(eval(?:uation)?))"
 )
 _NUMBERING = re.compile(r"\..*|[0-9a-f]{16,}|\d+[-_]?of[-_]?\d+|[\d_-]")
 
@@ -172,15 +174,17 @@ def shard_problem(names: Sequence[str], is_wanted: Callable[[str], bool]) -> str
     return None
 
 
-def train_and_held_out(names: Sequence[str]) -> tuple[str, str] | None:
+def two_splits(names: Sequence[str], kind: Kind) -> list[str]:
     """Two names that differ only in their split and their numbers, such as train-0 and test-0."""
-    seen = defaultdict[tuple[str, str], dict[bool, str]](dict)
+    seen = defaultdict[tuple[str, str], dict[int | None, str]](dict)
     for name in names:
         lower = name.lower()
         for word in _SPLIT.finditer(lower):
-            rest = _NUMBERING.sub("", lower[word.end() :].partition("/")[0])
-            sides = seen[lower[: word.start()], rest]
-            sides.setdefault(word[1] is not None, name)
-            if len(sides) == 2:
-                return sides[True], sides[False]
-    return None
+            before = lower[: word.start()]
+            if kind == "parquet" and before.endswith("="):  # It becomes a column.
+                continue
+            splits = seen[before, _NUMBERING.sub("", lower[word.end() :].partition("/")[0])]
+            splits.setdefault(word.lastindex, name)
+            if len(splits) == 2:
+                return list(splits.values())
+    return []

@@ -24,7 +24,7 @@ from feedline._storage.file_names import (
     likely_copies,
     shard_problem,
     suffix_of,
-    train_and_held_out,
+    two_splits,
 )
 from feedline._storage.files import File, Files, listed, local_file, remote_stamp
 from feedline._storage.listing import (
@@ -45,7 +45,9 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _PATTERN = re.compile(r"[*?[]")
 _QUERY = re.compile(r"^(https?://[^?]*)\?.*", re.DOTALL)
+_CHAIN = re.compile(r"((?:\w*cache::)*)((?:\[.*?\]|.)*?)(::.*)?$", re.DOTALL)
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)(?:\.\.([1-9]\d*))?|([^{}]*,[^{}]*))\}")
+_ANY_OF_SUFFIXES = re.compile(r"\*\.\{[^{}/]*\}[.\w]*$")
 _TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", ".metadata.json": "Iceberg"}
 _MOST_COMPARED = 256 << 20
 _MOST_SAMPLED = 64
@@ -72,7 +74,7 @@ def resolve_paths(
         step, kind, storage_options, recursive or kind == "parquet", joins_splits, wanted
     )
     spellings, is_ordered = _spellings(paths, step)
-    found = [file for given in spellings for path in _expanded(given) for file in search.at(path)]
+    found = [file for given in spellings for file in search.files_at(given)]
     places = [_place(file).split("/") for file in found]
     parents = zip(*(place[:-1] for place in places), strict=False)
     shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, parents)))
@@ -147,6 +149,10 @@ def _expanded(path: str) -> Iterator[str]:
                 yield spelt
 
 
+class _NoMatch(PlanError):
+    """In "*.{csv,tsv}", one of the suffixes may have no files."""
+
+
 @dataclass
 class _Search:
     step: str
@@ -160,7 +166,20 @@ class _Search:
     given: str = ""
     """The path at hand."""
 
-    def at(self, path: str) -> list[File]:
+    def files_at(self, given: str) -> list[File]:
+        found, failure = [], None
+        for path in _expanded(given):
+            try:
+                found += self._at(path)
+            except _NoMatch as error:
+                if not _ANY_OF_SUFFIXES.search(given):
+                    raise PlanError(str(error)) from None
+                failure = error
+        if not found:
+            raise PlanError(str(failure))
+        return found
+
+    def _at(self, path: str) -> list[File]:
         self.given = path
         with reading(path, self.step, self.storage_options):
             return self._remote(path) if URL.match(path) else self._local(local_path(path))
@@ -202,9 +221,9 @@ class _Search:
         return local_file(path, "", _absolute(path))
 
     def _remote_file(self, filesystem: Any, path: str, info: Mapping[str, Any]) -> File:
-        # The rest of a chained URL, such as the archive that holds the file.
-        outer = "".join(self.given.partition("::")[1:]) if "://[" not in self.given else ""
-        url = filesystem.unstrip_protocol(path) + outer
+        # A chained URL may have caches before the path, and the archive that holds it after.
+        caches, _, outer = _CHAIN.findall(self.given)[0]
+        url = caches + (filesystem.fs if caches else filesystem).unstrip_protocol(path) + outer
         if info.get("size") is None:
             raise PlanError(
                 f"{self.step} cannot tell the size of {redacted(url)}, so a cut download would "
@@ -262,7 +281,7 @@ class _Search:
         if not found:
             is_relative = listing.filesystem is None and not os.path.isabs(listing.shown)
             where = f" in {os.getcwd()}" * is_relative
-            raise PlanError(f"{self.step} found no file that matches {self.given!r}{where}.")
+            raise _NoMatch(f"{self.step} found no file that matches {self.given!r}{where}.")
         # A pattern such as "*.log" says that its matches are the data.
         names = data_names(found, self.kind, in_folder=False) or found
         last = pattern.replace(os.sep, "/").rpartition("/")[2]
@@ -283,7 +302,7 @@ class _Search:
                     f"{self.step} found in {self.given} {problem}.\n"
                     f"  Copy or write the set again. To read what is there, {_AS_A_LIST}."
                 )
-            if not self.joins_splits and (pair := train_and_held_out(names)):
+            if not self.joins_splits and (pair := two_splits(names, self.kind)):
                 raise PlanError(
                     f"{self.step} found several splits in {self.given}, such as {pair[0]} and "
                     f"{pair[1]}, and would join them.\n  Pass a pattern or a folder for one "
