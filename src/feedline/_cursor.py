@@ -1,20 +1,20 @@
 """Where a dataset stands: its next epoch, and what its caller has received.
 
-A derived dataset counts its own epochs, so iterating it never changes what another one gives. It
-is tied to the datasets that it was made from in three ways:
+A derived dataset counts its own epochs, from 0. Two rules tie it to those that it was made from:
 
-- It follows their `set_epoch` and `load_state_dict`, before it is built or after.
-- The state of a dataset that is read through a derived one is what that one has delivered.
-- One that a loop builds anew for each epoch goes on with the next epoch, as if it were built once.
+1. It follows their `set_epoch` and `load_state_dict`, before it is built or after.
+2. The state of a dataset that is read through a derived one is what that one has delivered.
+
+Where a position has no counterpart in the other plan, either is a `StateError`.
 """
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, count
 from typing import Any, ClassVar
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 from feedline._core.chainable import Chainable
 from feedline._core.node import Node
@@ -26,201 +26,96 @@ from feedline._core.world import require_same_world
 from feedline._ops.cuts import refuse_traded_rows
 from feedline._planner.passes import optimised, pin_seeds, rewrite
 from feedline._runtime import conversion, saved_state
-from feedline._runtime.call_sites import call_site, functions_of
-from feedline._runtime.conversion import Place
-from feedline._runtime.lineage import Reader, Request, Site, Usage, Weight, now, received_through
+from feedline._runtime.conversion import Link, Place
 from feedline._runtime.run import Progress, blocks_left
 from feedline._runtime.skips import Skips
 from feedline.errors import PlanError, StateError
 
-_REPLAYS_BEFORE_WARNING = 2
+_RESTARTS_BEFORE_WARNING = 3
+_restarts: WeakKeyDictionary[Node, dict[tuple[str, ...], tuple[int, int]]] = WeakKeyDictionary()
+"""For each source and chain of steps: the epoch that they last started at, and how often."""
+_request_numbers = count(1)
+
+
+@dataclass
+class _Request:
+    """What `set_epoch` or `load_state_dict` asked of a dataset, and so of those derived from it."""
+
+    number: int
+    label: str
+    is_load: bool
+    epoch: int
+    place: Place | None
+    """A loaded position within that epoch, until the dataset itself goes on from it."""
+    finished_by: str | None = None
+    """The derived dataset that has read from `place` to the end of the epoch."""
+
+
+@dataclass(eq=False)
+class _Reader:
+    """A derived dataset, as its ancestors know it. It keeps neither plan nor cursor alive."""
+
+    label: str
+    cursor: "ref[Cursor]"
+    links: list[Link]
+    last: Place
+
+    @property
+    def is_open(self) -> bool:
+        cursor = self.cursor()
+        return cursor is not None and cursor._open > 0
+
+    def place(self) -> Place:
+        cursor = self.cursor()
+        progress = cursor and (cursor._trained() or cursor._delivered)
+        return Place.of(progress) if progress else self.last
 
 
 class Cursor:
     _latest_request: ClassVar[int] = 0
-    """The time of the last request to any dataset, which saves looking for a new one."""
+    """The number of the last request to any dataset, which saves looking for a new one."""
 
     def __init__(self, plan: Node) -> None:
         self.written = plan
         self.next_batch = 0
         self.skips = Skips()
-        self._next_epoch = self._moves = 0
+        self.received: Callable[[], Progress | None] | None = None
+        """Set by an adapter whose framework fetches ahead: where training stands, if not here."""
+        self.parents: Sequence[Cursor] = ()
+        self._next_epoch = self._moves = self._iterations = self._open = 0
         self._loaded: Progress | None = None
         self._delivered: Progress | None = None
         self._started: Progress | None = None
         self._prepared: tuple[list[int], Node, Node] | None = None
-        self._request: Request | None = None
-        self._inherited: tuple[Request, int | None] | None = None
-        """An ancestor's loaded position that is still to be used, and the steps added since."""
-        self._stand_alone()
-
-    def _stand_alone(self) -> None:
-        self.received: Callable[[], Progress | None] | None = None
-        """Set by an adapter whose framework fetches ahead: where training stands, if not here."""
-        self._parents: Sequence[Cursor] = ()
-        self._site, self._built = Site(), now()
-        self._has_other_functions = self._is_look = self._is_counted = False
-        self._replayed: Usage | None = None
-        self._usage: Usage | None = None
-        self._linked: Node | None = None
-        self._readers: dict[int, Reader] = {}
-        self._open = self._moved_at = self._request_time = self._checked_at = 0
+        self._request: _Request | None = None
+        self._inherited: tuple[_Request, int | None] | None = None
+        """An ancestor's request that the next iteration starts from, and the steps added since."""
+        self._requests_seen = 0
+        self._readers: dict[_Reader, int | None] = {}
+        """The derived datasets that were iterated since this one moved, and the steps they add."""
+        self._as_reader: _Reader | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps its place, and none of its ties to other datasets."""
         self._follow()
-        copy = object.__new__(Cursor)
-        vars(copy).update(vars(self))
-        vars(copy).pop("_ancestors", None)
-        copy._stand_alone()
-        return vars(copy)
+        untied = {"parents": (), "received": None, "_as_reader": None, "_open": 0}
+        return {**vars(self), **untied, "_ancestors": [], "_readers": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _built=now())
-        if self._request is not None:
-            self._request.time = Cursor._latest_request = now()
-
-    # Derived datasets.
-
-    def derive_from(self, parents: Sequence["Cursor"]) -> None:
-        node, self._parents = self.written, parents
-        takes_one = node.name == "take" and node.row_mapping.counted == 1
-        self._is_look = takes_one or parents[0]._is_look
-        site = self._site = parents[0]._site.followed_by(call_site(), node.call)
-        functions = functions_of(node)
-        self._has_other_functions, site.functions = site.functions != functions, functions
-        if site.latest is not None and site.latest.was_one_epoch and not self._is_look:
-            self._go_on_from(site.latest)
-
-    def _go_on_from(self, earlier: Usage) -> None:
-        """The same calls have built a dataset before, and the program has read one epoch of it.
-
-        That is a loop over epochs, unless the steps that it builds look like a whole run: they
-        repeat, or hold all the seeds, or have other functions, or the program counts the epochs.
-        """
-        family = [self, *(cursor for cursor, _ in self._ancestors)]
-        rebuilt = [cursor for cursor in family if cursor._built > earlier.built]
-        steps = {cursor.written for cursor in rebuilt}
-        random = {node for node in self.written.walk() if node.row_mapping.by_epoch}
-        holds_seeds = bool(random) and random <= steps
-        repeats = any(node.name == "repeat" for node in steps)
-        differs = any(cursor._has_other_functions for cursor in rebuilt)
-        is_counted = earlier.is_counted or (earlier.is_saved and not earlier.is_finished)
-        if not (holds_seeds or repeats or differs or is_counted):
-            self._next_epoch, self._request_time = earlier.first_epoch + 1, earlier.request_time
-        elif not (holds_seeds and repeats):
-            self._replayed = earlier
-
-    @cached_property
-    def _ancestors(self) -> list[tuple["Cursor", int | None]]:
-        """Each with the number of steps added since, if those are a simple chain."""
-        found: dict[Cursor, int | None] = {}
-        waiting: list[tuple[Cursor, int | None]] = [(self, 0)]
-        while waiting:
-            child, added = waiting.pop()
-            for parent in child._parents:
-                if parent not in found:
-                    is_chain = child.written.inputs == (parent.written,)
-                    found[parent] = added + 1 if is_chain and added is not None else None
-                    waiting.append((parent, found[parent]))
-        return list(found.items())
-
-    def _follow(self) -> None:
-        """Takes up the latest request to an ancestor, if it is newer than the last one."""
-        if self._checked_at == Cursor._latest_request:
-            return
-        self._checked_at = Cursor._latest_request
-        asked = [(c._request, added) for c, added in self._ancestors if c._request is not None]
-        request, added = max(asked, key=lambda pair: pair[0].time, default=(None, None))
-        if request is None or request.time <= self._request_time:
-            return
-        self._request_time = request.time
-        # A state that was loaded into this very dataset says more than an ancestor's.
-        if self._loaded is not None and (request.is_load or self._loaded.epoch == request.epoch):
-            return
-        self._next_epoch, self._loaded = request.epoch, None
-        self._inherited = None if request.place is None else (request, added)
-        if not self._open:
-            self._started = self._delivered = None
-            self._moves, self._moved_at = self._moves + 1, request.time
-
-    def _inherited_place(self) -> Progress | None:
-        """None unless an ancestor's loaded position applies, and converts to one of this plan."""
-        if self._inherited is None:
-            return None
-        request, added = self._inherited
-        if request.place is None or request.is_used_up:
-            return None
-        return conversion.after(request.place, self.prepared()[0], added)
-
-    def _tell_ancestors(self, progress: Progress) -> Usage:
-        earlier = self._site.latest
-        if (usage := self._usage) is None:
-            length = self.written.length if isinstance(self.written.length, int) else None
-            usage = self._usage = Usage(self.written.label, ref(self), self._built, length)
-            usage.first_epoch, usage.is_counted = progress.epoch, self._is_counted
-            self._warn_if_replayed(usage)
-        if self._parents and self._linked is not progress.plan:
-            usage.links, self._linked = conversion.links(progress.plan), progress.plan
-        usage.began, usage.began_before = now(), earlier.began if earlier else 0
-        usage.start, usage.last = progress.position, Place.of(progress)
-        usage.request_time, self._site.latest = self._request_time, usage
-        if not self._is_look:
-            for ancestor, added in self._ancestors:
-                ancestor._readers[self._site.key] = usage, added
-        request = self._request if self._inherited is None else self._inherited[0]
-        if request is not None and progress.position and not request.is_used_up:
-            added = 0 if self._inherited is None else self._inherited[1]
-            if not any(link.is_take for link in usage.links[:added]):
-                request.resumed = progress, progress.position
-        return usage
-
-    def _warn_if_replayed(self, usage: Usage) -> None:
-        earlier, self._replayed = self._replayed, None
-        if earlier is None or earlier.first_epoch != usage.first_epoch or self._request is not None:
-            return
-        usage.replays = earlier.replays + 1
-        node = next((node for node in self.written.walk() if node.row_mapping.by_epoch), None)
-        if node is not None and usage.replays == _REPLAYS_BEFORE_WARNING:
-            warn(
-                f"{node.label} has started at epoch {usage.first_epoch} {usage.replays + 1} times, "
-                f"with the same result each time: {usage.label} makes a new dataset whenever that "
-                "line runs.\n  Build the dataset once, before the loop over epochs, or call "
-                "set_epoch(epoch) on it."
-            )
-
-    def _derived_readers(self) -> list[Reader]:
-        """The derived datasets whose position is this one's. Its own loop comes before them."""
-        if self._open or self.next_batch:
-            return []
-        readers = [pair for pair in list(self._readers.values()) if pair[0].began > self._moved_at]
-        most = max((usage.weight for usage, _ in readers), default=0)
-        readers = [pair for pair in readers if pair[0].weight == most]
-        if self._usage is None or most == Weight.OPEN:
-            return readers
-        if self._started is None or self._usage.is_look:
-            return readers if most == Weight.WHOLE else []
-        # After an epoch of its own they are evaluations, unless they go on to later epochs.
-        later = [pair for pair in readers if pair[0].place.epoch >= self._next_epoch]
-        return [pair for pair in later if pair[0].began_before > self._moved_at]
-
-    # Its own place.
+        vars(self).update(state)
+        if self._request is not None:  # Its number may be from another process.
+            self._request.number = Cursor._latest_request = next(_request_numbers)
 
     @property
     def next_epoch(self) -> int:
         self._follow()
-        return self._next_epoch + (self._inherited is not None and self._inherited[0].is_used_up)
+        return self._next_epoch
 
     @property
     def moves(self) -> int:
         """Counts the changes of place other than deliveries, so that an adapter notices them."""
         self._follow()
         return self._moves
-
-    def epoch_for_user(self) -> int:
-        """`next_epoch`, for a program that may count its epochs from there."""
-        self._is_counted = True
-        return self.next_epoch
 
     @cached_property
     def _seeds(self) -> list[Seed]:
@@ -237,16 +132,8 @@ class Cursor:
     def upcoming(self) -> tuple[Node, Progress]:
         """What the next iteration would run, and from where."""
         epoch = self.next_epoch
-        if (loaded := self._loaded or self._inherited_place()) is not None:
+        if (loaded := self._loaded or self._inherited_place(required=True)) is not None:
             return optimised(loaded.plan), replace(loaded, skips=Skips())
-        if self._inherited and not self._inherited[0].is_used_up and not self._is_look:
-            raise StateError(
-                f"{self.written.label} cannot go on from the state that was loaded into "
-                f"{self._inherited[0].label}: that is within epoch {epoch}, and the steps added "
-                "since have no such position.\n  Build the whole pipeline first, and save and load "
-                f"the dataset that you iterate. To start the epoch anew, call set_epoch({epoch}) "
-                "on that one."
-            )
         pinned, runnable = self.prepared()
         return runnable, Progress(pinned, epoch)
 
@@ -256,11 +143,16 @@ class Cursor:
         self._refuse_if_ranks_may_differ()
         if self._started is None:
             refuse_traded_rows(self.written)
-        usage = self._tell_ancestors(progress)
+        if self._iterations < 2:
+            self._warn_if_restarted(progress.epoch)
+        self._tell_ancestors(progress)
+        inherited = self._inherited
         self._move_to(progress.epoch + 1, None, progress)
-        self.skips = progress.skips
+        self._iterations, self.skips = self._iterations + 1, progress.skips
+        if self._request is not None:
+            self._request.place = None
         try:
-            usage.current, self._open = lambda: self._delivered or progress, self._open + 1
+            self._open += 1
             with closing(blocks_left(finish(plan) if finish else plan, progress)) as blocks:
                 for block in blocks:
                     stream = progress.stream_after_block
@@ -271,29 +163,29 @@ class Cursor:
                         self._delivered = progress
                         yield element
             progress.exhausted = True
+            if inherited is not None and not self._takes:
+                inherited[0].finished_by = self.written.label
         finally:
-            self._open -= 1
-            if not self._open:
-                usage.last, usage.current = Place.of(self._delivered or progress), None
-            self._moved_at = now()
+            self._open, self._readers = self._open - 1, {}
+            if self._delivered is not None:
+                self.report(self._delivered)
             progress.skips.report()
 
     def set_epoch(self, epoch: int) -> None:
-        loaded = None
-        if self.next_epoch == epoch and not (self._request and self._request.is_used_up):
-            loaded = self._loaded or self._inherited_place()
+        keeps = self.next_epoch == epoch and not (self._request and self._request.finished_by)
+        loaded = (self._loaded or self._inherited_place(required=False)) if keeps else None
         self._ask(epoch, loaded, is_load=False)
 
     def _ask(self, epoch: int, loaded: Progress | None, *, is_load: bool) -> None:
         self._move_to(epoch, loaded)
-        place = Place.of(loaded) if loaded is not None and loaded.position else None
-        self._request = Request(self.written.label, epoch, place, is_load)
-        self._request_time = Cursor._latest_request = self._request.time
+        number, place = next(_request_numbers), loaded and loaded.position and Place.of(loaded)
+        self._request = _Request(number, self.written.label, is_load, epoch, place or None)
+        self._requests_seen = Cursor._latest_request = number
 
     def _move_to(self, epoch: int, loaded: Progress | None, begun: Progress | None = None) -> None:
-        self._moves, self._moved_at = self._moves + 1, now()
         self._next_epoch, self._loaded, self._inherited = epoch, loaded, None
         self._started = self._delivered = begun
+        self._moves, self._readers = self._moves + 1, {}
 
     def place(self) -> Progress:
         """A copy of where the caller stands."""
@@ -306,28 +198,121 @@ class Cursor:
     def report(self, place: Progress) -> None:
         """For an adapter that reads ahead: its own caller stands here, until the next delivery."""
         self._delivered = place
-        if not self._open and self._usage is not None:
-            self._usage.last = Place.of(place)
+        if self._as_reader is not None and not self._open:
+            self._as_reader.last = Place.of(place)
 
     def go_to(self, place: Progress) -> None:
         """The next iteration starts here."""
         self._follow()
         self._move_to(place.epoch, place if place.position else None)
 
+    def _trained(self) -> Progress | None:
+        return None if self.received is None else self.received()
+
     def save(self, place: Progress | None = None) -> dict[str, Any]:
         self._follow()
-        place = place or (self.received() if self.received else None)
-        if place is None and (readers := self._derived_readers()):
-            epoch, position, stream, _ = received_through(readers, self.written.label)
-            place = Progress(self.prepared()[0], epoch, position, stream)
-        if self._usage is not None:
-            self._usage.is_saved = True
-        return saved_state.save(place or self.place(), self.next_batch)
+        place = place or self._trained() or self._place_of_reader() or self.place()
+        return saved_state.save(place, self.next_batch)
 
     def load(self, state: Any) -> None:
         progress, self.next_batch = saved_state.load(state, self.written)
         progress.plan = self.prepared()[0]
         self._ask(progress.epoch, progress, is_load=True)
+
+    @cached_property
+    def _ancestors(self) -> list[tuple["Cursor", int | None]]:
+        """Each with the number of steps added since, if those are a simple chain."""
+        found: dict[Cursor, int | None] = {}
+        waiting: list[tuple[Cursor, int | None]] = [(self, 0)]
+        while waiting:
+            child, added = waiting.pop()
+            for parent in child.parents:
+                if parent not in found:
+                    is_chain = child.written.inputs == (parent.written,)
+                    found[parent] = added + 1 if is_chain and added is not None else None
+                    waiting.append((parent, found[parent]))
+        return list(found.items())
+
+    @cached_property
+    def _takes(self) -> list[int | None]:
+        """The counts of the `take` steps in the plan."""
+        return [node.row_mapping.counted for node in self.written.walk() if node.name == "take"]
+
+    # Rule 1.
+
+    def _follow(self) -> None:
+        """Takes up the latest request to an ancestor, unless it has seen that one."""
+        seen, self._requests_seen = self._requests_seen, Cursor._latest_request
+        if seen == self._requests_seen:
+            return
+        asked = [(c._request, added) for c, added in self._ancestors if c._request is not None]
+        request, added = max(asked, key=lambda pair: pair[0].number, default=(None, None))
+        if request is None or request.number <= seen:
+            return
+        if self._loaded is not None and (request.is_load or self._loaded.epoch == request.epoch):
+            return  # The state that was loaded into this very dataset says more.
+        if self._open:
+            self._next_epoch = request.epoch
+        else:
+            self._move_to(request.epoch, None)
+        self._inherited = request, added
+
+    def _inherited_place(self, *, required: bool) -> Progress | None:
+        """The position that was loaded into an ancestor, as one of this plan."""
+        if self._inherited is None or (place := self._inherited[0].place) is None:
+            return None
+        request, added = self._inherited
+        if request.finished_by is not None:
+            cause = f"{request.finished_by} has already read the rest of epoch {request.epoch}"
+        elif (converted := conversion.after(place, self.prepared()[0], added)) is not None:
+            return converted
+        else:
+            cause = f"the steps added since have no such position within epoch {request.epoch}"
+        if not required or 1 in self._takes:  # A look may as well show the epoch's first element.
+            return None
+        raise StateError(
+            f"{self.written.label} cannot go on from the state that was loaded into "
+            f"{request.label}: {cause}.\n  Build the whole pipeline once, and save and load the "
+            "dataset that you iterate. For a whole epoch, call set_epoch(epoch) on the new one."
+        )
+
+    # Rule 2.
+
+    def _tell_ancestors(self, progress: Progress) -> None:
+        if not self.parents or 1 in self._takes:  # `take(1)` only looks.
+            return
+        if (reader := self._as_reader) is None or progress.position:
+            links = conversion.links(progress.plan)
+            reader = _Reader(self.written.label, ref(self), links, Place.of(progress))
+        self._as_reader = reader
+        for ancestor, added in self._ancestors:
+            if added is not None:
+                ancestor._follow()  # Now, since following forgets the readers.
+            others = [pair for pair in ancestor._readers.items() if pair[0].label != reader.label]
+            # Of those that have ended, one is enough to show that there were several.
+            kept = [pair for pair in others if pair[0].is_open or pair is others[-1]]
+            ancestor._readers = dict([*kept, (reader, added)])
+
+    def _place_of_reader(self) -> Progress | None:
+        """None for a dataset that is iterated itself: what is derived from it are side readings."""
+        if self._open or self.next_batch:
+            return None
+        running = [reader for reader in self._readers if reader.is_open]
+        readers = running or ([] if self._started else list(self._readers))
+        if not readers:
+            return None
+        reader, added = readers[0], self._readers[readers[0]]
+        is_sole = len(readers) == 1 and (reader.is_open or not self._iterations)
+        if not is_sole or added is None or added > len(reader.links):
+            raise StateError(
+                f"state_dict() cannot tell where {self.written.label} stands: it has been read "
+                f"through {' and '.join(other.label for other in readers)}.\n  Call it on the "
+                "dataset that you iterate. For the start of an epoch, call set_epoch(epoch) first."
+            )
+        place = conversion.before(reader.place(), reader.links[:added])
+        if place.exhausted:
+            return Progress(self.prepared()[0], place.epoch + 1)
+        return Progress(self.prepared()[0], place.epoch, place.position, place.stream)
 
     def _refuse_if_ranks_may_differ(self) -> None:
         if (world := self.written.world) is not None:
@@ -346,6 +331,28 @@ class Cursor:
                     "  To look at a batch, use ds.peek(). To go on, call ds.set_epoch(epoch) on "
                     "every rank."
                 )
+
+    def _warn_if_restarted(self, epoch: int) -> None:
+        """Of a loop that builds a dataset anew each time, and reads the same one epoch of it."""
+        steps = list(self.written.walk())
+        node = next((s for s in steps if s.seed is not None and s.row_mapping.by_epoch), None)
+        if node is None or self._request is not None or 1 in self._takes:
+            return
+        # Counted on the source, since the loop may build the random step anew each time.
+        starts, key = _restarts.setdefault(steps[0], {}), tuple(step.label for step in steps)
+        earlier, times = starts.pop(key, (epoch, 0))
+        repeats = any(step.name == "repeat" and step.settings()["count"] for step in steps)
+        if self._iterations or repeats:  # It serves several epochs, as a trial of a sweep does.
+            return
+        times = times + 1 if earlier == epoch else 1
+        starts[key] = epoch, times
+        if times == _RESTARTS_BEFORE_WARNING:
+            warn(
+                f"{node.label} has started at epoch {epoch} {times} times, with the same result "
+                f"each time: {self.written.label} makes a new dataset whenever that line runs.\n"
+                "  Build the dataset once, before the loop over epochs, or call set_epoch(epoch) "
+                "in that loop."
+            )
 
 
 class Positioned(Chainable):

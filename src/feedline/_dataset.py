@@ -66,7 +66,7 @@ class Dataset(Positioned):
     def _then(self, plan: Node, *others: Chainable) -> Self:
         derived = super()._then(plan)
         parents = [data._cursor for data in (self, *others) if isinstance(data, Positioned)]
-        derived._cursor.derive_from(parents)
+        derived._cursor.parents = parents
         return derived
 
     as_supervised = supervised.as_supervised
@@ -164,7 +164,7 @@ class Dataset(Positioned):
     @property
     def epoch(self) -> int:
         """The epoch that the next iteration will give, or finish after `load_state_dict`."""
-        return self._cursor.epoch_for_user()
+        return self._cursor.next_epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Picks the next iteration's epoch. A position loaded for that epoch is kept."""

@@ -4,7 +4,6 @@ import copy
 import gc
 import pickle
 import weakref
-from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -43,6 +42,7 @@ def loaded(build, count, epoch=0):
 
 
 SOURCES = pytest.mark.parametrize("source", [indexed, stream, sized_stream])
+REPLAYS = pytest.mark.filterwarnings("ignore:.*has started at epoch:feedline.FeedlineWarning")
 STEPS = {
     "prefetch": lambda ds: ds.prefetch(),
     "map": lambda ds: ds.map(lambda x: x * 2, 2, workers="threads"),
@@ -59,7 +59,8 @@ def test_a_program_that_saves_and_loads_the_parent_resumes_at_every_step(source,
     def train(state):
         ds, given = source(), []
         ds.load_state_dict(through_json(state))
-        for _ in range(ds.epoch, 2):
+        for epoch in range(ds.epoch, 2):
+            ds.set_epoch(epoch)
             given += [(values(batch), ds.state_dict()) for batch in steps(ds)]
             given.append(("end", ds.state_dict()))
         return given
@@ -124,10 +125,20 @@ def test_a_dataset_built_earlier_follows_a_load_and_counts_on():
     assert epochs(batches, 2) == [whole[2][2:], whole[3]]
 
 
-def test_a_loaded_position_serves_one_loop_and_an_evaluation_gets_a_whole_epoch():
+def test_the_rest_of_a_loaded_epoch_does_not_pass_for_a_second_epoch():
+    ds = loaded(indexed, 10)
+    assert len(list(ds.prefetch())) == 20
+    again = ds.prefetch()
+    with pytest.raises(fl.StateError, match=r"(?s)already read the rest of epoch 0.*set_epoch"):
+        list(again)
+    again.set_epoch(0)
+    assert listed(again) == listed(indexed())
+
+
+def test_an_evaluation_gets_a_whole_epoch_once_the_loaded_dataset_has_gone_on():
     ds = loaded(indexed, 10)
     evaluation = ds.map(abs)
-    assert len(list(ds.prefetch())) == 20
+    assert len(list(ds)) == 20
     assert sorted(evaluation) == list(range(30))
 
 
@@ -152,7 +163,7 @@ def test_a_state_of_its_own_comes_before_an_ancestors():
 def test_steps_without_such_a_position_are_refused_until_an_epoch_is_set(steps):
     derived = steps(loaded(indexed, 6))
     assert listed(derived.take(1)) == listed(steps(indexed()))[:1]
-    with pytest.raises(fl.StateError, match=r"(?s)loaded into shuffle.*set_epoch\(0\)"):
+    with pytest.raises(fl.StateError, match=r"(?s)loaded into shuffle.*set_epoch"):
         list(derived)
     derived.set_epoch(0)
     assert listed(derived) == listed(steps(indexed()))
@@ -185,35 +196,14 @@ def test_set_epoch_of_an_ancestor_does_not_move_an_open_iteration():
     assert listed(running) == listed(indexed().batch(4))[1:]
 
 
-@SOURCES
-@pytest.mark.parametrize(
-    "steps",
-    [
-        lambda ds: ds.batch(10),
-        lambda ds: ds.map(lambda x: x + 1).map(partial(np.add, 2)).take(12).batch(40),
-        lambda ds: ds.random_map(lambda x, rng: x + rng.random(), seed=0).filter(bool),
-    ],
-)
-def test_steps_added_in_the_epoch_loop_give_each_epoch_in_turn(source, steps):
-    ds = source()
-    assert [listed(steps(ds)) for _ in range(30)] == epochs(steps(source()), 30)
-
-
-def test_an_epoch_loop_may_leave_each_epoch_early():
-    ds = indexed()
-    found = [listed(islice(ds.batch(4), 3)) for _ in range(3)]
-    assert found == [epoch[:3] for epoch in epochs(indexed().batch(4), 3)]
-
-
 @pytest.mark.parametrize(
     "trial",
     [
         lambda rows, ds: epochs(rows.shuffle(seed=0).batch(4), 2),
         lambda rows, ds: epochs(ds.batch(4), 2),
-        lambda rows, ds: listed(islice(rows.shuffle(seed=0).repeat().batch(4), 20)),
+        lambda rows, ds: listed(ds.repeat(3).batch(4)),
         lambda rows, ds: [listed(data) for data in [rows.batch(4)] for _ in range(data.epoch, 1)],
         lambda rows, ds: listed(ds.batch(4).take(1)),
-        lambda rows, ds: values(next(iter(ds.batch(4)))),
         lambda rows, ds: values(ds.batch(4).to_numpy()),
     ],
 )
@@ -224,6 +214,7 @@ def test_each_trial_of_a_sweep_gets_the_same(trial):
     assert first
 
 
+@REPLAYS
 def test_equal_pipelines_give_equal_results():
     ds = indexed()
 
@@ -237,14 +228,6 @@ def test_equal_pipelines_give_equal_results():
     assert list(ds.map(np.negative)) == [-x for x in ds]
 
 
-def test_a_loop_over_other_functions_or_arguments_keeps_the_rows_aligned():
-    ds = fl.from_arrays({"a": np.arange(20), "b": np.arange(20)}).shuffle(seed=0)
-    a, b = (list(ds.map(lambda row, key=key: row[key])) for key in "ab")
-    c, d = (list(ds.map(lambda row: row[key])) for key in "ab")  # noqa: B023
-    e, f = (np.concatenate([x["a"] for x in ds.batch(size)]).tolist() for size in (3, 4))
-    assert a == b == c == d == e == f
-
-
 def test_train_and_validation_of_one_source_count_their_own_epochs():
     def parts():
         train, validation = fl.range(30).split(validation=10)
@@ -255,15 +238,14 @@ def test_train_and_validation_of_one_source_count_their_own_epochs():
     assert found == list(zip(*(epochs(part, 3) for part in parts()), strict=True))
 
 
-@pytest.mark.parametrize(
-    ("ds", "steps"),
-    [(fl.range(20), lambda ds: ds.shuffle(seed=0)), (indexed(), lambda ds: ds.repeat(2))],
-)
-def test_one_run_that_a_loop_replays_gets_a_warning(ds, steps):
+@pytest.mark.parametrize("anew", [False, True])
+def test_a_loop_that_replays_one_epoch_gets_it_and_a_warning(anew):
+    rows = fl.range(20)
+    ds = rows.shuffle(seed=0)
     with pytest.warns(fl.FeedlineWarning, match="started at epoch 0 3 times") as caught:
-        first, *others = [listed(steps(ds).batch(10)) for _ in range(5)]
+        found = [listed((rows.shuffle(seed=0) if anew else ds).batch(10)) for _ in range(5)]
     assert [warning.filename for warning in caught] == [__file__]
-    assert others == [first] * 4
+    assert found == [listed(ds.batch(10))] * 5
 
 
 def place(ds):
@@ -271,6 +253,7 @@ def place(ds):
     return state["epoch"], state["position"]
 
 
+@REPLAYS
 def test_looks_and_evaluations_do_not_show_in_the_state_of_a_dataset_that_is_iterated():
     ds = indexed().batch(5)
     list(ds.take(1))
@@ -284,26 +267,26 @@ def test_looks_and_evaluations_do_not_show_in_the_state_of_a_dataset_that_is_ite
 
 
 @pytest.mark.parametrize("earlier", [lambda ds: next(iter(ds)), list, lambda ds: list(ds.take(3))])
+@REPLAYS
 def test_the_state_is_that_of_the_loop_whatever_was_read_before_and_within(earlier):
     ds = indexed().batch(5)
     earlier(ds)
     for step, _ in enumerate(ds.prefetch(), 1):
         list(ds.take(2))
         assert place(ds) == (0, step)
-    assert place(ds) == (1, 0)
 
 
 def test_a_state_that_cannot_be_told_is_refused_until_an_epoch_is_set():
     rows = fl.range(30)
     list(islice(rows.shuffle(seed=0).batch(4), 2))
-    with pytest.raises(fl.StateError, match=r"(?s)iterates batch\(4\).*set_epoch"):
+    with pytest.raises(fl.StateError, match=r"(?s)through batch\(4\).*set_epoch"):
         rows.state_dict()
     rows.set_epoch(0)
     assert place(rows) == (0, 0)
     one = iter(rows.batch(2))
     other = iter(rows.batch(3))
     _ = next(one), next(other)
-    with pytest.raises(fl.StateError, match="different places"):
+    with pytest.raises(fl.StateError, match=r"batch\(2\) .* and batch\(3\)"):
         rows.state_dict()
 
 

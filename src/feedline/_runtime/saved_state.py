@@ -11,6 +11,7 @@ from feedline._core.seeds import Seed
 from feedline._core.setting import fits
 from feedline._kernels.hashing import MASK
 from feedline._runtime.run import Iteration, Progress, checked_position
+from feedline._storage.files import without_credentials
 from feedline.errors import StateError
 
 VERSION = 1
@@ -113,6 +114,7 @@ def _matching_seeds(saved: list[dict[str, Any]], nodes: list[Node]) -> dict[Seed
         now = json.loads(json.dumps(described))
         if node.seed and node.seed.drawn and node.adopts_seed and _is_count(step.get("seed")):
             now["seed"] = seeds.setdefault(node.seed, step["seed"])
+        step = without_credentials(step, now)
         keys = [key for key in {**now, **step} if step.get(key) != now.get(key)]
         keys = [key for key in keys if not fits(step.get(key), described.get(key))]
         if keys:

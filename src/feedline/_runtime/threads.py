@@ -50,14 +50,16 @@ class _Job(Future[T]):
         return self._is_done
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self._is_done and self._unfinished.acquire(timeout=-1 if timeout is None else timeout):
+        patience = -1 if timeout is None else timeout
+        if not self._is_done and self._unfinished.acquire(timeout=patience):
             self._unfinished.release()
         if not self._is_done:
             raise TimeoutError
         return self._error
 
     def result(self, timeout: float | None = None) -> T:
-        if self.exception(timeout) is None or self._error is None:
+        self.exception(timeout)
+        if self._error is None:
             return self._value
         try:
             raise self._error
