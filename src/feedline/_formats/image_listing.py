@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedline._ops.images.any_format import format_of
+from feedline._ops.images.headers import format_of
 from feedline._storage.paths import is_litter, resolve_paths
 from feedline.errors import PlanError
 

@@ -1,42 +1,27 @@
-"""Decodes through Pillow: PNG, WebP, the rarer formats, and masks."""
+"""Decodes what is no plain JPEG: through Pillow, or through OpenCV where Pillow would lose bits."""
 
 import io
-import re
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline._core.structure import Array
+from feedline._ops.images import headers
 from feedline._ops.images.libraries import library
 from feedline._ops.images.orientation import orientation_in, upright
 from feedline._ops.images.unfit import Unfit
 
-# Pillow knows more, but hands some to other programs, and takes almost any bytes for others.
-_SIGNATURES = {
-    "JPEG": rb"\xff\xd8\xff",
-    "PNG": rb"\x89PNG\r\n",
-    "WEBP": rb"RIFF....WEBP",
-    "GIF": rb"GIF8[79]a",
-    "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\x00",
-    "TIFF": rb"II[*+]\x00|MM\x00[*+]",
-    "PPM": rb"P[1-6]\s",
-    "AVIF": rb"....ftypavi[fs]",
-    "JPEG2000": rb"\x00\x00\x00\x0cjP  |\xff\x4f\xff\x51",
-}
+IN_A_MAP = "Decode it in a map, with a library that reads it."
+_PLAIN_MODES = ("L", "LA", "RGB", "RGBA")
+_INVERTED, _GREY, _RGB = 0, 1, 2  # What a TIFF's channels stand for.
 
 
-@cache
-def _signatures() -> re.Pattern[bytes]:
-    groups = (b"(?P<%s>%s)" % (name.encode(), start) for name, start in _SIGNATURES.items())
-    return re.compile(b"|".join(groups), re.DOTALL)
-
-
-def format_of(content: bytes) -> str | None:
-    """The format, from the first 16 bytes."""
-    match = _signatures().match(content)
-    return match.lastgroup if match else None
+class Decoded(NamedTuple):
+    pixels: Array
+    """Upright. The last axis is grey or RGB, followed by alpha if there is any."""
+    white: int = 255
+    """The value of full brightness, in uint8 and uint16."""
 
 
 def check_pixels(height: int, width: int, most: int) -> None:
@@ -47,15 +32,42 @@ def check_pixels(height: int, width: int, most: int) -> None:
         )
 
 
-def decode_rgb(content: bytes, max_pixels: int) -> Array:
-    return _decoded(content, max_pixels, _rgb)
+def decode_colours(content: bytes, max_pixels: int, exact: bool) -> Decoded:
+    """With `exact` the values are the stored ones. Otherwise they may be stretched to 255."""
+    return _decoded(content, max_pixels, lambda *opened: _colours(*opened, exact))
 
 
-def decode_mask(content: bytes, max_pixels: int) -> Array:
-    """The stored numbers: a palette's indices, not its colours."""
-    if format_of(content) == "JPEG":
-        raise Unfit("is a JPEG, whose compression makes up classes along every edge.\n  Use PNG.")
-    return _decoded(content, max_pixels, _numbers)
+def decode_indices(content: bytes, max_pixels: int, exact: bool) -> Decoded:
+    """The stored values, and of a palette its indices. `exact` refuses what a writer may alter."""
+
+    def indices(name: str, content: bytes, image: Any) -> Decoded:
+        if exact and headers.is_lossy(name, content, image):
+            raise Unfit(
+                f"is {name} with lossy compression, which makes up classes along every edge.\n"
+                "  Save masks as PNG. To take it as it decodes, pass exact_masks=False."
+            )
+        if image.mode not in ("P", "PA"):
+            return _colours(name, content, image, exact=True)
+        if exact and name == "GIF":
+            _check_numbering(image)
+        return Decoded(np.atleast_3d(np.array(image)))
+
+    return _decoded(content, max_pixels, indices)
+
+
+def _check_numbering(image: Any) -> None:
+    """GIF writers drop unused colours and count the others anew, or dither to a cube of colours."""
+    palette, used = np.reshape(image.getpalette(), (-1, 3)), np.unique(np.asarray(image))
+    is_compacted = used[-1] < len(used) and not palette[len(used) :].any()
+    colours = np.unique(palette, axis=0)
+    is_cube = len(colours) == np.prod([len(set(axis)) for axis in colours.T]) > 200
+    are_levels = (used == palette[used].T).all()
+    if (is_compacted and not are_levels) or (is_cube and colours[-1].min() > 250):
+        raise Unfit(
+            "is a GIF whose writer chose the palette, so its indices need not be the classes.\n"
+            "  Save masks as PNG. To take the indices, pass exact_masks=False; for grey levels, "
+            "give the field a decode_image(channels=1) of its own."
+        )
 
 
 class _Content(io.BytesIO):
@@ -67,16 +79,23 @@ class _Content(io.BytesIO):
         return piece
 
 
-def _decoded(content: bytes, max_pixels: int, convert: Callable[[Any], Array]) -> Array:
-    name, stream = format_of(content), _Content(content)
+def _decoded(
+    content: bytes, max_pixels: int, convert: Callable[[str, bytes, Any], Decoded]
+) -> Decoded:
+    name, pillow = headers.format_of(content), library("PIL.Image")
     if name is None:
-        found = f"it begins with {content[:16]!r}" if content else "it is empty"
-        raise Unfit(f"is no image of a known format ({', '.join(_SIGNATURES)}): {found}.")
+        found = f"it begins with {content[:16]!r}.\n  Convert it to PNG. Or: {IN_A_MAP}"
+        raise Unfit(
+            f"is no image of a known format ({', '.join(headers.SIGNATURES)}): "
+            f"{found if content else 'it is empty.'}"
+        )
     try:
-        with library("PIL.Image").open(stream, formats=[name]) as image:
+        content, exif = headers.bare_png(content) if name == "PNG" else (content, b"")
+        if name == "TIFF" and (deep := _deep_tiff(content, max_pixels)):
+            return deep
+        stream = _Content(content)
+        with pillow.open(stream, formats=[name]) as image:
             check_pixels(image.height, image.width, max_pixels)
-            if name == "PNG":  # Loading does not check the pixels' checksums.
-                library("PIL.Image").open(io.BytesIO(content), formats=[name]).verify()
             stream.ran_out = False
             image.load()
             # Many programs set this for the whole process, and Pillow then fills in the rest.
@@ -84,41 +103,84 @@ def _decoded(content: bytes, max_pixels: int, convert: Callable[[Any], Array]) -
             is_cut = b"\xff\xd9" not in content[-16:] if name == "JPEG2000" else stream.ran_out
             if is_cut and library("PIL.ImageFile").LOAD_TRUNCATED_IMAGES:
                 raise OSError("image file is truncated")
-            pixels, exif = convert(image), image.info.get("exif")
+            (pixels, white), exif = convert(name, content, image), exif or image.info.get("exif")
     except (Unfit, MemoryError):
         raise
-    except library("PIL.Image").DecompressionBombError as error:
+    except pillow.DecompressionBombError as error:
         raise Unfit(
             f"has too many pixels: {error}\n"
             "  If it is really so large, raise max_pixels and PIL.Image.MAX_IMAGE_PIXELS."
         ) from None
     except Exception as error:  # Pillow's decoders raise nearly every kind.
         cause = "its header cannot be read" if "cannot identify" in str(error) else error
-        raise Unfit(f"is a cut or damaged {name}: {cause}.") from None
-    return upright(pixels, orientation_in(exif) if isinstance(exif, bytes) else 1)
+        other = f"\n  Or it is a rare kind of TIFF. {IN_A_MAP}" * (name == "TIFF")
+        raise Unfit(f"is a cut or damaged {name}: {cause}.{other}") from None
+    orientation = orientation_in(exif) if isinstance(exif, bytes) else 1
+    return Decoded(np.atleast_3d(upright(pixels, orientation)), white)
 
 
-def _rgb(image: Any) -> Array:
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        # Pillow's own conversion would clip everything above 255 to white.
-        return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
-    if image.mode in ("I", "F"):
-        raise Unfit(
-            "holds signed, 32-bit or float values, which have no one way to become 0 to 255.\n"
-            "  Decode and scale it in a map."
-        )
-    image.info.pop("transparency", None)
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+def _colours(name: str, content: bytes, image: Any, exact: bool) -> Decoded:
+    white = 255 if image.mode in ("P", "PA") else headers.largest_value(name, content, image)
+    if exact and name == "JPEG2000" and headers.is_signed_jpeg2000(content):
+        raise Unfit(f"is a JPEG2000 of signed values, which would be shifted.\n  {IN_A_MAP}")
+    if name == "BMP" and image.mode == "1" and (right := _through_opencv(content)) is not None:
+        # Pillow takes any black and white palette for one bit a pixel, whatever the depth.
+        image = library("PIL.Image").fromarray(right[..., 0] > 0)
+    is_deep_grey = image.mode.startswith("I")
+    if is_deep_grey and (name in ("PNG", "TIFF") or white == 65535):
+        return Decoded(np.atleast_3d(np.asarray(image).astype(np.uint16)), white)
+    # Pillow has stretched or cut these.
+    if white > 255 and (exact or is_deep_grey or (white == 65535 and name != "TIFF")):
+        pixels = None if name == "TIFF" else _through_opencv(content)
+        if pixels is None or pixels.dtype != np.uint16:
+            raise Unfit(f"is a {name} of {white.bit_length()} bits in an odd layout.\n  {IN_A_MAP}")
+        return Decoded(pixels, white)
+    is_inverted = name == "TIFF" and image.tag_v2.get(headers.PHOTOMETRIC) == _INVERTED
+    if image.mode not in _PLAIN_MODES or "transparency" in image.info:
+        mode = "L" if image.mode == "1" else "RGB"
+        image = image.convert("RGBA" if image.has_transparency_data else mode)
+    pixels = np.atleast_3d(np.array(image))
+    if exact and is_inverted and white > 1:
+        pixels = 255 - pixels
+    if not exact or white >= 255:
+        return Decoded(pixels)
+    stretch = 256 / (white + 1) if name == "JPEG2000" else 255 / white
+    return Decoded(np.rint(pixels / stretch).astype(np.uint8), white)
 
 
-def _numbers(image: Any) -> Array:
-    values = np.asarray(image)
-    if image.mode in ("RGB", "RGBA", "LA"):
-        colours = values[..., : 1 if image.mode == "LA" else 3]
-        values = colours[..., 0] if (colours == colours[..., :1]).all() else values
-    if values.ndim == 3 or values.dtype.kind == "f" or values.min() < 0 or values.max() > 255:
-        raise Unfit(
-            f"holds {'colours' if values.ndim == 3 else 'other numbers'}, where a mask has one "
-            "whole number from 0 to 255 for each pixel.\n  Decode it in a map."
-        )
-    return values.astype(np.uint8)
+def _deep_tiff(content: bytes, max_pixels: int) -> Decoded | None:
+    """None for a layout that Pillow keeps whole, and for the rare ones that only Pillow reads."""
+    tags = headers.tiff_tags(content)
+    if tags.get(headers.KIND) == 1 and headers.SUB_IMAGES in tags:
+        raise Unfit(f"is a camera's raw file, of which only a thumbnail would show.\n  {IN_A_MAP}")
+    bits, samples = max(tags.get(headers.BITS, (1,))), tags.get(headers.SAMPLES, 1)
+    kind = " uif"[min(tags.get(headers.SAMPLE_FORMAT, (1,))[0], 3)]
+    meaning = tags.get(headers.PHOTOMETRIC, _GREY)
+    is_plain = meaning in (_GREY, _RGB)
+    deepest_in_pillow = 8 if samples > 1 and is_plain else 16
+    # Pillow would drop a fourth channel that is not called alpha.
+    has_fourth = tags.get(headers.EXTRA_SAMPLES) == (0,) and tags.get(headers.PLANAR) != 2
+    are_bands = (meaning == _GREY and samples > 2) or (meaning == _RGB and has_fourth)
+    if kind == "u" and bits <= deepest_in_pillow and not are_bands:
+        return None
+    check_pixels(tags[headers.HEIGHT], tags[headers.WIDTH], max_pixels)
+    numbers = "floats" if kind == "f" else "integers"
+    layout = f"{samples} channel{'s' * (samples > 1)} of {bits}-bit {numbers}"
+    # OpenCV mixes up the values of other layouts, and does not say so.
+    is_read = samples == 1 or (meaning == _RGB and samples < 5 and tags.get(headers.PLANAR) != 2)
+    if not (is_read and is_plain and bits in (8, 16, 32, 64)):
+        raise Unfit(f"is a TIFF of {layout}, in a layout that is not read.\n  {IN_A_MAP}")
+    pixels = _through_opencv(content)
+    if pixels is None or (pixels.dtype.kind, pixels.itemsize * 8) != (kind, bits):
+        raise Unfit(f"is a TIFF of {layout} that is damaged, or packed oddly.\n  {IN_A_MAP}")
+    return Decoded(pixels, (1 << bits) - 1)
+
+
+def _through_opencv(content: bytes) -> Array | None:
+    cv2 = library("cv2")
+    pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        return None
+    pixels = np.atleast_3d(pixels)
+    order = [2, 1, 0, 3][: pixels.shape[2]]  # OpenCV has blue first.
+    return pixels.take(order, axis=2) if len(order) > 2 else pixels

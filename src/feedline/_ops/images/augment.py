@@ -7,6 +7,7 @@ from feedline._core.chainable import D
 from feedline._core.origin import here
 from feedline._core.seeds import Purpose, Seed
 from feedline._core.spec import Spec, reshaped
+from feedline._ops.images.followers import with_followers_checked
 from feedline._ops.images.parts import Parts, Place
 from feedline._ops.images.scene import Scene, check_image
 from feedline._ops.images.step import ImageStep
@@ -22,18 +23,21 @@ def augment(
     mask: Place | list[Place] = None,
     boxes: Place = None,
     box_format: str | None = None,
+    unchanged: Place | list[Place] = None,
 ) -> D:
     """Applies transforms from `fl.image` to a field's images, in order. It uses all cores.
 
     Every image draws afresh in every epoch, also after `batch`. `mask` names one field or a
-    list of them, and `boxes` a field in `box_format`: they follow their image. `field` is None
+    list of them, and `boxes` a field in `box_format`: they follow their image. Those that another
+    step names must be named wherever pixels move, or be listed in `unchanged`. `field` is None
     where the element is the image itself.
 
     >>> images = fl.from_arrays({"image": np.zeros((5, 32, 32, 3), np.uint8)})
     >>> images.augment("image", fl.image.RandomCrop(24), fl.image.Normalize()).element_spec
     {'image': Spec((24, 24, 3), 'float32')}
     """
-    parts, drawn = Parts.of(field, mask, boxes, box_format, "augment"), Seed.of(seed, "augment")
+    parts = Parts.of(field, mask, boxes, box_format, unchanged, "augment")
+    drawn = Seed.of(seed, "augment")
     if not transforms:
         raise PlanError(f"{here('augment')} needs a transform, such as fl.image.RandomFlip().")
     for transform in transforms:
@@ -47,9 +51,10 @@ def augment(
                 f"{here('augment')} needs transforms from fl.image, not {repr(transform)[:80]}.\n"
                 f"  {advice}"
             )
+    node = Augment(self._plan, parts, transforms)
     if any(transform._random for transform in transforms):
-        return self._then(_RandomAugment(self._plan, parts, transforms, seed=drawn).checked())
-    return self._then(Augment(self._plan, parts, transforms).checked())
+        node = _RandomAugment(self._plan, parts, transforms, seed=drawn)
+    return self._then(with_followers_checked(node).checked())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,6 +70,10 @@ class Augment(ImageStep):
     @property
     def fixes_size(self) -> bool:
         return any(transform._size for transform in self.transforms)
+
+    @property
+    def moves_pixels(self) -> bool:
+        return any(transform._moves_pixels for transform in self.transforms)
 
     def row_specs(self, specs: list[Spec]) -> list[Spec]:
         image, pictures = specs[0], self.parts.masks.stop

@@ -10,6 +10,7 @@ from feedline._core.origin import here
 from feedline._core.spec import Spec, spec_of
 from feedline._core.structure import Array
 from feedline._ops.images.arguments import number
+from feedline._ops.images.conversion import LUMA
 from feedline._ops.images.libraries import library
 from feedline._ops.images.resizing import with_channels_of
 from feedline._ops.images.scene import Scene
@@ -17,8 +18,7 @@ from feedline._ops.images.transform import Transform
 from feedline._ops.images.unfit import Unfit
 from feedline.errors import PlanError
 
-_LUMA = np.array([0.299, 0.587, 0.114])
-_TO_GREY = np.tile(_LUMA, (3, 1))
+_TO_GREY = np.tile(LUMA, (3, 1))
 # A quarter turn of the colours about the grey axis, from red towards green.
 _QUARTER_TURN = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
 
@@ -26,6 +26,7 @@ _QUARTER_TURN = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
 class _OnLevels(Transform):
     """For uint8 alone: what range a float image has cannot be known."""
 
+    _moves_pixels: ClassVar[bool] = False
     _channels: Sequence[int]
 
     def _check(self, image: Array | Spec) -> None:
@@ -69,7 +70,7 @@ class ColorJitter(_OnLevels):
         brighter, harder, richer, turn = (self._spreads * rng.uniform(-1, 1, 4)).tolist()
         means = cv2.mean(image)
         if image.shape[2:] == (3,):
-            mixing, grey = _mixing(1 + richer, 2 * math.pi * turn), _LUMA @ means[:3]
+            mixing, grey = _mixing(1 + richer, 2 * math.pi * turn), LUMA @ means[:3]
         else:
             mixing, grey = np.ones((1, 1)), means[0]
         offset = np.full(len(mixing), -harder * grey)

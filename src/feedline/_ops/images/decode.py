@@ -1,13 +1,15 @@
 """`decode_image`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from feedline._core.arguments import one_of, whole_number
+from feedline._core.arguments import flag, one_of, whole_number
 from feedline._core.chainable import D
 from feedline._core.length import Length, Unknown
 from feedline._core.origin import here
@@ -15,13 +17,15 @@ from feedline._core.positions import Positions
 from feedline._core.row_mapping import PER_ROW, Kind, RowMapping
 from feedline._core.spec import Spec
 from feedline._core.stage import Chunk, Run, Stage, State
-from feedline._ops.images.any_format import decode_mask, decode_rgb
+from feedline._ops.images.any_format import Decoded
 from feedline._ops.images.arguments import checked_size
+from feedline._ops.images.conversion import Target, converted, decode_mask, decode_pixels
 from feedline._ops.images.jpeg import decode_jpeg
 from feedline._ops.images.libraries import require
 from feedline._ops.images.parts import Parts, Place
+from feedline._ops.images.resampled import pixels_of
 from feedline._ops.images.resizing import Size, resize_image
-from feedline._ops.images.scene import FITS, Fill, Scene
+from feedline._ops.images.scene import DTYPES, FITS, Fill, Scene
 from feedline._ops.images.step import ImageStep
 from feedline._ops.images.unfit import Unfit, kind_of
 from feedline._ops.skipping import SkippingStage
@@ -37,10 +41,14 @@ def decode_image(
     size: int | Sequence[int] | None = None,
     fit: str = "stretch",
     fill: int = 0,
+    channels: int | None = None,
+    dtype: DTypeLike | None = None,
     mask: Place | list[Place] = None,
     mask_fill: int = 0,
+    exact_masks: bool = True,
     boxes: Place = None,
     box_format: str | None = None,
+    unchanged: Place | list[Place] = None,
     max_pixels: int = MAX_PIXELS,
     on_error: str = "raise",
 ) -> D:
@@ -49,6 +57,11 @@ def decode_image(
     The format is told by the content. `size` is (height, width), and `fit` says how to reach it:
     `"stretch"`, `"crop"` the centre, or `"pad"` with `fill`. `mask` names encoded masks, which
     keep their stored numbers, and `boxes` a field in `box_format`; both follow their image.
+    `exact_masks=False` accepts masks whose format alters values. `unchanged` is as in `augment`.
+
+    `channels` is 1 for grey, 3, or 4 with alpha. A `dtype` of uint16, float32 or float64 keeps the
+    stored values. An image that the defaults would leave black or flat is an error, unless
+    `channels` or `dtype` is given.
 
     A cut or undecodable image, or one of more than `max_pixels`, is a `DataError`.
     `on_error="skip"` leaves its row out, counts it in `ds.skipped`, and makes a stream.
@@ -58,7 +71,7 @@ def decode_image(
     [[[255, 0, 0], [0, 0, 255]]]
     """
     name, plan = "decode_image", self._plan
-    require(here(name), "simplejpeg", "cv2", "PIL.Image", "PIL.ImageFile")
+    require(here(name), "simplejpeg", "cv2", "PIL.Image", "PIL.ImageFile", "PIL.TiffImagePlugin")
     skips = one_of(on_error, "on_error", name, "raise", "skip") == "skip"
     if plan.batch_depth and skips:
         raise PlanError(
@@ -70,13 +83,25 @@ def decode_image(
     fills = {"fill": fill, "mask_fill": mask_fill}
     node = (_DecodeOrSkip if skips else DecodeImage)(
         plan,
-        Parts.of(field, mask, boxes, box_format, name),
+        Parts.of(field, mask, boxes, box_format, unchanged, name),
         None if size is None else checked_size(size, name),
         fit,
         Fill(*(whole_number(value, key, name, least=0, most=255) for key, value in fills.items())),
         whole_number(max_pixels, "max_pixels", name),
+        _checked_target(channels, dtype, name),
+        flag(exact_masks, "exact_masks", name),
     )
     return self._then(node.checked())
+
+
+def _checked_target(channels: Any, dtype: Any, name: str) -> Target:
+    if channels is not None and whole_number(channels, "channels", name) not in (1, 3, 4):
+        raise PlanError(f"{here(name)} needs channels to be 1, 3 or 4, not {channels!r}.")
+    if dtype is not None:
+        with suppress(TypeError, ValueError):
+            dtype = np.dtype(dtype).name
+        one_of(dtype, "dtype", name, *DTYPES)
+    return Target(channels and int(channels), dtype)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,6 +110,8 @@ class DecodeImage(ImageStep):
     fit: str
     fill: Fill
     max_pixels: int
+    target: Target
+    exact_masks: bool
 
     name = "decode_image"
     row_mapping = PER_ROW
@@ -97,27 +124,36 @@ class DecodeImage(ImageStep):
     def fixes_size(self) -> bool:
         return self.size is not None
 
+    def displaces(self, argument: str, box_format: str) -> bool:
+        # A mask of the wrong size is noticed anyway, and shares of the image survive a stretch.
+        are_shares = box_format.startswith("rel_") and self.fit == "stretch"
+        return self.moves_pixels and argument == "boxes" and not are_shares
+
     def row_specs(self, specs: list[Spec]) -> list[Spec]:
         encoded, size = self.parts.masks.stop, self.size or (None, None)
         for number, spec in enumerate(specs[:encoded]):
             if spec.shape or spec.dtype != object or spec.holds is str:
                 raise _not_bytes(str(spec), number - 1 if number else "image")
         masks = [Spec(size, np.uint8) for _ in self.parts.masks]
-        return [Spec((*size, 3), np.uint8), *masks, *specs[encoded:]]
+        image = Spec((*size, self.target.channels or 3), self.target.dtype or np.uint8)
+        return [image, *masks, *specs[encoded:]]
 
     def work(self, values: list[Any], rng: Any) -> list[Any]:
         content, box_format = _content(values[0]), self.parts.box_format
         if content.startswith(b"\xff\xd8\xff"):
             image, size = decode_jpeg(content, self.max_pixels, self.size, self.fit)
+            if any(self.target):
+                image = converted(Decoded(pixels_of(image)), self.target)
         else:
-            image = decode_rgb(content, self.max_pixels)
+            image = decode_pixels(content, self.max_pixels, self.target)
             size = (image.shape[0], image.shape[1])
         if len(values) == 1 and self.fit == "stretch":  # The usual case, without the bookkeeping.
             return [resize_image(image, self.size or size)]
         values = [image, *values[1:]]
         for position in self.parts.masks:
             try:
-                values[position] = decode_mask(_content(values[position]), self.max_pixels)
+                mask = _content(values[position])
+                values[position] = decode_mask(mask, self.max_pixels, self.exact_masks)
             except Unfit as unfit:
                 raise Unfit(unfit.why, position - 1) from None
         scene = Scene.of(values, box_format, size)

@@ -113,7 +113,7 @@ class Job:
             columns, failed = self._into_columns(values, keys, depth - 1)
         else:
             rows = [tuple(row) for row in zip(*values, strict=True)]
-            whole = replace(self.parts, places=tuple((n,) for n in range(len(values))))
+            whole = Parts(tuple((n,) for n in range(len(values))), self.parts.box_format)
             done, failed = replace(self, parts=whole, depth=depth - 1)._one_by_one(rows, keys)
             ragged = frozenset((n,) for n, v in enumerate(values) if isinstance(v, Ragged))
             columns = values if failed or not count else list(stack(list(done), ragged, self.label))

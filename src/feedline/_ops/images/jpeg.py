@@ -7,7 +7,8 @@ from struct import unpack_from
 from typing import NamedTuple
 
 from feedline._core.structure import Array
-from feedline._ops.images.any_format import check_pixels, decode_rgb
+from feedline._ops.images.any_format import check_pixels
+from feedline._ops.images.conversion import Target, decode_pixels
 from feedline._ops.images.libraries import library
 from feedline._ops.images.orientation import orientation_in, turned, upright
 from feedline._ops.images.resampled import Picture, pixels_of
@@ -35,7 +36,7 @@ class _Header(NamedTuple):
 def decode_jpeg(
     content: bytes, max_pixels: int, want: Size | None, fit: str
 ) -> tuple[Picture, Size]:
-    """An upright picture, and its full size. It is of that size, or scaled already for `want`."""
+    """Upright RGB, and its full size. It is of that size, or scaled already for `want`."""
     header, simplejpeg = _header(content), library("simplejpeg")
     if header is None:
         return _through_pillow(content, max_pixels)
@@ -82,7 +83,7 @@ def _knows_header(content: bytes) -> bool:
 
 
 def _through_pillow(content: bytes, max_pixels: int) -> tuple[Array, Size]:
-    pixels = decode_rgb(content, max_pixels)
+    pixels = decode_pixels(content, max_pixels, Target())
     return pixels, (pixels.shape[0], pixels.shape[1])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from feedline._core.origin import here
@@ -22,11 +22,17 @@ class Parts:
     places: tuple[Path, ...]
     """The image, its masks, and the boxes if there is a `box_format`."""
     box_format: str
+    unchanged: tuple[Path, ...] = field(default=(), compare=False)
+    """Masks and boxes that the user leaves as they are."""
+    unnamed: tuple[tuple[Path, str], ...] = field(default=(), metadata={"affects_results": False})
+    """Places that an element must not have, each with the reason."""
 
     @classmethod
-    def of(cls, field: Any, mask: Any, boxes: Any, box_format: Any, step: str) -> Parts:
-        masks = mask if isinstance(mask, list) else [] if mask is None else [mask]
-        given = [field, *masks, *([] if boxes is None else [boxes])]
+    def of(
+        cls, image: Any, mask: Any, boxes: Any, box_format: Any, unchanged: Any, step: str
+    ) -> Parts:
+        moved = [image, *_listed(mask), *([] if boxes is None else [boxes])]
+        given = moved + _listed(unchanged)
         places = tuple(() if p is None else p if isinstance(p, tuple) else (p,) for p in given)
         for place, path in zip(given, places, strict=True):
             if not all(map(is_field, path)):
@@ -34,12 +40,22 @@ class Parts:
                     f"{here(step)} needs a key or a position to name a field, not {place!r}.\n"
                     "  Where each element is just an image, the field is None."
                 )
-        return cls(places, checked_format(box_format, boxes is not None, step))
+        box_format = checked_format(box_format, boxes is not None, step)
+        return cls(places[: len(moved)], box_format, places[len(moved) :])
 
     @property
     def masks(self) -> range:
         """Their positions in `places`."""
         return range(1, len(self.places) - bool(self.box_format))
+
+    @property
+    def followers(self) -> dict[Path, str]:
+        """The places of the masks and the boxes, each with the argument that names it."""
+        later = enumerate(self.places[1:], 1)
+        return {place: "mask" if number in self.masks else "boxes" for number, place in later}
+
+    def names(self, place: Path) -> bool:
+        return place in self.places or place in self.unchanged
 
     def __str__(self) -> str:
         image = self.places[0]
@@ -51,6 +67,13 @@ class Parts:
         if len(set(paths)) < len(paths):
             twice = next(path for path in paths if paths.count(path) > 1)
             raise PlanError(f"{step} names {field_name(twice)} twice.")
+        for place, reason in self.unnamed:
+            try:
+                path = _resolved(place, holder, step)
+            except PlanError:
+                continue
+            if path not in paths:
+                raise PlanError(f"{step} {reason}")
         return paths
 
     def culprit(self, unfit: Unfit) -> str:
@@ -59,13 +82,17 @@ class Parts:
         return field_name(place) if place else "the element"
 
 
+def _listed(places: Any) -> list[Any]:
+    return places if isinstance(places, list) else [] if places is None else [places]
+
+
 def _resolved(place: Path, holder: Any, step: str) -> Path:
     path: list[Any] = []
-    for field in place:
+    for key in place:
         if not isinstance(holder, (tuple, dict)):
             advice = "" if path else "\n  Each element is a single value, so the field is None."
             raise PlanError(f"{step} finds no {field_name(place)}.{advice}")
-        path.append(resolve(field, holder, step))
+        path.append(resolve(key, holder, step))
         holder = holder[path[-1]]
     if isinstance(holder, (tuple, dict)):
         raise PlanError(

@@ -16,7 +16,8 @@ from feedline._ops.images.resizing import Size, resize_image, resize_mask, with_
 from feedline._ops.images.unfit import Unfit, kind_of
 
 FITS = ("stretch", "crop", "pad")
-_DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "float32", "float64")))
+DTYPES = ("uint8", "uint16", "float32", "float64")
+_DTYPES = frozenset(map(np.dtype, DTYPES))
 
 
 class Fill(NamedTuple):

@@ -45,6 +45,14 @@ class ImageStep(RowByRow):
         raise NotImplementedError
 
     @property
+    def moves_pixels(self) -> bool:
+        return self.fixes_size
+
+    def displaces(self, argument: str, box_format: str) -> bool:
+        """Whether a "mask" or "boxes" that it is not given are sure to be wrong afterwards."""
+        return self.moves_pixels
+
+    @property
     def can_be_absorbed(self) -> bool:
         return self.seed is None
 

@@ -22,6 +22,7 @@ class Transform:
     """The base of the transforms in `fl.image`. For a transform of your own, use `random_map`."""
 
     _random: ClassVar[bool] = True
+    _moves_pixels: ClassVar[bool] = True
     _size: Size | None = None
     """The height and width of every result, if the transform decides them."""
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from feedline._core.spec import describe
 from feedline._core.structure import Array
-from feedline._ops.images.any_format import decode_rgb, format_of
+from feedline._ops.images.conversion import Target, decode_pixels
 from feedline._ops.images.decode import MAX_PIXELS
+from feedline._ops.images.headers import format_of
 from feedline._ops.images.libraries import require
 from feedline._ops.images.unfit import Unfit
 from feedline._ops.preview.panels import ImagePanels, SeriesPanels, as_image
@@ -82,7 +83,8 @@ def _decode_what_can_be(rows: list[Row], step: str | None) -> None:
             return
         for row, content in zip(rows, contents, strict=True):
             try:
-                row[path] = decode_rgb(content if isinstance(content, bytes) else b"", MAX_PIXELS)
+                encoded = content if isinstance(content, bytes) else b""
+                row[path] = decode_pixels(encoded, MAX_PIXELS, Target(3, "uint8"))
             except Unfit:
                 row[path] = np.full((1, 1, 3), 224, np.uint8)
                 row[("damaged",)] = name_of(path)

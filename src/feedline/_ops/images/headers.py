@@ -1,0 +1,140 @@
+"""What an image file's header says and Pillow does not tell: the format, the depth, any loss."""
+
+import io
+import re
+import zlib
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from feedline._ops.images.libraries import library
+
+# Pillow knows more, but hands some to other programs, and takes almost any bytes for others.
+SIGNATURES = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n",
+    "WEBP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\x00",
+    "TIFF": rb"II[*+]\x00|MM\x00[*+]",
+    "PPM": rb"P[1-6]\s",
+    "AVIF": rb"....ftypavi[fs]",
+    "JPEG2000": rb"\x00\x00\x00\x0cjP  |\xff\x4f\xff\x51",
+}
+# The numbers of TIFF tags.
+KIND, WIDTH, HEIGHT, BITS, COMPRESSION, PHOTOMETRIC = 254, 256, 257, 258, 259, 262
+SAMPLES, PLANAR, SUB_IMAGES, EXTRA_SAMPLES, SAMPLE_FORMAT = 277, 284, 330, 338, 339
+
+_PIXEL_CHUNKS = frozenset((b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND"))
+_RAW_EXIF = b"Raw profile type exif\0"
+_LONGEST_EXIF = 1 << 20
+_PNM_TOP = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*+)++(\d+)){3}")
+_CODESTREAM, _DATA = b"\xff\x4f\xff\x51", b"\xff\x93"  # Markers in JPEG 2000.
+_LOSSY_IN_TIFF = frozenset((6, 7, 34892))  # Three kinds of JPEG.
+
+
+@cache
+def _signatures() -> re.Pattern[bytes]:
+    groups = (b"(?P<%s>%s)" % (name.encode(), start) for name, start in SIGNATURES.items())
+    return re.compile(b"|".join(groups), re.DOTALL)
+
+
+def format_of(content: bytes) -> str | None:
+    """The format, from the first 16 bytes."""
+    match = _signatures().match(content)
+    return match.lastgroup if match else None
+
+
+def bare_png(content: bytes) -> tuple[bytes, bytes]:
+    """A PNG of just the chunks that pixels depend on, and its EXIF. Raises `ValueError`.
+
+    Pillow does not verify the pixels' checksums as it loads, and refuses large metadata.
+    """
+    view, at, kind, exif = memoryview(content), 8, b"", b""
+    kept = [view[:at]]
+    while kind != b"IEND":
+        kind, end = content[at + 4 : at + 8], at + 8 + int.from_bytes(view[at : at + 4])
+        if end > len(content):
+            raise ValueError("it ends before its last chunk")
+        if kind in _PIXEL_CHUNKS:
+            kept.append(view[at : end + 4])
+        is_sound = zlib.crc32(view[at + 4 : end]) == int.from_bytes(view[end : end + 4])
+        if not is_sound and kind != b"IEND":
+            raise ValueError(f"the checksum of its chunk {kind!r} is wrong")
+        if kind == b"eXIf":
+            exif = content[at + 8 : end]
+        elif not exif and content.startswith(_RAW_EXIF, at + 8):
+            exif = _exif_in_text(kind, content[at + 8 + len(_RAW_EXIF) : end])
+        at = end + 4
+    return b"".join(kept), exif
+
+
+def _exif_in_text(kind: bytes, text: bytes) -> bytes:
+    """As ImageMagick writes it: a line with a name, one with a length, then hexadecimal digits."""
+    with suppress(ValueError, zlib.error, IndexError):
+        is_packed = kind == b"zTXt" or (kind == b"iTXt" and text[0] == 1)
+        if kind != b"tEXt":
+            text = text[1:] if kind == b"zTXt" else text[2:].split(b"\0", 2)[2]
+        if is_packed:
+            text = zlib.decompressobj().decompress(text, _LONGEST_EXIF)
+        return bytes.fromhex(text.split(b"\n", 3)[3].decode())
+    return b""
+
+
+def tiff_tags(content: bytes) -> Any:
+    """Those of the first page, also where Pillow has no mode for its pixels."""
+    header = content[: 16 if b"+" in content[:4] else 8]
+    tags, stream = library("PIL.TiffImagePlugin").ImageFileDirectory_v2(header), io.BytesIO(content)
+    stream.seek(tags.next)
+    tags.load(stream)
+    return tags
+
+
+def largest_value(name: str, content: bytes, image: Any) -> int:
+    """The largest number that the file has room for in a channel. `image` is Pillow's."""
+    bits = 8
+    if name == "PNG":
+        bits = content[24]
+    elif name == "TIFF":
+        bits = max(image.tag_v2.get(BITS, (1,)))
+    elif name == "JPEG2000":
+        bits = (content[content.index(_CODESTREAM) + 42] & 0x7F) + 1
+    elif name == "AVIF":
+        flags = content[content.index(b"av1C") + 6]
+        bits = 12 if flags & 0x20 else 10 if flags & 0x40 else 8
+    elif name == "PPM" and (match := _PNM_TOP.match(content)):
+        return int(match[1])
+    return 1 if image.mode == "1" else (1 << bits) - 1
+
+
+def is_lossy(name: str, content: bytes, image: Any) -> bool:
+    """Whether it was compressed by a method that changes values."""
+    if name == "TIFF":
+        return image.tag_v2.get(COMPRESSION) in _LOSSY_IN_TIFF
+    if name == "JPEG2000":
+        return _is_lossy_jpeg2000(content, image)
+    if name == "WEBP":
+        at = 12
+        while (kind := content[at : at + 4]) not in (b"VP8 ", b"VP8L", b""):
+            size = int.from_bytes(content[at + 4 : at + 8], "little")
+            at += 8 + (16 if kind == b"ANMF" else size + size % 2)  # A frame holds chunks.
+        return kind != b"VP8L"
+    return name in ("JPEG", "AVIF")
+
+
+def is_signed_jpeg2000(content: bytes) -> bool:
+    return content[content.index(_CODESTREAM) + 42] >= 0x80
+
+
+def _is_lossy_jpeg2000(content: bytes, image: Any) -> bool:
+    """Nothing marks a stream that was cut to a rate, but it is too short for what it decodes to."""
+    at = content.index(_CODESTREAM) + 2
+    while content[at + 1] != 0x52:  # To the segment with the coding style.
+        at += 2 + int.from_bytes(content[at + 2 : at + 4])
+    mixes_colours, levels, is_reversible = content[at + 8], content[at + 9], content[at + 13]
+    if not is_reversible:
+        return True
+    whole = io.BytesIO()
+    image.save(whole, "JPEG2000", no_jp2=True, num_resolutions=levels + 1, mct=mixes_colours)
+    ours, theirs = (len(stream.partition(_DATA)[2]) for stream in (whole.getvalue(), content[at:]))
+    return theirs < 0.99 * ours
