@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,7 @@ def check_pixels(height: int, width: int, most: int) -> None:
 
 def decode_colours(content: bytes, max_pixels: int, exact: bool) -> Decoded:
     """With `exact` the values are the stored ones. Otherwise they may be stretched to 255."""
-    return _decoded(content, max_pixels, lambda *opened: _colours(*opened, exact))
+    return _decoded(content, max_pixels, partial(_colours, exact=exact))
 
 
 def decode_indices(content: bytes, max_pixels: int, exact: bool) -> Decoded:

@@ -87,7 +87,7 @@ def preview(
     drawing.write(title, 0, 0)
     box_path = None
     if boxes is not None:
-        (box_path,) = Parts.of(boxes, None, None, None, "preview").paths(taken[0], step)
+        (box_path,) = Parts.of(boxes, None, None, None, None, "preview").paths(taken[0], step)
     panels = panels_for(rows, kind or ("images" if box_path else None), bool(plan.footprints), step)
     if isinstance(panels, ImagePanels) and box_path:
         panels.paths = [p for p in panels.paths if p != box_path]
