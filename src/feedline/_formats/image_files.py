@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +16,11 @@ from feedline._core.digest import digest, sample_rows
 from feedline._core.indexing import offsets_of, sizes_of
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
-from feedline._formats.image_listing import Listing
-from feedline._storage.files import Unavailable
+from feedline._storage.files import Unavailable, reason_for, remote_stamp
+from feedline._storage.listing import Listing
 from feedline._storage.stored import PackedText, Stored
 
-_NAMES_AT_ONCE = 1 << 16
+_CHANGED = "it has changed since the dataset was built"
 
 
 class ImageFiles(Stored):
@@ -29,7 +30,9 @@ class ImageFiles(Stored):
 
     def __init__(self, listing: Listing, names: Sequence[str]) -> None:
         self.shown, self._root, self.filesystem = listing.shown, listing.root, listing.filesystem
-        self._remote_sizes = [listing.remote_sizes[name] for name in names if self.filesystem]
+        versions = (_version(listing, name) for name in names)
+        self._versions = np.fromiter(versions, np.dtype((np.int64, 2)), len(names))
+        """Each file's size, and a number that changes when it is written to."""
         encoded = [name.encode("utf-8", "surrogatepass") for name in names]
         content = np.frombuffer(b"".join(encoded), np.uint8)
         self.names = PackedText(content, offsets_of(sizes_of(encoded)))
@@ -49,52 +52,56 @@ class ImageFiles(Stored):
         return [f"{self._root}/{name}" for name in self._names(rows)]
 
     def take(self, rows: Index) -> Array:
-        paths = self.locations(rows)
+        paths, versions = self.locations(rows), self._versions[rows].tolist()
         try:
-            contents = map(_content_of, paths) if self.filesystem is None else self._fetch(paths)
-            return np.fromiter(contents, object, len(paths))
+            if self.filesystem is None:
+                return np.fromiter(map(_content_of, paths, versions), object, len(paths))
+            return np.fromiter(self._fetch(paths, versions), object, len(paths))
         except OSError as error:
-            raise self._gone(error) from error
+            name = str(error.filename or "").removeprefix(f"{self._root}/")
+            raise Unavailable(
+                f"{posixpath.join(self.shown, name)} cannot be read: {error.strerror or error}.\n"
+                "  If the folder has changed, build the dataset again."
+            ) from None
 
-    def _fetch(self, paths: list[str]) -> Iterator[bytes]:
+    def _fetch(self, paths: list[str], versions: list[list[int]]) -> Iterator[bytes]:
         # Unlike `cat`, this takes no name for a pattern. It too fetches many at once.
         ends = [None] * len(paths)
-        for path, content in zip(paths, self.filesystem.cat_ranges(paths, ends, ends), strict=True):
+        contents = self.filesystem.cat_ranges(paths, ends, ends)
+        for path, content, (size, _) in zip(paths, contents, versions, strict=True):
             if isinstance(content, Exception):
-                raise OSError(None, repr(content), path) from content
+                raise OSError(
+                    None, reason_for(content, self.filesystem.storage_options, path), path
+                )
+            if len(content) != size:
+                raise OSError(None, _CHANGED, path)
             yield bytes(content)
-
-    def _gone(self, error: OSError) -> Unavailable:
-        name = str(error.filename or "").removeprefix(f"{self._root}/")
-        return Unavailable(
-            f"{posixpath.join(self.shown, name)} cannot be read: {error.strerror or error}.\n"
-            "  If the folder has changed, build the dataset again."
-        )
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """For saved states. It asks for every file's size, so it waits until one is saved."""
+        """For saved states."""
         return {
             "number of files": len(self),
             "list of files": digest(self.names.data, self.names.offsets),
-            "size in bytes": digest(np.array(self._remote_sizes or self._sizes(), np.int64)),
+            "size in bytes": digest(self._versions[:, 0].copy()),
             "content": digest(self.take(sample_rows(len(self))[::5])),
         }
 
-    def _sizes(self) -> list[int]:
-        sizes = []
-        try:
-            for start in range(0, len(self), _NAMES_AT_ONCE):
-                rows = np.arange(start, min(start + _NAMES_AT_ONCE, len(self)), dtype=np.int64)
-                sizes += [os.stat(f"{self._root}/{name}").st_size for name in self._names(rows)]
-        except OSError as error:
-            raise self._gone(error) from error
-        return sizes
+
+def _version(listing: Listing, name: str) -> tuple[int, int]:
+    if listing.filesystem is None:
+        status = os.stat(f"{listing.root}/{name}")
+        return status.st_size, status.st_mtime_ns
+    info = listing.infos[name]
+    return info["size"], zlib.crc32(remote_stamp(info).encode())
 
 
-def _content_of(path: str) -> bytes:
+def _content_of(path: str, version: list[int]) -> bytes:
     with open(path, "rb", buffering=0) as stream:
-        return stream.readall()
+        content, status = stream.readall(), os.fstat(stream.fileno())
+    if [len(content), status.st_mtime_ns] != version:
+        raise OSError(None, _CHANGED, path)
+    return content
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """`read_image_folder`: a class a folder."""
 
+import glob
 import os
-import unicodedata
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +14,14 @@ from feedline._core.file_rows import FileRows
 from feedline._core.origin import here, warn
 from feedline._dataset import Dataset
 from feedline._formats.arrays import Arrays
+from feedline._formats.image_classes import composed, found_classes
 from feedline._formats.image_files import ImageFiles, ImagePaths
-from feedline._formats.image_listing import Listing, list_folder
+from feedline._formats.image_listing import Contents, contents_of, patterns_for
 from feedline._storage.files import listed
+from feedline._storage.listing import Listing, list_folder, reading
+from feedline._storage.paths import resolve_paths
 from feedline._storage.stored import InMemory, Stored
 from feedline.errors import PlanError
-
-_PART_NAMES = frozenset(("train", "training", "val", "valid", "validation", "test", "testing"))
 
 
 def read_image_folder(
@@ -28,6 +29,8 @@ def read_image_folder(
     *,
     class_names: Sequence[str] | None = None,
     labels: bool = True,
+    include: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """`{"image": bytes, "label": int64, "path": str}` for each image under a folder or a URL.
@@ -36,8 +39,9 @@ def read_image_folder(
     folder the first one's `ds.class_names`, so that a missing class shifts no label.
     `labels=False` reads every image and gives no label. Follow with `decode_image("image")`.
 
-    Files are read when they are needed. Hidden files and folders, and the litter of operating
-    systems and notebooks, are left out.
+    Files are read when they are needed. Hidden files, backups and files that are no images are
+    left out. Images that `decode_image` cannot read, such as HEIC, are an error. Patterns settle
+    it: `include="*.heic"` makes rows of them, and `exclude="*.heic"` leaves them out.
     """
     step = here("read_image_folder")
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
@@ -48,17 +52,44 @@ def read_image_folder(
     if not flag(labels, "labels", "read_image_folder") and class_names is not None:
         raise PlanError(f"{step} has no use for class_names with labels=False.")
     classes = None if class_names is None else _checked_names(class_names, step)
-    listing = list_folder(os.fsdecode(path), step, storage_options)
-    names = sorted(name for name in listing.images if not labels or "/" in name)
-    _check_found(listing, names, step)
-    files = ImageFiles(listing, names)
+    patterns = (
+        _checked_patterns(include, "include", step),
+        _checked_patterns(exclude, "exclude", step),
+    )
+    folder = os.fsdecode(path)
+    if (listing := list_folder(folder, step, storage_options)) is None:
+        resolve_paths(folder, step, storage_options=storage_options)  # Names what is missing.
+        raise PlanError(
+            f"{step} needs one folder, with a folder for each class in it, not {folder!r}.\n"
+            "  For chosen files, map over their paths to read the bytes, then use decode_image."
+        )
+    with reading(folder, step, storage_options):
+        contents = contents_of(listing, *patterns)
+        names = _row_names(listing, contents, labels, step)
+        if labels and classes is None:
+            classes = found_classes(listing, contents, step)
+        files = ImageFiles(listing, names)
     columns: dict[str, Stored] = {"image": files}
-    if labels:
-        folders = [name.partition("/")[0] for name in names]
-        classes = classes or _found_classes(listing, names, set(folders), step)
-        columns["label"] = InMemory(_labels(folders, classes, listing, step))
+    if classes is not None:
+        columns["label"] = InMemory(_labels(names, classes, listing, step))
     columns["path"] = ImagePaths(files)
-    return Dataset(ImageFolder(columns, files, classes, _remarks(listing, classes)))
+    if len(names) < len(contents.images):
+        loose = [name for name in contents.images if "/" not in name]
+        warn(
+            f"{step} leaves out images in {listing.shown} that are in no class folder: "
+            f"{listed(loose)}.\n  If they are no data, name them in exclude=."
+        )
+    return Dataset(ImageFolder(columns, files, classes, _remarks(listing, contents, classes)))
+
+
+def _checked_patterns(given: Any, name: str, step: str) -> list[str]:
+    patterns = list(given) if isinstance(given, (list, tuple, set)) else [given]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise PlanError(
+            f'{step} needs {name} to be a pattern such as "*.heic", or a list of them, not '
+            f"{repr(given)[:80]}."
+        )
+    return patterns
 
 
 def _checked_names(given: Any, step: str) -> tuple[str, ...]:
@@ -69,62 +100,45 @@ def _checked_names(given: Any, step: str) -> tuple[str, ...]:
             f"{step} needs class_names to be a list of folder names, in the order of their "
             f"labels, not {repr(given)[:80]}."
         )
-    if len(set(map(_composed, names))) < len(names):
+    if len(set(map(composed, names))) < len(names):
         raise PlanError(f"{step} got class_names with a name twice: {listed(names, 20)}.")
     return tuple(map(str, names))
 
 
-def _composed(name: str) -> str:
-    """macOS may store an accent apart from its letter."""
-    return unicodedata.normalize("NFC", name)
-
-
-def _check_found(listing: Listing, names: list[str], step: str) -> None:
+def _row_names(listing: Listing, contents: Contents, labels: bool, step: str) -> list[str]:
+    """Raises if there are none, or if an image would be lost."""
     folder = listing.shown
-    if listing.images and not names:
+    names = [name for name in contents.images if not labels or "/" in name]
+    if foreign := [name for name in contents.foreign if not labels or "/" in name]:
+        patterns = patterns_for(foreign)
+        raise PlanError(
+            f"{step} found images in {folder} of a format that decode_image does not read: "
+            f"{listed(foreign)}.\n  Save a JPEG or PNG of the same name beside each. Or pass "
+            f"include={patterns!r} and decode them in a map, or exclude={patterns!r}."
+        )
+    if contents.broken:
+        raise PlanError(
+            f"{step} found dead links or pipes in {folder}: {listed(contents.broken)}.\n  Fetch "
+            f"what they stand for, or pass exclude={[*map(glob.escape, contents.broken[:20])]!r}."
+        )
+    if contents.images and not names:
         raise PlanError(
             f"{step} found images in {folder}, but none in a class folder.\n"
             "  Pass the folder that holds a folder for each class, or labels=False."
         )
     if not names:
-        held = sorted(listing.others + listing.notes or listing.folders)
+        held = sorted(listing.files + listing.litter or listing.folders)
         raise PlanError(
             f"{step} found no images in {folder}, which holds "
             f"{f'only {listed(held)}' if held else 'nothing'}."
         )
-    if len(names) < len(listing.images):
-        loose = sorted(name for name in listing.images if "/" not in name)
-        warn(f"{step} leaves out images in {folder} that are in no class folder: {listed(loose)}.")
-    if listing.others:
-        warn(
-            f"{step} leaves out files in {folder} that are no images of a known format: "
-            f"{listed(sorted(listing.others))}."
-        )
+    return names
 
 
-def _found_classes(
-    listing: Listing, names: list[str], filled: set[str], step: str
-) -> tuple[str, ...]:
-    classes = tuple(sorted(listing.folders, key=_composed))
-    if empty := [name for name in classes if name not in filled]:
-        warn(
-            f"{step} counts folders without images as classes: {listed(empty)}.\n"
-            "  Pass class_names to say which classes there are."
-        )
-    parts = [name for name in classes if name.lower() in _PART_NAMES]
-    if parts and (len(parts) > 1 or len(filled) == 1):
-        warn(
-            f"{step} takes {listed(parts)} for classes, though they look like parts of a data "
-            f"set, as in {names[0]}.\n"
-            f"  Read each part on its own, as {os.path.join(listing.shown, parts[0])!r}, or pass "
-            "class_names if they are classes."
-        )
-    return classes
-
-
-def _labels(folders: list[str], classes: tuple[str, ...], listing: Listing, step: str) -> Any:
-    known = {_composed(name): label for label, name in enumerate(classes)}
-    label_of = {folder: known.get(_composed(folder)) for folder in set(folders)}
+def _labels(names: list[str], classes: tuple[str, ...], listing: Listing, step: str) -> Any:
+    folders = [name.partition("/")[0] for name in names]
+    known = {composed(name): label for label, name in enumerate(classes)}
+    label_of = {folder: known.get(composed(folder)) for folder in set(folders)}
     if unknown := sorted(folder for folder, label in label_of.items() if label is None):
         raise PlanError(
             f"{step} found classes in {listing.shown} that class_names lacks: {listed(unknown)}. "
@@ -134,14 +148,20 @@ def _labels(folders: list[str], classes: tuple[str, ...], listing: Listing, step
     return np.fromiter(map(label_of.__getitem__, folders), np.int64, len(folders))
 
 
-def _remarks(listing: Listing, classes: tuple[str, ...] | None) -> tuple[str, ...]:
+def _remarks(
+    listing: Listing, contents: Contents, classes: tuple[str, ...] | None
+) -> tuple[str, ...]:
     remarks = []
     if classes:
         remarks.append(f"Labels, from 0: {listed(classes, 12)}.")
         if all(map(str.isdecimal, classes)) and [*map(int, classes)] != [*range(len(classes))]:
             remarks.append("The labels are not the numbers in the folders' names.")
-    if left_out := sorted(listing.notes + listing.others):
+    if left_out := sorted(listing.litter + contents.others):
         remarks.append(f"Left out, as not images: {listed(left_out)}.")
+    if backups := contents.backups:
+        remarks.append(
+            f"Left out, as backups: {listed(backups)}. See include={patterns_for(backups)}."
+        )
     if listing.filesystem is not None:
         remarks.append("Each image is downloaded whenever it is read. cache() keeps them.")
     return tuple(remarks)
@@ -166,7 +186,7 @@ class ImageFolder(Arrays):
         return self.classes
 
     def settings(self) -> dict[str, Any]:
-        names = [_composed(name) for name in self.classes or ()]
+        names = [composed(name) for name in self.classes or ()]
         return {**self.files.settings, "class_names": f"{listed(names)} (digest {digest(*names)})"}
 
     @property

@@ -1,117 +1,121 @@
-"""Lists a folder, and tells its images from its other files."""
+"""Tells a folder's images from its other files."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
+import fnmatch
+import glob
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from feedline._ops.images.headers import format_of
-from feedline._storage.paths import is_litter, resolve_paths
-from feedline.errors import PlanError
+from feedline._storage.file_names import is_set_aside
+from feedline._storage.listing import Listing
 
 _IMAGE_ENDINGS = frozenset(
     ("jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "jp2")
 ) | {"ppm", "pgm", "pbm", "pnm"}
-_NOTE_ENDINGS = frozenset(
+_TEXT_ENDINGS = frozenset(
     ("txt", "json", "jsonl", "xml", "xmp", "csv", "tsv", "md", "yaml", "yml", "ipynb", "py")
 )
-_MORE_LITTER = frozenset(("@eaDir", "$RECYCLE.BIN", "System Volume Information", "Icon\r"))
-_SIGNATURE_BYTES = 16
+# Images that `decode_image` does not read.
+_FOREIGN_ENDING = re.compile(
+    r"hei[cf]s?|hif|jx[lr]|wdp|psd|xcf|svgz?|eps|ico|icns|tga|pcx|dds|dib|qoi|sgi|rgba?|bw|ras|sr"
+    r"|pam|pfm|hdr|exr|xbm|xpm|msp|blp|im|dcm|dicom|fits?|raw|cr[3w]|raf|orf|rw2|x3f|mrw|j2[ck]"
+)
+_FOREIGN_HEAD = re.compile(
+    rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1|crx )|\xff\x0a|....JXL |8BPS|v/1\x01|qoif|P[7Ff]\n"
+    rb"|#\?(RADIANCE|RGBE)|.{128}DICM",
+    re.DOTALL,
+)
+_HEAD_BYTES = 132
 
 
 @dataclass
-class Listing:
-    """What a folder holds. Names are relative to it, with forward slashes."""
+class Contents:
+    """Names relative to the folder, each list sorted."""
 
-    shown: str
-    """The folder as the user wrote it."""
-    root: str
-    filesystem: Any = None
-    folders: list[str] = field(default_factory=list)
-    """Those directly in it."""
     images: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    """Litter, and files whose names tell that they are text."""
+    foreign: list[str] = field(default_factory=list)
+    """Images of a format that is not decoded, of which there is no converted copy."""
+    broken: list[str] = field(default_factory=list)
+    """Dead links and pipes that may stand for images, or for folders of them."""
+    backups: list[str] = field(default_factory=list)
+    """Of images."""
     others: list[str] = field(default_factory=list)
-    remote_sizes: dict[str, int] = field(default_factory=dict)
 
-    def add(self, name: str) -> None:
-        ending = name.rpartition(".")[2].lower()
-        if ending in _IMAGE_ENDINGS:
-            self.images.append(name)
-        elif ending in _NOTE_ENDINGS:
-            self.notes.append(name)
+
+def contents_of(listing: Listing, include: Sequence[str], exclude: Sequence[str]) -> Contents:
+    """Sorts the files by their endings, and by their first bytes where the ending tells nothing."""
+    found, unsure = Contents(), list[str]()
+    is_included, is_excluded = _matcher(include), _matcher(exclude)
+    for name in listing.files:
+        ending = ending_of(name)
+        if exclude and is_excluded(name):
+            found.others.append(name)
+        elif ending in _IMAGE_ENDINGS or (include and is_included(name)):
+            found.images.append(name)
         else:
-            (self.images if format_of(self._head(name)) else self.others).append(name)
-
-    def _head(self, name: str) -> bytes:
-        path = f"{self.root}/{name}"
-        if self.filesystem is not None:
-            size = min(self.remote_sizes[name], _SIGNATURE_BYTES)
-            return bytes(self.filesystem.cat_file(path, 0, size)) if size else b""
-        with open(path, "rb") as stream:
-            return stream.read(_SIGNATURE_BYTES)
-
-
-def list_folder(folder: str, step: str, storage_options: Mapping[str, Any] | None) -> Listing:
-    local = folder.removeprefix("file://")
-    local = local if os.path.lexists(local) else os.path.expanduser(local)
-    try:
-        if os.path.isdir(local):
-            listing = Listing(local, os.path.realpath(local))
-            _walk(listing, "", (listing.root,))
-            return listing
-        return _remote_listing(folder, step, storage_options)
-    except OSError as error:
-        raise PlanError(f"{step} cannot read {folder}: {error}.") from error
-
-
-def _is_litter(name: str) -> bool:
-    # The quick test first: this runs for every file.
-    is_plain = name[0] not in ".~" and name.endswith((".jpg", ".JPEG", ".jpeg", ".png"))
-    return not is_plain and (name in _MORE_LITTER or is_litter(name))
-
-
-def _walk(listing: Listing, prefix: str, ancestors: tuple[str, ...]) -> None:
-    with os.scandir(ancestors[-1]) as entries:
-        inner = []
-        for entry in entries:
-            if _is_litter(entry.name):
-                listing.notes.append(prefix + entry.name)
-            elif entry.is_file():
-                listing.add(prefix + entry.name)
-            elif entry.is_dir():
-                inner.append(entry)
-            else:  # A dead link, or a pipe, whose opening would wait for ever.
-                listing.others.append(prefix + entry.name)
-    for entry in inner:
-        real = os.path.realpath(entry.path)
-        if any(os.path.join(seen, "").startswith(os.path.join(real, "")) for seen in ancestors):
-            raise OSError(f"{prefix}{entry.name} is a link to a folder that holds it")
-        if not prefix:
-            listing.folders.append(entry.name)
-        _walk(listing, f"{prefix}{entry.name}/", (*ancestors, real))
-
-
-def _remote_listing(url: str, step: str, storage_options: Mapping[str, Any] | None) -> Listing:
-    files = resolve_paths(url, step, storage_options=storage_options, recursive=True)
-    filesystem = files[0].filesystem
-    root = filesystem._strip_protocol(url).rstrip("/") if filesystem else ""
-    if filesystem is None or not files[0].location.startswith(f"{root}/"):
-        raise PlanError(
-            f"{step} needs one folder, with a folder for each class in it, not {url!r}.\n"
-            "  For chosen files, map over their paths to read the bytes, then use decode_image."
-        )
-    listing = Listing(url, root, filesystem, notes=list(files.left_out))
-    for file in files:
-        name = file.location[len(root) + 1 :]
-        listing.remote_sizes[name] = file.size
-        if _MORE_LITTER.intersection(name.split("/")):
-            listing.notes.append(name)
+            (found.others if ending in _TEXT_ENDINGS else unsure).append(name)
+    for name, head in zip(unsure, _heads(listing, unsure), strict=True):
+        is_backup = is_set_aside(name.rpartition("/")[2])
+        if format_of(head):
+            (found.backups if is_backup else found.images).append(name)
+        elif not is_backup and (
+            _FOREIGN_ENDING.fullmatch(ending_of(name)) or _FOREIGN_HEAD.match(head)
+        ):
+            found.foreign.append(name)
         else:
-            listing.add(name)
-            listing.folders += name.split("/")[:-1][:1]
-    listing.folders = list(set(listing.folders))
-    return listing
+            found.others.append(name)
+    for name in listing.special:
+        may_be_image = ending_of(name) in {"", *_IMAGE_ENDINGS} and not is_excluded(name)
+        (found.broken if may_be_image else found.others).append(name)
+    if found.foreign:
+        stems = {name.rpartition(".")[0] for name in found.images if ending_of(name)}
+        converted = {name for name in found.foreign if {name, name.rpartition(".")[0]} & stems}
+        found.foreign = [name for name in found.foreign if name not in converted]
+        found.others += converted
+    for names in vars(found).values():
+        names.sort()
+    return found
+
+
+def ending_of(name: str) -> str:
+    _, dot, ending = name.rpartition(".")
+    return ending.lower() if dot and "/" not in ending else ""
+
+
+def patterns_for(names: Sequence[str]) -> list[str]:
+    """For `include=` or `exclude=`: a pattern for each ending, and names that have none."""
+    suffixes = (name.rpartition("/")[2].partition(".")[2] for name in names)
+    patterns = (
+        glob.escape(name) if not suffix else f"*.{glob.escape(_last_endings(suffix))}"
+        for name, suffix in zip(names, suffixes, strict=True)
+    )
+    return sorted(set(patterns))[:20]
+
+
+def _last_endings(suffix: str) -> str:
+    """The last one, after an image's if that precedes it, as in png.bak."""
+    *_, before, last = ["", *suffix.lower().split(".")]
+    return f"{before}.{last}" if before in _IMAGE_ENDINGS else last
+
+
+def _matcher(patterns: Sequence[str]) -> Callable[[str], object]:
+    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)", re.IGNORECASE).match
+
+
+def _heads(listing: Listing, names: list[str]) -> Iterator[bytes]:
+    paths = [f"{listing.root}/{name}" for name in names]
+    if listing.filesystem is None:
+        for path in paths:
+            with open(path, "rb") as stream:
+                yield stream.read(_HEAD_BYTES)
+        return
+    # A store refuses any range of an empty object.
+    ends = [min(listing.infos[name]["size"], _HEAD_BYTES) or None for name in names]
+    starts = [end and 0 for end in ends]
+    for head in listing.filesystem.cat_ranges(paths, starts, ends) if names else ():
+        if isinstance(head, Exception):
+            raise head
+        yield bytes(head)
