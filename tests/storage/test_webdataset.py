@@ -104,8 +104,72 @@ def test_schema(shard, streaming):
     for schema in ({"txt": fl.Spec((3,), "f4")}, {"txt": "flot"}, {"txt": None}, ["txt"], {}):
         with pytest.raises(fl.PlanError, match="schema="):
             read(schema)
-    with pytest.raises((fl.PlanError, fl.FeedlineWarning), match="no member 'jpeg'"):
+    with pytest.raises(fl.PlanError, match="(?s)no member 'jpeg'.*allow_missing=True"):
         read({"jpeg": bytes})
+    lacking = fl.read_webdataset(
+        path, schema={"jpeg": bytes}, allow_missing=True, streaming=streaming
+    )
+    assert lacking.peek() == {"jpeg": None}
+
+
+def test_a_stream_tells_a_rare_member_from_a_mistyped_one(shard, monkeypatch):
+    monkeypatch.setattr(webdataset, "_SAMPLED", 2)
+    path = shard([*numbered(range(3)), ("2.txt", b"late")])
+    rare = fl.read_webdataset(path, schema={"cls": int, "txt": str}, streaming=True)
+    assert [row["txt"] for row in rare] == [None, None, "late"]
+    with pytest.raises(fl.PlanError, match="no member 'jpeg'"):
+        fl.read_webdataset(path, schema={"cls": int, "jpeg": bytes}, streaming=True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "fields"),
+    [
+        ([f"{kind}.{n}" for kind in "abcde" for n in range(2)], ["jpg", "cls"]),
+        ([f"{kind}.{n}" for kind in ("ant", "bee") for n in range(9)], ["jpg"]),
+        ([f"{n}_jpg.rf.{chr(97 + n) * 8}" for n in range(9)], ["jpg", "txt"]),
+        (["pug 1", "pug 2", "St. Bernard 1", "whippet 1"], ["jpg", "json"]),
+        (["1", "1.5", "2", "3"], ["jpg", "cls"]),
+        (["scan.2024.01.a", "scan.2024.02.a"], ["png", "json"]),
+    ],
+)
+def test_dots_in_keys_merge_no_samples(shard, streaming, keys, fields):
+    path = shard([(f"{key}.{name}", b"%d" % n) for n, key in enumerate(keys) for name in fields])
+    for schema in (None, {fields[0]: bytes}):
+        with pytest.raises(fl.PlanError, match='(?s)first dot.*key_ends="last_dot"'):
+            fl.read_webdataset(path, schema=schema, streaming=streaming)
+    rows = list(fl.read_webdataset(path, key_ends="last_dot", streaming=streaming))
+    assert [(row["__key__"], int(row[fields[0]])) for row in rows] == [
+        (key, n) for n, key in enumerate(keys)
+    ]
+    merged = fl.read_webdataset(path, key_ends="first_dot", streaming=streaming)
+    assert {row["__key__"] for row in merged} == {key.partition(".")[0] for key in keys}
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        ["left.png", "right.png"],
+        ["cam0.jpg", "cam0.json", "cam1.jpg", "cam1.json"],
+        ["0.jpg", "1.jpg", "2.jpg", "cls"],
+        ["input.png", "coarse.cls", "fine.cls"],
+        ["image.nii.gz", "label.nii.gz"],
+    ],
+)
+def test_dots_in_fields_are_ordinary(shard, streaming, fields, count):
+    path = shard([(f"s{n}.{name}", b"1") for n in range(count) for name in fields])
+    rows = list(fl.read_webdataset(path, streaming=streaming))
+    assert [list(row) for row in rows] == [["__key__", *fields]] * count
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"on_error": "skip"}, {"streaming": True, "schema": {"jpg": bytes}}]
+)
+def test_a_late_key_with_a_dot_is_not_lost(shard, monkeypatch, options):
+    monkeypatch.setattr(webdataset, "_SAMPLED", 2)
+    path = shard([*numbered(range(9)), ("v1.2.jpg", b""), ("v1.2.cls", b"1")])
+    with pytest.raises(fl.FeedlineError, match="last_dot"):
+        list(fl.read_webdataset(path, **options))
 
 
 def test_a_stream_refuses_a_member_that_its_sample_lacked(shard, monkeypatch):

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from feedline._core.spec import Spec
-from feedline._formats.tar_samples import Sample
+from feedline._formats.tar_samples import LAST_DOT, Sample
 from feedline._storage.files import listed
 from feedline.errors import DataError, PlanError
 
 KEY = "__key__"
 _LABELS = ("cls", "cls2")
 _TEXTS = ("txt", "text", "transcript", "json")
+_DOTTED_KEPT = 100
 _WHOLE_NUMBER = re.compile(rb"\s*[-+]?(0|[1-9]\d{0,14})\s*")
 
 
@@ -32,13 +33,45 @@ class Census:
     present: Counter[str] = field(default_factory=Counter)
     worded: set[str] = field(default_factory=set)
     left_out: list[str] = field(default_factory=list)
+    dotted: list[Sample] = field(default_factory=list)
+    """Some samples of which every field, or a label, has a dot, as "left.png" has."""
 
     def add(self, sample: Sample) -> None:
         self.samples += 1
+        dotted = [name for name in sample.members if "." in name]
+        is_doubtful = len(dotted) == len(sample.members) or any(map(is_label, dotted))
+        if is_doubtful and len(self.dotted) < _DOTTED_KEPT:
+            self.dotted.append(sample)
         for name, member in sample.members.items():
             self.present[name] += 1
             if is_label(name) and not _WHOLE_NUMBER.fullmatch(member.content or b""):
                 self.worded.add(name)
+
+    def doubt(self) -> str | None:
+        """Why the first dot may have cut keys short, and made one sample of several."""
+        for sample in self.dotted:
+            if self._looks_merged(sample):
+                names = [f"{sample.key}.{name}" for name in sample.members]
+                return (
+                    f"would make one sample {sample.key!r} of {listed(names)}, because a key ends "
+                    f"at the first dot.\n  {LAST_DOT} If it is one sample, pass "
+                    'key_ends="first_dot".'
+                )
+        return None
+
+    def _looks_merged(self, sample: Sample) -> bool:
+        parts = [name.rpartition(".") for name in sample.members]
+        middles, endings = {part[0] for part in parts}, {part[2] for part in parts}
+        is_odd = all(self.present[name] <= self.samples / 2 for name in sample.members)
+        are_numbered = all(re.search(r"^\W*\d|\d{3}", middle) for middle in middles)
+        # As in cat.0.jpg, cat.0.cls, cat.1.jpg, cat.1.cls.
+        each_has_label = (
+            len(parts) == len(middles) * len(endings) > len(middles) and "cls" in endings
+        )
+        is_many = len(middles) > 1 and (
+            each_has_label or (are_numbered and len(middles) > self.samples)
+        )
+        return is_odd or is_many
 
     def types(self) -> dict[str, str]:
         if self.left_out and not self.samples:

@@ -20,10 +20,11 @@ _LARGEST_EXTENSION = 1 << 20
 _BLOCK = 512
 _EMPTY = bytes(_BLOCK)
 _REGULAR, _FOLDER_OR_LABEL, _EXTENSIONS = b"\x0007", b"5VD", b"xXgLK"
+LAST_DOT = 'If the keys themselves have dots in them, pass key_ends="last_dot".'
 _METADATA = re.compile(r"__[^/]*__($|/)")
 
 
-class Unsorted(Unavailable):
+class Misgrouped(Unavailable):
     """Every sample of such an archive is in doubt, so none of it can be skipped as damage."""
 
 
@@ -52,7 +53,11 @@ def is_tar(head: bytes) -> bool:
 
 
 def samples_in(
-    stream: BinaryIO, path: str, load: Callable[[str], bool], left_out: Callable[[str], object]
+    stream: BinaryIO,
+    path: str,
+    key_ends: str | None,
+    load: Callable[[str], bool],
+    left_out: Callable[[str], object],
 ) -> Iterator[Sample]:
     """The samples from the stream's position on, with the content of the fields to `load`."""
     sample: Sample | None = None
@@ -61,8 +66,8 @@ def samples_in(
         if kind in _FOLDER_OR_LABEL or name.endswith("/"):
             continue
         folder, slash, base = name.rpartition("/")
-        stem, _, suffix = base.partition(".")
-        if not suffix or is_litter(name) or _METADATA.match(name):
+        stem, _, suffix = base.rpartition(".") if key_ends == "last_dot" else base.partition(".")
+        if not (stem and suffix) or is_litter(name) or _METADATA.match(name):
             left_out(name)
             continue
         key, suffix = folder + slash + stem, suffix.lower()
@@ -87,10 +92,11 @@ def samples_in(
 def _in_order(sample: Sample, seen: dict[str, tuple[str, ...]], path: str) -> Sample:
     before = seen.setdefault(sample.key, tuple(sample.members))
     if sample.members.keys().isdisjoint(before):
-        raise Unsorted(
+        cure = f" {LAST_DOT}" if "." in before[0] else ""
+        raise Misgrouped(
             f"The members of a sample must lie side by side, but {path} has {sample.key}."
             f"{before[0]} apart from {sample.key}.{next(iter(sample.members))}.\n"
-            "  Pack it again with tar --sort=name."
+            f"  Pack it again with tar --sort=name.{cure}"
         )
     return sample
 

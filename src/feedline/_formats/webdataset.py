@@ -10,17 +10,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from feedline._core.arguments import flag, one_of
 from feedline._core.indexing import offsets_of, sizes_of
-from feedline._core.origin import here, warn
+from feedline._core.origin import here
 from feedline._core.ragged import Column, Ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._dataset import Dataset
 from feedline._formats.file_columns import FileColumns
 from feedline._formats.file_stream import Damage, FileStream, Piece
+from feedline._formats.misspelling import likely_meant
 from feedline._formats.reader_arguments import checked_schema, reads_in_order
 from feedline._formats.tar_fields import KEY, Census, check_schema, is_label, value_of
-from feedline._formats.tar_samples import Sample, samples_in
+from feedline._formats.tar_samples import LAST_DOT, Misgrouped, Sample, samples_in
 from feedline._storage.cached_columns import cached_columns
 from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.compression import open_unpacked, skip_to
@@ -31,16 +33,18 @@ from feedline._storage.random_access import local_copies, read_pieces
 from feedline._storage.stored import Stored
 from feedline.errors import DataError, PlanError
 
+_READER = "read_webdataset"
 PIECE_BYTES = 4 << 20
 _SAMPLED, _SAMPLED_BYTES = 1000, 64 << 20
 _INDEXED_AT_ONCE = 8192
-_SUFFIXES = (".tar", ".tgz", ".tbz", ".txz", ".tzst")
 
 
 def read_webdataset(
     paths: Paths,
     *,
     schema: Mapping[str, Any] | None = None,
+    allow_missing: bool = False,
+    key_ends: str | None = None,
     streaming: bool | None = None,
     on_error: str = "raise",
     storage_options: Mapping[str, Any] | None = None,
@@ -48,31 +52,57 @@ def read_webdataset(
     """A dict per sample of tar shards, plain or compressed.
 
     Neighbouring members whose names agree up to the first dot are one sample: `a/1.jpg` and
-    `a/1.cls` give `{"__key__": "a/1", "jpg": ..., "cls": ...}`. Values are bytes, except that
+    `a/1.cls` give `{"__key__": "a/1", "jpg": ..., "cls": ...}`. Names such as `cat.1.jpg` are an
+    error, unless `key_ends` is `"last_dot"` or `"first_dot"`. Values are bytes, except that
     `cls` is an int64 and `txt`, `text`, `transcript` and `json` are str. A member that a sample
-    lacks is None, or NaN. `schema` chooses the fields and their types.
+    lacks is None, or NaN. `schema` chooses the fields and their types. One that is found in no
+    sample is an error, unless `allow_missing=True`.
 
     `streaming=True` reads the shards in order, with no index. `on_error="skip"` does so too, and
     leaves out and counts damaged samples. `storage_options` go to fsspec.
     """
-    step = here("read_webdataset")
-    given = checked_schema(schema, "read_webdataset")
+    step = here(_READER)
+    given = checked_schema(schema, _READER)
     check_schema(given or {}, step)
-    files = resolve_paths(paths, step, storage_options=storage_options, wanted=_has_suffix)
-    if not reads_in_order(files, streaming, on_error, "read_webdataset"):
-        return Dataset(_indexed(files, given, step))
-    census = _sampled(files, on_error == "skip")
-    if given is not None:
-        if absent := [name for name in given if name not in census.types()]:
-            warn(f"{step} found no member {absent[0]!r} in the first {census.samples:,} samples.")
-        return Dataset(TarStream(files, given, None, on_error=on_error))
-    remarks = (f"The fields are those of the first {census.samples:,} samples.", *census.remarks())
-    specs = _specs(census.types())
-    return Dataset(TarStream(files, specs, frozenset(specs), on_error=on_error, remarks=remarks))
+    needed = [] if flag(allow_missing, "allow_missing", _READER) else list(given or ())
+    if key_ends is not None:
+        one_of(key_ends, "key_ends", _READER, "first_dot", "last_dot")
+    elif any("." in name for name in given or ()):
+        key_ends = "first_dot"
+    files = resolve_paths(paths, step, kind="tar", storage_options=storage_options)
+    if not reads_in_order(files, streaming, on_error, _READER):
+        return Dataset(_indexed(files, given, needed, key_ends, step))
+    census, is_whole = _sampled(files, key_ends, on_error == "skip")
+    _refuse_doubt(None if key_ends else census.doubt(), step)
+    found = _specs(census.types())
+    if given is None:
+        remarks = (
+            f"The fields are those of the first {census.samples:,} samples.",
+            *census.remarks(),
+        )
+        stream = TarStream(
+            files, found, frozenset(found), key_ends, on_error=on_error, remarks=remarks
+        )
+        return Dataset(stream)
+    others = [name for name in found if name not in given]
+    for name in needed if census.samples else ():
+        # A member may be too rare for the first samples, unless it stands for another or for all.
+        is_mistaken = likely_meant(name, others) or not given.keys() & found.keys() - {KEY}
+        if name not in found and (is_whole or is_mistaken):
+            raise _no_member(name, f"the first {census.samples:,} samples", list(found)[1:], step)
+    return Dataset(TarStream(files, given, None, key_ends, on_error=on_error))
 
 
-def _has_suffix(name: str) -> bool:
-    return any(suffix in name.lower() for suffix in _SUFFIXES)
+def _refuse_doubt(doubt: str | None, step: str) -> None:
+    if doubt is not None:
+        raise PlanError(f"{step} {doubt}")
+
+
+def _no_member(name: str, where: str, found: list[str], step: str) -> PlanError:
+    return PlanError(
+        f"{step} found no member {name!r} in {where}. There are {listed(found, 20)}.\n"
+        "  If these shards just lack it, pass allow_missing=True."
+    )
 
 
 def _specs(types: dict[str, str]) -> dict[str, Spec]:
@@ -92,25 +122,27 @@ def _column(values: list[Any], spec: Spec) -> Array:
     return np.fromiter(values, spec.dtype, len(values))
 
 
-def _indexed(files: Files, given: dict[str, Spec] | None, step: str) -> FileColumns:
+def _indexed(
+    files: Files, given: dict[str, Spec] | None, needed: list[str], key_ends: str | None, step: str
+) -> FileColumns:
     copies = local_copies(files)
-    store = cached_columns(files, "tar1", (), partial(_write_index, copies))
+    store = cached_columns(files, "tar2", key_ends, partial(_write_index, copies, key_ends, step))
     found = _specs(store.metadata["types"])
     names = list(found)[1:]
     columns: dict[str, Stored] = {}
     for name, spec in (given or found).items():
-        if name not in found and len(store):
-            raise PlanError(
-                f"{step} found no member {name!r} in any sample. There are {listed(names, 20)}."
-            )
+        if name not in found and name in needed and len(store):
+            raise _no_member(name, "any sample", names, step)
         number = names.index(name) if name in names else -1
         column = _Members(copies, store.columns, number, name, spec)
         columns[name] = store.columns["key"] if name == KEY else column
     rows, remarks = store.metadata["rows"], store.metadata["remarks"]
-    return FileColumns(columns, "read_webdataset", files, rows, remarks, row_word="sample")
+    return FileColumns(columns, _READER, files, rows, remarks, row_word="sample")
 
 
-def _write_index(copies: Files, writer: ColumnWriter) -> dict[str, Any]:
+def _write_index(
+    copies: Files, key_ends: str | None, step: str, writer: ColumnWriter
+) -> dict[str, Any]:
     """For each sample: its key, its file, and each member's field number, start and size."""
     census, rows = Census(), []
     writer.declare(
@@ -118,6 +150,8 @@ def _write_index(copies: Files, writer: ColumnWriter) -> dict[str, Any]:
     )
 
     def flush(samples: list[Sample], file_number: int) -> None:
+        if key_ends is None and (census.samples >= _SAMPLED or file_number == len(copies) - 1):
+            _refuse_doubt(census.doubt(), step)
         numbers = {name: number for number, name in enumerate(census.present)}
         members = [(numbers[name], *m[:2]) for s in samples for name, m in s.members.items()]
         offsets = offsets_of(sizes_of(sample.members for sample in samples))
@@ -134,7 +168,9 @@ def _write_index(copies: Files, writer: ColumnWriter) -> dict[str, Any]:
         for number, file in enumerate(copies):
             before, samples = census.samples, []
             with file.open() as stream:
-                for sample in samples_in(stream, file.path, is_label, census.left_out.append):
+                for sample in samples_in(
+                    stream, file.path, key_ends, is_label, census.left_out.append
+                ):
                     _check_whole(sample, file)
                     census.add(sample)
                     samples.append(sample)
@@ -178,28 +214,32 @@ class _Members(Stored):
         return _column(values, self.spec)
 
 
-def _sampled(files: Files, skips: bool) -> Census:
+def _sampled(files: Files, key_ends: str | None, skips: bool) -> tuple[Census, bool]:
+    """Of the first samples, and whether they are all."""
     census, failure = Census(), None
     for file in files:
         try:
             with open_unpacked(file) as stream:
-                for sample in samples_in(stream, file.path, is_label, census.left_out.append):
+                for sample in samples_in(
+                    stream, file.path, key_ends, is_label, census.left_out.append
+                ):
                     census.add(sample)
                     if census.samples == _SAMPLED or sample.offset > _SAMPLED_BYTES:
-                        return census
+                        return census, False
         except DataError as error:
             if not skips or isinstance(error, Unavailable):
                 raise
             failure = failure or error
     if failure is not None and not census.samples:
         raise failure
-    return census
+    return census, failure is None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TarStream(FileStream):
     known: frozenset[str] | None
     """The fields that were inferred. None if the user chose them, and so leaves out any others."""
+    key_ends: str | None
 
     name = "read_webdataset"
     row_word: ClassVar[str] = "sample"
@@ -236,16 +276,29 @@ class TarStream(FileStream):
     ) -> Generator[tuple[int, list[Any] | DataError], None, None]:
         with open_unpacked(file) as stream:
             skip_to(stream, start)
-            for sample in samples_in(stream, file.path, self.schema.__contains__, len):
+            wanted = self.schema.__contains__
+            for sample in samples_in(stream, file.path, self.key_ends, wanted, len):
                 try:
                     row: list[Any] | DataError = self._row(sample, file)
+                except Misgrouped:
+                    raise
                 except DataError as error:
                     row = error
                 yield sample.offset, row
 
+    def _has_dotted_key(self, sample: Sample) -> bool:
+        fields = self.known or self.schema
+        endings = (name.rpartition(".")[2] for name in sample.members)
+        return sample.members.keys().isdisjoint(fields) and any(end in fields for end in endings)
+
     def _row(self, sample: Sample, file: File) -> list[Any]:
         _check_whole(sample, file)
         where = _where(sample.key, file)
+        if self.key_ends is None and self._has_dotted_key(sample):
+            raise Misgrouped(
+                f"{where} has only members such as {next(iter(sample.members))!r}, because a key "
+                f'ends at the first dot.\n  {LAST_DOT} If not, pass key_ends="first_dot".'
+            )
         if self.known is not None and (new := sorted(sample.members.keys() - self.known)):
             raise DataError(
                 f"{where} has {new[0]!r}, which the first samples lack.\n"
