@@ -4,6 +4,7 @@ import gzip
 import os
 import pickle
 import random
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -126,9 +127,37 @@ def test_an_element_spec_makes_files_agree(write):
     assert "leaves out: extra" in validation.explain()
 
 
-def test_a_mistyped_name_is_not_read_as_empty(write):
-    with pytest.warns(fl.FeedlineWarning, match="Did you mean 'tokens'"):
-        fl.read_tfrecord(write(example(tokens=[1])), schema={"token": fl.Spec((None,), "int64")})
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_mistyped_name_is_not_read_as_empty(write, streaming):
+    path = write(example(**{"tokens": [1], "a/lable": [2], "a/object/area": [3], "age_1": [4]}))
+    ids = fl.Spec((None,), "int64")
+
+    def read(*names, **options):
+        schema = dict.fromkeys(names, ids)
+        return values(fl.read_tfrecord(path, schema=schema, streaming=streaming, **options).peek())
+
+    for names, message in [
+        (["token"], "Did you mean 'tokens'"),
+        (["tokens", "a/label"], "Did you mean 'a/lable'"),
+        (["words"], "No other field"),
+    ]:
+        with pytest.raises(fl.PlanError, match=f"(?s){message}.*allow_missing=True"):
+            read(*names)
+        assert read(*names, allow_missing=True)[names[-1]] == []
+    assert read("tokens", "a/object/mask", "age_2") == {
+        "tokens": [1],
+        "a/object/mask": [],
+        "age_2": [],
+    }
+
+
+@pytest.mark.parametrize("window", range(9, 16))
+def test_zlib_of_any_window(tmp_path, window):
+    packer = zlib.compressobj(wbits=window)
+    (tmp_path / "a").write_bytes(packer.compress(spelling.framed([b"x", b"yz"])) + packer.flush())
+    for streaming in (False, True):
+        rows = fl.read_tfrecord(tmp_path / "a", parse=False, streaming=streaming)
+        assert list(rows) == [b"x", b"yz"]
 
 
 def test_a_name_in_both_parts(write):

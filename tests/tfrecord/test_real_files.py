@@ -11,6 +11,11 @@ from tests.contract.checks import plain
 DTYPES = {"bytes": object, "float": np.float32, "int64": np.int64, None: np.float32}
 
 
+def files_in(path):
+    """The taxi trips are only 3 of 12 shards, which must therefore be listed."""
+    return sorted(path.iterdir()) if path.is_dir() else path
+
+
 def flat(value):
     if isinstance(value, fl.Ragged):
         return flat(value.values)
@@ -70,9 +75,9 @@ def test_raw_tensors_take_their_dtype_and_shape(real_data):
 
 
 def test_a_default_fills_features_that_have_no_kind(real_data):
-    folder = real_data / "tfrecord" / "tfx_taxi"
-    ragged = fl.read_tfrecord(folder).to_numpy()["company"]
-    filled = fl.read_tfrecord(folder, schema={"company": fl.Feature((), str, default="?")})
+    shards = files_in(real_data / "tfrecord" / "tfx_taxi")
+    ragged = fl.read_tfrecord(shards).to_numpy()["company"]
+    filled = fl.read_tfrecord(shards, schema={"company": fl.Feature((), str, default="?")})
     assert filled.to_numpy()["company"].tolist() == [
         row[0].decode() if len(row) else "?" for row in ragged
     ]
@@ -80,20 +85,20 @@ def test_a_default_fills_features_that_have_no_kind(real_data):
 
 @pytest.mark.parametrize("name", ["tfx_taxi", "torchdata_sequence_example.tfrecord"])
 def test_what_was_read_can_be_written_and_read_again(real_data, tmp_path, name):
-    original = fl.read_tfrecord(real_data / "tfrecord" / name)
+    original = fl.read_tfrecord(files_in(real_data / "tfrecord" / name))
     paths = fl.write_tfrecord(original, tmp_path / "copy.tfrecord.gz", num_shards=3)
     copy = fl.read_tfrecord(paths, schema=original.element_spec)
     assert plain(copy.to_numpy()) == plain(original.to_numpy())
 
 
 def test_taxi_trips_become_float_batches(real_data):
-    folder = real_data / "tfrecord" / "tfx_taxi"
-    inferred = fl.read_tfrecord(folder)
+    shards = files_in(real_data / "tfrecord" / "tfx_taxi")
+    inferred = fl.read_tfrecord(shards)
     with pytest.raises(fl.PlanError, match=r"(?s)'company' is bytes.*fl.Feature\(\(\), str"):
         inferred.as_supervised("tips")
     number, text = fl.Feature((), "float64", default=np.nan), fl.Feature((), str, default="")
     schema = {k: text if v.dtype == object else number for k, v in inferred.element_spec.items()}
-    train, validation = fl.read_tfrecord(folder, schema=schema).split(validation=0.2)
+    train, validation = fl.read_tfrecord(shards, schema=schema).split(validation=0.2)
     encoder = fl.Encoder.fit(train, target="tips", drop=["pickup_census_tract"])
     x, y = validation.encode(encoder).as_supervised("tips").to_numpy()
     assert x.dtype == y.dtype == np.float32

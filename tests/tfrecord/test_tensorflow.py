@@ -131,3 +131,49 @@ def test_its_parsing_ops_take_our_columns(tf, tmp_path):
         assert [name.decode() for name in found["name"].numpy()] == columns["name"].tolist()
         assert found["ids"].to_list() == [[], [5], [6, 7]]
     assert sequences["steps"].to_list() == steps.to_list()
+
+
+def serialized(tf, tmp_path, arrays, shape, dtype):
+    rows = [{"x": tf.io.serialize_tensor(array).numpy()} for array in arrays]
+    paths = fl.write_tfrecord(rows, tmp_path / "tensors", overwrite=True)
+    rows = fl.read_tfrecord(paths, schema={"x": fl.Feature(shape, dtype, raw=True)})
+    return [row["x"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    "dtype", ["uint8", "int16", "int64", "float16", "float64", "bool", "complex64"]
+)
+def test_serialized_tensors(tf, tmp_path, dtype):
+    numbers = np.random.default_rng(0).integers(0, 100, (300, 2, 3)).astype(dtype)
+    for arrays, shape in [
+        ([numbers, numbers[::-1]], (300, 2, 3)),
+        ([numbers[:0], numbers[:1], numbers], (None, 2, 3)),
+        ([numbers[0, 0, 0], numbers[0, 0, 1]], ()),
+    ]:
+        found = serialized(tf, tmp_path, arrays, shape, dtype)
+        assert [a.tolist() for a in found] == [a.tolist() for a in arrays]
+    assert (
+        serialized(tf, tmp_path, [numbers], (None,), dtype)[0].tolist() == numbers.ravel().tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("array", "shape", "dtype"),
+    [
+        (np.ones((2, 3), "int32"), (2, 3), "float32"),
+        (np.ones((2, 3), "float32"), (3, 2), "float32"),
+        (np.ones((2, 3), "float32"), (None, 2), "float32"),
+        (np.ones(5, "float32"), (None,), "uint8"),
+    ],
+)
+def test_a_serialized_tensor_that_does_not_fit_is_described(tf, tmp_path, array, shape, dtype):
+    with pytest.raises(fl.DataError, match=f"serialize_tensor, of {array.dtype} and shape"):
+        serialized(tf, tmp_path, [array], shape, dtype)
+    assert (serialized(tf, tmp_path, [array], array.shape, array.dtype)[0] == array).all()
+
+
+def test_bare_numbers_may_begin_like_a_serialized_tensor(tf, tmp_path):
+    content = tf.io.serialize_tensor(np.arange(9, dtype="uint8")).numpy() + b"more"
+    paths = fl.write_tfrecord([{"x": content}], tmp_path / "a")
+    row = fl.read_tfrecord(paths, schema={"x": fl.Feature((None,), "uint8", raw=True)}).peek()
+    assert row["x"].tobytes() == content

@@ -1,14 +1,17 @@
 """`write_tfrecord` changes no value, and leaves no half file."""
 
 import os
+import re
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import feedline as fl
+from feedline._formats.tfrecord import write
 from tests.contract.checks import values
 from tests.tfrecord.spelling import example, framed
 
@@ -128,13 +131,102 @@ def test_an_interrupted_write_leaves_the_old_files(tmp_path):
 def test_a_killed_write_leaves_nothing_that_is_read(tmp_path):
     program = (
         "import os, feedline as fl\n"
-        "rows = ({'n': n} if n < 500 else os._exit(9) for n in range(501))\n"
-        "fl.write_tfrecord(rows, 'a.tfrecord', shard_size=50)"
+        "rows = ({'n': n} if n < 5000 else os._exit(9) for n in range(5001))\n"
+        "fl.write_tfrecord(rows, 'a.tfrecord', shard_size=500)"
     )
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 9
     assert os.listdir(tmp_path)
     with pytest.raises(fl.PlanError, match="no data files"):
         fl.read_tfrecord(tmp_path)
+
+
+class Killed(BaseException):
+    pass
+
+
+NEW = [{"n": n} for n in range(100, 110)]
+COUNTS = [(3, 3), (3, 2), (2, 4), (None, 3), (3, None), (None, None)]
+
+
+def overwrite(folder, counts, stop_at, error, monkeypatch, *, lasts=False, is_done=False):
+    """Whether the write was stopped, at its `stop_at`th change to the folder."""
+    fl.write_tfrecord(ROWS, folder / "a.tfrecord", num_shards=counts[0])
+    calls = []
+
+    def failing(change):
+        def call(*paths):
+            calls.append(paths)
+            fails = len(calls) == stop_at or (lasts and len(calls) > stop_at)
+            if is_done or not fails:
+                change(*paths)
+            if fails:
+                raise error
+
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", failing(os.replace))
+        patch.setattr(os, "remove", failing(os.remove))
+        try:
+            fl.write_tfrecord(NEW, folder / "a.tfrecord", num_shards=counts[1], overwrite=True)
+        except (KeyboardInterrupt, Killed):
+            return True
+    return False
+
+
+@pytest.mark.parametrize("counts", COUNTS)
+@pytest.mark.parametrize("is_done", [False, True])
+def test_ctrl_c_while_shards_are_renamed_finishes_first(tmp_path, monkeypatch, counts, is_done):
+    for stop in range(1, 20):
+        folder = tmp_path / str(stop)
+        stopped = overwrite(folder, counts, stop, KeyboardInterrupt, monkeypatch, is_done=is_done)
+        assert list(fl.read_tfrecord(folder)) == NEW
+        assert len(os.listdir(folder)) == (counts[1] or 1)
+        if not stopped:
+            break
+    assert stop > 1
+
+
+@pytest.mark.parametrize("counts", COUNTS)
+def test_a_kill_while_shards_are_renamed_mixes_and_loses_nothing(tmp_path, monkeypatch, counts):
+    for stop in range(1, 20):
+        folder = tmp_path / str(stop)
+        if not overwrite(folder, counts, stop, Killed, monkeypatch, lasts=True):
+            break
+        try:
+            found = list(fl.read_tfrecord(folder))
+        except fl.PlanError as error:
+            found = re.search("shards", str(error)) and "refused"
+        assert found in (ROWS, NEW, "refused")
+        kept = [row["n"] for row in fl.read_tfrecord(sorted(folder.iterdir()))]
+        assert sorted(n for n in kept if n >= 100) == list(range(100, 110))
+    assert stop > 1
+
+
+def test_shards_that_cannot_be_renamed_are_kept_and_named(tmp_path, monkeypatch):
+    denied = PermissionError(13, "Permission denied")
+    with pytest.raises(fl.DataError, match=r"(?s)Permission denied.*\.a\.\w+\.\*\.part"):
+        overwrite(tmp_path, (3, 3), 3, denied, monkeypatch, lasts=True)
+    assert list(fl.read_tfrecord(sorted(tmp_path.glob(".*.part")))) == NEW
+
+
+def test_large_rows_after_small_ones_are_written_a_few_at_a_time(tmp_path):
+    rows = ({"content": bytes(size)} for size in [1] * 1500 + [200_000] * 400)
+    tracemalloc.start()
+    fl.write_tfrecord(rows, tmp_path / "a")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 40 << 20
+
+
+def test_wide_rows_are_encoded_many_at_a_time(tmp_path, monkeypatch):
+    counts, examples = [], write.examples
+    monkeypatch.setattr(write, "examples", lambda f, n: counts.append(n) or examples(f, n))
+    columns = {f"f{number}": np.arange(40) * number for number in range(300)}
+    table = fl.from_arrays(columns)
+    for data in (table, list(table)):
+        assert written(data, tmp_path) == values(columns)
+    assert counts == [40, 40]
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,12 @@ class Strings:
     def __add__(self, other: Strings) -> Strings:
         return Strings(self.parts + other.parts, self.sizes + other.sizes)
 
+    @classmethod
+    def chained(cls, items: Sequence[Strings], count: int) -> Strings:
+        """As adding them all, in time that grows with their number."""
+        sizes = sum((item.sizes for item in items), np.zeros(count, np.int64))
+        return cls([part for item in items for part in item.parts], sizes)
+
     def only(self, kept: Array) -> Strings:
         """The other strings become empty."""
         if kept.all():
@@ -110,12 +116,8 @@ def _entries(field: Features) -> Strings:
 
 def examples(fields: Sequence[Features], count: int) -> Strings:
     """An `Example` for each record, or a `SequenceExample` for one with feature lists."""
-    context = lists = Strings.repeated(b"", count)
-    for field in fields:
-        if field.steps is None:
-            context += _entries(field)
-        else:
-            lists += _entries(field)
+    context = Strings.chained([_entries(field) for field in fields if field.steps is None], count)
+    lists = Strings.chained([_entries(field) for field in fields if field.steps is not None], count)
     return context.as_field(_FIRST) + lists.as_field(_SECOND).only(lists.sizes > 0)
 
 

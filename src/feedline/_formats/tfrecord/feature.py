@@ -21,8 +21,9 @@ class Feature(Spec):
     """An `fl.Spec` for `read_tfrecord(schema=...)` that also says how to read the field.
 
     `default` stands in where a record has no value. With `raw=True` the feature is one string
-    of bytes that holds little-endian numbers. `name` is the feature's name in the file, if the
-    field has another. `part` is "context" or "feature_lists", for a name that is in both.
+    of bytes that holds little-endian numbers, bare or from `tf.io.serialize_tensor`. `name` is the
+    feature's name in the file, if the field has another.
+    `part` is "context" or "feature_lists", for a name that is in both.
     It equals any `fl.Spec` of its shape and dtype.
 
     >>> fl.Feature((), "int64", default=-1)

@@ -13,6 +13,7 @@ from feedline._core.ragged import Column, trusted_ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._formats.tfrecord.feature import Feature, checked_cast
+from feedline._formats.tfrecord.tensor_proto import Tensor, tensors_in
 from feedline._kernels.example_wire import Kind
 from feedline._kernels.examples import ANY, Field, Parsed
 from feedline._kernels.spans import Memory, join_spans, spans_as_bytes
@@ -142,17 +143,44 @@ class Layout:
         self, parsed: Parsed, buffer: Memory, starts: Index, sizes: Index
     ) -> tuple[Array, Index | None]:
         dtype = self.spec.dtype
+        content = join_spans(buffer, starts, sizes)
+        if tensors := tensors_in(content, sizes):
+            starts, sizes = self._without_headers(parsed, tensors, starts, sizes)
+            content = join_spans(buffer, starts, sizes)
         needed = math.prod(self._cell) * dtype.itemsize
         wrong = sizes % needed != 0 if self.varies else sizes != needed
         if wrong.any():
             wanted = f"a multiple of {needed:,}" if self.varies else f"{needed:,}"
             raise self._unfit(parsed, wrong, f"{{:,}} bytes, not {wanted}", sizes)
-        content = join_spans(buffer, starts, sizes)
         stored = content if dtype.kind == "b" else content.view(dtype.newbyteorder("<"))
         values = stored.astype(dtype, copy=False)
         if parsed.offsets is None:
             return values, None
         return values, offsets_of(sizes)[parsed.offsets] // dtype.itemsize
+
+    def _without_headers(
+        self, parsed: Parsed, tensors: dict[int, Tensor], starts: Index, sizes: Index
+    ) -> tuple[Index, Index]:
+        """The spans of just the numbers."""
+        headers, misfits = np.zeros_like(sizes), np.full(len(sizes), "", object)
+        for number, tensor in tensors.items():
+            headers[number] = tensor.start
+            if not self._fits(tensor):
+                packing = "" if tensor.is_raw else ", not held as raw numbers"
+                misfits[number] = f"{tensor.dtype} and shape {tensor.shape}{packing}"
+        if (wrong := misfits != "").any():
+            raise self._unfit(parsed, wrong, "a tensor from tf.io.serialize_tensor, of {}", misfits)
+        return starts + headers, sizes - headers
+
+    def _fits(self, tensor: Tensor) -> bool:
+        """A flat field takes a tensor of any shape. Axes of size 1 do not affect the order."""
+        ours, theirs = self._cell, tensor.shape
+        if self.varies and len(theirs) > len(ours):
+            theirs = theirs[len(theirs) - len(ours) :]
+        axes = [[size for size in shape if size != 1] for shape in (ours, theirs)]
+        is_flat = len(self.shape) <= 1 or len(tensor.shape) <= 1
+        is_alike = tensor.is_raw and tensor.dtype == self.spec.dtype.name
+        return is_alike and (is_flat or axes[0] == axes[1])
 
     def _unfit(self, parsed: Parsed, wrong: Array, phrase: str, shown: Array) -> UnfitValues:
         which = np.flatnonzero(wrong)

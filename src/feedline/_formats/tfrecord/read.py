@@ -1,6 +1,7 @@
 """`read_tfrecord`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from feedline._core.arguments import flag
@@ -9,23 +10,25 @@ from feedline._core.origin import here
 from feedline._core.spec import Spec
 from feedline._dataset import Dataset
 from feedline._formats.reader_arguments import checked_schema, reads_in_order
-from feedline._formats.tfrecord.census import census_for_stream
+from feedline._formats.tfrecord.census import Census, census_for_stream
 from feedline._formats.tfrecord.decode import Payloads
 from feedline._formats.tfrecord.feature import Feature
 from feedline._formats.tfrecord.index import IndexedRecords, index_of
-from feedline._formats.tfrecord.schema import contradicts, given, inferred
+from feedline._formats.tfrecord.schema import Decided, contradicts, given, inferred
 from feedline._formats.tfrecord.stream import StreamedRecords
 from feedline._storage.files import Files
 from feedline._storage.paths import Paths, resolve_paths
 from feedline.errors import PlanError
 
 _READER = "read_tfrecord"
+_Schema = Callable[[Census], Decided]
 
 
 def read_tfrecord(
     paths: Paths,
     *,
     schema: Mapping[str, Any] | Spec | None = None,
+    allow_missing: bool = False,
     parse: bool = True,
     streaming: bool | None = None,
     on_error: str = "raise",
@@ -37,7 +40,7 @@ def read_tfrecord(
     and checksums are always verified. A feature that always has one value is a scalar, and one
     that varies or is sometimes absent batches into `fl.Ragged`. `schema` names the fields to read
     instead, each with a dtype, an `fl.Spec` or an `fl.Feature`; another dataset's `element_spec`
-    serves as one.
+    serves as one. A name in it that looks mistyped is an error, unless `allow_missing=True`.
 
     The call reads the files once, for a length and a true shuffle. `streaming=True` reads them in
     order instead, as does `on_error="skip"`, which leaves out damaged records and counts them.
@@ -53,13 +56,15 @@ def read_tfrecord(
             raise PlanError(f"{step} got schema= with parse=False, which gives plain bytes.")
         schema = None
     fields = checked_schema(schema, _READER, Feature)
-    files = resolve_paths(paths, step, storage_options=storage_options)
+    allows = flag(allow_missing, "allow_missing", _READER)
+    applied = None if fields is None else partial(given, fields, step=step, allow_missing=allows)
+    files = resolve_paths(paths, step, kind="tfrecord", storage_options=storage_options)
     if reads_in_order(files, streaming, on_error, _READER):
-        return Dataset(_stream(files, fields, parse, bool(streaming), on_error))
-    return Dataset(_indexed(files, fields, parse))
+        return Dataset(_stream(files, applied, parse, bool(streaming), on_error))
+    return Dataset(_indexed(files, applied, parse))
 
 
-def _indexed(files: Files, schema: dict[str, Spec] | None, parse: bool) -> Node:
+def _indexed(files: Files, schema: _Schema | None, parse: bool) -> Node:
     index = index_of(files, parse)
     if not parse:
         return IndexedRecords(index, Payloads())
@@ -67,7 +72,7 @@ def _indexed(files: Files, schema: dict[str, Spec] | None, parse: bool) -> Node:
     if schema is None:
         decoder, notes = inferred(census, streams=False, skips=False)
         return IndexedRecords(index, decoder, tuple(notes))
-    decoder, notes = given(schema, census, here(_READER))
+    decoder, notes = schema(census)
     node = IndexedRecords(index, decoder, tuple(notes))
     # Better now than an hour into training.
     if census.unparsed or any(contradicts(census, x) for x in decoder.layouts.values()):
@@ -76,7 +81,7 @@ def _indexed(files: Files, schema: dict[str, Spec] | None, parse: bool) -> Node:
 
 
 def _stream(
-    files: Files, schema: dict[str, Spec] | None, parse: bool, asked_for: bool, on_error: str
+    files: Files, schema: _Schema | None, parse: bool, asked_for: bool, on_error: str
 ) -> Node:
     if not parse:
         return StreamedRecords(files, Payloads.spec, Payloads(), on_error=on_error)
@@ -86,5 +91,5 @@ def _stream(
     if schema is None:
         decoder, notes = inferred(census, streams=True, skips=on_error == "skip")
     else:
-        decoder, notes = given(schema, census, here(_READER))
+        decoder, notes = schema(census)
     return StreamedRecords(files, decoder.spec, decoder, on_error=on_error, remarks=tuple(notes))

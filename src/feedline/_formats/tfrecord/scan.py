@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Generator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +26,7 @@ LONGEST_RECORD = 2**31 - 1
 
 _FIRST_READ, _LARGEST_READ = 64 << 10, 2 << 20
 _LONGEST_MENDED = 32 << 20
+_HEAD_BYTES = 1024
 
 
 class Stretch(NamedTuple):
@@ -48,7 +51,12 @@ def is_tfrecord(head: bytes) -> bool:
 
 def records_compression(file: File) -> str | None:
     """A plain file may begin like a compressed one, so its first checksum has the first word."""
-    return None if is_tfrecord(file.head(HEADER)) else compression_of(file)
+    if is_tfrecord(head := file.head(_HEAD_BYTES)):
+        return None
+    with suppress(zlib.error):  # TensorFlow takes any window size, each with a header of its own.
+        if is_tfrecord(zlib.decompressobj().decompress(head, HEADER)):
+            return "zlib"
+    return compression_of(file)
 
 
 def scan(

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 from collections import Counter
 
-from feedline._core.origin import warn
 from feedline._core.spec import Spec
+from feedline._formats.misspelling import likely_meant
 from feedline._formats.tfrecord.census import Census
 from feedline._formats.tfrecord.decode import READ_RAW, Examples
 from feedline._formats.tfrecord.feature import CONTEXT, LISTS, Feature
@@ -116,7 +115,7 @@ def _misfits(census: Census, tally: Tally, kind: int) -> int:
     return sum(len(parse_examples(*records, fields, False, False)[1]) for records in census.kept)
 
 
-def given(schema: dict[str, Spec], census: Census, step: str) -> Decided:
+def given(schema: dict[str, Spec], census: Census, step: str, allow_missing: bool) -> Decided:
     layouts, strays, absent = {}, [], []
     for key, spec in schema.items():
         name, part = (spec.name, spec.part) if isinstance(spec, Feature) else (None, None)
@@ -140,22 +139,26 @@ def given(schema: dict[str, Spec], census: Census, step: str) -> Decided:
     notes = [f"Features that schema= leaves out: {listed(others)}."] * bool(others)
     if absent and census.records:
         notes.append(f"In none of {census.records:,} records: {listed(absent)}.")
-        _tell_of_absent(layouts, absent, others, step)
+        if not allow_missing:
+            _refuse_mistaken_names(layouts, absent, others, step)
     watched = tuple(field for field in strays if not census.whole and field[:2] not in used)
     return Examples(layouts, watched), notes
 
 
-def _tell_of_absent(
+def _refuse_mistaken_names(
     layouts: dict[str, Layout], absent: list[str], others: list[str], step: str
 ) -> None:
     """A mistyped name, or a file of other messages, would give empty rows and defaults alone."""
-    optional = [x.name for x in layouts.values() if x.name in absent and not x.field.required]
+    lacking = set(absent)
+    optional = [x.name for x in layouts.values() if x.name in lacking and not x.field.required]
     for name in optional:
-        close = difflib.get_close_matches(name, others, 1, 0.7)
-        if close or len(optional) == len(layouts):
-            hint = f"Did you mean {close[0]!r}?" if close else "No other field was found either."
-            warn(f"{step} found no record with the feature {name!r}, so it has no values. {hint}")
-            return
+        meant = likely_meant(name, others)
+        if meant or len(optional) == len(layouts):
+            hint = f"Did you mean {meant!r}?" if meant else "No other field was found either."
+            raise PlanError(
+                f"{step} found no record with the feature {name!r}, so it would have no values. "
+                f"{hint}\n  If these files just lack it, pass allow_missing=True."
+            )
 
 
 def contradicts(census: Census, layout: Layout) -> bool:

@@ -5,15 +5,21 @@ from __future__ import annotations
 import os
 import re
 import zlib
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from feedline._kernels.spans import Buffer
-from feedline.errors import PlanError
+from feedline._storage.files import reason_for
+from feedline._storage.listing import open_url
+from feedline.errors import DataError, PlanError
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _SUFFIXES = re.compile(r"(\.(tfrecords?|tfrec|records?|tfr))?(\.(gz|gzip|zz|zlib))?$")
+
+_Step = tuple[str | None, str]
+"""A file to move, and its new name; or None, and a name to remove."""
 
 
 class Shards:
@@ -22,13 +28,8 @@ class Shards:
     def __init__(
         self, path: str, compression: str, options: Mapping[str, Any], overwrite: bool, step: str
     ) -> None:
-        import fsspec
-
         self.compression, self.overwrite, self.step = compression, overwrite, step
-        try:
-            self.filesystem, location = fsspec.core.url_to_fs(path, **options)
-        except (ImportError, ValueError) as error:
-            raise PlanError(f"{step} cannot open {path}: {error}") from error
+        self.filesystem, location = open_url(path, step, options)
         self.is_local = "file" in self.filesystem.protocol
         if path.endswith(("/", os.sep)) or self.filesystem.isdir(location):
             raise PlanError(
@@ -42,6 +43,7 @@ class Shards:
         self.unfinished: list[str] = []
         self._stream: Any = None
         self._packer: Any = None
+        self._mark = os.urandom(6).hex()
         self._earlier_files()
         if self.is_local:
             os.makedirs(self.folder, exist_ok=True)
@@ -79,7 +81,8 @@ class Shards:
     def begin(self) -> None:
         """Ends the current shard and starts the next. Readers pass over its hidden name."""
         self._end()
-        self.unfinished.append(f"{self.folder}.{self.stem[:100]}.{os.urandom(6).hex()}.part")
+        hidden = f".{self.stem[:100]}.{self._mark}.{len(self.unfinished):05}.part"
+        self.unfinished.append(self.folder + hidden)
         self._stream = self.filesystem.open(self.unfinished[-1], "wb")
         bits = _WINDOW_BITS.get(self.compression)
         self._packer = bits and zlib.compressobj(wbits=bits)
@@ -103,11 +106,44 @@ class Shards:
         count = len(self.unfinished)
         marks = [f"-{number:05}-of-{count:05}" * numbered for number in range(count)]
         names = [self.stem + mark + self.suffix for mark in marks]
-        # Old shards go first, so that no interruption leaves a full set that is part old, part new.
-        for name in self._earlier_files():
-            if [name] != names:
-                self.filesystem.rm_file(self.folder + name)
-        for location, name in zip(self.unfinished, names, strict=True):
-            (os.replace if self.is_local else self.filesystem.mv)(location, self.folder + name)
-        self.unfinished = []
+        old = self._earlier_files()
+        # Stopped anywhere, this order leaves an incomplete set, which readers refuse: never a full
+        # set that is part old and part new, and never a folder in which the data is just absent.
+        steps: deque[_Step] = deque((None, name) for name in old[1:])
+        steps.append((self.unfinished[0], names[0]))
+        steps += [(None, name) for name in old[:1] if name != names[0]]
+        steps += zip(self.unfinished[1:], names[1:], strict=True)
+        self.unfinished = []  # From here on they may be the only whole version, so they are kept.
+        try:
+            self._carry_out(steps)
+        except OSError:
+            self._finish(steps)
+        except BaseException:
+            self._finish(steps)
+            raise
         return [self.shown_folder + name for name in names]
+
+    def _carry_out(self, steps: deque[_Step]) -> None:
+        while steps:
+            source, name = steps[0]
+            if source is None:
+                self.filesystem.rm_file(self.folder + name)
+            else:
+                (os.replace if self.is_local else self.filesystem.mv)(source, self.folder + name)
+            steps.popleft()
+
+    def _finish(self, steps: deque[_Step]) -> None:
+        """Goes on after Ctrl-C or a failure, which may have come just after a step was done."""
+        try:
+            self.filesystem.invalidate_cache()
+            if steps and not self.filesystem.exists(steps[0][0] or self.folder + steps[0][1]):
+                steps.popleft()
+            self._carry_out(steps)
+        except OSError as error:
+            reason = reason_for(error, self.filesystem.storage_options, self.shown_folder)
+            raise DataError(
+                f"{self.step} cannot replace {self.shown_folder}{steps[0][1]}: {reason}.\n"
+                "  Every new shard is whole. Those without their name yet are kept, numbered, as "
+                f"{self.shown_folder}.{self.stem[:100]}.{self._mark}.*.part. Rename them, or write "
+                "again."
+            ) from None

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
-from itertools import chain, islice, repeat
+from itertools import chain, groupby, repeat
 from typing import Any
 
 import numpy as np
 
 from feedline._core.arguments import flag, one_of, whole_number
-from feedline._core.blocks import Block, Columns, Items
+from feedline._core.blocks import Block, Columns, Items, joined
 from feedline._core.length import LONGEST, Endless
 from feedline._core.origin import here
 from feedline._core.ragged import column_bytes
@@ -27,7 +27,8 @@ from feedline._runtime.looking import large_blocks
 from feedline.errors import DataError, PlanError
 
 _WRITER = "write_tfrecord"
-_BLOCK_BYTES, _MOST_ROWS = 4 << 20, 4096
+_BLOCK_BYTES, _BYTES_A_FIELD, _MOST_ROWS = 4 << 20, 4 << 10, 4096
+_JOINED_AT_ONCE = 32
 
 
 def write_tfrecord(
@@ -129,8 +130,31 @@ def _blocks(data: Any) -> Generator[Block, None, None]:
         return
     plan, progress = data._cursor.upcoming()
     with closing(large_blocks(plan, progress.epoch)) as blocks:
-        for block in blocks:
-            yield from [block] if isinstance(block, Columns) else _in_blocks(iter(block))
+        for are_columns, run in groupby(blocks, lambda block: isinstance(block, Columns)):
+            yield from (_gathered if are_columns else _regrouped)(run)
+
+
+def _regrouped(blocks: Iterator[Block]) -> Iterator[Block]:
+    return _in_blocks(chain.from_iterable(blocks))
+
+
+def _gathered(blocks: Iterator[Block]) -> Iterator[Block]:
+    """Small blocks joined, so that they share the cost that each field has in each block."""
+    waiting: list[Block] = []
+    held = 0
+    for block in blocks:
+        waiting.append(block)
+        held += block.nbytes()
+        if held >= _block_bytes(getattr(block, "data", None)):
+            yield joined(waiting)
+            waiting, held = [], 0
+        elif len(waiting) == _JOINED_AT_ONCE:
+            waiting = [joined(waiting)]
+    yield joined(waiting) if waiting else Items([])
+
+
+def _block_bytes(row: Any) -> int:
+    return max(_BLOCK_BYTES, _BYTES_A_FIELD * len(row) if isinstance(row, dict) else 0)
 
 
 def _snapshot(value: Any) -> Any:
@@ -148,16 +172,25 @@ def _snapshot(value: Any) -> Any:
 
 
 def _in_blocks(rows: Iterator[Any]) -> Iterator[Block]:
-    size = 1
-    while items := list(islice(rows, size)):
-        yield Items(items)
-        held = max(map(_bytes_in, items[:: max(1, size // 8)]))
-        size = max(1, min(4 * size, _MOST_ROWS, _BLOCK_BYTES // held))
+    """Each row is weighed, for large ones may follow small ones."""
+    items, held = [], 0
+    for row in rows:
+        items.append(row)
+        held += _bytes_in(row)
+        if len(items) == _MOST_ROWS or held >= _block_bytes(row):
+            yield Items(items)
+            items, held = [], 0
+    yield Items(items)
 
 
 def _bytes_in(value: Any) -> int:
-    if isinstance(value, (dict, list)):
-        return 8 + sum(map(_bytes_in, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, (int, float)):
+        return 16
+    if isinstance(value, list):  # The numbers of a list are all of one size.
+        is_numbers = value and isinstance(value[0], (int, float))
+        return 16 * len(value) if is_numbers else 8 + sum(map(_bytes_in, value))
+    if isinstance(value, dict):
+        return 8 + sum(map(_bytes_in, value.values()))
     return 8 + column_bytes(value)
 
 
