@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline._core.block_budget import claim_bytes
 from feedline._core.digest import digest, sample_rows
 from feedline._core.indexing import offsets_of, sizes_of
 from feedline._core.spec import Spec
@@ -52,6 +53,7 @@ class ImageFiles(Stored):
         return [f"{self._root}/{name}" for name in self._names(rows)]
 
     def take(self, rows: Index) -> Array:
+        claim_bytes(int(self._versions[rows, 0].sum()))
         paths, versions = self.locations(rows), self._versions[rows].tolist()
         try:
             if self.filesystem is None:

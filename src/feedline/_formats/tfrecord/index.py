@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline._core.block_budget import claim_bytes
 from feedline._core.blocks import Block, Columns
 from feedline._core.file_rows import FileRows
 from feedline._core.indexing import offsets_of
@@ -69,6 +70,7 @@ class RecordIndex:
     def records(self, rows: Index) -> Iterator[Records]:
         """They lie in the mapped files, and last as long as the `with` block."""
         starts, sizes = self.store.columns.take(rows).T.copy()
+        claim_bytes(int(sizes.sum()))
         if len(rows) >= 64 * len(self.copies):  # Checking every file is then the quicker way.
             used = np.flatnonzero(np.diff(self.first_rows))
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
@@ -10,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline._core.block_budget import claim_bytes
 from feedline._core.blocks import Block, Columns, Items, Mapped
-from feedline._core.ragged import Column, Ragged, ragged_from_rows
+from feedline._core.ragged import Column, Ragged, column_bytes, ragged_from_rows
 from feedline._core.rowwise import Locate
 from feedline._core.spec import describe
 from feedline._core.stacking import stack
@@ -87,11 +89,14 @@ class Job:
 
     def _one_by_one(self, elements: list[Any], keys: Keys) -> tuple[Block, dict[int, Failed]]:
         work, draws = self._work_at(self.depth, keys)
+        reading = copy_context()  # For the other threads to claim from this block's budget.
 
         def one(i: int) -> None:
             paths = self.parts.paths(elements[i], self.label)
             values = work(values_at(elements[i], paths), draws[i])
-            elements[i] = replaced(elements[i], paths, list(map(owned, values)))
+            values = list(map(owned, values))
+            reading.copy().run(claim_bytes, column_bytes(values[0]))
+            elements[i] = replaced(elements[i], paths, values)
 
         return Items(elements), self._each(one, len(elements))
 
