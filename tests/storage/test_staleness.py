@@ -19,7 +19,7 @@ from feedline._kernels import backend
 from feedline._storage import files
 from feedline._storage.paths import resolve_paths
 from feedline._storage.random_access import mapped
-from tests.storage.samples import FORMATS, ids_in, python
+from tests.storage.samples import FORMATS, ids_in, output_of, python
 
 needs_guard = pytest.mark.skipif(not hasattr(backend.native, "guard_map"), reason="is native")
 
@@ -186,6 +186,33 @@ def test_a_member_of_a_rewritten_tar_archive_is_read_anew(cache, tmp_path):
         write_tar(tmp_path / "a.tar", [np.where(np.arange(9000) == 2000, value, 0)])
         change_mode(tmp_path / "a.tar")
         assert fl.read_numpy(f"tar://0.npy::{tmp_path}/a.tar").to_numpy().sum() == value
+
+
+def test_an_archive_that_is_rewritten_under_a_stream_is_an_error(tmp_path):
+    write_tar(tmp_path / "a.tar", [np.zeros(9000)])
+    rows = fl.read_numpy(f"tar://0.npy::{tmp_path}/a.tar", streaming=True)
+    write_tar(tmp_path / "a.tar", [np.ones(9000), np.ones(9000)])
+    with pytest.raises(fl.DataError, match="a.tar has changed"):
+        rows.to_numpy()
+
+
+@pytest.mark.slow
+def test_a_forked_child_has_its_own_archives_and_connections(web, tmp_path):
+    write_tar(tmp_path / "a.tar", [np.arange(50_000)])
+    web.files["a.npy"] = npy(np.arange(50_000))
+    code = """
+        import os, sys, numpy as np, feedline as fl
+        from feedline._storage import files
+        files._REMOTE_BLOCK = 20_000
+        sources = [fl.read_numpy(url, streaming=True) for url in sys.argv[1:]]
+        child = os.fork()
+        right = all((rows.to_numpy() == np.arange(50_000)).all() for rows in sources * 3)
+        if not child:
+            os._exit(not right)
+        print(right, os.waitpid(child, 0)[1])
+    """
+    urls = f"tar://0.npy::{tmp_path}/a.tar", f"http://{web.host}/a.npy"
+    assert output_of(code, *urls) == "True 0\n"
 
 
 def test_threads_that_share_an_archive_get_their_own_bytes(tmp_path, monkeypatch):

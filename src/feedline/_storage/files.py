@@ -6,9 +6,7 @@ import io
 import os
 import platform
 import re
-import threading
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -17,6 +15,7 @@ from typing import Any, BinaryIO, cast
 from feedline._core.digest import digest
 from feedline._core.length import length_text
 from feedline._storage.file_names import is_litter
+from feedline._storage.sharing import using
 from feedline.errors import DataError, redacted
 
 _SAMPLE_BYTES = 4096
@@ -27,12 +26,10 @@ _SECRET_OPTION = re.compile(
 )
 _SIGNING = re.compile(
     r"(?<=:)[^/:@]*(?=@[^/]*(/|$))|(?<=[?&])(x-(amz|goog)-[\w-]+|(\w+_)?token|sig(nature)?|expires"
-    r"|policy|key-pair-id|\w+access(key)?id|s[ept]|sk(oid|tid|[ets]))=((?!::)[^&])*&?",
+    r"|policy|key-pair-id|\w+access(key)?id|sk?[et](?==\d{4}-))=((?!::)[^&])*&?",
     re.IGNORECASE,
 )
 _OLD_SIGNED_NAME = re.compile(r"[?&][\w.-]+=|%3D|:[^/]*@|\?[\w%+-]{12}")
-_shared_streams: dict[int, Any] = {}
-"""A lock for each process, as a fork may leave its parent's taken."""
 _REMOTE_STAMPS = (
     "ETag",
     "etag",
@@ -75,6 +72,8 @@ class File:
     """With the name of the machine that saw it."""
     first_sample: str = field(default="", compare=False)
     """What `sample` gave when the dataset was built, if it was asked."""
+    archive: File | None = field(default=None, repr=False, compare=False)
+    """The local file of which this is a member."""
 
     @property
     def identity(self) -> str:
@@ -94,8 +93,8 @@ class File:
             if self.filesystem is None:
                 self.check_unchanged()
                 return open(self.location, "rb")
-            with _turn_at(self.filesystem):
-                stream = self.filesystem.open(self.location, "rb", cache_type="none")
+            with using(self.filesystem) as filesystem:
+                stream = filesystem.open(self.location, "rb", cache_type="none")
             return cast(BinaryIO, io.BufferedReader(_Remote(self, stream), 1 << 16))
         except Unavailable:
             raise
@@ -116,8 +115,8 @@ class File:
                 with open(self.location, "rb", buffering=0) as stream:
                     stream.seek(start)
                     return stream.read(stop - start)
-            with _turn_at(self.filesystem):
-                return bytes(self.filesystem.cat_file(self.location, start=start, end=stop)[:size])
+            with using(self.filesystem) as filesystem:
+                return bytes(filesystem.cat_file(self.location, start=start, end=stop)[:size])
         except Exception as error:
             raise self.unreadable(error) from None
 
@@ -141,9 +140,12 @@ class File:
         return bool(self.first_sample) and self.first_sample != self.sample()
 
     def check_remote_unchanged(self) -> None:
+        if self.archive is not None:
+            self.archive.check_unchanged()
         try:
-            self.filesystem.invalidate_cache(self.location)
-            info = self.filesystem.info(self.location)
+            with using(self.filesystem) as filesystem:
+                filesystem.invalidate_cache(self.location)
+                info = filesystem.info(self.location)
         except Exception as error:
             raise self.unreadable(error) from None
         stamp = remote_stamp(info)
@@ -206,7 +208,7 @@ class _Remote(io.RawIOBase):
     def _fetch(self) -> bytes:
         left = self.file.size - self.position
         try:
-            with _turn_at(self.file.filesystem):
+            with using(self.file.filesystem):
                 self.stream.seek(self.position)
                 # A short rest joins this block, so that a small file takes one request.
                 block: bytes = self.stream.read(
@@ -223,14 +225,6 @@ class _Remote(io.RawIOBase):
     def close(self) -> None:
         self.stream.close()
         super().close()
-
-
-def _turn_at(filesystem: Any) -> AbstractContextManager[object]:
-    """The members of an archive share its position, as do the readers of a file in memory."""
-    is_shared = hasattr(filesystem, "fo") or filesystem.protocol == "memory"
-    return (
-        _shared_streams.setdefault(os.getpid(), threading.RLock()) if is_shared else nullcontext()
-    )
 
 
 def reason_for(error: BaseException, storage_options: Any, url: str) -> str:

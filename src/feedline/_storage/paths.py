@@ -62,7 +62,6 @@ def resolve_paths(
     storage_options: Mapping[str, Any] | None = None,
     recursive: bool = False,
     joins_splits: bool = False,
-    wanted: Callable[[str], bool] | None = None,
 ) -> Files:
     """The files behind a file, a folder, a pattern, an fsspec URL or a list of those.
 
@@ -70,9 +69,7 @@ def resolve_paths(
     named is always read. Folders and patterns leave out what is not data of this `kind`, and
     `Files.notes` tells which. They are refused where their files may not be one whole dataset.
     """
-    search = _Search(
-        step, kind, storage_options, recursive or kind == "parquet", joins_splits, wanted
-    )
+    search = _Search(step, kind, storage_options, recursive or kind == "parquet", joins_splits)
     spellings, is_ordered = _spellings(paths, step)
     found = [file for given in spellings for file in search.files_at(given)]
     places = [_place(file).split("/") for file in found]
@@ -160,7 +157,6 @@ class _Search:
     storage_options: Mapping[str, Any] | None
     recursive: bool
     joins_splits: bool
-    wanted: Callable[[str], bool] | None
     left_out: list[str] = field(default_factory=list)
     has_sorted: bool = False
     given: str = ""
@@ -232,7 +228,8 @@ class _Search:
         size, stamp = int(info["size"]), remote_stamp(info)
         file = File(redacted(url), "", size, stamp, path, filesystem=filesystem, url=url)
         if os.path.isfile(archive := local_path(outer.removeprefix("::"))):
-            return replace(file, touched=os.stat(archive).st_ctime_ns)
+            whole = self._local_file(archive)
+            return replace(file, touched=whole.touched, archive=whole)
         # The members of a tar archive may all have one fixed time.
         is_stamped = bool(stamp) and not (outer and stamp.startswith("mtime"))
         return file if is_stamped else replace(file, nonce=os.urandom(8).hex())
@@ -245,7 +242,7 @@ class _Search:
 
     def _in_folder(self, listing: Listing) -> list[File]:
         found = sorted(listing.files + listing.special)
-        names = list(filter(self.wanted, data_names(found, self.kind, in_folder=True)))
+        names = data_names(found, self.kind, in_folder=True)
         folder = listing.shown.rstrip("/")
         if not names:
             others = sorted(listing.folders) + found + sorted(listing.litter)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from feedline._core.block_budget import claim_bytes
 from feedline._core.indexing import expand_runs, offsets_of
 from feedline._core.ragged import Column, trusted_ragged
 from feedline._core.spec import Spec, reshaped, spec_of
@@ -60,13 +61,19 @@ class InMemory(Stored):
     def __len__(self) -> int:
         return len(self.array)
 
+    @cached_property
+    def _row_bytes(self) -> int:
+        return self.array.nbytes // max(1, len(self.array))
+
     def take(self, rows: Index) -> Column:
+        claim_bytes(len(rows) * self._row_bytes)
         return plain(gather(self.array, rows))
 
     def _typical_rows(self) -> Column:
         return self.array
 
     def runs(self, starts: Index, sizes: Index) -> Column:
+        claim_bytes(int(sizes.sum()) * self._row_bytes)
         return plain(take_runs(self.array, starts, sizes))
 
     def spans(self, starts: Index, size: int, stride: int) -> Array:
@@ -107,7 +114,9 @@ class PackedText(Stored):
 
     def take(self, rows: Index) -> Column:
         at = (rows[:, None] * self._per_row + np.arange(self._per_row)).reshape(-1)
-        views = cut_out(self.data, self.offsets[at], self.offsets[at + 1])
+        starts, stops = self.offsets[at], self.offsets[at + 1]
+        claim_bytes(int((stops - starts).sum()))
+        views = cut_out(self.data, starts, stops)
         decoded = map(str, views, repeat("utf-8"), repeat("surrogatepass"))
         values = np.fromiter(decoded if self.holds is str else map(bytes, views), object, len(at))
         if self.missing is not None:
