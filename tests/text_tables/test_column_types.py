@@ -123,8 +123,12 @@ def test_another_files_spec_makes_two_files_agree(saved):
     validation = fl.read_csv(other, schema=train.element_spec)
     assert list(validation.element_spec.items()) == list(train.element_spec.items())
     assert validation.peek() == {"zip": "75001", "age": 3.0}
-    with pytest.raises(fl.PlanError, match="no field 'zip'. The fields are 'age'"):
-        fl.read_csv(saved("age\n3\n"), schema=train.element_spec)
+    for streaming in (False, True):
+        new = fl.read_csv(saved("zip\n80331\n"), schema=train.element_spec, streaming=streaming)
+        assert list(new) == [{"zip": "80331"}]
+        assert "not in the data: age" in new.explain()
+    with pytest.raises(fl.PlanError, match="no field 'zip'. The fields are 'age', 'zipp'"):
+        fl.read_csv(saved("age,zipp\n3,4\n"), schema=train.element_spec)
 
 
 def test_files_are_matched_by_name_and_share_their_types(saved, any_size):

@@ -43,13 +43,12 @@ def test_double_colons_within_cells(saved, cell):
     assert columns(both)["column_1"] == cells
 
 
-def test_row_numbers_do_not_become_a_feature_in_silence(saved):
+def test_row_numbers_do_not_become_a_feature(saved):
     path = saved(pd.DataFrame({"x": [0.5, 1.5, 2.5], "y": [0, 0, 1]}).to_csv())
     table = fl.read_csv(path)
     encoded = table.encode(fl.Encoder.fit(table, target="y"))
     for rows in (table, encoded, fl.from_table(pd.read_csv(path))):
-        with pytest.warns(fl.FeedlineWarning, match="row numbers"):
-            rows.as_supervised("y")
+        assert rows.as_supervised("y").peek()[0].shape == (1,)
     assert table.as_supervised("y", features=["column_0", "x"]).peek()[0].shape == (2,)
     assert fl.read_csv(saved("1,2\n3,4\n")).as_supervised("column_1").peek()[0].shape == (1,)
     assert "row numbers of pandas" in fl.read_matrix(path).explain()

@@ -126,7 +126,7 @@ def test_usual_spellings_take_the_quick_way(saved, small_pieces, monkeypatch, li
 
 def test_a_number_that_only_rounds_to_a_missing_mark_is_a_value(saved, any_size):
     path = saved("1.5,16777217\n1.5,16777216.0\n" * 200)
-    values = fl.read_matrix(path, missing=16777216).to_numpy()[:, 1]
+    values = fl.read_matrix(path, dtype="float32", missing=16777216).to_numpy()[:, 1]
     assert np.isnan(values).tolist() == [False, True] * 200
 
 

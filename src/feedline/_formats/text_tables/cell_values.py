@@ -1,24 +1,157 @@
-"""Turns one column of text cells into values of the type that was decided for it."""
+"""Reads columns of text cells: tells which are numbers or gaps, and converts them."""
 
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from feedline._core.spec import Spec
 from feedline._core.structure import Array
 from feedline._formats.arrow.scalars import UnfitCell, scalars
-from feedline._formats.text_tables import numerals
-from feedline._formats.text_tables.cells import MISSING_MARKS
-from feedline._formats.text_tables.column_types import ColumnType
-from feedline._formats.text_tables.numerals import among, blanked, mask_of, matching
+from feedline._formats.text_tables.cells import MISSING_MARKS, grouping_pattern, number_pattern
 from feedline._formats.text_tables.options import Options
 from feedline._storage.stored import PackedText
+
+_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT64 = 2**24, 2**53
+_FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
+
+
+@dataclass(frozen=True)
+class ColumnType:
+    """What a column becomes. Unless the user gave it, it must keep the digits of whole numbers."""
+
+    spec: Spec
+    is_given: bool = False
+
+    def may_round(self, values: Array) -> bool:
+        """Whether one of these floats is so large that its cell needs a look."""
+        if self.is_given or not values.size:
+            return False
+        limit = _EXACT_IN_FLOAT32 if values.dtype == np.float32 else _EXACT_IN_FLOAT64
+        return bool(np.fmax.reduce(values, None) >= limit or np.fmin.reduce(values, None) <= -limit)
+
+
+class Numbers:
+    """Text cells read as numbers, with one decimal mark. A null cell is no number.
+
+    Finding a column's type and converting it both go by this, so the two always agree. While the
+    decimal mark is unknown, 1,234 is not taken for a number.
+    """
+
+    def __init__(self, cells: Any, decimal: str | None, dtype: np.dtype[Any] = _FLOAT64) -> None:
+        self.cells = self.text = cells
+        kind = pa.float32() if dtype == np.float32 else pa.float64()
+        values = _cast(cells, kind) if decimal != "," else None
+        if values is None:
+            self.text = _respelt(cells, decimal)
+            values = self.text.cast(kind)
+        self.floats: Array = np.require(values.to_numpy(zero_copy_only=False), requirements="W")
+        self.valid = ~mask_of(self.text.is_null())
+
+    @cached_property
+    def whole(self) -> Array:
+        """Those that are written without a fraction or an exponent."""
+        return matching(self.text, "^[-+]?[0-9]+$")
+
+    @cached_property
+    def codes(self) -> Array:
+        """Those such as 08123, which as a number would lose their zero."""
+        text, bounds = _bytes_of(self.cells)
+        if len(text):  # The pattern is slow, and few columns need it.
+            starts = bounds[:-1] + (text.take(bounds[:-1], mode="clip") < ord("."))
+            first, second = (text.take(starts + n, mode="clip") for n in (0, 1))
+            if ((first == ord("0")) & (second >= ord("0")) & (starts + 1 < bounds[1:])).any():
+                return matching(self.cells, "^[-+]?0[0-9]+$")
+        return np.zeros(len(self.cells), bool)
+
+    @cached_property
+    def inexact(self) -> Array:
+        """The whole numbers past 2^53, which float64 cannot tell from their neighbours."""
+        large: Array = np.abs(self.floats) >= _EXACT_IN_FLOAT64
+        if not large.any():
+            return large
+        return large & self.whole & ~matching(self.text, f"^[-+]?{_EXACT_IN_FLOAT64}$")
+
+    def rounded_in_float32(self) -> Array:
+        """Timestamps and identifiers, whose last digits would change. 6.02e23 has none to lose."""
+        exact = Numbers(self.text, ".").floats
+        with np.errstate(invalid="ignore"):
+            rows = np.flatnonzero(np.isfinite(self.floats) & (np.abs(exact - self.floats) >= 1))
+        exact, shortest = exact[rows], self.floats[rows].astype(str).astype(np.float64)
+        is_count = (exact == np.floor(exact)) & (np.abs(exact) < _EXACT_IN_FLOAT64)
+        has_exponent = matching(self.text.take(rows), "[eE]")
+        rounded = np.zeros(len(self.cells), bool)
+        rounded[rows] = np.where(has_exponent, is_count & (shortest != exact), True)
+        return rounded
+
+    def integers(self, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+        """The values, and a mask of those that `dtype` holds exactly."""
+        if (values := _cast(self.text, pa.from_numpy_dtype(dtype))) is not None:
+            return np.array(values.fill_null(0).to_numpy()), self.valid
+        near, limits = self.floats, np.iinfo(dtype)
+        large = np.flatnonzero(np.isfinite(near) & (np.abs(near) >= _EXACT_IN_FLOAT64))
+        exact = (near == np.floor(near)) & (near >= limits.min) & (near <= limits.max)
+        exact[large] = False
+        result: Array = np.where(exact, near, 0).astype(dtype)
+        for row, text in zip(large.tolist(), self.text.take(large).to_pylist(), strict=True):
+            if limits.min <= (value := Decimal(text)) <= limits.max and value == int(value):
+                result[row], exact[row] = int(value), True
+        return result, exact
+
+
+def _cast(cells: Any, kind: Any) -> Any:
+    """None unless pyarrow reads every cell. That is far quicker than a pattern."""
+    try:
+        return cells.cast(kind)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _respelt(cells: Any, decimal: str | None) -> Any:
+    """Numbers as pyarrow reads them, and null for any other cell."""
+    is_number = matching(cells, number_pattern(decimal or "."))
+    if decimal is None:
+        is_number &= ~matching(cells, ",")
+    cells = blanked(cells, ~is_number)
+    cells = pc.replace_substring_regex(cells, grouping_pattern(decimal or "."), "")
+    return pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-")
+
+
+def plain_integers(cells: Any) -> Array | None:
+    """The values, if every cell is an int64 as Python would print it."""
+    values = _cast(cells, pa.int64())
+    # pyarrow also takes 007 and 0x1F.
+    if values is None or not values.cast(pa.string()).equals(cells):
+        return None
+    return np.array(values.fill_null(0).to_numpy())
 
 
 def gap_marks(options: Options) -> tuple[str, ...]:
     """A matrix has a NaN only where the file or the user says so."""
     return options.missing if options.numbers_only else (*MISSING_MARKS, *options.missing)
+
+
+def sentinels(marks: Sequence[str]) -> list[float]:
+    """The missing marks that are numbers, so that -200 also stands for -200.0."""
+    found = []
+    for mark in marks:
+        with suppress(ValueError):
+            found.append(float(mark))
+    return found
+
+
+def gaps_in(cells: Any, marks: Iterable[str], given: Sequence[str], decimal: str | None) -> Array:
+    """Which cells are one of the `marks`, or of those that the user has `given`."""
+    gaps = among(cells, [*marks, *given])
+    if numeric := sentinels(given):
+        gaps |= np.isin(Numbers(blanked(cells, gaps), decimal).floats, numeric)
+    return gaps
 
 
 def values_of(
@@ -28,20 +161,33 @@ def values_of(
     dtype = wanted.spec.dtype
     if dtype.hasobject:
         return blanked(cells, among(cells, ["", *options.missing])), None
-    if dtype.kind in "if" and dtype.itemsize == 8 and wanted.guards_digits and not options.missing:
-        plain = numerals.plain_integers(cells)
-        if plain is not None and (dtype.kind == "i" or not numerals.beyond_floats(plain).any()):
-            return plain.astype(dtype, copy=False), None
-    cells = numerals.trimmed(cells)
-    gaps = numerals.gaps_in(cells, gap_marks(options), options.missing, decimal)
+    if dtype == _INT64 and not options.missing and (plain := plain_integers(cells)) is not None:
+        return plain, None
+    cells = trimmed(cells)
+    gaps = gaps_in(cells, gap_marks(options), options.missing, decimal)
     cells = blanked(cells, gaps)
     if dtype.kind == "b":
         values, bad = _truths(cells, wanted)
     elif dtype.kind == "M":
         values, bad = _times(cells, wanted)
+    elif dtype.kind == "f":
+        values, bad = _floats(Numbers(cells, decimal, dtype), wanted)
+        bad &= ~gaps
     else:
-        values, bad = _numbers(cells, gaps, wanted, decimal)
+        numbers = Numbers(cells, decimal)
+        values, exact = numbers.integers(dtype)
+        bad = ~exact if wanted.is_given else ~exact | numbers.codes | ~numbers.whole
     return values, bad if bad.any() else None
+
+
+def _floats(numbers: Numbers, wanted: ColumnType) -> tuple[Array, Array]:
+    with np.errstate(over="ignore"):
+        values, bad = numbers.floats.astype(wanted.spec.dtype, copy=False), ~numbers.valid
+    if (infinite := np.isinf(values)).any():
+        bad |= infinite & ~matching(numbers.cells, "(?i)inf")
+    if values.dtype == np.float32:
+        return values, bad | numbers.rounded_in_float32() if wanted.may_round(values) else bad
+    return values, bad if wanted.is_given else bad | numbers.codes | numbers.inexact
 
 
 def _truths(cells: Any, wanted: ColumnType) -> tuple[Array, Array]:
@@ -66,31 +212,35 @@ def _times(cells: Any, wanted: ColumnType) -> tuple[Array, Array]:
     return values, bad
 
 
-def _numbers(
-    cells: Any, gaps: Array, wanted: ColumnType, decimal: str | None
-) -> tuple[Array, Array]:
-    dtype, numbers = wanted.spec.dtype, numerals.respelt(cells, decimal)
-    if dtype.kind == "f":
-        values, bad = numerals.floats(numbers, dtype), mask_of(numbers.is_null()) & ~gaps
-        if (infinite := np.isinf(values)).any():
-            bad |= infinite & ~matching(cells, "(?i)inf")
-    else:
-        values, exact = numerals.integers(numbers, dtype)
-        bad = ~exact
-    if wanted.guards_digits:
-        bad |= matching(cells, numerals.CODE)
-        if dtype.kind != "f":
-            bad |= ~matching(numbers, numerals.WHOLE)
-        elif (large := np.abs(values) >= numerals.EXACT_IN_FLOAT).any():
-            whole, exact = numerals.integers(blanked(numbers, ~large), np.dtype(np.int64))
-            is_rounded = numerals.beyond_floats(whole) | ~exact
-            bad |= large & is_rounded & matching(numbers, numerals.WHOLE)
-    return values, bad
+def mask_of(flags: Any) -> Array:
+    return np.array(flags.fill_null(False).to_numpy(zero_copy_only=False))
+
+
+def matching(cells: Any, pattern: str) -> Array:
+    return mask_of(pc.match_substring_regex(cells, pattern))
+
+
+def among(cells: Any, marks: Iterable[str]) -> Array:
+    return mask_of(pc.is_in(cells, pa.array(list(marks), pa.string())))
+
+
+def blanked(cells: Any, mask: Array) -> Any:
+    return pc.if_else(pa.array(mask), None, cells) if mask.any() else cells
+
+
+def trimmed(cells: Any) -> Any:
+    """Blanks that lay within quotes, and those that are not ASCII, are no part of a number."""
+    return pc.utf8_trim_whitespace(cells)
+
+
+def _bytes_of(cells: Any) -> tuple[Array, Array]:
+    """Arrow text's bytes, and the bounds of each cell in them."""
+    _, offsets, data = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
+    return np.frombuffer(data or pa.py_buffer(b""), np.uint8), bounds
 
 
 def packed(cells: Any, holds: type) -> PackedText:
     """Arrow text as the column store takes it, with no Python object for each cell."""
-    _, offsets, data = cells.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset).astype(np.int64)
-    text = np.frombuffer(data or pa.py_buffer(b""), np.uint8)
-    return PackedText(text, bounds, holds, mask_of(cells.is_null()))
+    text, bounds = _bytes_of(cells)
+    return PackedText(text, bounds.astype(np.int64), holds, mask_of(cells.is_null()))

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from feedline._core.spec import Spec
-from feedline._formats.text_tables.options import Options
+from feedline._formats.text_tables.cell_values import ColumnType
+from feedline._formats.text_tables.options import AmbiguityError, Options
 from feedline._formats.text_tables.tally import MANY_WORDS, Tally
 from feedline.errors import DataError
 
@@ -15,16 +16,10 @@ Tallies = dict[str, dict[str, Tally]]
 _TEXT, _BOOL, _INT, _FLOAT = (Spec((), kind) for kind in (str, bool, "int64", "float64"))
 
 
-@dataclass(frozen=True)
-class ColumnType:
-    spec: Spec
-    is_given: bool = False
-    guards_digits: bool = False
-    """Whether a code such as 08123, or an integer that would be rounded, contradicts it."""
-
-
 @dataclass
 class Types:
+    """What was decided for a whole table."""
+
     columns: dict[str, ColumnType]
     decimals: dict[str, str | None]
     """By delimiter. None where no number has shown it."""
@@ -49,7 +44,7 @@ def decided(
         total = Tally()
         for delimiter, group in tallies.items():
             total.absorb(_under(types.decimals[delimiter] or ".", group[name]))
-        types.columns[name], why = _column_type(total)
+        types.columns[name], why = _column_type(name, total)
         if why:
             types.notes.append(f"Column {name!r} is text, because {why}.")
         counts = total.counts
@@ -64,10 +59,22 @@ def _are_few(words: int, cells: int) -> bool:
     return words <= max(min(3, cells // 20), cells // 100) and words < MANY_WORDS
 
 
+def _are_slips(words: int, counts: Counter[str]) -> bool:
+    """In a short column. Words beside whole numbers are often labels, as in 1, 2, 3, X, Y."""
+    if words == 1 and counts["cells"] >= 5:
+        return True
+    is_measured = counts["fractions."] or counts["fractions,"] or counts["mistyped"] >= words
+    return bool(is_measured) and words <= min(3, counts["cells"] // 3)
+
+
+def _are_faults(words: int, counts: Counter[str]) -> bool:
+    return _are_few(words, counts["cells"]) or _are_slips(words, counts)
+
+
 def _may_be_numeric(tally: Tally, given: Spec | None) -> bool:
     if given is not None:
         return given.dtype.kind in "iuf"
-    return _are_few(tally.counts["words"] - tally.counts["dressed"], tally.counts["cells"])
+    return _are_faults(tally.counts["words"] - tally.counts["dressed"], tally.counts)
 
 
 def _decimal_mark(columns: list[Tally], delimiter: str) -> str | None:
@@ -94,13 +101,17 @@ def _decimal_mark(columns: list[Tally], delimiter: str) -> str | None:
 def _under(mark: str, tally: Tally) -> Tally:
     """The tally once the decimal mark is known."""
     other, counts = "," if mark == "." else ".", Counter(tally.counts)
-    counts["numbers"], counts["fractions"] = counts[f"numbers{mark}"], counts[f"fractions{mark}"]
+    firsts = dict(tally.firsts)
+    for trait in ("numbers", "fractions", "inexact", "huge"):
+        counts[trait] = counts[trait + mark]
+        if trait + mark in firsts:
+            firsts[trait] = firsts[trait + mark]
     counts["foreign"] = counts[f"only{other}"]
     foreign = {"words": tally.firsts[f"only{other}"]} if f"only{other}" in tally.firsts else {}
-    return Tally(counts, foreign | tally.firsts)
+    return Tally(counts, foreign | firsts)
 
 
-def _column_type(tally: Tally) -> tuple[ColumnType, str]:
+def _column_type(name: str, tally: Tally) -> tuple[ColumnType, str]:
     """With the reason, if a column is text although it looks like numbers.
 
     A column that is numeric but for a few cells counts as numeric, so that those are reported.
@@ -108,14 +119,22 @@ def _column_type(tally: Tally) -> tuple[ColumnType, str]:
     counts, text = tally.counts, ColumnType(_TEXT)
     cells, numbers, words = counts["cells"], counts["numbers"], counts["cells"] - counts["numbers"]
     if not cells:
-        return (text if counts["marks"] else ColumnType(_FLOAT, guards_digits=True)), ""
+        return (text if counts["marks"] else ColumnType(_FLOAT)), ""
     if counts["truths"] == cells and not counts["gaps"]:
         return ColumnType(_BOOL), ""
     if not numbers or counts["words"] - counts["dressed"] >= MANY_WORDS:
         return text, ""
-    if not _are_few(words - counts["dressed"] - counts["foreign"], cells):
+    if not _are_faults(words - counts["dressed"] - counts["foreign"], counts):
         return text, f"it has {tally.firsts['words']}" if numbers >= words else ""
     if counts["fractions"]:
+        if (lost := "codes" if counts["codes"] else "inexact") in tally.firsts:
+            fraction = tally.firsts.get("fractions", "others")
+            raise AmbiguityError(
+                f"Column {name!r} has numbers with a fraction or an exponent, such as {fraction}, "
+                f"but as float64 {tally.firsts[lost]} would lose digits.\n"
+                f"  Pass types={{{name!r}: str}} for identifiers, or "
+                f'types={{{name!r}: "float64"}} for amounts.'
+            )
         return ColumnType(_FLOAT), ""
     if counts["codes"]:
         return text, f"{tally.firsts['codes']} would lose its zero"
@@ -123,4 +142,4 @@ def _column_type(tally: Tally) -> tuple[ColumnType, str]:
         return text, f"{tally.firsts['huge']} is too large for int64"
     if counts["gaps"] and counts["inexact"]:
         return text, f"it has gaps, and float64 would round {tally.firsts['inexact']}"
-    return ColumnType(_FLOAT if counts["gaps"] else _INT, guards_digits=True), ""
+    return ColumnType(_FLOAT if counts["gaps"] else _INT), ""

@@ -73,5 +73,5 @@ def read_csv(
                 f"text for each column, but {name!r} is {spec}.\n"
                 "  If it is an element_spec, take that before batch or windows."
             )
-    files = resolve_paths(paths, here("read_csv"), storage_options=storage_options)
+    files = resolve_paths(paths, here("read_csv"), storage_options=storage_options, kind="csv")
     return text_dataset("read_csv", files, options, wanted, streaming, on_error)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from feedline._formats.text_tables.cells import Look, Profile, shown
-from feedline._formats.text_tables.options import Options
+from feedline._formats.text_tables.options import AmbiguityError, Options
 from feedline._formats.text_tables.records import Row
 from feedline.errors import DataError
 
@@ -15,17 +15,28 @@ _UNIT = re.compile(
     r"(?:[\^]?[23²³])?(?:/\S{1,4})?"
 )
 _MISTYPED_NUMBER = re.compile(r"[-+]?[\d.,]+\D?[\d.,]*")
+_TYPE_NAME = re.compile(
+    r"(?:u?int(?:eger)?|float|double|real|str(?:ing)?|text|bool(?:ean)?|date|time|datetime|"
+    r"num(?:ber|eric)?|discrete|continuous)\d*",
+    re.IGNORECASE,
+)
 _YEARS = range(1800, 2101)
+_SENTENCE = re.compile(r"""(?:.*[.?!…。\uff1f\uff01]["')»”]?|(?:\S+\s+){3}.+|.{81,})""", re.DOTALL)
+_ADDRESS = re.compile(r"(\w+://)\S+|\S+(@)\S+\.\w+|.+(\.[a-zA-Z]\w{1,3})")
 
 
 @dataclass(frozen=True)
 class Heading:
+    """The row that names the columns, if there is one, and where the data starts."""
+
     names: Row | None
     start: int
     """The position, among the rows given, of the first one that is data."""
 
 
 class HeaderSearch:
+    """Tells the header from titles above it and from data below it."""
+
     def __init__(self, rows: list[Row], profile: Profile, options: Options, file: str) -> None:
         self.rows, self.profile, self.options, self.file = rows, profile, options, file
         self.width = profile.width
@@ -40,13 +51,18 @@ class HeaderSearch:
             return Heading(rows[at], at + 1)
         first = self._after_details()
         solid = next((i for i in range(first, len(rows)) if self._is_solid(rows[i])), len(rows))
+        named = [i for i in range(first, solid) if self._could_name(rows[i])]
+        is_named = (
+            bool(named)
+            and not rows[min(solid, len(rows) - 1)].after_gap
+            and len(set(rows[named[-1]].filled)) == self.width
+        )
         if not self.profile.typed:
             if solid < len(rows) and self._heads_text(rows[solid]):
                 self._check_named_alike(rows[solid])
                 return Heading(rows[solid], solid + 1)
-        elif solid < len(rows) and self._are_numbered_names(rows[solid]):
+        elif solid < len(rows) and not is_named and self._are_numbered_names(rows[solid]):
             return Heading(rows[solid], solid + 1)
-        named = [i for i in range(first, solid) if self._could_name(rows[i])]
         if not named:
             return self._without_names(solid)
         if solid == len(rows):  # No row looks like data, so none may vanish as a second header.
@@ -57,6 +73,8 @@ class HeaderSearch:
         at = self._best_names(named)
         start = at + 1
         while start < solid and self._is_subheading(rows[start]):
+            if self._may_be_a_row(rows[start]):
+                raise self._two_headers(rows[at], rows[start])
             start += 1
         return Heading(rows[at], start)
 
@@ -76,7 +94,9 @@ class HeaderSearch:
         return bool(self.profile.values(row)) or not self.profile.typed
 
     def _could_name(self, row: Row) -> bool:
-        return self._is_wide_enough(row) and bool(self.profile.misfits(row))
+        # Elsewhere that word is a gap.
+        is_summary = row is self.rows[0] and "missing" in row.cells and not self.profile.values(row)
+        return self._is_wide_enough(row) and (bool(self.profile.misfits(row)) or is_summary)
 
     def _after_details(self) -> int:
         """Steps over `name,value` lines, which may look like data, if a gap and names follow."""
@@ -106,13 +126,24 @@ class HeaderSearch:
         if len(best) > 1 and not rows[best[-1]].after_gap:
             one, other = rows[best[0]], rows[best[-1]]
             if one.cells != other.cells:
-                raise DataError(
-                    f"{self.file} is ambiguous: both line {one.line}, {shown(_text(one))}, and "
-                    f"line {other.line}, {shown(_text(other))}, may name the columns.\n"
-                    f"  Leave one out, as in skip_lines=[{other.line}], or pass header=True if "
-                    f"line {other.line} is data."
-                )
+                raise self._two_headers(one, other)
         return best[-1]
+
+    def _two_headers(self, one: Row, other: Row) -> AmbiguityError:
+        return AmbiguityError(
+            f"{self.file} is ambiguous: both line {one.line}, {shown(_text(one))}, and "
+            f"line {other.line}, {shown(_text(other))}, may name the columns.\n"
+            f"  Leave one out, as in skip_lines=[{other.line}], or pass header=True if "
+            f"line {other.line} is data."
+        )
+
+    def _may_be_a_row(self, row: Row) -> bool:
+        """Like `Ann,unknown,unknown`, or `error,error`, which are neither units nor types."""
+        texts = [cell for i, cell in enumerate(row.cells) if i not in self.profile.typed]
+        if _are_units(row) or all(map(_TYPE_NAME.fullmatch, row.filled)):
+            return False
+        is_repeated = len(set(row.filled)) == 1 < len(row.filled)
+        return any(re.search(r"\w", cell) for cell in (row.filled if is_repeated else texts))
 
     def _is_damaged_data(self, row: Row) -> bool:
         """A row of numbers with a bad cell in it must not pass for a header."""
@@ -138,18 +169,35 @@ class HeaderSearch:
         return _are_units(row) or len(misfits) > 1 or len(row.filled) == 1 < self.width
 
     def _heads_text(self, row: Row) -> bool:
-        """Among columns of text, the first row is names unless it resembles the others."""
+        """Among columns of text, the first row is names unless it is like the rest in each one."""
         others = [other for other in self.rows if other.index > row.index]
         if not others:
             return not any(self.profile.look(c) in (Look.NUMBER, Look.DATE) for c in row.cells)
-        others = [other for other in others if other.cells != row.cells or self.width < 3]
-        recurs = (
-            cell and any(_are_alike(cell, below) for o in others for below in o.cells[i : i + 1])
-            for i, cell in enumerate(row.cells)
-        )
         if any(re.fullmatch(r"[-+\d][-+\d.,;e ]{4,}", cell) for cell in row.cells):
             return False
-        return not any(recurs) and max(map(len, row.cells)) <= 80
+        unlike = [other for other in others if other.cells != row.cells]
+        others = unlike if self.width > 1 and len(unlike) > len(others) / 2 else others
+        columns = [
+            (
+                cell,
+                [other.cells[i] for other in others if other.fits(self.width) and other.cells[i]],
+            )
+            for i, cell in enumerate(row.cells[: self.width])
+            if cell
+        ]
+        is_alike = all(not below or _resembles(cell, below) for cell, below in columns)
+        if (is_alike or len(others) < 20) and any(_is_of_a_series(*column) for column in columns):
+            return False
+        if not is_alike:
+            return True
+        # Single words are like each other, but that is what most headers consist of.
+        has_phrases = all(
+            " " in cell and sum(" " in other for other in below) > len(below) / 2
+            for cell, below in columns
+        )
+        if has_phrases or any(_is_no_name(cell) or cell in below for cell, below in columns):
+            raise self._undecided(row, kind=AmbiguityError)
+        return True
 
     def _check_named_alike(self, row: Row) -> None:
         """`names=` is mostly given for a file that has none, so a mere guess must not win."""
@@ -208,28 +256,68 @@ class HeaderSearch:
             return not self.profile.misfits(row)
         return bool(self.profile.values(row)) and not self.profile.misfits(row)
 
-    def _undecided(self, row: Row, column: int | None = None) -> DataError:
+    def _undecided(
+        self, row: Row, column: int | None = None, kind: type[DataError] = DataError
+    ) -> DataError:
         what = f"{shown(_text(row))}, may be column names or data"
         if column is not None:
             what = (
                 f"column {column + 1}, has {shown(row.cells[column])} where numbers follow, so it "
                 "is either a header or a row with a bad cell"
             )
-        return DataError(
+        return kind(
             f"{self.file} is ambiguous: line {row.line:,}, {what}.\n"
             "  Pass header=True if it names the columns, or header=False if it is data."
         )
+
+
+def stands_out(header: Row, profile: Profile) -> bool:
+    """Whether no row could equal this header, so that a line which does is the header again."""
+    if profile.typed:
+        return bool(profile.misfits(header))
+    columns = zip(header.cells, profile.columns, strict=False)
+    return profile.width > 1 and any(
+        cell and not _resembles(cell, [other for other in below if other != cell])
+        for cell, below in columns
+    )
 
 
 def _text(row: Row) -> str:
     return ", ".join(row.cells)
 
 
-def _are_alike(cell: str, other: str) -> bool:
-    """The same but for their numbers, as `img_1.jpg` and `img_20.jpg` are."""
-    if cell == other or not re.search(r"[^\W\d]", cell):
-        return cell == other
-    return re.split("[0-9]+", cell) == re.split("[0-9]+", other)
+def _is_of_a_series(cell: str, below: list[str]) -> bool:
+    """Whether it is one of a few labels, or differs from others in its digits, as 1.jpg does."""
+    if cell in below:
+        return below.count(cell) > 1 or len(set(below)) <= max(2, len(below) / 2)
+    stem = re.split("[0-9]+", cell)
+    has_letters = re.search(r"[^\W\d]", cell) is not None
+    return has_letters and any(re.split("[0-9]+", other) == stem for other in below)
+
+
+def _resembles(cell: str, below: list[str]) -> bool:
+    if _SENTENCE.fullmatch(cell):
+        return any(" " in other or _SENTENCE.fullmatch(other) for other in below)
+    return _form(cell) in map(_form, below)
+
+
+def _form(cell: str) -> tuple[object, ...]:
+    """What the cells of a column have in common, and a name above them mostly has not."""
+    if address := _ADDRESS.fullmatch(cell):
+        return ("address", address[address.lastindex or 0].lower())
+    if _is_identifier(cell):
+        return ("identifier", len(cell))
+    if _SENTENCE.fullmatch(cell) or " " in cell:
+        return ("phrase", cell[0].isupper())
+    return ("word", cell[0].isupper(), cell[1:].isupper(), any(map(str.isdigit, cell)))
+
+
+def _is_identifier(cell: str) -> bool:
+    return len(cell) >= 6 and " " not in cell and sum(map(str.isdigit, cell)) >= 3
+
+
+def _is_no_name(cell: str) -> bool:
+    return bool(_SENTENCE.fullmatch(cell) or _ADDRESS.fullmatch(cell)) or _is_identifier(cell)
 
 
 def _whole_part(cell: str) -> int:

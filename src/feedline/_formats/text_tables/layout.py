@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 import numpy as np
 
-from feedline._formats.text_tables.cells import Profile, shown
+from feedline._formats.text_tables.cells import Look, Profile, shown
 from feedline._formats.text_tables.delimiters import split_head, usable
-from feedline._formats.text_tables.header import HeaderSearch, Heading
-from feedline._formats.text_tables.options import ALIGNED, Options
+from feedline._formats.text_tables.header import HeaderSearch, Heading, stands_out
+from feedline._formats.text_tables.options import ALIGNED, AmbiguityError, Options
 from feedline._formats.text_tables.quotes import Dialect
 from feedline._formats.text_tables.records import Records, Row
 from feedline.errors import DataError
@@ -76,7 +77,57 @@ def layout_of(head: bytes, is_whole: bool, options: Options, file: str) -> Layou
     heading = HeaderSearch(rows, profile, options, file).heading()
     if heading.names is None and options.header is not False and not options.numbers_only:
         heading = _with_commented_names(heading, rows, records, profile)
+    if heading.names and options.header is None and not profile.typed:
+        _check_line_above(heading.names, records, profile, file)
+    _check_no_table_above(rows[: heading.start], profile, file)
+    _check_comments(records, len(indices), profile, file)
     return _laid_out(heading, rows, records, profile, options, file)
+
+
+def _check_line_above(header: Row, records: Records, profile: Profile, file: str) -> None:
+    """Where all is text, `#tag,good` or `# name,town` above the first row may be the real start."""
+    above = header.index - 1
+    if above < 0 or profile.options.comment is not None or stands_out(header, profile):
+        return
+    text = records.raw(above)
+    is_shaped = profile.width > 1 and records.widths[above] == profile.width and ", " not in text
+    if (
+        text.startswith("#")
+        and is_shaped
+        and records.lines[above] not in profile.options.skip_lines
+    ):
+        raise AmbiguityError(
+            f"{file} is ambiguous: line {records.lines[above]:,}, {shown(text)}, may be a comment "
+            'or a part of the table.\n  Pass comment="#" if it is a comment, or else comment="".'
+        )
+
+
+def _check_no_table_above(above: list[Row], profile: Profile, file: str) -> None:
+    """Lines above the data are left out, but not names with several rows of numbers below."""
+    for reach, group in groupby(above, lambda row: row.reach):
+        names, *rows = group
+        has_numbers = [Look.NUMBER in map(profile.look, row.cells) for row in (names, *rows)]
+        if reach > 2 and len(rows) > 2 and not has_numbers[0] and all(has_numbers[1:]):
+            raise AmbiguityError(
+                f"{file} seems to hold two tables, of which the first starts on line "
+                f"{names.line:,}.\n  Save each in a file of its own. To read the second alone, "
+                f"pass skip_lines={rows[-1].line}."
+            )
+
+
+def _check_comments(records: Records, others: int, profile: Profile, file: str) -> None:
+    """Where most rows start like #1001, those may be order numbers rather than comments."""
+    if profile.options.comment is not None or 0 not in profile.typed:
+        return
+    found = records.starting_with(b"#")
+    found = found[records.widths[found] == profile.width].tolist()
+    numbered = [index for index in found if records.tidy(index)[1:2].isdigit()]
+    if len(numbered) >= max(2, others):
+        raise AmbiguityError(
+            f"{file} is ambiguous: line {records.lines[numbered[0]]:,}, "
+            f"{shown(records.raw(numbered[0]))}, and many like it may be rows or comments.\n"
+            '  Pass comment="" if they are rows, or comment="#" to leave them out.'
+        )
 
 
 def _without_trailing_separators(rows: list[Row], width: int, options: Options) -> int:
@@ -146,7 +197,7 @@ def _laid_out(
         for i in np.flatnonzero(~records.is_empty[:start]).tolist()
         if header is None or i != header.index
     ]
-    is_recognisable = header is not None and bool(profile.misfits(header))
+    is_recognisable = header is not None and stands_out(header, profile)
     notes = renamed if cells and not options.numbers_only else _about_row_labels(cells)
     if header and options.header is None and not profile.typed and not options.names:
         notes.append(

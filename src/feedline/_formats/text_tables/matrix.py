@@ -18,7 +18,7 @@ from feedline.errors import PlanError
 def read_matrix(
     paths: Paths,
     *,
-    dtype: DTypeLike = "float32",
+    dtype: DTypeLike | None = None,
     missing: Collection[str | float] | str | float | None = None,
     header: bool | None = None,
     delimiter: str | None = None,
@@ -37,6 +37,9 @@ def read_matrix(
     It recognises what `read_csv` does, and steps over a header. A bad cell, an empty one or a
     short row is a `DataError` that names its line and column. A NaN comes only from a cell that
     says `nan`, or from one that `missing` lists.
+
+    Without `dtype` the rows are float32, and a number whose whole part that would change, such as a
+    timestamp, is an error.
 
     >>> import pathlib, tempfile
     >>> path = pathlib.Path(tempfile.mkdtemp(), "labels.txt")
@@ -57,8 +60,8 @@ def read_matrix(
         skip_lines=skip_lines,
         skip_footer=skip_footer,
     )
-    cell = _cell_spec(dtype)
-    files = resolve_paths(paths, here("read_matrix"), storage_options=storage_options)
+    cell = None if dtype is None else _cell_spec(dtype)
+    files = resolve_paths(paths, here("read_matrix"), storage_options=storage_options, kind="csv")
     return text_dataset("read_matrix", files, options, cell, streaming, on_error)
 
 

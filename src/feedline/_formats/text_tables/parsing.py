@@ -1,6 +1,5 @@
 """Parses a piece with pyarrow: as it is where that is safe, and after tidying otherwise."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -14,27 +13,18 @@ from feedline._formats.text_tables.pieces import Piece
 from feedline._formats.text_tables.tidying import Tidied, tidied
 
 
-@dataclass(frozen=True)
-class Shortcut:
-    """The columns that pyarrow may read as numbers at once. If it fails, all come as text."""
-
-    types: dict[int, Any]
-    missing: tuple[str, ...]
-    decimal: str = "."
-
-
-def parsed(piece: Piece, layout: Layout, shortcut: Shortcut) -> tuple[Any, Tidied]:
-    """A record batch with a column for each of the layout's, and where its rows came from."""
+def parsed(piece: Piece, layout: Layout) -> tuple[Any, Tidied]:
+    """A record batch of text columns, and where its rows came from."""
     lines, dialect = piece.lines, layout.dialect
     if _may_be_plain(piece, layout) and not asked_to_skip(lines, layout.options).any():
         delimiter = " " if dialect.is_spaced else dialect.separator
-        batch = _read(piece.data, layout, delimiter, shortcut)
+        batch = _read(piece.data, layout, delimiter)
         if batch is not None and len(batch) == len(lines) and not _has_empty_cells(batch, layout):
             return batch, Tidied(piece.data, lines)
     rows = tidied(piece, layout)
-    batch = _read(rows.data, layout, dialect.separator, shortcut)
+    batch = _read(rows.data, layout, dialect.separator)
     if batch is None:
-        batch = _read(rows.data, layout, dialect.separator, Shortcut({}, ()), is_last_try=True)
+        batch = _read(rows.data, layout, dialect.separator, is_last_try=True)
     if len(batch) != len(rows.lines):
         raise AssertionError(f"pyarrow finds other rows in {layout.file} than Feedline does")
     return batch, rows
@@ -52,17 +42,11 @@ def _may_be_plain(piece: Piece, layout: Layout) -> bool:
 def _has_empty_cells(batch: Any, layout: Layout) -> bool:
     """In the first column, where an empty row would show; or in any, if spaces part them."""
     columns = batch.columns if layout.dialect.is_spaced else [batch.column(0)]
-    return any(
-        pc.min(pc.binary_length(c)).as_py() == 0 if pa.types.is_string(c.type) else c.null_count
-        for c in columns
-    )
+    return any(pc.min(pc.binary_length(column)).as_py() == 0 for column in columns)
 
 
-def _read(
-    data: bytes, layout: Layout, delimiter: str, shortcut: Shortcut, *, is_last_try: bool = False
-) -> Any:
-    text = pa.string()
-    types = {str(i): shortcut.types.get(i, text) for i in range(layout.width)}
+def _read(data: bytes, layout: Layout, delimiter: str, *, is_last_try: bool = False) -> Any:
+    types = dict.fromkeys(map(str, range(layout.width)), pa.string())
     if not data:
         return pa.record_batch({name: pa.array([], kind) for name, kind in types.items()})
     # pyarrow drops a byte-order mark at the start of whatever it is given.
@@ -83,15 +67,11 @@ def _read(
                 quote_char=has_quotes and layout.dialect.quote,
                 newlines_in_values=has_quotes,
             ),
-            pyarrow.csv.ConvertOptions(
-                column_types=types,
-                null_values=list(shortcut.missing),
-                decimal_point=shortcut.decimal,
-            ),
+            pyarrow.csv.ConvertOptions(column_types=types),
         )
     except pa.ArrowInvalid:
         if is_last_try:
             raise
         return None
     batches = table.combine_chunks().to_batches()
-    return batches[0] if batches else _read(b"", layout, delimiter, shortcut)
+    return batches[0] if batches else _read(b"", layout, delimiter)

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from feedline._core.structure import Array
-from feedline._formats.text_tables import numerals
-from feedline._formats.text_tables.cell_values import gap_marks
-from feedline._formats.text_tables.column_types import ColumnType
+from feedline._formats.text_tables.cell_values import ColumnType, gap_marks, sentinels
 from feedline._formats.text_tables.delimiters import asked_to_skip
 from feedline._formats.text_tables.layout import Layout
 from feedline._formats.text_tables.options import ONE_COLUMN, SPACES
@@ -33,14 +31,14 @@ def plain_numbers(
     matrices = read_numbers(piece.data, piece.line_count, kinds, delimiter, decimal, gaps)
     if matrices is None:
         return None
-    sentinels = numerals.sentinels([mark.replace(decimal, ".") for mark in options.missing])
+    marks = sentinels([mark.replace(decimal, ".") for mark in options.missing])
     blocks = []
     for positions, wanted in groups:
         kind = kinds[positions[0]]
         block, columns = matrices[kind], np.flatnonzero(kinds == kind)
         if positions != columns.tolist():
             block = block.take(np.searchsorted(columns, positions), axis=1)
-        if numerals.may_hold(block, sentinels) or not _fits(block, wanted):
+        if _may_hold(block, marks) or not _fits(block, wanted):
             return None
         blocks.append(block.astype(wanted.spec.dtype, copy=False))
     return blocks
@@ -69,9 +67,18 @@ def _has_only_rows(piece: Piece, layout: Layout) -> bool:
     return not asked_to_skip(piece.lines, layout.options).any()
 
 
+def _may_hold(values: Array, marks: Sequence[float]) -> bool:
+    """Whether a value is one of these, or may have been before it was rounded."""
+    if not marks:
+        return False
+    with np.errstate(over="ignore"):
+        rounded = np.array(marks, values.dtype if values.dtype.kind == "f" else float)
+    return bool(np.isin(values, rounded).any())
+
+
 def _fits(block: Array, wanted: ColumnType) -> bool:
     dtype = wanted.spec.dtype
     if dtype.kind == "f":
-        return not (wanted.guards_digits and (abs(block) >= numerals.EXACT_IN_FLOAT).any())
+        return not wanted.may_round(block)
     limits = np.iinfo(dtype)
     return dtype == block.dtype or limits.min <= int(block.min()) <= int(block.max()) <= limits.max

@@ -1,7 +1,7 @@
 """What a call of `read_csv` or `read_matrix` asks for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline._core.spec import Spec
@@ -17,26 +17,36 @@ class Request:
     reader: str
     files: Files
     options: Options
-    wanted: Selection | Spec
-    """The columns of a table and the types of some, or the type of every cell of a matrix."""
+    wanted: Selection | Spec | None
+    """The columns of a table and the types of some, or the dtype that a matrix was given."""
 
     @property
     def cache_key(self) -> list[str]:
         wanted = self.wanted
-        choice = wanted if isinstance(wanted, Spec) else (wanted.columns, wanted.schema)
+        choice = (
+            (wanted.columns, wanted.schema, sorted(wanted.optional))
+            if isinstance(wanted, Selection)
+            else wanted
+        )
         return [repr(self.options), repr(choice)]
 
     def given(self, table: Table) -> Mapping[str, Spec]:
-        if isinstance(self.wanted, Spec):
-            return dict.fromkeys(table.first.names, self.wanted)
-        return self.wanted.schema
+        if isinstance(self.wanted, Selection):
+            return self.wanted.schema
+        return dict.fromkeys(table.first.names, self.wanted or Spec((), "float32"))
 
     def types(self, table: Table, survey: Survey) -> Types:
         names = table.first.names
-        chosen = names if isinstance(self.wanted, Spec) else self.wanted.names(names)
-        return decided(chosen, survey.tallies, self.given(table), self.options)
+        chosen = self.wanted.names(names) if isinstance(self.wanted, Selection) else names
+        types = decided(chosen, survey.tallies, self.given(table), self.options)
+        if isinstance(self.wanted, Selection):
+            types.notes += self.wanted.lacking(chosen)
+        elif self.wanted is None:
+            types.columns = {n: replace(t, is_given=False) for n, t in types.columns.items()}
+        return types
 
     def spec(self, types: Types) -> Any:
-        if isinstance(self.wanted, Spec):
-            return Spec((len(types.columns),), self.wanted.dtype)
-        return {name: column.spec for name, column in types.columns.items()}
+        specs = {name: column.spec for name, column in types.columns.items()}
+        if isinstance(self.wanted, Selection):
+            return specs
+        return Spec((len(specs),), specs.popitem()[1].dtype)

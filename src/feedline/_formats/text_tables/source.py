@@ -12,7 +12,7 @@ def text_dataset(
     reader: str,
     files: Files,
     options: Options,
-    wanted: Selection | Spec,
+    wanted: Selection | Spec | None,
     streaming: bool | None,
     on_error: str,
 ) -> Dataset:

@@ -3,24 +3,29 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from feedline._core.digest import digest
 from feedline._core.node import Node
+from feedline._core.setting import LenientSetting
 from feedline._core.structure import map_leaves
 from feedline._formats.arrow.scalars import scalars
 from feedline._formats.file_stream import Damage, FileStream, Piece, are_counts
 from feedline._formats.text_tables.column_types import Types
 from feedline._formats.text_tables.conversion import Converted, converted, grouped
+from feedline._formats.text_tables.options import AmbiguityError, Options
 from feedline._formats.text_tables.remarks import Remarks
 from feedline._formats.text_tables.request import Request
 from feedline._formats.text_tables.table import Table
+from feedline._formats.text_tables.text_file import TextFile
 from feedline._storage.files import File
-from feedline.errors import DataError
+from feedline.errors import DataError, PlanError
 
 SAMPLE_BYTES = 8 << 20
+_MOVE_NO_ROW, _SETTLE_THE_HEAD = ("encoding", "skip_footer"), ("header", "skip_lines", "comment")
 
 
 def stream_source(request: Request, on_error: str) -> Node:
@@ -47,6 +52,8 @@ def stream_source(request: Request, on_error: str) -> Node:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TextStream(FileStream):
+    """The stream of `read_csv` and `read_matrix`."""
+
     reader: str
     table: Table
     types: Types
@@ -56,7 +63,28 @@ class TextStream(FileStream):
         return self.reader
 
     def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "options": digest(self.table.options.for_state())}
+        options = digest(self.table.options.for_state())
+        return {**super().settings(), "options": LenientSetting(options, self._also_fits)}
+
+    def _also_fits(self, saved: object) -> bool:
+        """Whether a state was saved without arguments that only settle a doubt about the files."""
+        options = self.table.options
+        for count in (1, 2, 3):
+            for names in combinations(_MOVE_NO_ROW + _SETTLE_THE_HEAD, count):
+                earlier = replace(options, **{name: getattr(Options, name) for name in names})
+                if digest(earlier.for_state()) == saved:
+                    rest = set(names) - set(_MOVE_NO_ROW)
+                    is_guess = rest == {"header"} and not self.table.first.profile.typed
+                    return not rest or is_guess or self._is_ambiguous(earlier)
+        return False
+
+    def _is_ambiguous(self, options: Options) -> bool:
+        try:
+            for file in self.files:
+                TextFile(file, options).close()
+        except DataError as error:
+            return isinstance(error, AmbiguityError)
+        return False
 
     def is_token(self, token: Any) -> bool:
         match token:
@@ -65,6 +93,14 @@ class TextStream(FileStream):
         return False
 
     def read_file(self, file: File, token: Any) -> Iterator[Piece | Damage]:
+        try:
+            yield from self._pieces(file, token)
+        except AmbiguityError as error:
+            if self.on_error == "skip":  # A DataError would be skipped, with the rest of the file.
+                raise PlanError(str(error)) from None
+            raise
+
+    def _pieces(self, file: File, token: Any) -> Iterator[Piece | Damage]:
         types = self.types
         if isinstance(self.schema, dict):
             types = replace(types, columns={name: types.columns[name] for name in self.schema})

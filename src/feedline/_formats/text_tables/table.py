@@ -11,7 +11,7 @@ from typing import TypeVar
 from feedline._core.spec import Spec
 from feedline._formats.text_tables.column_types import Tallies
 from feedline._formats.text_tables.layout import Layout
-from feedline._formats.text_tables.options import Options
+from feedline._formats.text_tables.options import AmbiguityError, Options
 from feedline._formats.text_tables.pieces import Piece
 from feedline._formats.text_tables.tally import MANY_WORDS, Tally, tallied
 from feedline._formats.text_tables.text_file import TextFile
@@ -57,7 +57,7 @@ class Table:
                 with closing(TextFile(file, options)) as source:
                     self.first = source.layout
             except DataError as error:
-                if isinstance(error, Unavailable) or not skips_damage:
+                if isinstance(error, (Unavailable, AmbiguityError)) or not skips_damage:
                     raise
                 failure = error
                 continue
@@ -76,7 +76,7 @@ class Table:
         return source
 
     def _matched(self, layout: Layout) -> Layout:
-        """Columns are matched by name. Those of a file without a header, by position."""
+        """Columns are matched by name, in any letter case, or without a header by position."""
         first = self.first
         is_renamed = self.options.names and len(first.own_names) == first.width
         if is_renamed and _are_reordered(first.own_names, layout.own_names):
@@ -84,6 +84,10 @@ class Table:
             return replace(layout, names=tuple(renamed[name] for name in layout.own_names))
         if not layout.names or set(layout.names) == set(first.names):
             return layout
+        spelt = {name.casefold(): name for name in first.names}
+        respelt = tuple(spelt.get(name.casefold(), "") for name in layout.names)
+        if sorted(respelt) == sorted(first.names):
+            return replace(layout, names=respelt)
         by_position = not layout.is_named or (self.options.numbers_only and not first.is_named)
         if by_position and layout.width == first.width:
             return replace(layout, names=first.names)
@@ -106,7 +110,7 @@ class Table:
                 with closing(self.opened(file, advance)) as source:
                     yield from (Part(number, source, piece) for piece in source.pieces())
             except DataError as error:
-                if isinstance(error, Unavailable) or not forgiving:
+                if isinstance(error, (Unavailable, AmbiguityError)) or not forgiving:
                     raise
 
     def surveyed(

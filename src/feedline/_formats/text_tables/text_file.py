@@ -8,22 +8,42 @@ from typing import Any
 
 import numpy as np
 
+from feedline._core.structure import Index
 from feedline._formats.text_tables import pieces
 from feedline._formats.text_tables.encoding import Decoder
 from feedline._formats.text_tables.layout import Layout, layout_of
 from feedline._formats.text_tables.options import Options
 from feedline._formats.text_tables.pieces import Piece, after_last_line, check_row_length
+from feedline._formats.text_tables.quotes import Dialect, quoted_stretches
 from feedline._kernels.text import line_ends
 from feedline._storage.compression import open_unpacked, skip_to
 from feedline._storage.files import File
 from feedline._storage.progress import Advance, ignore
 from feedline._storage.until_damage import UntilDamage
 
-_HEAD_BYTES, _HEAD_LINES = 48 << 10, 24
+_HEAD_BYTES, _HEAD_ROWS = 48 << 10, 24
 _BYTES_PER_FOOTER_ROW = 4 << 10
 
 
+def _row_ends(data: bytes, options: Options) -> Index:
+    """The line ends that are not within a quoted cell, while the delimiter is still unknown."""
+    ends = np.flatnonzero(line_ends(data)[:-1])
+    for delimiter in [options.delimiter] if options.delimiter else ",;\t| ":
+        quoted = quoted_stretches(data, Dialect(delimiter, options.likely_quote))
+        is_open = quoted.unclosed is not None
+        if len(quoted.broken) > is_open or not (len(quoted.bounds) or is_open):
+            continue
+        if quoted.unclosed is None:
+            return quoted.outside(ends)
+        # A quote that stays open for longer than any row is a stray one.
+        if len(data) - quoted.unclosed <= pieces.LONGEST_ROW // 2:
+            return quoted.outside(ends[ends < quoted.unclosed])
+    return ends
+
+
 class TextFile:
+    """Reads a file's head at once, and the rest piece by piece."""
+
     def __init__(
         self, file: File, options: Options, advance: Advance = ignore, known: Layout | None = None
     ) -> None:
@@ -31,7 +51,7 @@ class TextFile:
         self._source = UntilDamage(open_unpacked(file, advance=advance))
         try:
             self._chunks = self.decoder.decoded(self._stored_chunks())
-            self._start, head = self._head()
+            self._start, head = self._head(options)
             is_whole = len(head) == len(self._start)
             if is_whole and self._source.failure:
                 head = head[: after_last_line(head + b" ", len(head))]
@@ -49,14 +69,14 @@ class TextFile:
         """Ends at damage, which is raised once the rows before it have been given."""
         return iter(partial(self._source.read, pieces.PIECE_BYTES), b"")
 
-    def _head(self) -> tuple[bytes, bytes]:
-        """What has been read, and the whole lines at its start from which to guess."""
+    def _head(self, options: Options) -> tuple[bytes, bytes]:
+        """What has been read, and the whole rows at its start from which to guess."""
         start, size = b"", _HEAD_BYTES
         for chunk in self._chunks:
             start += chunk
             while size < len(start):
-                ends = np.flatnonzero(line_ends(start[: size + 1])[:-1])
-                if len(ends) >= _HEAD_LINES or (len(ends) > 1 and size > pieces.LONGEST_ROW // 8):
+                ends = _row_ends(start[: size + 1], options)
+                if len(ends) >= _HEAD_ROWS or (len(ends) > 1 and size > pieces.LONGEST_ROW // 8):
                     return start, start[: ends[-1] + 1]
                 check_row_length(size - int(ends.max(initial=0)), len(ends) + 1, self.file.path)
                 size += size // 2

@@ -2,17 +2,19 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from feedline._core.structure import Array, Index
-from feedline._formats.text_tables.cells import shown
+from feedline._formats.text_tables.cells import Look, shown
 from feedline._formats.text_tables.cut_cell import cut_cell
 from feedline._formats.text_tables.delimiters import asked_to_skip
-from feedline._formats.text_tables.footer import MOST_FOOTER_ROWS, footer_length
+from feedline._formats.text_tables.footer import MOST_FOOTER_ROWS, FooterSearch
 from feedline._formats.text_tables.layout import Layout, LeftOut
+from feedline._formats.text_tables.options import AmbiguityError
 from feedline._formats.text_tables.pieces import Piece
-from feedline._formats.text_tables.records import Records
+from feedline._formats.text_tables.records import Records, Row
 from feedline.errors import DataError
 
 _SPREADSHEET_ERROR = re.compile(rb"#(?:N/?A\b|[A-Z/0]+[!?]|#+(?:[,;\t]|$)(?<=[,;\t]))")
@@ -61,8 +63,10 @@ def tidied(piece: Piece, layout: Layout) -> Tidied:
     leave_out("on request", asked_to_skip(records.lines, layout.options))
     leave_out("as empty", records.is_empty)
     leave_out("as comments", _comments(records, fits, layout))
-    if layout.header_text is not None:
-        leave_out("as the header again", _copies(records, layout.header_text))
+    copies = _copies(records, layout.header_text) if layout.header_text else []
+    leave_out("as the header again", copies)
+    if layout.options.skip_footer is None:
+        _check_one_table(records, keep, copies, piece, layout)
     if piece.is_last:
         leave_out("as a footer", _footer(records, np.flatnonzero(keep), piece, layout))
     damage = {i: _misshapen(records, i, layout) for i in np.flatnonzero(keep & ~fits).tolist()}
@@ -101,11 +105,56 @@ def _copies(records: Records, header: bytes) -> list[int]:
     return [i for i in alike.tolist() if records.tidy(i) == header]
 
 
+def _check_one_table(
+    records: Records, keep: Array, copies: list[int], piece: Piece, layout: Layout
+) -> None:
+    """Looks for new names after an empty row, and for a title above the header's repeats."""
+    after_gaps = np.flatnonzero(records.is_empty[:-1] & keep[1:]) + 1
+    starts = sorted({*after_gaps.tolist(), *(copy - 1 for copy in copies if copy)})
+    if not starts or layout.width == 1:
+        return
+    present = keep.copy()
+    present[copies] = True
+    indices = np.flatnonzero(present)
+    # Where empty rows are many, they part no tables.
+    for start in starts if len(starts) <= 40 else [*starts[:20], *starts[-20:]]:
+        at = int(np.searchsorted(indices, start))
+        rows = records.rows(indices[at : at + 3])
+        if keep[start] and _starts_a_table(rows, copies, len(starts) <= 3, layout):
+            cure = "Save each table in a file of its own."
+            if piece.is_last:
+                cure += f" To read the first alone, pass skip_footer={keep[start:].sum()}."
+            raise AmbiguityError(
+                f"A second table seems to start on line {rows[0].line:,} of {layout.file}, "
+                f"{shown(records.raw(start))}.\n  {cure} If all is one table, pass skip_footer=0."
+            )
+
+
+def _starts_a_table(
+    rows: list[Row], copies: list[int], gaps_are_rare: bool, layout: Layout
+) -> bool:
+    profile, first = layout.profile, rows[0]
+    has_title = len(first.filled) == 1 and profile.look(first.filled[0]) is Look.WORD
+    if len(rows) < 2 + has_title:
+        return False
+    names, data = rows[has_title : has_title + 2]
+    if names.index in copies:
+        return has_title and (first.after_gap or 0 in profile.typed)
+    if not first.after_gap or len(names.filled) < 2 or names.reach != data.reach:
+        return False
+    are_words = all(profile.look(cell) is Look.WORD for cell in names.filled)
+    has_numbers = any(profile.look(cell) is Look.NUMBER for cell in data.filled)
+    misfits = len(profile.misfits(names))
+    is_unlike = not names.fits(layout.width) or misfits > (0 if gaps_are_rare or has_title else 1)
+    return are_words and has_numbers and is_unlike
+
+
 def _footer(records: Records, kept: Index, piece: Piece, layout: Layout) -> Index:
     length = layout.options.skip_footer
     if length is None:
         is_alone = piece.first_line == layout.data_line
-        length = footer_length(records.rows(kept[-MOST_FOOTER_ROWS:]), layout.profile)
+        search = FooterSearch(partial(records.rows, kept), is_alone, layout.profile, layout.file)
+        length = search.length(records.rows(kept[-MOST_FOOTER_ROWS:]))
         length = 0 if is_alone and length == len(kept) else length
     elif length > len(kept) and piece.first_line != layout.data_line:
         raise DataError(
