@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -35,8 +36,22 @@ def _may_be_plain(piece: Piece, layout: Layout) -> bool:
     if piece.is_last or dialect.delimiter == ALIGNED or dialect.is_long:
         return False
     signs = [dialect.quote.encode(), (comment or "#").encode(), layout.header_text]
-    signs += [b"\t"] if dialect.delimiter == SPACES else [bytes([b]) for b in dialect.blanks]
-    return not any(sign and sign in piece.data for sign in signs)
+    if any(sign and sign in piece.data for sign in signs):
+        return False
+    if dialect.delimiter == SPACES:
+        return b"\t" not in piece.data
+    return not any(_pads_a_cell(blank, piece.data, dialect.separator) for blank in dialect.blanks)
+
+
+def _pads_a_cell(blank: int, data: bytes, separator: str) -> bool:
+    """Whether this byte comes at the start or the end of a cell, and not only between words."""
+    if blank not in data:
+        return False
+    text, is_edge = np.frombuffer(data, np.uint8), np.zeros(256, bool)
+    is_edge[list(b"\r\n" + separator.encode())] = True
+    at = np.flatnonzero(text == blank)
+    # Before the first byte lies, to NumPy, the last one, which is a line end.
+    return bool(is_edge[text[at - 1]].any() or is_edge[text.take(at + 1, mode="clip")].any())
 
 
 def _has_empty_cells(batch: Any, layout: Layout) -> bool:

@@ -77,7 +77,8 @@ def _left_out(file: str, why: str, omissions: Omissions) -> str:
         for first in firsts
     )
     more = f" and {count - len(firsts):,} more" if count > len(firsts) else ""
-    return f"Left out {why}: line{'s' * (count > 1)} {lines}{more} of {file}."
+    cure = " skip_footer=0 keeps every row." if why == "as a footer" else ""
+    return f"Left out {why}: line{'s' * (count > 1)} {lines}{more} of {file}.{cure}"
 
 
 def _shortened(lines: list[str]) -> list[str]:

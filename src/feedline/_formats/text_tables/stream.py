@@ -74,8 +74,9 @@ class TextStream(FileStream):
                 earlier = replace(options, **{name: getattr(Options, name) for name in names})
                 if digest(earlier.for_state()) == saved:
                     rest = set(names) - set(_MOVE_NO_ROW)
-                    is_guess = rest == {"header"} and not self.table.first.profile.typed
-                    return not rest or is_guess or self._is_ambiguous(earlier)
+                    # Another header shows in the schema, unless the names do not come from it.
+                    shows = not (options.numbers_only or options.names)
+                    return not rest or (rest == {"header"} and shows) or self._is_ambiguous(earlier)
         return False
 
     def _is_ambiguous(self, options: Options) -> bool:

@@ -9,13 +9,15 @@ from functools import partial
 from typing import TypeVar
 
 from feedline._core.spec import Spec
+from feedline._formats.text_tables.cells import Look
 from feedline._formats.text_tables.column_types import Tallies
 from feedline._formats.text_tables.layout import Layout
 from feedline._formats.text_tables.options import AmbiguityError, Options
-from feedline._formats.text_tables.pieces import Piece
+from feedline._formats.text_tables.pieces import Piece, after_last_line
 from feedline._formats.text_tables.tally import MANY_WORDS, Tally, tallied
 from feedline._formats.text_tables.text_file import TextFile
 from feedline._formats.text_tables.tidying import Omissions
+from feedline._kernels.text import line_count
 from feedline._runtime.cores import usable_cores
 from feedline._runtime.threads import Workers
 from feedline._storage.files import File, Files, Unavailable
@@ -126,6 +128,10 @@ class Table:
                 if most_bytes is not None and size >= most_bytes:
                     survey.is_complete = False
                     return
+                if most_bytes is not None and (start := _start_of(part, most_bytes)):
+                    survey.is_complete = False
+                    yield start
+                    return
                 # A file has a cost of its own, which bounds how many small ones are opened.
                 size += max(len(part.piece.data), 64 << 10)
                 yield part
@@ -147,6 +153,18 @@ class Table:
                     if group[name].counts["words"] - group[name].counts["dressed"] >= MANY_WORDS:
                         settled.add(name)
         return survey
+
+
+def _start_of(part: Part, size: int) -> Part | None:
+    """The rows in its first `size` bytes, if those are enough to judge by, and can be cut off."""
+    # A column of text is settled only by many rows.
+    if set(part.source.layout.profile.looks) != {Look.NUMBER}:
+        return None
+    data, quote = part.piece.data, part.source.layout.dialect.quote.encode()
+    if len(data) <= size or not (start := data[: after_last_line(data, size)]):
+        return None
+    piece = Piece(start, part.piece.first_line, line_count(start), False)
+    return None if quote and quote in start else replace(part, piece=piece)
 
 
 def _are_reordered(names: tuple[str, ...], others: tuple[str, ...]) -> bool:
