@@ -42,12 +42,16 @@ class Dataset(_dataset.Dataset):
 
     @staticmethod
     def from_generator(
-        generator: Callable[..., Iterable[Any]], *, args: Any = None, output_signature: Any = None
+        generator: Callable[..., Iterable[Any]],
+        *,
+        args: Any = None,
+        output_signature: Any = None,
+        check_replay: bool = True,
     ) -> "Dataset":
         """`fl.from_generator`. The signature may hold `tf.TensorSpec`s."""
         spec = None if output_signature is None else map_leaves(_as_spec, output_signature)
         fn = generator if args is None else lambda: generator(*args)
-        return Dataset(from_generator(fn, spec=spec)._plan)
+        return Dataset(from_generator(fn, spec=spec, check_replay=check_replay)._plan)
 
     @staticmethod
     def range(start: int, stop: int | None = None, step: int = 1, /) -> "Dataset":

@@ -356,3 +356,55 @@ def test_a_dataset_pickles_with_its_place():
     ds = fl.from_arrays(np.arange(30)).split(test=5).train.shuffle().batch(4)
     list(ds)
     assert np.array_equal(pickle.loads(pickle.dumps(ds)).to_numpy(), ds.to_numpy())
+
+
+def self_shuffling():
+    rng = np.random.default_rng(1)
+    return lambda: ({"id": n, "text": str(n)} for n in rng.permutation(200))
+
+
+@pytest.mark.parametrize("received", [1, 12, 150])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda ds: ds,
+        lambda ds: ds.shuffle(50, seed=0),
+        lambda ds: ds.batch(20).unbatch().prefetch(),
+        lambda ds: ds.map(lambda row: row, 2, workers="threads").repeat(),
+    ],
+)
+def test_a_generator_that_yields_other_rows_is_not_resumed(steps, received):
+    rows = self_shuffling()
+    second = steps(fl.from_generator(rows))
+    state = after(steps(fl.from_generator(rows)), received)
+    second.load_state_dict(state)
+    with pytest.raises(fl.StateError, match=r"(?s)yields other rows.*check_replay=False"):
+        next(iter(second))
+    assert second.state_dict() == state
+
+
+def test_a_generator_that_differs_only_late_is_not_resumed():
+    ds = fl.from_generator(lambda: [*range(100), *range(101, 300)])
+    ds.load_state_dict(after(fl.from_generator(lambda: range(300)), 200))
+    with pytest.raises(fl.StateError, match="yields other rows"):
+        list(ds)
+
+
+def test_a_generator_that_draws_only_values_resumes_when_it_says_so():
+    rng = np.random.default_rng(0)
+
+    def noisy():
+        return ((n, rng.random()) for n in range(20))
+
+    ds = fl.from_generator(noisy, check_replay=False)
+    ds.load_state_dict(after(fl.from_generator(noisy), 15))
+    assert [n for n, _ in ds] == [15, 16, 17, 18, 19]
+
+
+def test_a_generators_state_without_a_digest_resumes_and_gains_one():
+    def build():
+        return fl.from_generator(lambda: range(20))
+
+    ds = build()
+    ds.load_state_dict({**after(build(), 9), "stream": 9})
+    assert after(ds, 3) == after(build(), 12)

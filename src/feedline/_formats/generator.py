@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from feedline._core.arguments import function_name, whole_number
+from feedline._core.arguments import flag, function_name, whole_number
 from feedline._core.blocks import Items
+from feedline._core.digest import digest
 from feedline._core.length import Length, Unknown
 from feedline._core.origin import here
+from feedline._core.parallelism import stop_if_abandoned
 from feedline._core.spec import declared
 from feedline._core.stage import Chunk, Run, Stage, State
 from feedline._core.user_code import as_element, raise_with_context
@@ -18,17 +20,23 @@ from feedline._formats.user_source import UserSource
 from feedline.errors import DataError, PlanError, StateError
 
 _END = object()
+_WEIGHED_EVERY, _BYTES_AT_ONCE = 64, 8 << 20
 _START_ANEW = "The function must start anew on each call: open files and make iterators inside it."
 
 
 def from_generator(
-    fn: Callable[[], Iterable[Any]], *, length: int | None = None, spec: Any = None
+    fn: Callable[[], Iterable[Any]],
+    *,
+    length: int | None = None,
+    spec: Any = None,
+    check_replay: bool = True,
 ) -> Dataset:
     """A stream of what `fn()` yields, copied. `fn` is called anew for each epoch and each look.
 
     `length` declares how many elements it yields; another count is an error. `spec` declares
-    them, as in `map`. Resuming replays the generator up to the saved position, so it is exact if
-    the generator yields the same each time.
+    them, as in `map`. Resuming replays the generator up to the saved position, and is a
+    `StateError` if a sample of the rows differs. `check_replay=False` goes on all the same, for a
+    generator that keeps its order and draws only values at random.
 
     >>> fl.from_generator(lambda: (i * i for i in range(4))).to_numpy()
     array([0, 1, 4, 9])
@@ -42,7 +50,8 @@ def from_generator(
         )
     if length is not None:
         length = whole_number(length, "length", "from_generator", least=0)
-    return Dataset(Generated(declared(spec, step), fn, length))
+    checks = flag(check_replay, "check_replay", "from_generator")
+    return Dataset(Generated(declared(spec, step), fn, length, checks))
 
 
 @dataclass
@@ -60,6 +69,7 @@ class _History:
 class Generated(UserSource):
     fn: Callable[[], Iterable[Any]]
     declared_length: int | None
+    checks_replay: bool = field(default=True, metadata={"affects_results": False})
     history: _History = field(default_factory=_History)
 
     name = "from_generator"
@@ -77,25 +87,52 @@ class Generated(UserSource):
 
 
 class _GeneratorStage(Stage):
+    """Its state is its position, and a digest of row 0 and the rows so far at powers of two."""
+
     def __init__(self, node: Generated, run: Run, epoch: int, state: State) -> None:
         self.node, self.run, self.epoch = node, run, epoch
-        self.position = int(state or 0)
+        position, self.expected = state if isinstance(state, list | tuple) else (state or 0, None)
+        self.position, self.sample = int(position), self.expected
+        # A buffer keeps the state from before row 0 while it gives later rows. That state gains
+        # the digest of row 0 when the row is read, or nothing would be checked.
+        self.at_start = [0, self.expected]
         self.iterator: Iterator[Any] | None = None
         self.ended = False
 
     def read(self, count: int) -> Chunk | None:
         iterator = self._start() if self.iterator is None else self.iterator
-        start, items = self.position, list[Any]()
-        while len(items) < count and not self.ended:
+        start, items, size = self.position, list[Any](), 0
+        while len(items) < count and not self.ended and size < _BYTES_AT_ONCE:
             item = self._next(iterator, self.position, keep=True)
             self.ended = item is _END
             if not self.ended:
                 items.append(item)
+                if not self.position & (self.position - 1):
+                    self._sample(item, self.position)
                 self.position += 1
-            self._check_count()
+                if not len(items) % _WEIGHED_EVERY:
+                    size += Items([item]).nbytes() * _WEIGHED_EVERY
+        self._check_count()
         if not items:
             return None
         return Chunk(Items(items), self.run.origins(self.node, self.epoch, start, self.position))
+
+    def _sample(self, item: Any, row: int) -> None:
+        if not self.node.checks_replay:
+            return
+        self.sample = digest(self.sample if row else "", item)
+        if row == 0 == self.position:
+            self._check_replay()
+            self.at_start[1] = self.sample
+
+    def _check_replay(self) -> None:
+        if self.node.checks_replay and self.expected not in (None, self.sample):
+            raise StateError(
+                f"The generator of {self.node.label} yields other rows than it did before the "
+                "state was saved, so resuming would repeat some rows and miss others.\n"
+                "  Yield the same each time, and leave randomness to shuffle and random_map. If "
+                "the order is the same and only values differ, pass check_replay=False."
+            )
 
     def _start(self) -> Iterator[Any]:
         node, history = self.node, self.node.history
@@ -118,11 +155,17 @@ class _GeneratorStage(Stage):
                 )
             history.last_iterator = iterator
         for row in range(self.position):
-            if self._next(iterator, row, keep=False) is _END:
+            stop_if_abandoned()
+            is_sampled = not row & (row - 1)
+            if (item := self._next(iterator, row, keep=is_sampled)) is _END:
                 raise StateError(
                     f"{node.label} ended after {row:,} rows, but the state was saved after "
                     f"{self.position:,}."
                 )
+            if is_sampled:
+                self._sample(item, row)
+        if self.position:
+            self._check_replay()
         return iterator
 
     @watched(lambda at: (at.self.node.label, f"row {at.row:,}"))
@@ -149,7 +192,9 @@ class _GeneratorStage(Stage):
             )
 
     def state(self) -> State:
-        return self.position
+        if not self.node.checks_replay or (self.position and self.sample is None):
+            return self.position
+        return (self.position, self.sample) if self.position else self.at_start
 
     def close(self) -> None:
         if isinstance(self.iterator, Generator):
