@@ -155,11 +155,12 @@ class Cursor:
             self._open += 1
             with closing(blocks_left(finish(plan) if finish else plan, progress)) as blocks:
                 for block in blocks:
-                    stream = progress.stream_after_block
-                    for element in block:
-                        # Python raises KeyboardInterrupt only at calls and loops, so not in here.
+                    elements = block if plan.indexed else list(block)
+                    # A stream's block is one element. From here to `yield` there is no call at
+                    # which Python could raise KeyboardInterrupt, so its state moves with it.
+                    progress.stream = progress.stream_after_block
+                    for element in elements:
                         progress.position += 1
-                        progress.stream = stream
                         self._delivered = progress
                         yield element
             progress.exhausted = True
@@ -288,6 +289,8 @@ class Cursor:
         for ancestor, added in self._ancestors:
             if added is not None:
                 ancestor._follow()  # Now, since following forgets the readers.
+            if reader in ancestor._readers:
+                continue
             others = [pair for pair in ancestor._readers.items() if pair[0].label != reader.label]
             # Of those that have ended, one is enough to show that there were several.
             kept = [pair for pair in others if pair[0].is_open or pair is others[-1]]

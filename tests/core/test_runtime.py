@@ -7,7 +7,7 @@ import textwrap
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import count, islice
 
 import h5py
 import numpy as np
@@ -15,6 +15,8 @@ import pytest
 
 import feedline as fl
 from feedline._kernels import memory
+from feedline._runtime import read_ahead
+from feedline._runtime.run import Iteration
 
 
 def our_threads():
@@ -159,3 +161,33 @@ def test_a_forked_child_finishes_the_epoch_without_the_threads():
     """)
         == [str(sum(range(2 * 10**6)))] * 2
     )
+
+
+def test_large_rows_after_small_ones_are_read_a_few_at_a_time():
+    shapes = [(900, 2), (700, 100_000), (400, 3)]
+    first, second, third = (fl.from_arrays(np.zeros(shape, np.float32)) for shape in shapes)
+    ds, found = first.concatenate(second).concatenate(third).enumerate(), []
+    assert peak_megabytes(lambda: found.extend((int(n), len(row)) for n, row in ds)) < 90
+    assert found == list(enumerate(size for rows, size in shapes for _ in range(rows)))
+
+
+def test_skipping_large_rows_of_a_generator_holds_few():
+    ds = fl.from_generator(lambda: (np.full(100_000, n % 256, np.uint8) for n in range(2000)))
+    assert peak_megabytes(lambda: ds.skip(1999).peek()) < 40
+
+
+def test_the_indexed_inputs_of_a_streamed_mix_share_their_memory():
+    rows = np.zeros((6000, 1000), np.float32)
+    parts = [fl.from_arrays(rows) for _ in range(40)]
+    ds = fl.mix([fl.from_generator(lambda: rows[:5]), *parts], seed=0).batch(256)
+    assert peak_megabytes(lambda: sum(1 for _ in islice(ds, 100))) < 160
+
+
+def test_blocks_grow_although_every_read_is_slow(monkeypatch):
+    monkeypatch.setattr(read_ahead, "BLOCK_SECONDS", 1e-9)
+    monkeypatch.setattr(read_ahead, "perf_counter", count().__next__)
+    monkeypatch.setattr(read_ahead, "_MOST_THREADS", 0)
+    blocks = read_ahead.read_blocks(fl.range(1000)._plan, Iteration(), 0, 0)
+    sizes = [len(block) for block in blocks]
+    assert sum(sizes) == 1000
+    assert len(sizes) < 20

@@ -4,8 +4,9 @@ from functools import cached_property
 
 from feedline._core.length import Endless, Unknown
 from feedline._core.node import Node
-from feedline._core.stage import Chunk
+from feedline._core.stage import Chunk, Run
 from feedline._core.structure import Index
+from feedline._runtime.run import iteration_of
 
 # So many elements in a row, over several passes, mean that nothing will come.
 HOPELESS_ELEMENTS = 100_000
@@ -22,8 +23,10 @@ class Drought:
     row. A hundredth as many are hopeless then, and the full number even within one pass.
     """
 
-    def __init__(self, source: Node, *, costly: bool = False) -> None:
-        self.source, self.costly = source, costly
+    def __init__(self, source: Node, run: Run | None = None, *, costly: bool = False) -> None:
+        self.source, self.run, self.costly = source, run, costly
+        self._next_look = 0
+        self._activity: dict[Node, tuple[int, int]] | None = None
         self.count = 0
         self._passes: set[int] = set()
         self._epochs: set[int] = set()
@@ -49,7 +52,29 @@ class Drought:
         if self.costly and self.count >= HOPELESS_ELEMENTS:
             return True
         passes = max(len(self._passes), len(self._epochs))
-        return passes > _HOPELESS_PASSES or self.count > _HOPELESS_PASSES * self._longest_cycle
+        if passes > _HOPELESS_PASSES or self.count > _HOPELESS_PASSES * self._longest_cycle:
+            return True
+        return self.count >= self._next_look and self._sources_went_round()
+
+    def _sources_went_round(self) -> bool:
+        """Whether each source that was read since the last look has made several passes.
+
+        This holds through `mix` and `zip`, which blur passes. The looks come at doubling distances,
+        so a source that has ended stops counting.
+        """
+        if self.run is None:
+            return False
+        before, self._activity = self._activity, iteration_of(self.run).activity()
+        self._next_look = 2 * self.count
+        if before is None:
+            return False
+        passes = []
+        for node, (elements, openings) in self._activity.items():
+            elements_before, openings_before = before.get(node, (0, 0))
+            if elements > elements_before:
+                whole = (elements - elements_before) / _cycle(node) if node.indexed else 0
+                passes.append(max(whole, openings - openings_before))
+        return min(passes, default=0) > _HOPELESS_PASSES
 
     def message(self, step: Node, deed: str, fix: str) -> str:
         """`deed` is what the step has done, with `{}` for the count."""
@@ -73,10 +98,15 @@ class Drought:
 
     @cached_property
     def _longest_cycle(self) -> float:
-        lengths = [node.length for node in self.source.walk()]
-        if any(isinstance(length, Unknown) for length in lengths):
-            return float("inf")
-        return max(length for length in lengths if isinstance(length, int))
+        return _cycle(self.source)
+
+
+def _cycle(plan: Node) -> float:
+    """The longest finite stretch of a plan, after which it may repeat itself."""
+    lengths = [node.length for node in plan.walk()]
+    if any(isinstance(length, Unknown) for length in lengths):
+        return float("inf")
+    return max(1, *(length for length in lengths if isinstance(length, int)))
 
 
 def _passes_at_least(node: Node) -> int:

@@ -54,7 +54,7 @@ class _FilterStage(UnaryStage):
         self.node, self.run, self.upstream = node, run, upstream
 
     def read(self, count: int) -> Chunk | None:
-        rejected = Drought(self.node.input)
+        rejected = Drought(self.node.input, self.run)
         while (chunk := self.upstream.read(count)) is not None:
             chunk = chunk.holding(chunk.block.computed())
             copies = _copies(chunk.block)

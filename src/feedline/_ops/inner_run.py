@@ -12,7 +12,7 @@ class InnerRun(Iteration):
 
     def __init__(self, outer: Run) -> None:
         super().__init__(only_looks=iteration_of(outer).only_looks)
-        self._outer = outer
+        self._outer, self.readers = outer, iteration_of(outer).readers
         self.skip_count = 0
         self.first_skip = ""
 

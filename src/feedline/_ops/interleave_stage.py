@@ -119,7 +119,7 @@ class InterleaveStage(Stage):
             self._reopen()
         if (chunk := self._whole_rounds(count)) is not None:
             return chunk
-        empty = Drought(self.node.input, costly=True)
+        empty = Drought(self.node.input, self.run, costly=True)
         while True:
             inner = self.slots[self.turn]
             if inner is None and (coming := self._next_element()) is not None:

@@ -20,7 +20,7 @@ from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Index
 from feedline._kernels.hashing import combine, combine_each
 from feedline._ops.joining import Joined, by_part
-from feedline._ops.mix_order import Phases, Shares
+from feedline._ops.mix_order import AllPhases, Shares
 from feedline._ops.mix_stream import MixStage, empty_source
 from feedline._ops.repeat import Repeat
 from feedline._planner.emptiness import emptied_by
@@ -181,10 +181,8 @@ class Mix(Joined):
         return self._shares.end(self._sizes) if self.stop == "first" else sum(self._sizes.values())
 
     @cached_property
-    def _phases(self) -> Phases:
-        if self.stop == "all":
-            return Phases.until_all_end(self.weights, self._sizes)
-        return Phases.single(self._shares, 0, self._shares.end(self._sizes))
+    def _phases(self) -> AllPhases:
+        return AllPhases(self.weights, self._sizes)
 
     def _key(self) -> int:
         assert self.seed is not None
@@ -192,11 +190,12 @@ class Mix(Joined):
 
     def _locate(self, at: Positions) -> tuple[Index, list[tuple[int, Positions]]]:
         which, rows = np.empty(len(at), np.int64), np.empty(len(at), np.int64)
+        phases = self._phases.up_to(int(at.index.max(initial=0)))
         for start in range(0, len(at), _LOCATED_AT_ONCE):
             cut = slice(start, start + _LOCATED_AT_ONCE)
             some = at.pick(cut)
             keys = combine_each(self._key(), some.epochs)
-            which[cut], rows[cut] = self._phases.locate(some.index, keys)
+            which[cut], rows[cut] = phases.locate(some.index, keys)
         # NumPy sorts integers of up to 16 bits by radix, which is several times faster.
         which = which.astype(np.min_scalar_type(len(self.parts)))
         return which, by_part(at.moved(rows), which)

@@ -56,13 +56,16 @@ class Shares:
 
     def end(self, sizes: Mapping[int, int]) -> int:
         """How many elements there are until one of the sources of these sizes is used up."""
-        if not sizes:
+        return self.first_end(np.array(list(sizes), np.int64), np.array(list(sizes.values())))
+
+    def first_end(self, sources: Index, sizes: Index) -> int:
+        if not len(sources):
             return LONGEST
-        sources, rows = np.array(list(sizes)), np.array(list(sizes.values()), np.float64)
         # Rounding moves a count by half an element a level at most, so few sources can be first.
-        slack, rates = self.depth + 2 + rows * 1e-12, self.rates[sources]
+        rows, rates = sizes.astype(np.float64), self.rates[sources]
+        slack = self.depth + 2 + rows * 1e-12
         near = (rows - slack) / rates <= ((rows + slack) / rates).min()
-        return min(LONGEST, *(self._end_of(i, sizes[i]) for i in sources[near].tolist()))
+        return min(LONGEST, *map(self._end_of, sources[near].tolist(), sizes[near].tolist()))
 
     def _end_of(self, source: int, size: int) -> int:
         """After its last element, before its next turn, and as near as can be to its fair share."""
@@ -106,20 +109,6 @@ class Phases:
             np.array([start], np.int64), np.array([size], np.int64), shares.left[None], given
         )
 
-    @classmethod
-    def until_all_end(cls, weights: Sequence[float], sizes: Mapping[int, int]) -> Phases:
-        """`sizes` has each source that has a weight and an end."""
-        active, rows, start = np.array(weights, np.float64), [], 0
-        given = np.zeros(len(weights), np.int64)
-        while active.any() and start < LONGEST:
-            shares, used = Shares(active), given.tolist()
-            rest = {i: size - used[i] for i, size in sizes.items() if size > used[i]}
-            size = min(shares.end(rest), LONGEST - start)
-            rows.append((start, size, shares.left, given))
-            start, given = start + size, given + shares.counts(size)
-            active[[i for i in rest if given[i] == sizes[i]]] = 0
-        return cls(*(np.array(column, np.int64) for column in zip(*rows, strict=True)))
-
     def locate(self, index: Index, keys: Keys) -> tuple[Index, Index]:
         """Each position's source, and its position in that source. `keys` are the epochs'."""
         phase: Any = 0
@@ -153,6 +142,48 @@ class Phases:
         slots = below.take(first + size) ^ below.take(first)
         earlier = _bits_set(slots & ((np.uint64(1) << slot.view(np.uint64)) - np.uint64(1)))
         return source, self.given.take(phase * self.given.shape[1] + source) + before + earlier
+
+
+class AllPhases:
+    """The phases of a mix that goes on until all its sources have ended.
+
+    Each phase costs as much as there are sources, so they are worked out as they are reached.
+    """
+
+    def __init__(self, weights: Sequence[float], sizes: Mapping[int, int]) -> None:
+        """`sizes` has each source that has a weight and an end."""
+        self._weights = np.array(weights, np.float64)
+        self._sizes = np.full(len(weights), -1, np.int64)
+        self._sizes[list(sizes)] = list(sizes.values())
+        given = np.zeros(len(weights), np.int64)
+        first, given = self._phase(0, given)
+        self._known = Phases(*(np.array([part], np.int64) for part in first)), given
+
+    def _phase(self, start: int, given: Index) -> tuple[tuple[Any, ...], Index]:
+        """A row of `Phases`, and what each source has given by its end."""
+        shares = Shares(self._weights * (given != self._sizes))
+        ending = np.flatnonzero(given < self._sizes)
+        size = min(shares.first_end(ending, (self._sizes - given)[ending]), LONGEST - start)
+        return (start, size, shares.left, given), given + shares.counts(size)
+
+    def up_to(self, position: int) -> Phases:
+        """Safe on any thread: at worst two work out the same phases."""
+        phases, given = self._known
+        end, rows = int(phases.starts[-1]) + int(phases.sizes[-1]), list[tuple[Any, ...]]()
+        if end > position:
+            return phases
+        # As many again as are known, so that copying those stays a small part of the work.
+        while end <= position or len(rows) < len(phases.starts):
+            if end >= LONGEST or not self._weights[given != self._sizes].any():
+                break
+            row, given = self._phase(end, given)
+            rows.append(row)
+            end += row[1]
+        known = phases.starts, phases.sizes, phases.left, phases.given
+        added = zip(known, zip(*rows, strict=True), strict=True)
+        phases = Phases(*(np.concatenate([old, np.array(new, np.int64)]) for old, new in added))
+        self._known = phases, given
+        return phases
 
 
 @cache

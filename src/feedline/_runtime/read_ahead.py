@@ -1,10 +1,10 @@
 """Reads an indexed plan in order, a block at a time, ahead of the caller."""
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sized
 from concurrent.futures import Future
 from functools import partial
-from math import inf
+from math import ceil, inf
 from time import perf_counter
 from weakref import WeakSet
 
@@ -23,7 +23,7 @@ BLOCK_SECONDS = 0.02
 # Part of a read's time is fixed, and long for wide rows. A block may take so many quickest reads.
 _LEAST_READS = 4
 # Memory, not arithmetic, bounds a gather: more threads only hold more blocks.
-_MOST_THREADS = 4
+_MOST_THREADS = _MOST_READERS = 4
 # Later elements may be far larger than the first few, so blocks grow by steps.
 _MOST_GROWTH = 64
 # A block that turns out so many times as large as it was meant to be is planned anew.
@@ -68,10 +68,12 @@ class _Reader:
         self.seconds, self.bytes = self.seconds + seconds, self.bytes + size
         self.quickest = min(self.quickest, seconds)
         patience = max(BLOCK_SECONDS, _LEAST_READS * self.quickest)
-        growth = min(BLOCK_BYTES * self.share / size, patience / max(seconds, 1e-9))
-        self.block_size = max(1, int((stop - start) * min(growth, _MOST_GROWTH)))
+        by_size, by_time = BLOCK_BYTES * self.share / size, patience / max(seconds, 1e-9)
+        count, growth = stop - start, min(by_size, by_time)
+        most = min(int(count * by_size), ceil(count * by_time), count * _MOST_GROWTH)
+        self.block_size = max(1, most)
         # A first read pays for cold caches, so its time alone starts no thread.
-        telling = growth if self.has_read else BLOCK_BYTES / size
+        telling = growth if self.has_read else by_size
         self.settled, self.has_read = self.settled or telling <= _MOST_GROWTH, True
         return block
 
@@ -100,8 +102,13 @@ class _Reader:
             yield from self.up_to_error(low, high)
 
 
-def read_blocks(node: Node, run: Run, epoch: int, start: int) -> Generator[Block, None, None]:
-    """The epoch from `start` on. The first block is one element, so that it comes at once."""
+def read_blocks(
+    node: Node, run: Run, epoch: int, start: int, readers: Sized = ()
+) -> Generator[Block, None, None]:
+    """The epoch from `start` on. The first block is one element, so that it comes at once.
+
+    Where there are many `readers`, as in a mix, each holds one smaller block and has no threads.
+    """
     end = node.length if isinstance(node.length, int) else LONGEST
     reader = _Reader(node, run, epoch)
     threads = min(usable_cores(), _MOST_THREADS)
@@ -116,10 +123,11 @@ def read_blocks(node: Node, run: Run, epoch: int, start: int) -> Generator[Block
 
     def keep_ahead() -> None:
         nonlocal workers, depth
+        if len(readers) > _MOST_READERS and not reader.lanes:
+            return
         if sum(lane.has_starved() for lane in list(reader.lanes.values())):
             most = min(_MOST_BYTES_AHEAD // reader.block_bytes, _MOST_BLOCKS_AHEAD)
             depth = max(threads + 1, min(2 * depth, most))
-            reader.share = min(1.0, _MOST_BYTES_AHEAD / (depth * BLOCK_BYTES))
         workers = workers or Workers(threads)
         while planned < end and len(ahead) < depth and workers.usable:
             work = partial(reader.read, planned, plan_block())
@@ -132,6 +140,8 @@ def read_blocks(node: Node, run: Run, epoch: int, start: int) -> Generator[Block
     is_retry = False
     try:
         while start < end:
+            blocks_held = max(depth, len(readers))
+            reader.share = min(1.0, _MOST_BYTES_AHEAD / (blocks_held * BLOCK_BYTES))
             stop, future = ahead.popleft() if ahead else (plan_block(), None)
             # Small data is done before the block size settles, and never pays for threads.
             if planned < end and reader.settled and not is_retry:

@@ -1,6 +1,7 @@
 """One iteration over a plan."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -35,6 +36,10 @@ class Iteration:
         self._deferred: list[Skip] | None = None
         self._whole: Iteration | None = None
         self._sources: dict[int, Node] = {}
+        self._elements: defaultdict[Node, int] = defaultdict(int)
+        self._openings: defaultdict[Node, int] = defaultdict(int)
+        self.readers: set[int] = set()
+        """The indexed plans that are being read, which share the memory for reading ahead."""
         self._skips = skips or Skips()
         self._helpers = Helpers()
 
@@ -63,16 +68,23 @@ class Iteration:
             self._deferred.append((node, error, count))
 
     def open(self, node: Node, epoch: int, state: State) -> Stage:
+        self._openings[node] += 1
         if node.indexed:
             return _IndexedStage(node, self, epoch, state)
         return node.open(self, epoch, state)
 
     def origins(self, node: Node, epoch: int, start: int, stop: int) -> Index:
+        stop_if_abandoned()  # Every source comes by here, even if later steps drop all its rows.
         self._sources[id(node)] = node
+        self._elements[node] += stop - start
         origins = np.empty((stop - start, 3), np.uint64)
         origins[:] = np.array([id(node), epoch, 0], np.uint64)
         origins[:, 2] = np.arange(start, stop)
         return origins.view(np.int64)
+
+    def activity(self) -> dict[Node, tuple[int, int]]:
+        """For each source of a stream: the elements that it has given, and the passes begun."""
+        return {node: (n, self._openings[node]) for node, n in dict(self._elements).items()}
 
     def source_of(self, origin: Index) -> str:
         identity, epoch, position = origin.view(np.uint64).tolist()
@@ -91,7 +103,8 @@ class _IndexedStage(Stage):
         self.node, self.run, self.epoch = node, run, epoch
         self.position = checked_position(0 if state is None else state, node)
         self.passes = node.passes
-        self.blocks = read_blocks(node, run, epoch, self.position)
+        self.blocks = read_blocks(node, run, epoch, self.position, run.readers)
+        run.readers.add(id(self))
         self.current: Chunk | None = None
         self.used = 0
 
@@ -120,6 +133,7 @@ class _IndexedStage(Stage):
         return self.position
 
     def close(self) -> None:
+        self.run.readers.discard(id(self))
         self.blocks.close()
 
 
