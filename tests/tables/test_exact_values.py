@@ -252,3 +252,38 @@ def test_tensors_that_numpy_does_not_take_by_itself():
     assert fl.from_arrays(torch.tensor([1j]).conj()).peek() == -1j
     with pytest.raises(fl.PlanError, match="to_dense"):
         fl.from_arrays(torch.eye(2).to_sparse())
+
+
+def test_a_null_among_the_categories_of_an_arrow_matrix():
+    table = pa.table({"a": pa.array([5, None]).dictionary_encode(), "b": [1, 2]})
+    np.testing.assert_equal(fl.from_arrays(table).to_numpy(), [[5, 1], [NAN, 2]])
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: fl.from_arrays([np.datetime64("9999"), np.datetime64(1, "ns")]), "hold 9999"),
+        (lambda: fl.from_arrays([[np.ma.masked_equal([1, 2], 2)]]), "masked"),
+        (lambda: fl.Ragged([LONG, 0.5], [0, 2]), "would round"),
+        (lambda: fl.range(2).windows(1, groups=(1, "1")), "mixes text"),
+        (lambda: fl.Ragged(np.ones(1, ml_dtypes.int4), [0, 1]).to_padded(padding_value=9), "9"),
+        (lambda: fl.from_arrays(np.ones((1, 1), ml_dtypes.int4)).padded_batch(1, 2, 9), "9"),
+    ],
+)
+def test_what_numpy_would_change_in_silence(build, message):
+    with pytest.raises(fl.FeedlineError, match=message):
+        build()
+
+
+def test_bins_and_periods_say_which_rows_belong_together():
+    frame = pd.DataFrame({"x": [1, 2, 8, 9], "bin": pd.cut([1, 2, 8, 9], 2)})
+    test = fl.from_table(frame).split(test=2, stratify="bin").test.to_numpy()
+    assert sorted(test["x"] > 5) == [False, True]
+    months = pd.Series(pd.PeriodIndex(["2020-01", "2020-02", "2020-03", "2020-09"], freq="M"))
+    assert fl.range(4).windows(2, time=months).to_numpy().tolist() == [[0, 1], [1, 2]]
+
+
+def test_long_classes_come_back_from_their_indices():
+    rows = fl.from_arrays({"y": np.array([1, 2**63 + 1], np.uint64)})
+    encoder = fl.Encoder.fit(rows, target="y", categorical="y")
+    assert encoder.inverse([1, 0]).tolist() == [2**63 + 1, 1]

@@ -292,3 +292,19 @@ def test_wide_records_make_no_more_chunks_than_narrow_ones(saved):
         return sum(1 for _ in lines.chunks_of(file))
 
     assert chunks(5120) <= chunks(512)
+
+
+def test_a_misspelt_key_in_a_schema_is_no_absent_target(saved):
+    path = saved([{"label": 1, "x": 2}])
+    with pytest.raises(fl.PlanError, match="Did you mean 'label'"):
+        fl.read_jsonl(path, schema={"x": "int8", "lable": "int8"})
+    with pytest.warns(fl.FeedlineWarning, match=r"no record with 'lable'.*\n.*label"):
+        fl.read_jsonl(path, schema={"x": "int8", "lable": "float32"})
+
+
+def test_half_a_character_can_be_skipped(saved):
+    path = saved([{"t": "\ud83d"}, {"t": "\U0001f600"}])
+    with pytest.raises(fl.DataError, match=r'line 1 .*\n.*on_error="skip"'):
+        fl.read_jsonl(path)
+    with pytest.warns(fl.FeedlineWarning):
+        assert rows(path, on_error="skip") == [{"t": "\U0001f600"}]

@@ -36,16 +36,7 @@ class Ragged:
     """Where each row starts in `values`, and where the last one ends."""
 
     def __init__(self, values: ArrayLike | Ragged, offsets: ArrayLike) -> None:
-        self.values = values if isinstance(values, Ragged) else np.atleast_1d(values)
-        if isinstance(self.values, np.ndarray) and type(self.values) is not np.ndarray:
-            if has_masked_entries(self.values):
-                raise DataError(
-                    "Ragged got masked values, which would pass for data.\n"
-                    "  Fill them with .filled(value)."
-                )
-            self.values = np.asarray(self.values)
-        if isinstance(self.values, np.ndarray) and self.values.dtype.kind in "UST":
-            self.values = np.array(values, dtype=object)
+        self.values = values if isinstance(values, Ragged) else _values_array(values)
         bounds = np.asarray(offsets)
         if bounds.ndim != 1 or len(bounds) == 0 or bounds.dtype.kind not in "iu":
             raise DataError("Ragged needs offsets that are a flat list of integers, from 0.")
@@ -133,10 +124,16 @@ class Ragged:
 Column = Array | Ragged
 
 
-def has_masked_entries(array: Array) -> bool:
-    """For a masked array of NumPy or astropy. A mask of records has a flag for each field."""
-    mask = array.mask if hasattr(type(array), "mask") else False  # type: ignore[attr-defined]
-    return bool(np.ascontiguousarray(mask).view(bool).any())
+def _values_array(values: Any) -> Array:
+    if type(values) is not np.ndarray:
+        from feedline._core.values import UnfitValue, as_array  # That module needs `Ragged`.
+
+        try:
+            values = as_array(values)
+        except UnfitValue as error:
+            raise DataError(f"Ragged cannot use its values: {error}.") from None
+    array: Array = np.atleast_1d(values)
+    return array.astype(object) if array.dtype.kind in "UST" else array
 
 
 def fill_value(value: Any, values: Array) -> Array:
@@ -150,7 +147,8 @@ def fill_value(value: Any, values: Array) -> Array:
     try:
         with np.errstate(invalid="ignore"):
             fill = np.asarray(value).astype(values.dtype)
-        if values.dtype.kind not in "biu" or fill == value:
+        is_whole = values.dtype.kind == "u" or np.can_cast(values.dtype, np.int64)
+        if not is_whole or fill.item() == value:
             return fill
     except (TypeError, ValueError, OverflowError):
         pass

@@ -1,7 +1,7 @@
 """Turns what users hand over into elements."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from importlib import import_module
@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from feedline._core.ragged import Ragged, has_masked_entries, trusted_ragged
+from feedline._core.ragged import Ragged, trusted_ragged
 from feedline._core.spec import Spec, describe, kind_of, shape_fits, spec_of
 from feedline._core.structure import (
     Array,
@@ -31,7 +31,7 @@ NUMBERS = frozenset(dtype.type for dtype in _NUMBER_DTYPES) | {np.longlong, np.u
 """The scalar types that stand for one dtype each."""
 IMMUTABLE = NUMBERS | {str, bytes}
 """The types whose values are elements as they are."""
-_PLAIN_ITEMS = IMMUTABLE | {int, float, bool, list, tuple, np.ndarray}
+_PLAIN_ITEMS = IMMUTABLE | {np.ndarray}
 
 
 class UnfitValue(Exception):
@@ -158,7 +158,7 @@ def as_array(value: Any, *, long_integers_as_objects: bool = False) -> Array:
 
     Integers that no dtype holds beside the other values are refused, or else given as objects.
     """
-    if isinstance(value, list):
+    if isinstance(value, (list, tuple)):
         array = _from_list(value)
     elif is_instance(value, "torch", "Tensor"):
         return _from_tensor(value)
@@ -194,40 +194,60 @@ def _from_tensor(tensor: Any) -> Array:
 
 def _from_array_like(value: Any) -> Array:
     try:
-        if is_instance(getattr(value, "type", None), "pyarrow", "DictionaryType"):
-            value = value.cast(value.type.value_type)  # Otherwise a null may become a category.
-        array = np.asanyarray(value)
+        array = np.asanyarray(_without_codes(value) if hasattr(value, "to_pylist") else value)
     except Exception as error:
-        if not hasattr(value, "to_pylist") and not is_instance(value, "polars", "Series"):
+        if not hasattr(value, "to_pylist") and not type(value).__module__.startswith("polars."):
             raise
         cause = f"NumPy cannot hold this {type(value).__name__} ({error})"
         raise UnfitValue(f"{cause}; cast it to a plainer type, or use fl.from_table") from None
     if array.dtype == object and hasattr(value, "isna") and getattr(value, "dtype", "O") != "O":
         return with_none_for_gaps(array)
-    if type(array) is not np.ndarray and has_masked_entries(array):
+    # NumPy's and astropy's masked arrays. A mask of records has a flag for each field.
+    mask = getattr(array, "mask", None) if hasattr(type(array), "mask") else None
+    if mask is not None and np.ascontiguousarray(mask).view(bool).any():
         raise UnfitValue(
             "its masked entries would pass for data; fill them with np.ma.filled(array[:], value)"
         )
     return np.asarray(array)
 
 
-def _from_list(items: list[Any]) -> Array:
+def _without_codes(value: Any) -> Any:
+    """On its way to NumPy, a null in Arrow's categories may turn into one of them."""
+    if hasattr(value, "schema"):
+        return value.from_arrays(list(map(_without_codes, value.columns)), value.schema.names)
+    is_coded = is_instance(getattr(value, "type", None), "pyarrow", "DictionaryType")
+    return value.cast(value.type.value_type) if is_coded else value
+
+
+def _from_list(items: Sequence[Any]) -> Array:
     if items and isinstance(items[0], (str, bytes)):
         return _text_array(items)
-    if items and type(items[0]) not in _SCALARS and not _PLAIN_ITEMS.issuperset(map(type, items)):
-        items = [_as_item(item) for item in items]
+    first: Any = items
+    while isinstance(first, (list, tuple)) and first:
+        first = first[0]
+    # NumPy would take a masked array or a tensor within a list for plain data.
+    if is_array_like(first) and not _PLAIN_ITEMS.issuperset(map(type, items)):
+        items = list(map(_as_item, items))
     try:
         array = np.asarray(items)
     except ValueError:
         raise UnfitValue(_uneven(items)) from None
+    if array.dtype.kind in "mM":
+        _check_times(items, array)
     return _text_array(items) if array.dtype.kind in "US" else array
 
 
+def _check_times(items: Sequence[Any], array: Array) -> None:
+    """NumPy takes the finest unit among them, in which a far time wraps round."""
+    for item, joined in zip(items, array, strict=True):
+        dtype = getattr(item, "dtype", array.dtype)
+        if dtype != array.dtype and not np.array_equal(joined.astype(dtype), item, equal_nan=True):
+            raise UnfitValue(f"{array.dtype} cannot hold {item}; give all its times one unit")
+
+
 def _as_item(item: Any) -> Any:
-    """NumPy would take a masked array or a tensor within a list for plain data."""
-    if isinstance(item, np.generic) or not is_array_like(item):
-        return item
-    return as_array(item)
+    has_items = isinstance(item, (list, tuple)) or is_array_like(item)
+    return as_array(item) if has_items and not isinstance(item, np.generic) else item
 
 
 def _python_values(value: Any) -> Any:
@@ -278,7 +298,7 @@ def _refuse_rounding(value: Any, number: int) -> NoReturn:
     )
 
 
-def _text_array(items: list[Any]) -> Array:
+def _text_array(items: Sequence[Any]) -> Array:
     # Fixed-width NumPy text would turn numbers into words and cut trailing zero bytes.
     array = np.array(items, dtype=object)
     if all(issubclass(kind, (str, bytes, NoneType)) for kind in set(map(type, array.flat))):
@@ -293,7 +313,7 @@ def _text_array(items: list[Any]) -> Array:
     return array
 
 
-def _uneven(items: list[Any]) -> str:
+def _uneven(items: Sequence[Any]) -> str:
     sizes = [
         getattr(item, "shape", (len(item),) if hasattr(item, "__len__") else ()) for item in items
     ]

@@ -14,7 +14,7 @@ from feedline._core.positions import Positions
 from feedline._core.spec import declared
 from feedline._core.stage import Run
 from feedline._core.user_code import Calls
-from feedline._core.values import is_instance
+from feedline._core.values import is_instance, is_sparse
 from feedline._dataset import Dataset
 from feedline._formats.user_source import UserSource
 from feedline._runtime.parallel.lanes import worked_ahead
@@ -47,6 +47,7 @@ def from_sequence(
     if (
         isinstance(obj, (str, bytes))
         or hasattr(obj, "iloc")
+        or is_sparse(obj)
         or any(is_instance(obj, "pyarrow", name) for name in ("Table", "RecordBatch"))
         or (isinstance(obj, Mapping) and obj and 0 not in obj)
     ):

@@ -14,7 +14,7 @@ from feedline._core.positions import Positions
 from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.spec import Spec, kind_of, reshaped
 from feedline._core.structure import Array, Index, Path, render
-from feedline._core.values import UnfitValue, as_array, is_missing, plain
+from feedline._core.values import UnfitValue, as_array, is_instance, is_missing, plain
 from feedline._ops.field_choice import Field, is_field, resolve, resolve_column
 from feedline._ops.requirements import finite_length
 from feedline._planner.passes import optimised
@@ -22,6 +22,8 @@ from feedline._runtime.looking import whole_epoch
 from feedline.errors import PlanError
 
 FieldOrValues = Field | ArrayLike
+_INTERVAL = ("left", "right")
+"""The fields that a table has for an interval of pandas, such as a bin of `cut`."""
 
 
 def row_values(plan: Node, given: FieldOrValues, name: str, step: str) -> Array:
@@ -35,6 +37,8 @@ def row_values(plan: Node, given: FieldOrValues, name: str, step: str) -> Array:
         values = whole_epoch(optimised(field), 0)
     else:
         values = _from_array(plan, given, name, step)
+    if isinstance(values, dict):
+        values = np.stack([values[bound] for bound in _INTERVAL], axis=-1)
     if not isinstance(values, np.ndarray):
         raise PlanError(f"{step} needs {name}= to be one field of fixed size, unlike {given!r}.")
     if 0 in values.shape[1:]:
@@ -61,6 +65,8 @@ def _require_single_values(values: Array, needs: str) -> None:
 
 
 def _from_array(plan: Node, given: Any, name: str, step: str) -> Array:
+    if is_instance(getattr(given, "dtype", None), "pandas", "PeriodDtype"):
+        given = getattr(given, "array", given).to_timestamp()
     try:
         values = plain(as_array(given, long_integers_as_objects=True))
     except UnfitValue as error:
@@ -92,7 +98,8 @@ def _locate(plan: Node, field: Any, step: str) -> Node:
             if isinstance(part, dict) and field in part:
                 return _OneField(plan, (position, field), None)
     key = resolve(field, spec, step)
-    if not isinstance(spec[key], Spec):
+    is_interval = isinstance(spec[key], dict) and tuple(spec[key]) == _INTERVAL
+    if not isinstance(spec[key], Spec) and not is_interval:
         raise PlanError(f"{step} needs a single field, but {field!r} is {render(spec[key])}.")
     return _OneField(plan, (key,), None)
 

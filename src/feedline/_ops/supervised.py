@@ -123,12 +123,6 @@ class Supervised(ColumnWise):
     def feature_keys(self) -> tuple[Any, ...]:
         return self._sides[0].keys
 
-    @cached_property
-    def feature_names(self) -> tuple[str, ...]:
-        """The fields that x is made from, in the order of its columns."""
-        paths = [path for path, _ in self._layouts[0]] or [(key,) for key in self.feature_keys]
-        return tuple(".".join(map(str, path)) for path in paths)
-
     def notes(self) -> list[str]:
         keys = self.feature_keys
         more = f" and {len(keys) - 30:,} more" if len(keys) > 30 else ""

@@ -16,6 +16,9 @@ from feedline._formats.arrow import layouts
 from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType
 from feedline.errors import DataError
 
+_PLAIN = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+_PLAIN_DTYPES = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, _PLAIN)}
+
 
 @dataclass(frozen=True)
 class _Scalar:
@@ -88,6 +91,8 @@ def check_names(names: list[str], where: str) -> None:
 
 def natural_dtype(kind: ArrowType) -> np.dtype[Any] | None:
     """The dtype for a scalar type when no value is missing; None if there is no such dtype."""
+    if (dtype := _PLAIN_DTYPES.get(kind.id)) is not None:
+        return dtype
     types = pa.types
     if layouts.is_text(kind) or layouts.is_binary(kind):
         return np.dtype("U" if layouts.is_text(kind) else "S")
@@ -100,12 +105,6 @@ def natural_dtype(kind: ArrowType) -> np.dtype[Any] | None:
         return np.dtype("datetime64[D]" if types.is_date32(kind) else "datetime64[ms]")
     if types.is_duration(kind) or types.is_time(kind):
         return np.dtype(f"timedelta64[{kind.unit}]")
-    if types.is_boolean(kind):
-        return np.dtype(bool)
-    if types.is_floating(kind):
-        return np.dtype(f"f{kind.bit_width // 8}")
-    if types.is_integer(kind):
-        return np.dtype(f"{'i' if types.is_signed_integer(kind) else 'u'}{kind.bit_width // 8}")
     return None
 
 

@@ -164,7 +164,7 @@ def _from_objects(cells: list[Any]) -> ArrowArray:
     """Arrow would take the type from the first value, and cut the others to fit it."""
     if _PLAIN.issuperset(map(type, cells)):
         return _from_plain(cells)
-    cells = [None if is_missing(cell) else _as_cell(cell) for cell in cells]
+    cells = list(map(_as_cell, cells))
     kinds = set(map(type, cells)) - {NoneType}
     if kinds and all(issubclass(kind, _CONTAINERS) for kind in kinds):
         return _from_lists(cells)
@@ -189,11 +189,15 @@ def _from_plain(cells: list[Any]) -> ArrowArray:
 
 
 def _as_cell(cell: Any) -> Any:
+    if type(cell) in (list, dict, str) or (type(cell) is np.ndarray and cell.ndim):
+        return cell
+    if is_missing(cell):
+        return None
     if isinstance(cell, (set, frozenset)):
         return sorted(cell)  # A set's own order differs from one process to the next.
     if isinstance(cell, np.generic) or not is_array_like(cell):
         return cell
-    array = plain(as_array(cell))
+    array = as_array(cell)
     return array if array.ndim else array[()]
 
 
@@ -229,7 +233,7 @@ def _from_lists(cells: list[Any]) -> ArrowArray:
 
 
 def _from_array(array: Array) -> ArrowArray:
-    flat = array.reshape(-1)
+    flat = plain(array.reshape(-1))
     if flat.dtype.isbuiltin == 2 and kind_of(flat.dtype) == "f":
         flat = flat.astype(np.float32)  # It holds each bfloat16 exactly, which Arrow lacks.
     values = pa.array(flat, from_pandas=True)
@@ -250,12 +254,9 @@ def _from_times(cells: list[Any], kinds: set[type]) -> ArrowArray:
     has_nanoseconds = any(getattr(c, "nanosecond", getattr(c, "nanoseconds", 0)) for c in present)
     if len(kinds) == 1 and not has_nanoseconds and not isinstance(present[0], np.generic):
         return pa.array(cells)
-    times = list(map(numpy_time, present))
-    common = np.array(times)
+    common = as_array(list(map(numpy_time, present)))
     if np.datetime_data(common.dtype)[0] not in ("s", "ms", "us", "ns"):
         common = common.astype(f"{common.dtype.kind}8[s]")
-    if any(a.astype(b.dtype) != b and not np.isnat(b) for a, b in zip(common, times, strict=True)):
-        raise OverflowError(f"some of its times lie beyond {common.dtype}, which others need")
     values = np.full(len(cells), "NaT", common.dtype)
     values[[cell is not None for cell in cells]] = common
     return pa.array(values, from_pandas=True)

@@ -13,6 +13,9 @@ from feedline._ops.field_choice import resolve
 from feedline._storage.files import listed
 from feedline.errors import PlanError
 
+CLOSE_NAMES = 0.75
+"""How alike two names must be for one to pass for a misspelling of the other."""
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -41,7 +44,9 @@ class Selection:
         unlisted = [name for name in known if not self.wants(name)]
         for name in self.columns or self.schema:
             may_lack = name in self.optional and len(unlisted) < len(known)
-            if name not in known and (not may_lack or get_close_matches(name, unlisted, 1, 0.75)):
+            if name not in known and (
+                not may_lack or get_close_matches(name, unlisted, 1, CLOSE_NAMES)
+            ):
                 resolve(name, known, self.step)
         return [name for name in self.columns or known if name in known]
 

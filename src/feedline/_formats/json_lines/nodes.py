@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from feedline._formats.arrow.census import Census
 from feedline._formats.arrow.convert import to_columns
 from feedline._formats.arrow.layouts import ArrowTable, ArrowType
 from feedline._formats.arrow.reading import Locate, check_as_inferred, fitting_runs, storable
-from feedline._formats.arrow.selection import Selection
+from feedline._formats.arrow.selection import CLOSE_NAMES, Selection
 from feedline._formats.file_columns import FileColumns
 from feedline._formats.file_stream import Damage, FileStream, Piece, are_counts
 from feedline._formats.json_lines.lines import chunks_of
@@ -82,10 +83,20 @@ class _Survey:
                 "  If it may be empty, give its fields with schema=."
             )
         # A key that no record has is missing in each, unless its type cannot say so.
-        lacking = chosen.optional if self.found else ()
+        lacking = chosen.optional.difference(self.found) if self.found else ()
         given = [n for n, s in chosen.schema.items() if n not in lacking or _can_be_missing(s)]
-        names = chosen.names([*self.found, *given])
+        # With the keys that were not asked for, a misspelt name is told from an absent field.
+        others = _first_keys(files, chosen) if len(given) < len(chosen.schema) else []
+        names = chosen.names([*self.found, *given, *(k for k in others if not chosen.wants(k))])
         return chosen.spec(names, self.census.spec(list(filter(chosen.infers, names))))
+
+
+def _first_keys(files: Files, chosen: Selection) -> list[str]:
+    """Those of the first records, also the ones that were not asked for."""
+    survey = _Survey(Selection(chosen.step, None, {}))
+    with suppress(_RareKeys):
+        _sample(files[0], survey)
+    return list(survey.found)
 
 
 def _paths(kind: ArrowType, path: Path) -> Iterator[Path]:
@@ -108,13 +119,15 @@ def _inferred_part(table: ArrowTable, chosen: Selection) -> ArrowTable:
 def indexed(files: Files, chosen: Selection) -> FileColumns:
     options = (chosen.columns, chosen.schema, sorted(chosen.optional))
     store = cached_columns(files, "jsonl2", options, partial(_fill, files, chosen))
-    absent = store.metadata["absent"]
-    # New rows lack the target of training's schema. Any other absence is probably a misspelling.
-    if len(absent) > 1 or not chosen.optional.issuperset(absent):
+    absent, keys = store.metadata["absent"], store.metadata["keys"]
+    unlisted = [key for key in keys if not chosen.wants(key)]
+    # New rows lack the target of training's schema. Any other absence is probably a mistake.
+    is_target = len(absent) == 1 and absent[0] in chosen.optional
+    if absent and (not is_target or get_close_matches(absent[0], unlisted, 1, CLOSE_NAMES)):
         warn(
             f"{chosen.step} finds no record with {listed(list(map(repr, absent)))}, whose "
             "type was given.\n"
-            f"  The keys are {listed(store.metadata['keys'], 20)}."
+            f"  The keys are {listed(keys, 20)}."
         )
     remarks = chosen.lacking(chosen.optional.difference(absent))
     rows = store.metadata["rows"]
@@ -150,7 +163,7 @@ def _fill(files: Files, chosen: Selection, writer: ColumnWriter) -> dict[str, An
         check_as_inferred(_inferred_part(records.table, chosen), as_found, locate)
         writer.append(storable(records.table, spec, locate))
     absent = [name for name in chosen.schema if name not in survey.found and any(rows)]
-    return {"rows": rows, "absent": absent, "keys": list(survey.found)[:21]}
+    return {"rows": rows, "absent": absent, "keys": _first_keys(files, chosen) if absent else []}
 
 
 def streamed(files: Files, chosen: Selection, on_error: str) -> JsonLinesStream:

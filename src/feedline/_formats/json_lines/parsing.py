@@ -187,9 +187,10 @@ def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
         table.validate()
     except (ValueError, TypeError, OverflowError, pa.ArrowNotImplementedError) as error:
         cause = str(error).removeprefix("JSON parse error: ").removesuffix(" in row 0").rstrip(".")
-        raise _Refused(
-            f"{cause}.\n  To read a field as JSON text, give it the type str in types=."
-        ) from None
+        cure = "To read a field as JSON text, give it the type str in types=."
+        if "surrogate" in cause:
+            cure = 'Half of a character was cut off. To leave out such lines, pass on_error="skip".'
+        raise _Refused(f"{cause}.\n  {cure}") from None
     if table.num_rows != rows:
         raise _Refused("it holds more than one object.")
     for field in table.schema:
@@ -255,4 +256,6 @@ def _check_integers(table: ArrowTable, data: bytes) -> None:
             raise _Refused(
                 f"field {name!r} has the integer {number}, of which float64 would lose "
                 f"digits.\n  Read it as text, with types={{{name!r}: str}}."
+                + ' A column of hashes without gaps fits "uint64".'
+                * (2**63 <= number < 2**64)
             )

@@ -97,7 +97,8 @@ class ParquetRows(Node):
         source = self.source
         with source.lock():
             if spec := {k: v for k, v in self.schema.items() if k not in source.loaded}:
-                options = (spec, source.int96_unit, list(source.partitions.values()))
+                keys = sorted({key for found in source.partitions.values() for key in found})
+                options = (spec, source.int96_unit, keys)
                 store = cached_columns(
                     source.files, "parquet2", options, lambda writer: self._fill(writer, spec)
                 )

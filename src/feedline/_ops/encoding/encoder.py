@@ -196,5 +196,5 @@ def _classes(rule: Categories, indices: Array, step: str) -> Array:
             f"{count:,} categories, numbered from 0."
         )
     is_numeric = all(isinstance(value, (int, float)) for value in rule.values)
-    classes = np.array(rule.values, dtype=None if is_numeric else object)
+    classes = as_array(rule.values) if is_numeric else np.array(rule.values, object)
     return np.asarray(classes[indices.astype(np.int64)], classes.dtype)

@@ -169,7 +169,7 @@ class _Fitting:
                 f"{step} names a field, but the rows are single arrays.\n"
                 "  Part the target from the features first, with as_supervised, and fit on that."
             )
-        keys = [resolve(name, self.spec, step) for name in names]
+        keys = {resolve(name, self.spec, step) for name in names}
         return {path for path in self.specs if path and path[0] in keys}
 
     def _fills(self) -> Iterator[tuple[Path, Any]]:

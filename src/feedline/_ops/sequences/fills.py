@@ -7,6 +7,7 @@ import numpy as np
 
 from feedline._core.node import Node
 from feedline._core.ragged import Ragged
+from feedline._core.spec import kind_of
 from feedline._core.structure import Array, Path, field_name, fields
 from feedline._ops.sequences.columns import Rows, form_of
 from feedline.errors import PlanError
@@ -96,7 +97,7 @@ _KINDS_THAT_FIT = {**dict.fromkeys("biuf", "biuf"), "c": "biufc", "V": "biufV"}
 
 
 def _is_kept(given: Array, fill: Array) -> bool:
-    if fill.dtype.kind in "biu":
+    if kind_of(fill.dtype) in "biu":
         return bool(fill.item() == given.item())
     if fill.dtype.kind in "mM":
         return bool(fill == given or np.isnat(given))
