@@ -27,6 +27,7 @@ from feedline.errors import DataError
 _BATCH_BYTES = 4 << 20
 _BYTES_PER_COLUMN = 16 << 10  # Each column of a batch costs time, so a wide one must be larger.
 _MOST_ROWS = 65_536
+_MOST_CODED_BYTES, _PAGE_HEADER_BYTES = 64 << 20, 64 << 10
 _FAILURES = (pa.ArrowException, OSError, UnicodeDecodeError)
 _SECONDS_IN_NANOSECONDS = np.iinfo(np.int64).max // 10**9
 _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
@@ -160,12 +161,7 @@ class ParquetFile:
         """The leaves of text that is stored as codes, so that the footer cannot tell its size."""
         texts = [leaf for leaf in leaves if self._leaf_types[leaf] in _TEXT]
         chunks = ((leaf, group.column(leaf)) for leaf in texts if self._chunks_are_sound)
-        return tuple(
-            leaf
-            for leaf, chunk in chunks
-            if any("DICTIONARY" in encoding for encoding in chunk.encodings)
-            and chunk.total_uncompressed_size <= _BATCH_BYTES + 4 * chunk.num_values
-        )
+        return tuple(leaf for leaf, chunk in chunks if _holds_only_codes(chunk))
 
     def has_nulls(self, name: str) -> bool | None:
         """What the footer says. None if only the data can tell."""
@@ -251,6 +247,16 @@ class ParquetFile:
                     f"  Pass types={types_text(name, spec, times)}."
                 )
             row += batch.num_rows
+
+
+def _holds_only_codes(chunk: Any) -> bool:
+    """A writer that meets too many distinct values goes on without codes. Its pages then grow."""
+    if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
+        return False
+    first = chunk.dictionary_page_offset
+    pages = chunk.total_compressed_size - (chunk.data_page_offset - first if first else 0)
+    is_small = chunk.total_uncompressed_size <= _MOST_CODED_BYTES + 2 * chunk.num_values
+    return bool(is_small and pages <= _PAGE_HEADER_BYTES + 2 * chunk.num_values)
 
 
 def _far_time(column: ArrowArray) -> Any:
