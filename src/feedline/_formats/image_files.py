@@ -99,9 +99,18 @@ def _version(listing: Listing, name: str) -> tuple[int, int]:
 
 
 def _content_of(path: str, version: list[int]) -> bytes:
-    with open(path, "rb", buffering=0) as stream:
-        content, status = stream.readall(), os.fstat(stream.fileno())
-    if [len(content), status.st_mtime_ns] != version:
+    # Without a file object, which costs as much as reading a small image.
+    handle = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        content = os.read(handle, size := version[0])
+        while len(content) < size and (more := os.read(handle, size - len(content))):
+            content += more
+        status = os.fstat(handle)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(handle)
+    if [status.st_size, status.st_mtime_ns] != version:
         raise OSError(None, _CHANGED, path)
     return content
 

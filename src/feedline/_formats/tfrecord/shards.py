@@ -6,14 +6,14 @@ import os
 import re
 import zlib
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from feedline._kernels.spans import Buffer
 from feedline._storage.files import reason_for
 from feedline._storage.listing import open_url
-from feedline.errors import DataError, PlanError
+from feedline.errors import DataError, FeedlineError, PlanError
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _SUFFIXES = re.compile(r"(\.(tfrecords?|tfrec|records?|tfr))?(\.(gz|gzip|zz|zlib))?$")
@@ -31,7 +31,10 @@ class Shards:
         self.compression, self.overwrite, self.step = compression, overwrite, step
         self.filesystem, location = open_url(path, step, options)
         self.is_local = "file" in self.filesystem.protocol
-        if path.endswith(("/", os.sep)) or self.filesystem.isdir(location):
+        self.path = path
+        with self._errors_reworded():
+            is_folder = path.endswith(("/", os.sep)) or self.filesystem.isdir(location)
+        if is_folder:
             raise PlanError(
                 f"{step} needs the name of a file, and {path} is a folder.\n"
                 f"  Try {path.rstrip('/') + '/train.tfrecord'!r}; shards are named after it."
@@ -44,7 +47,8 @@ class Shards:
         self._stream: Any = None
         self._packer: Any = None
         self._mark = os.urandom(6).hex()
-        self._earlier_files()
+        with self._errors_reworded():
+            self._earlier_files()
         if self.is_local:
             os.makedirs(self.folder, exist_ok=True)
 
@@ -53,11 +57,26 @@ class Shards:
 
     def __exit__(self, *failure: Any) -> None:
         if self._stream is not None:
-            with suppress(OSError):
+            with suppress(Exception):
                 self._stream.close()
         for location in self.unfinished:
-            with suppress(OSError):
+            with suppress(Exception):
                 self.filesystem.rm_file(location)
+
+    @contextmanager
+    def _errors_reworded(self) -> Iterator[None]:
+        """A store's own errors quote URLs and headers, with their credentials."""
+        try:
+            yield
+        except Exception as error:
+            if self.is_local or isinstance(error, FeedlineError):
+                raise
+            raise DataError(
+                f"{self.step} cannot write {self.path}: {self._reason(error)}."
+            ) from None
+
+    def _reason(self, error: Exception) -> str:
+        return reason_for(error, self.filesystem.storage_options, self.path)
 
     def _earlier_files(self) -> list[str]:
         """Those of any earlier write to this path: left beside ours, they would be read with it."""
@@ -83,22 +102,25 @@ class Shards:
         self._end()
         hidden = f".{self.stem[:100]}.{self._mark}.{len(self.unfinished):05}.part"
         self.unfinished.append(self.folder + hidden)
-        self._stream = self.filesystem.open(self.unfinished[-1], "wb")
+        with self._errors_reworded():
+            self._stream = self.filesystem.open(self.unfinished[-1], "wb")
         bits = _WINDOW_BITS.get(self.compression)
         self._packer = bits and zlib.compressobj(wbits=bits)
 
     def write(self, content: Buffer) -> None:
-        self._stream.write(self._packer.compress(content) if self._packer else content.data)
+        with self._errors_reworded():
+            self._stream.write(self._packer.compress(content) if self._packer else content.data)
 
     def _end(self) -> None:
         if self._stream is None:
             return
-        if self._packer:
-            self._stream.write(self._packer.flush())
-        if self.is_local:  # After a power cut, a file may have its name and not its content.
-            self._stream.flush()
-            os.fsync(self._stream.fileno())
-        self._stream.close()
+        with self._errors_reworded():
+            if self._packer:
+                self._stream.write(self._packer.flush())
+            if self.is_local:  # After a power cut, a file may have its name and not its content.
+                self._stream.flush()
+                os.fsync(self._stream.fileno())
+            self._stream.close()
         self._stream = None
 
     def publish(self, numbered: bool) -> list[str]:
@@ -106,7 +128,8 @@ class Shards:
         count = len(self.unfinished)
         marks = [f"-{number:05}-of-{count:05}" * numbered for number in range(count)]
         names = [self.stem + mark + self.suffix for mark in marks]
-        old = self._earlier_files()
+        with self._errors_reworded():
+            old = self._earlier_files()
         # Stopped anywhere, this order leaves an incomplete set, which readers refuse: never a full
         # set that is part old and part new, and never a folder in which the data is just absent.
         steps: deque[_Step] = deque((None, name) for name in old[1:])
@@ -116,7 +139,7 @@ class Shards:
         self.unfinished = []  # From here on they may be the only whole version, so they are kept.
         try:
             self._carry_out(steps)
-        except OSError:
+        except Exception:
             self._finish(steps)
         except BaseException:
             self._finish(steps)
@@ -139,8 +162,8 @@ class Shards:
             if steps and not self.filesystem.exists(steps[0][0] or self.folder + steps[0][1]):
                 steps.popleft()
             self._carry_out(steps)
-        except OSError as error:
-            reason = reason_for(error, self.filesystem.storage_options, self.shown_folder)
+        except Exception as error:  # Each store has error types of its own.
+            reason = self._reason(error)
             raise DataError(
                 f"{self.step} cannot replace {self.shown_folder}{steps[0][1]}: {reason}.\n"
                 "  Every new shard is whole. Those without their name yet are kept, numbered, as "

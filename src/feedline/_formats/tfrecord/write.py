@@ -177,21 +177,20 @@ def _in_blocks(rows: Iterator[Any]) -> Iterator[Block]:
     for row in rows:
         items.append(row)
         held += _bytes_in(row)
-        if len(items) == _MOST_ROWS or held >= _block_bytes(row):
+        if len(items) == _MOST_ROWS or (held >= _BLOCK_BYTES and held >= _block_bytes(row)):
             yield Items(items)
             items, held = [], 0
     yield Items(items)
 
 
 def _bytes_in(value: Any) -> int:
-    if isinstance(value, (int, float)):
-        return 16
-    if isinstance(value, list):  # The numbers of a list are all of one size.
-        is_numbers = value and isinstance(value[0], (int, float))
-        return 16 * len(value) if is_numbers else 8 + sum(map(_bytes_in, value))
     if isinstance(value, dict):
-        return 8 + sum(map(_bytes_in, value.values()))
-    return 8 + column_bytes(value)
+        value = value.values()
+    elif not isinstance(value, list):
+        return 8 + column_bytes(value)
+    elif value and type(value[0]) in (int, float):
+        return 16 * len(value)
+    return sum([16 if type(item) in (int, float) else _bytes_in(item) for item in value])
 
 
 def _encoded(
