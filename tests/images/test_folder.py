@@ -220,6 +220,7 @@ def test_an_empty_folder_is_a_class(tmp_path):
     [
         ("IMG_1.HEIC", b""),
         ("a.b.jxl", b"\xff\x0a"),
+        ("DSC_2.NEF", encoded(noise(2, 2), "TIFF")),
         ("2.tga", encoded(noise(2, 2), "TGA")),
         ("[2]", b"\0\0\0\x18ftypheic"),
         ("IM0001", bytes(128) + b"DICM"),

@@ -26,6 +26,7 @@ def rows(request):
         lambda ds: ds,
         lambda ds: ds.cache().shuffle(seed=0).batch(1),
         lambda ds: ds.map(lambda row: row),
+        lambda ds: ds.concatenate(ds),
         lambda ds: ds.augment("image", fl.image.Normalize()),
     ],
 )

@@ -39,7 +39,7 @@ def found_classes(listing: Listing, contents: Contents, step: str) -> tuple[str,
             f"enough for a class: {listed(loose)}.\n  Move them into one, or pass labels=False to "
             f"read every image. To leave them out, pass {_naming(classes)}."
         )
-    holding = {name.partition("/")[0] for name in contents.others + contents.backups}
+    holding = {name.partition("/")[0] for name in contents.others + contents.copies}
     if strays := [name for name in classes if name in holding and name not in sizes]:
         raise PlanError(
             f"{step} cannot tell whether {listed(strays)} in {listing.shown} is a class: it holds "

@@ -158,9 +158,9 @@ def _remarks(
             remarks.append("The labels are not the numbers in the folders' names.")
     if left_out := sorted(listing.litter + contents.others):
         remarks.append(f"Left out, as not images: {listed(left_out)}.")
-    if backups := contents.backups:
+    if copies := contents.copies:
         remarks.append(
-            f"Left out, as backups: {listed(backups)}. See include={patterns_for(backups)}."
+            f"Left out, as copies: {listed(copies)}. See include={patterns_for(copies)}."
         )
     if listing.filesystem is not None:
         remarks.append("Each image is downloaded whenever it is read. cache() keeps them.")

@@ -18,10 +18,13 @@ _IMAGE_ENDINGS = frozenset(
 _TEXT_ENDINGS = frozenset(
     ("txt", "json", "jsonl", "xml", "xmp", "csv", "tsv", "md", "yaml", "yml", "ipynb", "py")
 )
-# Images that `decode_image` does not read.
-_FOREIGN_ENDING = re.compile(
-    r"hei[cf]s?|hif|jx[lr]|wdp|psd|xcf|svgz?|eps|ico|icns|tga|pcx|dds|dib|qoi|sgi|rgba?|bw|ras|sr"
-    r"|pam|pfm|hdr|exr|xbm|xpm|msp|blp|im|dcm|dicom|fits?|raw|cr[3w]|raf|orf|rw2|x3f|mrw|j2[ck]"
+# Images that `decode_image` does not read. Many raw formats begin as a TIFF does.
+_RAW_ENDINGS = frozenset(("dng", "cr2", "nef", "nrw", "arw", "sr2", "pef", "srw", "3fr", "iiq"))
+_FOREIGN_NAME = re.compile(
+    r"\.(hei[cf]s?|hif|jx[lr]|wdp|psd|xcf|svgz?|eps|[ew]mf|ico|icns|tga|pcx|dds|dib|qoi|sgi|rgba?"
+    r"|bw|ras|sr|pam|pfm|hdr|exr|xbm|xpm|msp|blp|im|raw|cr[3w]|raf|orf|rw2|x3f|mrw|dcm|dicom|fits?"
+    r"|nii|mha|nrrd|czi|nd2|(nii|jpe?g|png|tiff?|bmp|p[bgp]m)\.(gz|bz2|xz|zst))$",
+    re.IGNORECASE,
 )
 _FOREIGN_HEAD = re.compile(
     rb"....ftyp(hei[cxms]|hev[cx]|mif1|msf1|crx )|\xff\x0a|....JXL |8BPS|v/1\x01|qoif|P[7Ff]\n"
@@ -40,8 +43,8 @@ class Contents:
     """Images of a format that is not decoded, of which there is no converted copy."""
     broken: list[str] = field(default_factory=list)
     """Dead links and pipes that may stand for images, or for folders of them."""
-    backups: list[str] = field(default_factory=list)
-    """Of images."""
+    copies: list[str] = field(default_factory=list)
+    """Backups of images, and the originals of converted ones."""
     others: list[str] = field(default_factory=list)
 
 
@@ -59,11 +62,10 @@ def contents_of(listing: Listing, include: Sequence[str], exclude: Sequence[str]
             (found.others if ending in _TEXT_ENDINGS else unsure).append(name)
     for name, head in zip(unsure, _heads(listing, unsure), strict=True):
         is_backup = is_set_aside(name.rpartition("/")[2])
-        if format_of(head):
-            (found.backups if is_backup else found.images).append(name)
-        elif not is_backup and (
-            _FOREIGN_ENDING.fullmatch(ending_of(name)) or _FOREIGN_HEAD.match(head)
-        ):
+        is_raw = ending_of(name) in _RAW_ENDINGS
+        if format_of(head) and not is_raw:
+            (found.copies if is_backup else found.images).append(name)
+        elif not is_backup and (is_raw or _FOREIGN_NAME.search(name) or _FOREIGN_HEAD.match(head)):
             found.foreign.append(name)
         else:
             found.others.append(name)
@@ -74,7 +76,7 @@ def contents_of(listing: Listing, include: Sequence[str], exclude: Sequence[str]
         stems = {name.rpartition(".")[0] for name in found.images if ending_of(name)}
         converted = {name for name in found.foreign if {name, name.rpartition(".")[0]} & stems}
         found.foreign = [name for name in found.foreign if name not in converted]
-        found.others += converted
+        found.copies += converted
     for names in vars(found).values():
         names.sort()
     return found

@@ -32,6 +32,7 @@ def with_followers_checked(step: Step) -> Step:
                 )
         for place, argument in ours.followers.items():
             left_behind = earlier.displaces(argument, ours.box_format) and not theirs.names(place)
+            # Elsewhere the field may have been made, or put right, in between.
             if left_behind and is_direct:
                 raise PlanError(
                     f"{step.label} takes {field_name(place)} to match the image, but "
@@ -42,15 +43,18 @@ def with_followers_checked(step: Step) -> Step:
 
 
 def _earlier_steps(step: ImageStep) -> Iterator[tuple[ImageStep, Parts, bool]]:
-    """Each on the same image, its parts where they are now, and whether no function came since."""
-    node: Node = step
-    supervised: list[Supervised] = []
-    is_direct = True
-    while len(node.inputs) == 1:
-        (node,) = node.inputs
-        is_direct = is_direct and not node.calls_user_code
+    """Each on the same image, its parts where they are now, and if no function or join follows."""
+    waiting: list[tuple[Node, tuple[Supervised, ...], bool]] = [(step.input, (), True)]
+    seen: set[Node] = set()
+    while waiting:
+        node, supervised, is_direct = waiting.pop()
+        if node in seen:
+            continue
+        seen.add(node)
         if isinstance(node, Supervised):
-            supervised.insert(0, node)
+            supervised = (node, *supervised)
+        is_direct = is_direct and len(node.inputs) == 1 and not node.calls_user_code
+        waiting += [(earlier, supervised, is_direct) for earlier in node.inputs]
         if isinstance(node, ImageStep):
             parts = node.parts
             for later in supervised:
