@@ -280,9 +280,72 @@ def test_what_does_not_pickle_is_named():
         list(fl.range(3).map(lambda x: lock and x).on_ray())
     with pytest.raises(fl.DataError, match=r"result for row 2 of range.* cannot be pickled"):
         list(fl.range(3).map(lambda x: threading.Lock() if x == 2 else x).on_ray())
-    rng = np.random.default_rng(0)
-    with pytest.warns(fl.FeedlineWarning, match="holds a random generator"):
-        list(fl.range(3).map(lambda x: rng.random()).on_ray())
+
+
+def test_workers_draw_distinct_numbers_and_have_the_drivers_settings(tmp_path, monkeypatch):
+    (tmp_path / "noise.py").write_text(
+        "import os, time, numpy as np\n"
+        "np.random.seed(0)\n"
+        "RNG, SCALE = np.random.default_rng(0), 1\n"
+        "def draw(_):\n"
+        "    time.sleep(0.01)\n"
+        "    return RNG.random(), np.random.rand(), SCALE, os.getenv('NOISE_KIND', 'none')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    noise, rng = importlib.import_module("noise"), np.random.default_rng(1)
+    ds, draws = fl.range(30).map(lambda x: (rng.random(), *noise.draw(x))).on_ray(), []
+    for noise.SCALE, kind in [(2, "pink"), (3, "white"), (1, "none")]:
+        monkeypatch.setenv("NOISE_KIND", kind)
+        if kind == "none":
+            monkeypatch.delenv("NOISE_KIND")
+        *numbers, scales, kinds = ds.to_numpy()
+        assert (set(scales), set(kinds)) == ({noise.SCALE}, {kind})
+        draws += np.concatenate(numbers).tolist()
+    assert len(set(draws)) == 270
+    monkeypatch.setenv("NOISE_KIND", "pink")
+    declared = {"runtime_env": {"env_vars": {"NOISE_KIND": "brown"}}}
+    assert next(iter(fl.range(1).map(noise.draw).on_ray(task_options=declared)))[3] == "brown"
+
+
+def test_labels_limit_the_nodes(cluster):
+    def where(_):
+        import ray
+
+        return ray.get_runtime_context().get_node_id()
+
+    def nodes(condition):
+        options = {"label_selector": {"ray.io/node-id": condition}}
+        return set(fl.range(9).map(where).on_ray(task_options=options, timeout=0.5))
+
+    head, second = cluster.head_node.node_id, next(iter(cluster.worker_nodes)).node_id
+    assert nodes(f"in(a, {head})") == {head}
+    assert nodes(f"!{head}") == {second}
+    with pytest.raises(fl.FeedlineError, match="waited 0.5 s for a node with 1 CPU, the labels"):
+        nodes(f"!in({head},{second})")
+
+
+def test_in_a_placement_group_as_a_tune_trial_is():
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    @ray.remote
+    class Trial:
+        def run(self, **options):
+            return fl.range(4).map(abs).on_ray(task_options=options, timeout=1).to_numpy().tolist()
+
+    def trial(cores, **options):
+        groups = [ray.util.placement_group([{"CPU": 1}] * count) for count in cores]
+        ray.get([group.ready() for group in groups], timeout=100)
+        within = PlacementGroupSchedulingStrategy(groups[0], 0, True)
+        try:
+            actor = Trial.options(num_cpus=1, scheduling_strategy=within).remote()
+            return ray.get(actor.run.remote(**options), timeout=100)
+        finally:
+            for group in groups:
+                ray.util.remove_placement_group(group)
+
+    assert trial([1]) == trial([2]) == trial([1, 1], num_cpus=0) == [0, 1, 2, 3]
+    with pytest.raises(fl.FeedlineError, match="(?s)outside its placement groups.*'num_cpus': 0"):
+        trial([1, 1])
 
 
 def test_a_cache_on_disk_serves_with_and_without_it(tmp_path, submitted):

@@ -323,3 +323,22 @@ def test_a_spec_that_waits_for_a_thread_which_needs_another_spec(run_script):
         outer = fl.range(9).filter(bool).map(lambda x: inner.element_spec.shape[0] * x).prefetch()
         print(outer.map(lambda x: x / 2).element_spec.dtype)
     """) == ["float64"]
+
+
+@pytest.mark.slow
+def test_a_death_is_noticed_while_a_child_of_the_worker_lives(run_script):
+    assert run_script("""
+        import faulthandler
+        faulthandler.dump_traceback_later(100, exit=True)
+        parent = os.getpid()
+        def forks_and_dies(_):
+            if not os.fork():
+                os.closerange(1, 3)
+                while os.path.exists(f"/proc/{parent}"):
+                    time.sleep(0.1)
+            os._exit(3)
+        try:
+            list(fl.range(1).map(forks_and_dies, 1, workers="processes"))
+        except fl.FeedlineError as error:
+            print("exited with code 3" in str(error))
+    """) == ["True"]

@@ -61,12 +61,6 @@ def test_a_class_of_the_users_comes_back_as_itself():
     assert type(fl.range(4).map(lambda x: Pair(x, "a"), **PROCESSES).to_numpy()) is Pair
 
 
-def test_a_captured_generator_is_warned_of():
-    rng = np.random.default_rng(0)
-    with pytest.warns(fl.FeedlineWarning, match="every worker process would repeat"):
-        list(fl.range(4).map(lambda _: rng.random(), **PROCESSES))
-
-
 def test_a_function_that_cannot_be_loaded_says_why():
     class Fragile:
         def __call__(self, x):

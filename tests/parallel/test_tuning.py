@@ -1,6 +1,7 @@
 """What the tuner chooses, the cores that it counts, and the memory that it keeps to."""
 
 import importlib
+import math
 import os
 import threading
 import time
@@ -145,7 +146,7 @@ def test_what_cannot_travel_stays_on_threads_and_profile_says_why():
     lock, rng, words = threading.Lock(), np.random.default_rng(), ["x" * (40 << 20)]
     assert_stays_on_threads(lambda _: lock.locked(), "because it cannot be pickled", False)
     assert_stays_on_threads(lambda _: threading.Lock(), "its results cannot be pickled")
-    assert_stays_on_threads(lambda _: rng.random(), "it holds a random generator")
+    assert_stays_on_threads(lambda _: rng.random(), "another result in a worker process")
     assert_stays_on_threads(lambda _: len(words), "more than 32 MB of objects", 1)
 
 
@@ -154,7 +155,14 @@ def test_a_setting_made_at_run_time_is_never_lost_in_a_worker(tmp_path, monkeypa
     monkeypatch.syspath_prepend(tmp_path)
     module = importlib.import_module("settings_of_mine")
     module.SCALE = 255
-    assert_stays_on_threads(module.scale, "another result in a worker process", 255)
+    ds, results = sent_to_processes(module.scale)
+    assert set(results) == {255}
+    assert "another result" not in str(ds.profile(time_budget=0.05))
+
+
+def test_a_setting_of_a_library_that_changes_results_keeps_the_function_here(monkeypatch):
+    monkeypatch.setattr(math, "tau", 7)
+    assert_stays_on_threads(lambda _: int(math.tau), "another result in a worker process", 7)
 
 
 @pytest.mark.slow

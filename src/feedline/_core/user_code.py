@@ -60,7 +60,6 @@ class Calls:
     step: str
     locate: Callable[[int], str]
     skips: bool = False
-    is_given_rng: bool = False
 
     def on(self, block: Block) -> Block:
         return Called(block, self, range(len(block)))

@@ -136,8 +136,7 @@ class Map(RowByRow):
 
     def _calls(self, at: Positions, locate: Locate) -> Calls:
         call, keys = self._keyed_function(at)
-        skips, is_given_rng = self.marks_failures, self.seed is not None
-        return Calls(call, self.declared_spec, keys, self.label, locate, skips, is_given_rng)
+        return Calls(call, self.declared_spec, keys, self.label, locate, self.marks_failures)
 
     def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
         return self._calls(at, locate).on(block)

@@ -27,6 +27,7 @@ _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0,
 _lock = threading.Lock()
 _users: weakref.WeakSet[Any] = weakref.WeakSet()
 _connected_in: int | None = None
+_ever_set: set[str] = set()
 
 
 def require_ray(step: str) -> None:
@@ -64,6 +65,16 @@ def connect(address: str | None, timeout: float, step: str, user: object) -> str
         _connected_in = os.getpid()
         context = ray.get_runtime_context()
         return f"{context.get_node_id()}-{context.get_job_id()}"
+
+
+def environment_for(names: set[str], task_options: dict[str, Any]) -> dict[str, str | None]:
+    """Those of `names` that no `runtime_env` sets. None is for one that has been removed here."""
+    import ray
+
+    _ever_set.update(os.environ)
+    for runtime_env in (task_options.get("runtime_env"), ray.get_runtime_context().runtime_env):
+        names = names - set((runtime_env or {}).get("env_vars") or ())
+    return {name: os.environ.get(name) for name in sorted(names & _ever_set)}
 
 
 def current_node() -> Any:
@@ -171,7 +182,10 @@ def _own(address: str, started: Future[None]) -> None:
     place = host_and_port(address)
     options = local.node_options() if place is None else {}
     try:
-        with local.private() if place is None or _is_loopback(place[0]) else nullcontext():
+        with (
+            local.private() if place is None or _is_loopback(place[0]) else nullcontext(),
+            local.without_upload() if place is None else nullcontext(),
+        ):
             ray.init(address, logging_level=logging.ERROR, **options)
         ours = current_node()
     except Exception as error:

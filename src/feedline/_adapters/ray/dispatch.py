@@ -11,7 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from feedline._adapters.ray.cluster import connect, current_node
+from feedline._adapters.ray.capacity import slots_in_own_group, slots_on_nodes
+from feedline._adapters.ray.cluster import connect, current_node, environment_for
 from feedline._adapters.ray.parcels import Packed, parcel_of
 from feedline._adapters.ray.replies import elements_of
 from feedline._adapters.ray.target import Memory, Target
@@ -73,6 +74,7 @@ class Dispatcher(Threads):
         self.target, self.memory, self.step = target, memory, target.step
         self.slots = 0
         """How many tasks the cluster can run at once."""
+        self._slots_in_group = 0
         self._work = work
         self._function: Any = None
         self._parcels: list[Any] = []
@@ -111,37 +113,38 @@ class Dispatcher(Threads):
         target, packed = self.target, self._packed()
         connection = connect(target.address, target.timeout, self.step, target)
         self._node = current_node()
-        self.memory.parcels = [parcel_of(parts, connection) for parts in packed.contents()]
-        self._parcels = [parcel.reference for parcel in self.memory.parcels]
         self._meters = packed.meters
-        self._count_slots()
         try:
-            self._function = _remote_function().options(**target.task_options)
+            function = _remote_function().options(**target.task_options)
         except (TypeError, ValueError) as error:
             raise PlanError(f"{self.step} got task_options that Ray refuses: {error}") from None
+        environment = environment_for(packed.reach.environment_names, target.task_options)
+        contents = packed.contents(environment)
+        self.memory.parcels = [parcel_of(parts, connection) for parts in contents]
+        self._parcels = [parcel.reference for parcel in self.memory.parcels]
+        self._count_slots()
+        if target.task_options.get("scheduling_strategy") is None:
+            # Left alone, a task stays in the caller's placement group, whose cores are taken.
+            self._slots_in_group = 0 if self.slots else slots_in_own_group(target)
+            if self._slots_in_group:
+                self._count_slots()
+            else:
+                options = {**target.task_options, "scheduling_strategy": "DEFAULT"}
+                function = _remote_function().options(**options)
+        self._function = function
 
     def _packed(self) -> Packed:
         work = self._work()
         try:
-            packed = Packed(work)
+            return Packed(work)
         except Exception as error:
             raise PlanError(
                 f"{self.step} cannot pickle the steps before it: {error}.\n  Open files, locks and "
                 "connections inside the function that uses them, or move that step after on_ray."
             ) from error
-        if packed.holds_generator and not self.memory.parcels:
-            warn(
-                f"{self.step}: a function before it holds a random generator, so each worker gets "
-                "a copy and they all draw the same.\n  Use random_map, and draw from its rng."
-            )
-        return packed
 
     def _count_slots(self) -> None:
-        import ray
-
-        needs = self.target.needs or {"CPU": 1}
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self.slots = sum(int(min(has.get(n, 0) / needs[n] for n in needs)) for has in nodes)
+        self.slots = self._slots_in_group or slots_on_nodes(self.target)
         self._counted = time.monotonic()
 
     def submit(self, order: Order) -> Order:
@@ -254,12 +257,7 @@ class Dispatcher(Threads):
                 self._count_slots()
             possible = now if self.slots else possible
             if now - possible > self.target.timeout:
-                needs = ", ".join(f"{amount:g} {n}" for n, amount in self.target.needs.items())
-                raise FeedlineError(
-                    f"{self.step} has waited {self.target.timeout:g} s for a node with {needs}, "
-                    "and the cluster has none.\n  Add one with `ray start --address`, or raise "
-                    "timeout= if an autoscaler is bringing one."
-                )
+                raise FeedlineError(self._no_room())
             if now - began > patience:
                 patience = float("inf")
                 warn(
@@ -268,6 +266,17 @@ class Dispatcher(Threads):
                     "see `ray status`.\n  Feedline goes on waiting. If a task may take so long, "
                     "raise FEEDLINE_STALL_SECONDS."
                 )
+
+    def _no_room(self) -> str:
+        needs = [f"{amount:g} {name}" for name, amount in self.target.needs.items()]
+        if labels := self.target.task_options.get("label_selector"):
+            needs.append(f"the labels {labels}")
+        return (
+            f"{self.step} has waited {self.target.timeout:g} s for a node with {', '.join(needs)}, "
+            "and the cluster has none outside its placement groups.\n  Add one with `ray start "
+            "--address`, or raise timeout= if an autoscaler is bringing one. If trials hold every "
+            "core, task_options={'num_cpus': 0} shares theirs."
+        )
 
     def release(self) -> None:
         """Short tasks are left to finish: cancelling interrupts a worker, even in an import."""

@@ -31,6 +31,15 @@ def private() -> Iterator[None]:
         yield
 
 
+def without_upload() -> Any:
+    """Under `uv run`, Ray would zip the working directory, data and all, for its own machine."""
+    from unittest.mock import patch
+
+    from ray._private import ray_constants
+
+    return patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+
+
 @contextmanager
 def _one_machine() -> Iterator[None]:
     """`patch.dict` would also undo what other threads set meanwhile."""

@@ -1,19 +1,15 @@
 """The user's own modules, which go to workers by name, and must be the same code there."""
 
 import importlib
-import site
-import sys
 from contextlib import suppress
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
-
 from feedline._core.digest import digest
+from feedline._runtime.parallel.module_state import own_module
 from feedline.errors import PlanError
 
-_INSTALLED = (sys.prefix, sys.base_prefix, site.getusersitepackages(), *site.getsitepackages())
 _first_seen: dict[str, tuple[Any, str]] = {}
 
 
@@ -21,24 +17,13 @@ def own_module_of(value: Any) -> ModuleType | None:
     """The module of a function or class, unless it is installed, ours or the main script."""
     if isinstance(value, (FunctionType, type)):
         # What has no importable name goes by value.
-        value = None if "<" in value.__qualname__ else sys.modules.get(value.__module__)
-    if not isinstance(value, ModuleType):
-        return None
-    path = str(vars(value).get("__file__"))
-    is_theirs = value.__name__.partition(".")[0] not in ("feedline", "__main__", "__mp_main__")
-    by_value = tuple(f"{name}." for name in cloudpickle.list_registry_pickle_by_value())
-    is_theirs = is_theirs and not f"{value.__name__}.".startswith(by_value)
-    return value if is_theirs and path.endswith(".py") and not _is_installed(path) else None
-
-
-def _is_installed(path: str) -> bool:
-    # A project may lie under a prefix such as /usr, but not in its lib folder.
-    return path.startswith(_INSTALLED) and "lib" in Path(path.lower()).parts
+        return None if "<" in value.__qualname__ else own_module(value.__module__)
+    return own_module(value.__name__) if isinstance(value, ModuleType) else None
 
 
 def _on_disk(module: ModuleType) -> str:
     with suppress(OSError):
-        return digest(Path(str(module.__file__)).read_bytes())
+        return digest(Path(str(vars(module).get("__file__"))).read_bytes())
     return ""
 
 

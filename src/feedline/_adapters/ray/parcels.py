@@ -6,9 +6,9 @@ Only the parcels whose bytes differ are put again, also across datasets.
 
 from __future__ import annotations
 
-import io
 import os
 import pickle
+import socket
 import sys
 import threading
 from dataclasses import dataclass, replace
@@ -38,6 +38,11 @@ class Label:
     maps: dict[str, tuple[int, int]]
     """The files of memory-mapped arrays, which go by name."""
     modules: dict[str, str]
+    """The version of each module of the user's that the work can reach."""
+    named: list[str]
+    """Those that its pickle names."""
+    host: str
+    environment: dict[str, str | None]
     owners: list[int]
     """The parcel that holds each buffer."""
 
@@ -49,14 +54,14 @@ def file_state(path: str) -> tuple[int, int]:
 
 class Packed(Packer):
     def __init__(self, work: Work) -> None:
-        file = io.BytesIO()
-        super().__init__(file)
+        super().__init__(float("inf"))
         self.meters: list[Meter] = []
         self.maps: dict[str, tuple[int, int]] = {}
-        self.modules: dict[str, str] = {}
-        self.dump(work)
-        self.dump((dict(self.classes), list(self.meters)))
-        self.stream = file.getbuffer()
+        self.named: set[str] = set()
+        self.stream, *self.arrays = self.parts(work)
+
+    def extras(self) -> Any:
+        return list(self.meters)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Meter):
@@ -65,23 +70,33 @@ class Packed(Packer):
         if isinstance(value, Node) and (meter := meter_of(value)) is not None:
             return with_meter, (replace(value), meter)
         if (module := own_module_of(value)) is not None:
-            self.modules[module.__name__] = version_of(module)
+            self.named.add(module.__name__)
         reduced = super().reducer_override(value)
         if isinstance(reduced, tuple) and reduced[0] is mapped_again:
             self.maps[str(reduced[1][0])] = file_state(reduced[1][0])
         return reduced
 
-    def contents(self) -> list[list[Array]]:
+    def contents(self, environment: dict[str, str | None]) -> list[list[Array]]:
         """The label and the pickle; then the small buffers; then each large one."""
         groups: list[list[Any]] = [[], []]
         owners = []
-        for buffer in (buffer.raw() for buffer in self.buffers):
+        for buffer in self.arrays:
             owners.append(len(groups) if len(buffer) >= _OWN_PARCEL_BYTES else 1)
             if owners[-1] == len(groups):
                 groups.append([])
             groups[owners[-1]].append(buffer)
         version, search_path = sys.modules["feedline"].__version__, map(os.path.abspath, sys.path)
-        label = Label(version, os.getcwd(), list(search_path), self.maps, self.modules, owners)
+        label = Label(
+            version,
+            os.getcwd(),
+            list(search_path),
+            self.maps,
+            {name: version_of(sys.modules[name]) for name in sorted(self.reach.modules)},
+            sorted(self.named),
+            socket.gethostname(),
+            environment,
+            owners,
+        )
         groups[0] = [pickle.dumps(label), self.stream]
         return [[np.frombuffer(part, np.uint8) for part in group] for group in groups]
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import os
 import pickle
 import socket
 import sys
-from collections.abc import Callable
-from contextlib import chdir, closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import chdir, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -17,13 +18,14 @@ import numpy as np
 
 from feedline._adapters.ray.own_modules import require_version
 from feedline._adapters.ray.parcels import Label, file_state
-from feedline._adapters.ray.work import Work, computed
+from feedline._adapters.ray.work import computed
 from feedline._core.blocks import Block, Columns, Items
 from feedline._core.positions import Positions
 from feedline._core.structure import Array
 from feedline._core.user_code import Skipped
-from feedline._runtime.metering import Meter
 from feedline._runtime.parallel.remote_errors import PackedError, packed_error
+from feedline._runtime.parallel.reseeding import Reseeder
+from feedline._runtime.parallel.shipping import Unpacked
 from feedline._runtime.parallel.task import Failure
 from feedline._runtime.parallel.worker import Replier, compact
 from feedline._runtime.run import Iteration
@@ -34,6 +36,7 @@ from feedline.errors import DataError, PlanError
 _PLANS_KEPT, _FORMS_KEPT = 8, 2
 _COPIED_BYTES = 32 << 20
 _APART_BYTES = 16 << 10
+_SET_BY_RAY = ("RAY_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 
 
 @dataclass
@@ -54,14 +57,6 @@ class Reply:
         return pickle.loads(self.stream, buffers=[buffer.copy() for buffer in self.buffers])
 
 
-@dataclass
-class _Loaded:
-    work: Work
-    folder: str
-    classes: dict[int, int]
-    meters: list[Meter]
-
-
 class _OnOneCore(Iteration):
     """Ray has given the task one core, and the others to other tasks."""
 
@@ -70,39 +65,74 @@ class _OnOneCore(Iteration):
             fn(0, count)
 
 
-_loaded: dict[tuple[str, ...], _Loaded] = {}
+_loaded: dict[tuple[str, ...], tuple[Label, Unpacked]] = {}
+_reseeder = Reseeder()
 
 
 def run_task(name: str, parcels: list[Any], at: Positions, given: bytes | None) -> Reply:
     reply, key = Reply(socket.gethostname()), (name, *(parcel.hex() for parcel in parcels))
     try:
-        plan = _loaded[key] = _loaded.pop(key) if key in _loaded else _load(parcels)
+        is_new = key not in _loaded
+        label, plan = _loaded[key] = _load(parcels) if is_new else _loaded.pop(key)
+        with _as_on_driver(label):
+            if is_new or plan.restore_settings():
+                _reseeder.start()
     except Exception as error:
         reply.refusal = packed_error(error, pickle.dumps)
         return reply
     forms = [other for other in _loaded if other[0] == name]
     for old in {*forms[:-_FORMS_KEPT], *list(_loaded)[:-_PLANS_KEPT]}:
         del _loaded[old]
-    began = perf_counter()
-    with _within(plan.folder), closing(_OnOneCore(only_looks=True)) as run:
-        inputs = None if given is None else pickle.loads(given)
 
-        def read(start: int, stop: int) -> Block:
-            part = None if inputs is None else inputs.slice(start, stop)
-            return plan.work.block(at.pick(slice(start, stop)), part, start, run)
+    def made() -> Block:
+        began = perf_counter()
+        with closing(_OnOneCore(only_looks=True)) as run:
+            inputs = None if given is None else pickle.loads(given)
 
-        _pack(computed(read, 0, len(at)), plan.classes, reply)
-    reply.seconds = perf_counter() - began
-    reply.readings = [meter.drained() for meter in plan.meters]
+            def read(start: int, stop: int) -> Any:
+                part = None if inputs is None else inputs.slice(start, stop)
+                return plan.work.block(at.pick(slice(start, stop)), part, start, run)
+
+            block = computed(read, 0, len(at))
+        reply.seconds = perf_counter() - began
+        reply.readings = [meter.drained() for meter in plan.extras]
+        return block
+
+    with _as_on_driver(label):
+        _pack(_reseeder.run(made), plan.classes, reply)
     return reply
 
 
-def _within(folder: str) -> Any:
-    """The worker may serve the user's other tasks too, so it goes back afterwards."""
-    return chdir(folder) if os.path.isdir(folder) else nullcontext()
+@contextmanager
+def _as_on_driver(label: Label) -> Iterator[None]:
+    """The worker may serve the user's other tasks too, so it goes back afterwards.
+
+    Another machine keeps the variables that it has, such as its own scratch folder.
+    """
+    is_same_host = label.host == socket.gethostname()
+    wanted = {
+        name: text
+        for name, text in label.environment.items()
+        if (is_same_host or name not in os.environ) and not name.startswith(_SET_BY_RAY)
+    }
+    before = {name: os.environ.get(name) for name in wanted}
+    _set_environment(wanted)
+    try:
+        with chdir(label.folder) if os.path.isdir(label.folder) else nullcontext():
+            yield
+    finally:
+        _set_environment(before)
 
 
-def _load(parcels: list[Any]) -> _Loaded:
+def _set_environment(variables: dict[str, str | None]) -> None:
+    for name, text in variables.items():
+        if text is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = text
+
+
+def _load(parcels: list[Any]) -> tuple[Label, Unpacked]:
     import ray
 
     groups = ray.get(parcels)
@@ -113,12 +143,13 @@ def _load(parcels: list[Any]) -> _Loaded:
         groups[1] = [buffer.copy() for buffer in groups[1]]
     sources = list(map(iter, groups))
     buffers = [next(sources[owner]) for owner in label.owners]
-    with _within(label.folder):
+    importlib.invalidate_caches()
+    with _as_on_driver(label):
         for name, version in label.modules.items():
-            require_version(name, version)
-        reader = pickle.Unpickler(io.BytesIO(groups[0][1]), buffers=buffers)
-        work, (classes, meters) = reader.load(), reader.load()
-    return _Loaded(work, label.folder, {id(kind): key for key, kind in classes.items()}, meters)
+            # Of the others, the work may need nothing, and gets the driver's functions if it does.
+            with nullcontext() if name in label.named else suppress(Exception):
+                require_version(name, version)
+        return label, Unpacked([groups[0][1], *buffers])
 
 
 def _require_fit(label: Label) -> None:

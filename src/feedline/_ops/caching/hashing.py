@@ -29,11 +29,11 @@ from typing import Any
 
 import numpy as np
 
+from feedline._core.bytecode import facts_of
 from feedline._core.chainable import Chainable
+from feedline._core.libraries import is_library_file, is_library_module, library_version
 from feedline._core.node import Node
 from feedline._core.values import is_instance
-from feedline._ops.caching.bytecode import facts_of
-from feedline._ops.caching.libraries import is_library_file, is_library_module, library_version
 from feedline._storage.files import File
 
 _SLAB_BYTES = 16 << 20

@@ -20,8 +20,10 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
+from feedline._core.libraries import is_library_file
 from feedline._runtime.parallel import channel
 from feedline._runtime.parallel.shipping import Shipment
 
@@ -40,6 +42,8 @@ _ENVIRONMENT = dict.fromkeys(_INNER_POOLS, "1") | {
     "CUDA_VISIBLE_DEVICES": "",
     "JAX_PLATFORMS": "cpu",
 }
+# So that all workers at least agree with each other on the hash of a text.
+_HASH_SEED = {"PYTHONHASHSEED": str(int.from_bytes(os.urandom(4)))}
 
 
 def why_no_processes() -> str | None:
@@ -61,11 +65,12 @@ class Process:
             self.status = memoryview(mmap.mmap(page, 0)).cast("q")
             given = (theirs.fileno(), lifeline, page)
             arguments = json.dumps([list(map(str, sys.path)), [*given, time.time()]])
+            flags = vars(subprocess)["_args_from_interpreter_flags"]()  # As multiprocessing does.
             self._child = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, arguments],
+                [sys.executable, *flags, "-c", _PROGRAM, arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=given,
-                env={**os.environ, **_ENVIRONMENT},
+                env={**_HASH_SEED, **os.environ, **_ENVIRONMENT},
                 start_new_session=True,
             )
         except BaseException:
@@ -77,12 +82,14 @@ class Process:
             os.close(page)
         self.is_new, self.last_words = True, ""
         self.loads_unanswered = self.tasks = 0
+        self.imports: dict[str, Any] = {}
+        """The parent's modules as of the last `load`, each by the spec that a reload replaces."""
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         _all.add(self)
 
     def load(self, shipment: Shipment) -> None:
         """Does not wait: `load_error` does. That is also where a dead worker shows."""
-        world = os.getcwd(), list(sys.path), {**os.environ, **_ENVIRONMENT}
+        world = os.getcwd(), list(sys.path), {**os.environ, **_ENVIRONMENT}, set(self.imports)
         order = pickle.dumps(("load", shipment.number, shipment.spans, world))
         self.status[channel.CANCEL] = 0
         self.loads_unanswered += 1
@@ -161,10 +168,28 @@ _shipments: set[int] = set()
 
 
 def borrow() -> Process:
-    try:
-        return _spare.pop()
-    except IndexError:
-        return Process()
+    """A spare worker, unless it may hold a module that has been reloaded here since."""
+    imports = _imports()
+    while True:
+        try:
+            process = _spare.pop()
+        except IndexError:
+            process = Process()
+        if all(imports.get(name) is spec for name, spec in process.imports.items()):
+            process.imports = imports
+            return process
+        process.kill()
+
+
+def _imports() -> dict[str, Any]:
+    """The spec of each module of the user's."""
+    specs = {}
+    for name, module in sys.modules.copy().items():
+        if issubclass(type(module), ModuleType):
+            known = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy one.
+            if isinstance(path := known.get("__file__"), str) and not is_library_file(path):
+                specs[name] = known.get("__spec__")
+    return specs
 
 
 def _forget(number: int) -> None:

@@ -12,7 +12,6 @@ import cloudpickle
 import numpy as np
 
 from feedline._core.blocks import Columns, Items
-from feedline._core.origin import warn
 from feedline._core.parallelism import Abandoned, stop_if_abandoned
 from feedline._core.ragged import Ragged
 from feedline._core.structure import fields
@@ -34,7 +33,6 @@ _DIFFERS = (
     "it gave another result in a worker process, so it is random or depends on state that was set "
     "at run time"
 )
-_HOLDS_GENERATOR = "it holds a random generator, whose draws every worker process would repeat"
 
 
 class _Unsuited(Exception):
@@ -102,11 +100,6 @@ class Remote:
             raise _Unsuited(str(error)) from None
         except Exception as error:
             raise _Unsuited(f"it cannot be pickled ({_brief(error)})") from error
-        if shipment.holds_generator and not calls.is_given_rng:
-            if not self._forced:
-                raise _Unsuited(_HOLDS_GENERATOR)
-            if self._tuner.shipment is None:
-                warn(f"{calls.step}: {_HOLDS_GENERATOR}.\n  Use random_map, and draw from its rng.")
         self._tuner.shipment = shipment
         return shipment
 
@@ -146,7 +139,7 @@ class Remote:
         return True
 
     def _check(self, task: Task, calls: Calls, theirs: list[Any]) -> None:
-        """A worker imports modules afresh, and misses what this process has since set in them.
+        """A worker imports libraries afresh, and misses what this process has since set in them.
 
         No result is passed on until the first to come back has been compared with our own.
         """

@@ -4,23 +4,24 @@ The pickle and every array in it lie in one file in memory. Workers map it copy-
 share its arrays, and one that writes to them disturbs nobody.
 """
 
+import hashlib
 import io
 import itertools
 import marshal
 import mmap
 import os
 import pickle
-import random
 import sys
 import weakref
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from feedline._core.values import is_instance
 from feedline._runtime.parallel.channel import nameless_file
+from feedline._runtime.parallel.module_state import Place, Reach, Variable, install
 
 _ALIGNMENT = 64
 _COMPARED_AT_ONCE = 4 << 20
@@ -41,27 +42,79 @@ class _Bounded(io.BytesIO):
         return super().write(data)
 
 
+class _Pickled(NamedTuple):
+    stream: bytes
+    buffers: list[Any]
+
+    def reader(self) -> pickle.Unpickler:
+        return pickle.Unpickler(io.BytesIO(self.stream), buffers=self.buffers)
+
+
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
+    """Pickles work for a worker. One with an `owner` pickles a variable of that module."""
+
+    def __init__(self, most: float, outer: "Packer | None" = None, owner: str = "") -> None:
+        self.file, self.owner = _Bounded(), owner
+        self.file.most = most
         self.buffers: list[pickle.PickleBuffer] = []
-        self.classes: dict[int, type] = {}
-        self.holds_generator = False
-        super().__init__(file, protocol=5, buffer_callback=self.buffers.append)
+        self.classes: dict[int, type] = outer.classes if outer else {}
+        self.reach: Reach = outer.reach if outer else Reach()
+        super().__init__(self.file, protocol=5, buffer_callback=self.buffers.append)
+
+    def parts(self, work: Any) -> list[memoryview]:
+        """A pickle and its buffers, from which `Unpacked` gets the work."""
+        self.dump(work)
+        variables = self.reach.variables(self.variable)
+        self.dump(dict(self.classes))
+        self.dump(self.extras())
+        whole = variables, _Pickled(self.file.getvalue(), self.buffers), _torch_dtype()
+        buffers: list[pickle.PickleBuffer] = []
+        stream = pickle.dumps(whole, 5, buffer_callback=buffers.append)
+        return [memoryview(stream), *(buffer.raw() for buffer in buffers)]
+
+    def extras(self) -> Any:
+        """What else must be in the same pickle as the work."""
+
+    def variable(self, place: Place, value: Any) -> Variable | None:
+        packer = Packer(self.file.most, self, place[0])
+        try:
+            packer.dump(value)
+        except TooLarge:
+            raise
+        except Exception:
+            return None
+        digest = hashlib.sha256(stream := packer.file.getvalue())
+        for buffer in packer.buffers:
+            digest.update(buffer.raw())
+        return Variable(place, digest.digest(), _Pickled(stream, packer.buffers))
 
     def reducer_override(self, value: Any) -> Any:
+        self.reach.note(value)
+        if self.owner and (reduced := self.reach.reduced(value, self.owner)):
+            return reduced
         if isinstance(value, type):
             if value.__module__ == "__main__" or "<locals>" in value.__qualname__:
                 _classes[id(value)] = self.classes[id(value)] = value
         elif isinstance(value, CodeType):
-            # cloudpickle may drop the file's name, which a traceback needs.
-            return marshal.loads, (marshal.dumps(value, 2),)
-        elif isinstance(value, (np.random.Generator, np.random.RandomState, random.Random)):
-            self.holds_generator = True
+            # cloudpickle may drop the file's name, which a traceback needs. Version 2 of marshal
+            # gives the same bytes each time, but lacks some kinds of constant.
+            bare = value.replace(co_consts=(None,) * len(value.co_consts))
+            return _code, (marshal.dumps(bare, 2), value.co_consts)
         elif type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             return _reduced_array(value)
         elif is_instance(value, "torch", "Tensor") and _is_plain_tensor(value):
             return sys.modules["torch"].from_numpy, (value.numpy(),)
         return super().reducer_override(value)
+
+
+def _code(marshalled: bytes, constants: tuple[Any, ...]) -> Any:
+    return marshal.loads(marshalled).replace(co_consts=constants)
+
+
+def _torch_dtype() -> Any:
+    """PyTorch's default dtype, if the program has changed it."""
+    torch = sys.modules.get("torch")
+    return dtype if torch and (dtype := torch.get_default_dtype()) != torch.float32 else None
 
 
 def _is_plain_tensor(tensor: Any) -> bool:
@@ -104,8 +157,8 @@ def original_class(key: int) -> type:
 
 
 class Shipment:
-    def __init__(self, parts: list[Any], holds_generator: bool) -> None:
-        self.number, self.holds_generator = next(_numbers), holds_generator
+    def __init__(self, parts: list[Any]) -> None:
+        self.number = next(_numbers)
         self.spans, size = [], 0
         for part in parts:
             self.spans.append((size, size + len(part)))
@@ -132,23 +185,32 @@ def packed(
     value: Any, earlier: Shipment | None, most_pickled: float, most_shared: float
 ) -> Shipment:
     """`value` as it is now: `earlier`, if it has not changed since then."""
-    file = _Bounded()
-    file.most = most_pickled
-    packer = Packer(file)
-    packer.dump(value)
-    packer.dump(dict(packer.classes))
-    buffers = [buffer.raw() for buffer in packer.buffers]
-    if (shared := sum(map(len, buffers))) > most_shared:
+    parts = Packer(most_pickled).parts(value)
+    if (shared := sum(map(len, parts[1:]))) > most_shared:
         raise TooLarge(f"it holds {shared / 2**20:,.0f} MB of arrays, which would be copied once")
-    parts = [file.getvalue(), *buffers]
-    if earlier is not None and earlier.holds(parts):
-        return earlier
-    return Shipment(parts, packer.holds_generator)
+    return earlier if earlier is not None and earlier.holds(parts) else Shipment(parts)
 
 
-def unpacked(descriptor: int, spans: list[tuple[int, int]]) -> tuple[Any, dict[int, int]]:
-    """The value; and for each class that came by value, its key in the parent."""
+def mapped_parts(descriptor: int, spans: list[tuple[int, int]]) -> list[memoryview]:
     memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
-    stream, *buffers = (memory[start:stop] for start, stop in spans)
-    reader = pickle.Unpickler(io.BytesIO(stream), buffers=buffers)
-    return reader.load(), {id(kind): key for key, kind in reader.load().items()}
+    return [memory[start:stop] for start, stop in spans]
+
+
+class Unpacked:
+    """Work that has arrived in a worker."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self._variables, pickled, self._dtype = pickle.loads(parts[0], buffers=parts[1:])
+        self.restore_settings()
+        reader = pickled.reader()
+        self.work = reader.load()
+        self.classes = {id(kind): key for key, kind in reader.load().items()}
+        """For each class that came by value, its key in the parent."""
+        self.extras = reader.load()
+
+    def restore_settings(self) -> bool:
+        """Other work may have brought other settings since. Whether any variable was new."""
+        if self._dtype or _torch_dtype():
+            sys.modules["torch"].set_default_dtype(self._dtype or sys.modules["torch"].float32)
+        pack = Packer(float("inf")).variable
+        return install(self._variables, pack, lambda pickled: pickled.reader().load())

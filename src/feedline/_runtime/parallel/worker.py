@@ -1,6 +1,7 @@
 """The program of a worker process."""
 
 import fcntl
+import importlib
 import io
 import mmap
 import os
@@ -10,17 +11,20 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import cloudpickle
 
 from feedline._core.blocks import Columns, Items
+from feedline._core.libraries import is_library_file
 from feedline._core.stacking import stack_alike
 from feedline._core.user_code import Calls
 from feedline._core.values import UnfitValue
 from feedline._runtime.parallel.channel import CANCEL, ROW, receive, send
 from feedline._runtime.parallel.remote_errors import packed_error
-from feedline._runtime.parallel.shipping import original_class, unpacked
+from feedline._runtime.parallel.reseeding import Reseeder
+from feedline._runtime.parallel.shipping import Unpacked, mapped_parts, original_class
 
 _SPARE_SECONDS = 600
 _SMALL_ROW_BYTES = 8 << 10
@@ -33,6 +37,8 @@ def serve(link: int, lifeline: int, status: int, started: float) -> None:
     worker = _Worker(
         socket.socket(fileno=link), memoryview(mmap.mmap(status, 0)).cast("q"), started
     )
+    # A child of the function's must not hide this process's death from the parent.
+    os.register_at_fork(after_in_child=worker.link.close)
     with suppress(EOFError, ConnectionError, TimeoutError):
         worker.serve()
     os._exit(0)  # Threads that the function started must not keep the process.
@@ -78,7 +84,8 @@ class _BareCalls(Calls):
 class _Worker:
     def __init__(self, link: socket.socket, status: memoryview, started: float) -> None:
         self.link, self.status, self.started = link, status, started
-        self.shipments: dict[int, tuple[Any, dict[int, int]]] = {}
+        self.shipments: dict[int, Unpacked] = {}
+        self.reseeder = Reseeder()
         self.work: Any = None
         self.classes: dict[int, int] = {}
 
@@ -106,28 +113,35 @@ class _Worker:
 
     def load(self, number: int, spans: Any, world: Any, descriptor: int) -> bytes:
         try:
-            if self._has_outdated_code():
+            folder, sys.path[:], environment, imported = world
+            if self._has_outdated_code(imported):
                 os._exit(0)  # The parent starts another.
-            folder, sys.path[:], environment = world
             os.chdir(folder)
             if dict(os.environ) != environment:
                 os.environ.clear()
                 os.environ.update(environment)
-            if number not in self.shipments:
-                self.shipments[number] = unpacked(descriptor, spans)
+                time.tzset()
+            if is_new := number not in self.shipments:
+                importlib.invalidate_caches()
+                self.shipments[number] = Unpacked(mapped_parts(descriptor, spans))
         finally:
             os.close(descriptor)
-        self.work, self.classes = self.shipments[number]
+        shipment = self.shipments[number]
+        if is_new or shipment.restore_settings():
+            self.reseeder.start()
+        self.work, self.classes = shipment.work, shipment.classes
         return self._dumps(None)
 
-    def _has_outdated_code(self) -> bool:
-        """Whether the user has edited a module since it came here, as in a notebook."""
+    def _has_outdated_code(self, imported: set[str]) -> bool:
+        """Whether the user has edited a module that came here, and that the parent would now read.
+
+        Of those that it has `imported`, the parent knows itself when it has reloaded one.
+        """
         if not self.shipments and self.work is None:
             return False
-        installed = (sys.prefix, sys.base_prefix, os.path.dirname(os.path.dirname(__file__)))
         for name, module in list(sys.modules.items()):
-            path = getattr(module, "__dict__", {}).get("__file__")
-            if isinstance(path, str) and not path.startswith(installed) and "feedline" not in name:
+            path = None if name in imported else getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(path, str) and not is_library_file(path):
                 with suppress(OSError):
                     if self.started < os.path.getmtime(path) <= time.time():
                         return True
@@ -140,6 +154,13 @@ class _Worker:
         self.link.settimeout(_SPARE_SECONDS)
 
     def run(self, task: bytes) -> bytes:
+        results, cost = self.reseeder.run(partial(self._results, task))
+        try:
+            return self._dumps((compact(results), True, cost))
+        except Exception:
+            return self._dumps((list(map(self._sendable, results)), False, cost))
+
+    def _results(self, task: bytes) -> tuple[list[Any], tuple[float, float]]:
         began, cpu = time.perf_counter(), time.thread_time()
         (function, spec), status = self.work, self.status
         inputs, keys = pickle.loads(task)
@@ -153,11 +174,7 @@ class _Worker:
             except BaseException as error:
                 results.append(packed_error(error, self._dumps))
         status[ROW] = 0
-        cost = time.perf_counter() - began, time.thread_time() - cpu
-        try:
-            return self._dumps((compact(results), True, cost))
-        except Exception:
-            return self._dumps((list(map(self._sendable, results)), False, cost))
+        return results, (time.perf_counter() - began, time.thread_time() - cpu)
 
     def _sendable(self, result: Any) -> Any:
         try:

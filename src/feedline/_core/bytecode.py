@@ -16,6 +16,8 @@ class CodeFacts:
     globals: set[str] = field(default_factory=set)
     words: set[str] = field(default_factory=set)
     """Every name and short text in it: whatever may be the attribute of a module."""
+    assigned: set[str] = field(default_factory=set)
+    """The globals, attributes and keys that it sets."""
     imports: list[tuple[str, int, tuple[str, ...]]] = field(default_factory=list)
     """Each `import` statement's module, its number of leading dots, and the names it takes."""
 
@@ -33,6 +35,10 @@ def _read(code: CodeType, facts: CodeFacts) -> Any:
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             facts.globals.add(instruction.argval)
+        elif instruction.opname in ("STORE_GLOBAL", "STORE_ATTR"):
+            facts.assigned.add(instruction.argval)
+        elif instruction.opname == "STORE_SUBSCR" and isinstance(recent[1], str):
+            facts.assigned.add(recent[1])
         elif instruction.opname == "IMPORT_NAME":
             facts.imports.append((instruction.argval, recent[0], recent[1] or ()))
         if instruction.opname != "EXTENDED_ARG":

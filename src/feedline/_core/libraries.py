@@ -1,4 +1,4 @@
-"""Tells the user's own code, which a fingerprint reads, from a library's, which it only names."""
+"""Tells the user's own code, which may be edited or set at run time, from a library's."""
 
 import hashlib
 import os
@@ -15,17 +15,22 @@ _LARGEST_READ = 4 << 20
 def _library_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
     folders = [paths[key] for key in ("stdlib", "platstdlib", "purelib", "platlib")]
-    folders += [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[2])]
+    folders += [*site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[1])]
     return tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
 
 
-@lru_cache(maxsize=4096)
+@cache
 def is_library_file(path: str) -> bool:
     if path.startswith("<"):
         return path.startswith("<frozen ")
-    real = os.path.realpath(path)
-    installed = {"site-packages", "dist-packages"} & {*Path(real).parts}
-    return bool(installed) or real.startswith(_library_folders()) or real.endswith((".so", ".pyd"))
+    return path.endswith((".so", ".pyd")) or _is_library_folder(os.path.dirname(path))
+
+
+@cache
+def _is_library_folder(folder: str) -> bool:
+    real = os.path.join(os.path.realpath(folder), "")
+    installed = {"site-packages", "dist-packages"} & {*real.split(os.sep)}
+    return bool(installed) or real.startswith(_library_folders())
 
 
 def is_library_module(name: str) -> bool:
