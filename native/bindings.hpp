@@ -10,6 +10,7 @@ template <typename T>
 using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 void bind_gather(nb::module_& module);
+void bind_map_guard(nb::module_& module);
 void bind_pad(nb::module_& module);
 void bind_permute(nb::module_& module);
 void bind_resample(nb::module_& module);

@@ -2,6 +2,7 @@
 
 NB_MODULE(_native, module) {
     bind_gather(module);
+    bind_map_guard(module);
     bind_pad(module);
     bind_permute(module);
     bind_resample(module);

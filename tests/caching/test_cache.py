@@ -289,3 +289,12 @@ def test_bad_input(step, tmp_path):
     with pytest.raises(fl.DataError, match="notes.txt is a file"):
         getattr(fl.range(3), step)(tmp_path / "notes.txt" / "cache").peek()
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e5m2", "int4"])
+@pytest.mark.parametrize("size", [1, 2], ids=["columns", "records"])
+def test_the_dtypes_of_ml_dtypes_are_stored(name, size, tmp_path):
+    values = np.arange(3).astype(getattr(pytest.importorskip("ml_dtypes"), name))
+    for _ in range(2):
+        stored = np.concatenate(list(fl.from_arrays(values).batch(size).cache(tmp_path)))
+        assert (stored.dtype, stored.tobytes()) == (values.dtype, values.tobytes())

@@ -318,7 +318,7 @@ def test_labels_limit_the_nodes(cluster):
         return set(fl.range(9).map(where).on_ray(task_options=options, timeout=0.5))
 
     head, second = cluster.head_node.node_id, next(iter(cluster.worker_nodes)).node_id
-    assert nodes(f"in(a, {head})") == {head}
+    assert nodes(f"in({head})") == {head}
     assert nodes(f"!{head}") == {second}
     with pytest.raises(fl.FeedlineError, match="waited 0.5 s for a node with 1 CPU, the labels"):
         nodes(f"!in({head},{second})")

@@ -2,6 +2,8 @@
 
 import dis
 import hashlib
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
@@ -16,6 +18,7 @@ class CodeFacts:
     globals: set[str] = field(default_factory=set)
     words: set[str] = field(default_factory=set)
     """Every name and short text in it: whatever may be the attribute of a module."""
+    texts: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)
     """The globals, attributes and keys that it sets."""
     imports: list[tuple[str, int, tuple[str, ...]]] = field(default_factory=list)
@@ -56,6 +59,21 @@ def _constant(value: Any, facts: CodeFacts) -> Any:
         return tuple(_constant(item, facts) for item in value)
     if isinstance(value, frozenset):  # Its order differs from one process to the next.
         return sorted(repr(_constant(item, facts)) for item in value)
-    if isinstance(value, str) and value.isidentifier():
-        facts.words.add(value)
+    if isinstance(value, str):
+        facts.texts.add(value)
+        if value.isidentifier():
+            facts.words.add(value)
     return {hex(value)} if type(value) is int else value
+
+
+def environment_names(words: set[str], texts: set[str], names: Iterable[str]) -> list[str]:
+    """Those of the variables `names` that code with these words and texts may read."""
+    if not words & {"environ", "environb", "getenv", "expandvars"}:
+        return []
+    pieces = {piece for text in texts if "$" in text for piece in re.findall(r"\w+", text)}
+    pieces |= texts | ({text.upper() for text in texts} if "upper" in words else set())
+    # A name may be put together, as in f"{PREFIX}_SIZE".
+    parts = [piece for piece in pieces if len(piece) > 2 and piece.isupper()]
+    starts = tuple(f"{part.rstrip('_')}_" for part in parts if part[-1] == "_" or "_" in texts)
+    ends = tuple(part for part in parts if part[0] == "_")
+    return sorted(n for n in names if n in pieces or n.startswith(starts) or n.endswith(ends))

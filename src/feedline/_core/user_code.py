@@ -12,7 +12,7 @@ from feedline._core.structure import Index
 from feedline._core.values import IMMUTABLE, UnfitValue, conform, own
 from feedline._core.watching import watched
 from feedline._kernels.rows import keeper
-from feedline.errors import DataError
+from feedline.errors import DataError, printable
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ def raise_with_context(error: Exception, step: str, source: str) -> NoReturn:
         raise RuntimeError(f"The function of {step} raised StopIteration on {source}.") from error
     if isinstance(error, UnfitValue):
         raise DataError(f"{step} gave an unfit value for {source}: {error}.") from None
-    error.add_note(f"Raised in {step}, on {source}.")
+    error.add_note(printable(f"Raised in {step}, on {source}."))
     raise error
 
 
@@ -95,7 +95,7 @@ class Calls:
         # An unfit result is a fault of the function, and a lack of memory is none of the row's.
         if not self.skips or isinstance(error, (UnfitValue, MemoryError)):
             raise_with_context(error, self.step, self.locate(i))
-        error.add_note(f"Raised on {self.locate(i)}.")
+        error.add_note(printable(f"Raised on {self.locate(i)}."))
         return Skipped(error)
 
     @watched(

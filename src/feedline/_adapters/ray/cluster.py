@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from feedline._adapters.ray import local
+from feedline._core.bytecode import environment_names
 from feedline.errors import FeedlineError, PlanError
 
 LINGER_SECONDS = 10.0
@@ -67,14 +68,17 @@ def connect(address: str | None, timeout: float, step: str, user: object) -> str
         return f"{context.get_node_id()}-{context.get_job_id()}"
 
 
-def environment_for(names: set[str], task_options: dict[str, Any]) -> dict[str, str | None]:
-    """Those of `names` that no `runtime_env` sets. None is for one that has been removed here."""
+def environment_for(
+    words: set[str], texts: set[str], task_options: dict[str, Any]
+) -> dict[str, str | None]:
+    """The variables that the code names and no `runtime_env` sets. None is for a removed one."""
     import ray
 
     _ever_set.update(os.environ)
+    names = set(environment_names(words, texts, list(_ever_set)))
     for runtime_env in (task_options.get("runtime_env"), ray.get_runtime_context().runtime_env):
-        names = names - set((runtime_env or {}).get("env_vars") or ())
-    return {name: os.environ.get(name) for name in sorted(names & _ever_set)}
+        names -= set((runtime_env or {}).get("env_vars") or ())
+    return {name: os.environ.get(name) for name in sorted(names)}
 
 
 def current_node() -> Any:

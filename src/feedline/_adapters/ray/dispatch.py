@@ -19,6 +19,7 @@ from feedline._adapters.ray.target import Memory, Target
 from feedline._adapters.ray.work import Work
 from feedline._adapters.ray.worker import Reply, run_task
 from feedline._core.blocks import Block, Columns, Items
+from feedline._core.opened_files import report
 from feedline._core.origin import warn
 from feedline._core.parallelism import Abandoned, stop_if_abandoned
 from feedline._core.positions import Positions
@@ -79,6 +80,7 @@ class Dispatcher(Threads):
         self._function: Any = None
         self._parcels: list[Any] = []
         self._meters: list[Meter] = []
+        self._steps: set[str] = set()
         self._pending: dict[Order, Any] = {}
         self._node: Any = None
         self._counted = self._longest_wait = 0.0
@@ -113,12 +115,12 @@ class Dispatcher(Threads):
         target, packed = self.target, self._packed()
         connection = connect(target.address, target.timeout, self.step, target)
         self._node = current_node()
-        self._meters = packed.meters
+        self._meters, self._steps = packed.meters, packed.steps
         try:
             function = _remote_function().options(**target.task_options)
         except (TypeError, ValueError) as error:
             raise PlanError(f"{self.step} got task_options that Ray refuses: {error}") from None
-        environment = environment_for(packed.reach.environment_names, target.task_options)
+        environment = environment_for(packed.reach.words, packed.reach.texts, target.task_options)
         contents = packed.contents(environment)
         self.memory.parcels = [parcel_of(parts, connection) for parts in contents]
         self._parcels = [parcel.reference for parcel in self.memory.parcels]
@@ -217,6 +219,7 @@ class Dispatcher(Threads):
         self._wait(order)
         reply = self._fetched(order)
         self.forget(order)
+        report(self._steps, reply.opened)
         block = elements_of(reply, order.locate, self.step)
         size = block.nbytes() + (0 if order.given is None else order.given.nbytes())
         self.memory.learn(len(block), reply.seconds, size)

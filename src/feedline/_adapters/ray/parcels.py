@@ -18,8 +18,10 @@ from weakref import WeakSet
 import numpy as np
 
 from feedline._adapters.ray.own_modules import own_module_of, version_of
+from feedline._adapters.ray.verdicts import Judged
 from feedline._adapters.ray.work import Work
 from feedline._core.node import Node
+from feedline._core.opened_files import is_recorded
 from feedline._core.structure import Array
 from feedline._runtime.metering import Meter, meter_of, with_meter
 from feedline._runtime.parallel.shipping import Packer, mapped_again
@@ -41,6 +43,7 @@ class Label:
     """The version of each module of the user's that the work can reach."""
     named: list[str]
     """Those that its pickle names."""
+    records_files: bool
     host: str
     environment: dict[str, str | None]
     owners: list[int]
@@ -58,6 +61,7 @@ class Packed(Packer):
         self.meters: list[Meter] = []
         self.maps: dict[str, tuple[int, int]] = {}
         self.named: set[str] = set()
+        self.steps: set[str] = set()
         self.stream, *self.arrays = self.parts(work)
 
     def extras(self) -> Any:
@@ -67,6 +71,8 @@ class Packed(Packer):
         if isinstance(value, Meter):
             self.meters.append(value)
             return Meter, ()
+        if isinstance(value, Node) and value.calls_user_code:
+            self.steps.add(value.step if isinstance(value, Judged) else value.label)
         if isinstance(value, Node) and (meter := meter_of(value)) is not None:
             return with_meter, (replace(value), meter)
         if (module := own_module_of(value)) is not None:
@@ -93,6 +99,7 @@ class Packed(Packer):
             self.maps,
             {name: version_of(sys.modules[name]) for name in sorted(self.reach.modules)},
             sorted(self.named),
+            is_recorded(self.steps),
             socket.gethostname(),
             environment,
             owners,

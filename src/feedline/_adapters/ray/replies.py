@@ -13,7 +13,7 @@ from feedline._runtime.parallel.remote_errors import PackedError
 from feedline._runtime.parallel.task import Failure
 from feedline._storage.cache_folder import cache_root
 from feedline._storage.files import Unavailable
-from feedline.errors import DataError, PlanError
+from feedline.errors import DataError, PlanError, printable
 
 _SHARE_FILES = (
     "Every node needs the files at the same absolute path, with the same size and time: use a "
@@ -67,7 +67,8 @@ def _unseen(error: BaseException, node: str, step: str) -> BaseException:
         )
         unseen.__cause__ = error.__cause__
         return unseen
-    error.add_note(f"The driver sees this file, and the Ray node {node} does not. {advice}")
+    note = f"The driver sees this file, and the Ray node {node} does not. {advice}"
+    error.add_note(printable(note))
     return error
 
 

@@ -20,6 +20,7 @@ from feedline._adapters.ray.own_modules import require_version
 from feedline._adapters.ray.parcels import Label, file_state
 from feedline._adapters.ray.work import computed
 from feedline._core.blocks import Block, Columns, Items
+from feedline._core.opened_files import Access, recorded
 from feedline._core.positions import Positions
 from feedline._core.structure import Array
 from feedline._core.user_code import Skipped
@@ -49,6 +50,7 @@ class Reply:
     """By row: the error, and whether it is one to skip."""
     refusal: PackedError | None = None
     """Why this worker cannot do the work at all."""
+    opened: list[Access] = field(default_factory=list)
     seconds: float = 0
     readings: list[tuple[float, int]] = field(default_factory=list)
 
@@ -98,7 +100,7 @@ def run_task(name: str, parcels: list[Any], at: Positions, given: bytes | None) 
         reply.readings = [meter.drained() for meter in plan.extras]
         return block
 
-    with _as_on_driver(label):
+    with _as_on_driver(label), recorded(label.records_files) as reply.opened:
         _pack(_reseeder.run(made), plan.classes, reply)
     return reply
 

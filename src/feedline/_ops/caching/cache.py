@@ -20,13 +20,13 @@ from feedline._core.node import Node, Unary
 from feedline._core.origin import here
 from feedline._core.positions import Passes, Positions
 from feedline._core.row_mapping import IDENTITY
-from feedline._core.rowwise import RowByRow
 from feedline._core.seeds import Seed
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Index
 from feedline._ops.caching.filling import Arriving
 from feedline._ops.caching.keeper import Content, Keeper
 from feedline._ops.caching.rows import Rows
+from feedline._ops.caching.seams import seams_from_json, stream_start
 from feedline._ops.caching.stages import CacheStage, Filler, report_skips
 from feedline._runtime.run import Iteration
 from feedline._runtime.skips import Skips
@@ -41,9 +41,9 @@ def cache(self: D, path: Folder = None, *, version: str | int | None = None) -> 
     The input is always read at epoch 0, so shuffle and augment after the cache. The result is
     indexed if the input is.
 
-    A cache on disk serves later runs once it is whole, until a source, a step, a function or a
-    value that a function uses changes. `version` stands for what cannot be seen, such as a file
-    that a function opens by itself: change it when that changes.
+    A cache on disk serves later runs once it is whole, until a source, a step, a function, or a
+    value or a file that a function uses changes. `version` stands for what cannot be seen, such as
+    a database that a function asks: change it when that changes.
 
     >>> calls = []
     >>> squares = fl.range(3).map(lambda x: calls.append(x) or x * x).cache()
@@ -66,10 +66,12 @@ def materialize(self: D, path: Folder = None, *, version: str | int | None = Non
     draft = Materialize(self._plan, keeper, keeper.version, None)
     with closing(Iteration(skips)) as run:
         count = len(draft.whole(run))
+        about = draft.content(run).about
         if not skips.total:
-            report_skips(draft, draft.content(run).about, run)
+            report_skips(draft, about, run)
     skips.report()
-    return self._then(Materialize(self._plan, keeper, keeper.version, count))
+    seams = seams_from_json(about["seams"]) if "seams" in about else None
+    return self._then(Materialize(self._plan, keeper, keeper.version, count, seams))
 
 
 def _keeper(plan: Node, path: Any, version: Any, name: str) -> Keeper:
@@ -113,12 +115,9 @@ class Cache(Unary):
 
     def notes(self) -> list[str]:
         steps = list(self.input.walk())
-        notes = [
+        return [
             f"Keeps epoch 0 of {s.label} for every epoch." for s in steps if s.row_mapping.by_epoch
         ]
-        if self.keeper.home is not None and any(step.calls_user_code for step in steps):
-            notes.append("A file that a function opens is watched only if a source lists its path.")
-        return notes
 
     @property
     def decides_order(self) -> bool:  # type: ignore[override]
@@ -165,9 +164,9 @@ class Cache(Unary):
 
     @property
     def scrambled_by(self) -> Node | None:
-        # A stream does not know its seams, so only one that can have none is a series.
-        simple = all(isinstance(step, RowByRow) or not step.inputs for step in self.input.walk())
-        return self.input.scrambled_by or (None if self.input.indexed or simple else self)
+        start = stream_start(self.input)
+        is_counted = start.indexed or not start.inputs or isinstance(start, Cache)
+        return start.scrambled_by or (None if is_counted else self)
 
     def seams(self, stop: int) -> Index:
         return self.input.seams(stop) if self.input.indexed else NO_ROWS
@@ -181,6 +180,7 @@ class Cache(Unary):
 class Materialize(Cache):
     count: int | None
     """None only while it is first filled."""
+    stream_seams: Index | None = field(default=None, metadata={"affects_results": False})
 
     name = "materialize"
     indexed = True
@@ -188,6 +188,20 @@ class Materialize(Cache):
     @cached_property
     def length(self) -> Length:
         return self.input.length if self.count is None else self.count
+
+    @property
+    def scrambled_by(self) -> Node | None:
+        if (cause := super().scrambled_by) or self.input.indexed or self.count is None:
+            return cause
+        if self.stream_seams is None:
+            return self
+        if 0 < len(self.stream_seams) == self.count - 1:  # No row has a neighbour left.
+            return self.input.scrambled_by
+        return None
+
+    def seams(self, stop: int) -> Index:
+        seams = self.stream_seams
+        return super().seams(stop) if seams is None else seams[seams < stop]
 
     def read(self, at: Positions, run: Run) -> Block:
         return self.whole(run).take(at.index)

@@ -122,7 +122,8 @@ class Filling:
             if self.entry is None:
                 whole = pieces.in_one(self.node.ragged_fields)
             else:
-                whole = self.entry.publish(self._stored(pieces))
+                self.about["files"], state = self.entry.dependencies.manifest()
+                whole = self.entry.publish(self._stored(pieces), state)
             self.whole = whole
             self.discard()
             return whole

@@ -5,24 +5,29 @@ import sys
 import numpy as np
 
 from feedline._core.node import Node
+from feedline._core.opened_files import stamp_of
 from feedline._core.positions import Positions
 from feedline._core.structure import fields
-from feedline._ops.caching.hashing import Hasher, stamp_of
+from feedline._ops.caching.dependencies import NATIVE_READERS, named_files
+from feedline._ops.caching.hashing import Hasher
 from feedline._runtime.read_ahead import read_blocks
 from feedline._runtime.run import Iteration
 from feedline.errors import PlanError
 
-_BYTES = 16
 
+def fingerprint(
+    plan: Node, step: str, version: str | None, *, thorough: bool
+) -> tuple[str, list[str]]:
+    """A digest, and if `thorough`, the files that the functions name.
 
-def fingerprint(plan: Node, step: str, version: str | None, *, thorough: bool) -> str:
-    """Raises `PlanError` if a change could go unnoticed, unless `version` vouches for the rest."""
+    Raises `PlanError` if a change could go unnoticed, unless `version` vouches for the rest.
+    """
     hasher = Hasher(thorough=thorough)
     hasher.add((version, plan))
     sources = [node for node in dict.fromkeys(plan.walk()) if not node.inputs]
     stamps = [stamp for node in sources for stamp in _stamps_of_listed_files(node, thorough)]
     hasher.add(np.array(stamps, np.int64))
-    result = hasher.hexdigest()[: 2 * _BYTES]
+    result = hasher.hexdigest()
     if not stamps and (reader := _reader_in_function(hasher)):
         hasher.unknown.append(f"a function calls {reader}, on files that no source lists")
     if hasher.unknown and version is None:
@@ -30,14 +35,13 @@ def fingerprint(plan: Node, step: str, version: str | None, *, thorough: bool) -
             f"{step} could not tell when its cache is out of date: {hasher.unknown[0]}.\n"
             "  Pass version='1', and change it whenever that changes. All else is still checked."
         )
-    return result
+    is_unseen = bool(hasher.words & NATIVE_READERS)
+    return result, named_files(hasher.texts(), with_folders=is_unseen) if thorough else []
 
 
 def _reader_in_function(hasher: Hasher) -> str | None:
-    called = {name.rpartition(".")[2] for name in hasher.libraries if name.startswith("feedline.")}
-    mentioned = hasher.words if "feedline" in hasher.libraries else set()
     readers = (name for name in sys.modules["feedline"].__all__ if name.startswith("read_"))
-    return next((name for name in readers if name in called or name in mentioned), None)
+    return next((name for name in readers if hasher.uses_feedline and name in hasher.words), None)
 
 
 def _stamps_of_listed_files(source: Node, thorough: bool) -> list[tuple[int, int, int]]:

@@ -10,12 +10,12 @@ import importlib
 import logging
 import os
 import re
-import stat
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
+from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
     FunctionType,
@@ -29,11 +29,13 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.bytecode import facts_of
+from feedline._core.bytecode import environment_names, facts_of
 from feedline._core.chainable import Chainable
 from feedline._core.libraries import is_library_file, is_library_module, library_version
 from feedline._core.node import Node
+from feedline._core.opened_files import stamp_of
 from feedline._core.values import is_instance
+from feedline._ops.caching.revisions import REVISIONS, revision_of
 from feedline._storage.files import File
 
 _SLAB_BYTES = 16 << 20
@@ -45,10 +47,11 @@ _NO_EFFECT = (type(threading.Lock()), type(threading.RLock()), logging.Logger)
 _RUNS_UNSEEN_CODE = ("eval", "exec", "globals", "__import__")
 _WHERE_AND_HOW = ("origin", "process", "tuner")
 """The fields that say where a step was built, and on how many workers it runs."""
-_USERS_LINE = re.compile(r" at [^\s:]+:\d+")
+_AT_LINE = re.compile(r" at ((?:(?! at )[^:])+:\d+)")
+_LONGEST_PATH = 1024
 _CLASS_BOOKKEEPING = re.compile(
     r"__(dict|weakref|module|doc|firstlineno|slotnames|annotat\w+|orig_bases|parameters"
-    r"|dataclass_\w+)__|_abc_impl|_value2member_map_"
+    r"|dataclass_\w+|classdict\w*)__|_abc_impl|_value2member_map_"
 )
 
 
@@ -60,34 +63,74 @@ class Hasher:
         self.unknown: list[str] = []
         """What could not be hashed, in words."""
         self.words: set[str] = set()
-        """The names that the user's code mentions."""
-        self.libraries: set[str] = set()
-        self._sha = hashlib.sha256(sys.implementation.cache_tag.encode())
+        """The names that the user's code mentions, where it may run."""
+        self._all_words: set[str] = set()
+        self.uses_feedline = False
+        self._texts: dict[str | None, set[str]] = {}
+        """What that code holds, by the key or attribute under which it was found."""
+        self._key: str | None = None
+        self._origins: set[str] = set()
+        self._sha = hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._modules: dict[ModuleType, set[str]] = {}
+        self._namespaces: dict[Any, set[str]] = {}
+        """The user's modules and classes, each with the members that have been hashed."""
         self._trail: list[str] = []
         self._depth = 0
+        self._may_run, self._in_users_step = True, False
 
     def hexdigest(self) -> str:
-        """Of the user's modules, only the attributes count that some code mentions."""
-        while pending := [
-            (module, name)
-            for module, done in self._modules.items()
-            for name in sorted(vars(module).keys() - done)
-            if name in self.words or ("getattr" in self.words and not name.startswith("__"))
-        ]:
-            for module, name in pending:
-                self._modules[module].add(name)
-                self._named(f"{module.__name__}.{name}", vars(module)[name])
-        if self.words & {"environ", "getenv"}:
-            self.add([(name, os.environ[name]) for name in sorted(self.words & os.environ.keys())])
+        """Of a module, the members count that some code mentions.
+
+        Of a class all count, but the others only after those: nothing in them is an obstacle.
+        """
+        self._in_users_step = True
+        self._members(lambda holder, name: _may_be_used(holder, name, self.words))
+        texts = {text for group in self._texts.values() for text in group}
+        for name in environment_names(self.words, texts, os.environ):
+            self.add((name, os.environ[name]))
+        self._may_run = False
+        self._members(
+            lambda holder, name: (
+                isinstance(holder, type) or _may_be_used(holder, name, self._all_words)
+            )
+        )
+        if self.uses_feedline:  # A function may build steps of its own.
+            self.add(sorted(item for item in REVISIONS.items() if item[0] in self._all_words))
         return self._sha.hexdigest()
+
+    def texts(self) -> set[str]:
+        """Those that the code has, or can get by a key or an attribute that it mentions."""
+        keys = {None, *self.words, *self._texts.get(None, ())}
+        return {text for key in keys & self._texts.keys() for text in self._texts[key]}
+
+    def _members(self, is_wanted: Callable[[Any, str], bool]) -> None:
+        while pending := [
+            (holder, name)
+            for holder in sorted(self._namespaces, key=lambda holder: holder.__name__)
+            for name in sorted(vars(holder).keys() - self._namespaces[holder], key=str)
+            if is_wanted(holder, name)
+        ]:
+            for holder, name in pending:
+                self._namespaces[holder].add(name)
+                if not (isinstance(holder, type) and _CLASS_BOOKKEEPING.fullmatch(name)):
+                    self._named(f"{holder.__name__}.{name}", vars(holder)[name])
+
+    def _note_texts(self, *texts: str) -> None:
+        if self._in_users_step and self._may_run:
+            self._texts.setdefault(self._key, set()).update(texts)
+
+    def _note_words(self, *words: str) -> None:
+        self._all_words.update(words)
+        if self._may_run:
+            self.words.update(words)
 
     def add(self, value: Any) -> None:
         kind = type(value)
         if kind is str or kind is bytes:
             content = value if kind is bytes else value.encode("utf-8", "surrogatepass")
             self._sha.update(b"%b%d:%b" % (b"b" if kind is bytes else b"s", len(content), content))
+            if kind is str and len(value) < _LONGEST_PATH:
+                self._note_texts(value)
         elif kind is int or kind in _SCALARS:
             self._tag(hex(value) if kind is int else repr(value))
         elif kind is tuple:
@@ -117,19 +160,32 @@ class Hasher:
     def _named(self, name: str, value: Any) -> None:
         self._tag(name)
         self._trail.append(name)
-        self.add(value)
+        self._under(None, value)
         self._trail.pop()
+
+    def _under(self, key: str | None, value: Any) -> None:
+        outer, self._key = self._key, key
+        self.add(value)
+        self._key = outer
 
     def _cannot(self, what: str) -> None:
         self._tag("unknown")
-        self.unknown.append(" > ".join(self._trail[-4:]) + f" {what}")
+        if self._may_run:
+            self.unknown.append(" > ".join(self._trail[-4:]) + f" {what}")
 
     def _composite(self, value: Any) -> None:
         kind = type(value)
         if kind is list:
             self._each("list", value)
         elif kind in (dict, MappingProxyType):
-            self._each("dict", value.items())
+            self._tag(f"dict {len(value)}")
+            for key, item in islice(value.items(), self.limit):
+                self._under("", key)
+                self._under(key if type(key) is str else self._key, item)
+        elif isinstance(value, PurePath):
+            self._each("path", (str(value),))
+        elif value is os.environ or value is os.getenv:
+            self._note_words("environ")  # The variables that the code names are hashed at the end.
         elif isinstance(value, (set, frozenset)):
             self._set(value)
         elif kind in (np.ndarray, np.memmap):
@@ -183,39 +239,58 @@ class Hasher:
     def _file(self, file: File) -> None:
         if not file.stamp and file.content is None:
             self._cannot(f"holds {file.path}, whose server tells no time of change")
-        self._each("file", (file.location, file.size, file.stamp, file.touched, file.content))
+        self._each("file", (file.identity, file.size, file.stamp, file.touched, file.content))
 
     def _own_record(self, record: Any) -> None:
-        """A step, or a part of one: its fields, and not what it has worked out from them."""
-        self.add(type(record))
-        outer = self._trail
-        self._trail = [record.label] if isinstance(record, Node) else outer
-        for field in dataclasses.fields(record):
-            if field.name not in _WHERE_AND_HOW and field.metadata.get("affects_results", True):
-                value = getattr(record, field.name)
-                self.add(_USERS_LINE.sub("", value) if type(value) is str else value)
-        self._trail = outer
+        """A step, or a part of one: its name and fields, and not what it has worked out from them.
+
+        A field counts only where it is not at its default, so adding one refills no cache.
+        """
+        outer = self._trail, self._in_users_step
+        if isinstance(record, Node):
+            self._origins.add(record.origin)
+            self._in_users_step = False
+            # Two forms of a step may have the same fields, and differ in their settings.
+            settings = record.settings() if record.inputs else None
+            self.add((record.inputs, record.name, revision_of(record.name), settings))
+            self._trail, self._in_users_step = [record.label], record.calls_user_code
+        else:
+            self.add(type(record))
+        for field in sorted(dataclasses.fields(record), key=lambda field: field.name):
+            value = getattr(record, field.name)
+            counts = field.metadata.get("affects_results", True) and value is not field.default
+            if counts and field.name not in _WHERE_AND_HOW:
+                self._named(field.name, self._without_lines(value) if type(value) is str else value)
+        self._trail, self._in_users_step = outer
+
+    def _without_lines(self, text: str) -> str:
+        """A step may keep its own label, or an earlier step's, for its messages."""
+        return _AT_LINE.sub(lambda at: "" if at[1] in self._origins else at[0], text)
 
     def _library(self, module: str, name: str = "") -> None:
-        self.libraries.add(f"{module}.{name}" if name else module)
-        self._tag(f"{module}.{name} {library_version(module)}")
+        package = module.partition(".")[0]
+        if package == "feedline":  # Neither where it is written counts, nor how.
+            self.uses_feedline |= name[:1].islower() or not name
+            self._note_words(name)
+            self._tag(f"feedline {name} {revision_of(name)}")
+        else:
+            self._note_words(package, name)
+            self._tag(f"{module}.{name} {library_version(module)}")
 
     def _module(self, module: ModuleType) -> None:
         if is_library_module(module.__name__):
             self._library(module.__name__)
         else:
-            self._tag("module")
-            self._modules.setdefault(module, set())
+            self._tag(f"module {module.__name__}")
+            self._namespaces.setdefault(module, set())
 
     def _class(self, kind: type) -> None:
         members = vars(kind)
         if is_library_module(str(kind.__module__)) and not any(map(_is_users, members.values())):
-            return self._library(str(kind.__module__), kind.__qualname__)
-        self._each(f"class {kind.__name__}", (type(kind), *kind.__bases__))
-        for name in sorted(members):
-            if not _CLASS_BOOKKEEPING.fullmatch(name):
-                self._named(name, members[name])
-        return None
+            self._library(str(kind.__module__), kind.__qualname__)
+        else:
+            self._each(f"class {kind.__name__}", (type(kind), *kind.__bases__))
+            self._namespaces.setdefault(kind, set())
 
     def _function(self, fn: FunctionType) -> None:
         code = fn.__code__
@@ -231,8 +306,12 @@ class Hasher:
                 self.add((fn.__defaults__, fn.__kwdefaults__, vars(fn).get("__wrapped__")))
             return
         facts = facts_of(code)
-        self.words |= facts.words
-        self._each(facts.digest, (fn.__defaults__, fn.__kwdefaults__, dict(vars(fn))))
+        self._note_words(*facts.words)
+        outer, self._key = self._key, None
+        self._note_texts(*facts.texts)
+        self._tag(f"{sys.implementation.cache_tag} {facts.digest}")
+        self.add((fn.__defaults__, fn.__kwdefaults__, dict(vars(fn))))
+        self._key = outer
         for name in sorted(facts.globals):
             if name in fn.__globals__:
                 self._named(name, fn.__globals__[name])
@@ -245,13 +324,14 @@ class Hasher:
 
     def _import(self, name: str, package: str | None, wanted: Iterable[str]) -> None:
         """Runs an `import` that stands inside a function, to see what it would get."""
+        # The statement may never run. If it does, the function gets the error itself.
         try:
             module = importlib.import_module(name, package)
-        except (ImportError, TypeError):
+        except (Exception, SystemExit):
             return self._tag("missing")
         for attribute in wanted:
-            if not hasattr(module, attribute):
-                with suppress(ImportError):
+            with suppress(Exception, SystemExit):
+                if not hasattr(module, attribute):
                     importlib.import_module(f"{module.__name__}.{attribute}")
         return self.add((module, sys.modules.get(module.__name__.partition(".")[0])))
 
@@ -259,7 +339,9 @@ class Hasher:
         """Any other object says what it is made of. Nothing is pickled."""
         kind = type(value)
         self.add(kind)
-        wrapped = getattr(value, "__wrapped__", None) if callable(value) else None
+        wrapped = None
+        with suppress(Exception):  # A dict with attributes raises KeyError.
+            wrapped = value.__wrapped__ if callable(value) else None
         self.add(wrapped)
         try:
             reducer = copyreg.dispatch_table.get(kind)
@@ -280,6 +362,20 @@ def _is_own_record(value: Any) -> bool:
     kind: Any = type(value)
     ours = dataclasses.is_dataclass(value) and kind.__module__.startswith("feedline.")
     return ours and (isinstance(value, Node) or kind.__reduce__ is object.__reduce__)
+
+
+def _may_be_used(holder: Any, name: str, words: set[str]) -> bool:
+    """By code with these words; or in a class, by Python or by a library's base class."""
+    if not isinstance(holder, type):
+        return name in words or ("getattr" in words and not name.startswith("__"))
+    return (
+        name in words
+        or name.startswith("__")
+        or any(
+            name in vars(base) and is_library_module(str(base.__module__))
+            for base in holder.__mro__
+        )
+    )
 
 
 def _is_users(value: Any) -> bool:
@@ -308,20 +404,9 @@ def _parts_of(value: Any) -> tuple[Any, ...] | None:
         return (str(value),)
     if isinstance(value, np.vectorize):
         return (value.pyfunc, value.otypes, value.excluded, value.signature)
-    if value is os.environ:
-        return ()  # The variables that the code names are hashed at the end.
     if is_instance(value, "torch", "Tensor") and value.layout == sys.modules["torch"].strided:
         flat = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
         return (str(value.dtype), tuple(value.shape), flat.numpy())
     if is_instance(value, "h5py", "Dataset") and (stamp := stamp_of(value.file.filename)):
         return (value.name, stamp)
-    return None
-
-
-def stamp_of(path: Any) -> tuple[int, int, int] | None:
-    """What changes when the file does; None if `path` names no file."""
-    if isinstance(path, (str, bytes, os.PathLike)):
-        with suppress(OSError, ValueError):
-            if stat.S_ISREG((status := os.stat(path)).st_mode):
-                return (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return None

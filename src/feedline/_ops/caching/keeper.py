@@ -12,7 +12,9 @@ from weakref import WeakSet
 from feedline._core.digest import digest
 from feedline._core.indexing import NO_ROWS
 from feedline._core.node import Node
+from feedline._core.opened_files import OpenedFiles, state_of
 from feedline._core.stage import Run
+from feedline._ops.caching.dependencies import Dependencies
 from feedline._ops.caching.filling import Filling
 from feedline._ops.caching.fingerprint import fingerprint
 from feedline._ops.caching.folder import Entry
@@ -54,9 +56,14 @@ class Keeper:
         self.plan, self.step, self.home, self.version = plan, step, home, version
         self._contents = contents or {}
         self.lock, self._process = threading.RLock(), os.getpid()
+        self.opened = OpenedFiles(self._user_steps() if home is not None else ())
+        self.opened.start()  # Already, since a function may read a file at its first call only.
 
     def __reduce__(self) -> Any:
         return Keeper, (self.plan, self.step, self.home, self.version, self._contents)
+
+    def _user_steps(self) -> set[str]:
+        return {node.label for node in self.plan.walk() if node.calls_user_code}
 
     def content(self, node: Node, seeds: tuple[int, ...], run: Run) -> Content:
         """What is held for these seeds. It looks at the disk once for each iteration."""
@@ -73,6 +80,8 @@ class Keeper:
             if (iteration := iteration_of(run).team) not in content.runs:
                 self._refresh(content)
                 content.runs.add(iteration)
+            if content.whole is not None:
+                self.opened.stop()
             count = node.inputs[0].length if node.inputs[0].indexed else None
             if content.whole is None and content.filling is None and isinstance(count, int):
                 content.filling = Filling(node, content.entry, count)
@@ -89,17 +98,29 @@ class Keeper:
                 return
             except Unavailable:
                 content.whole = None
-        glance = self.fingerprint(thorough=False)
-        if content.entry is None or glance != content.glance:
-            # Rows that were made before a function or its values changed must not be kept.
+        glance, _ = self.fingerprint(thorough=False)
+        entry = content.entry
+        if entry is None or glance != content.glance or entry.dependencies.have_changed():
+            # Rows that were made before a function, its values or its files changed are not kept.
             if content.filling is not None:
                 content.filling.outdated, content.filling = True, None
-            content.entry = Entry(self.home, self._slot(), self.fingerprint(thorough=True))
-            content.glance = glance
+            content.entry, content.glance = self._new_entry(self.home), glance
+        assert content.entry is not None
         if (found := content.entry.find()) is None:
             self._require_writable(self.home)
+            self.opened.start()
         else:
             content.whole, content.about, content.filling = found, found.store.metadata, None
+            for path in content.about["files"]["read"]:  # A later cache will not see them opened.
+                self.opened.add(path, False)
+
+    def _new_entry(self, home: Path) -> Entry:
+        digested, named = self.fingerprint(thorough=True)
+        earlier = [vars(node).get("keeper") for node in self.plan.walk()]
+        opened = [keeper.opened for keeper in (self, *earlier) if keeper is not None]
+        # A function that keeps what it has read will not open it again.
+        self.opened.read = {path: state_of(path) for path in list(self.opened.read)}
+        return Entry(home, self._slot(), digested, Dependencies(named, opened))
 
     def _slot(self) -> str:
         """Tells apart datasets that share a folder, and outlasts an edit of a function."""
@@ -107,7 +128,7 @@ class Keeper:
         calls = [n.call if _tells_apart(n) else n.name for n in steps]
         return digest(*calls, *(str(node.length) for node in steps if _is_sized_in_memory(node)))
 
-    def fingerprint(self, *, thorough: bool) -> str:
+    def fingerprint(self, *, thorough: bool) -> tuple[str, list[str]]:
         return fingerprint(self.plan, self.step, self.version, thorough=thorough)
 
     def _require_writable(self, home: Path) -> None:

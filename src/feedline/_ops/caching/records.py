@@ -9,13 +9,12 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from feedline._core.indexing import offsets_of
 from feedline._core.ragged import Ragged, trusted_ragged
 from feedline._core.structure import Array, Path, field_name
 from feedline._core.values import UnfitValue
-from feedline._storage.column_store import as_descr
+from feedline._storage.dtypes import dtype_from_json, dtype_to_json
 
 _LINE = 64
 """A record is a whole number of lines, so that records are gathered as rows of one array."""
@@ -71,9 +70,10 @@ def _write(value: Any, path: Path, content: bytearray, start: int) -> Any:
     if not isinstance(value, (np.ndarray, np.generic)) or value.dtype.hasobject:
         name = field_name(path) if path else "the element"
         raise UnfitValue(f"{name} holds a {type(value).__name__}")
-    descr = dtype_to_descr(value.dtype)
-    if descr_to_dtype(descr) != value.dtype:
-        raise UnfitValue(f"{field_name(path)} is {value.dtype}, which is not one of NumPy's own")
+    try:
+        descr = dtype_to_json(value.dtype)
+    except TypeError:
+        raise UnfitValue(f"{field_name(path)} is {value.dtype}, which has no stored form") from None
     content += bytes(-len(content) % _ALIGNMENT)
     place = len(content) - start
     content += value.tobytes()
@@ -88,7 +88,7 @@ def _reader(description: str) -> _Reader:
 def _reader_of(description: list[Any]) -> _Reader:
     match description:
         case ["array", place, descr, shape]:
-            dtype = descr_to_dtype(as_descr(descr))
+            dtype = dtype_from_json(descr)
             if dtype.hasobject:
                 raise ValueError("a record cannot hold objects")
             cut = slice(place, place + prod(shape) * dtype.itemsize)

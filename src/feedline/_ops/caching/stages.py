@@ -1,5 +1,6 @@
 """A cache over a stream. Its state is a position, whether it is filling or whole."""
 
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -8,15 +9,17 @@ import numpy as np
 from feedline._core.blocks import Block, Items
 from feedline._core.node import Node
 from feedline._core.stage import Chunk, Run, Stage, State
+from feedline._core.structure import Index
 from feedline._ops.caching.filling import Filling
 from feedline._ops.caching.keeper import Content
 from feedline._ops.caching.rows import next_count
+from feedline._ops.caching.seams import seams_from_json, seams_of_rows, seams_to_json, stream_start
 from feedline._ops.inner_run import InnerRun
 from feedline._ops.replaying import stream_is_shorter
 from feedline._planner.passes import optimised
 from feedline._runtime.read_ahead import BLOCK_BYTES
 from feedline._runtime.run import checked_position
-from feedline.errors import DataError
+from feedline.errors import DataError, FeedlineError, printable
 
 
 class CacheStage(Stage):
@@ -49,13 +52,32 @@ class CacheStage(Stage):
             self.source.close()
 
 
+class _FillingRun(InnerRun):
+    first_error: tuple[Node, Exception] | None = None
+
+    def skipped(self, node: Node, error: Exception, count: int = 1) -> None:
+        self.first_error = self.first_error or (node, error)
+        super().skipped(node, error, count)
+
+    def cause(self, *, is_stored: bool) -> str:
+        """The text of a user's error may hold anything, a password too, so no file gets it."""
+        assert self.first_error is not None
+        node, error = self.first_error
+        is_safe = isinstance(error, FeedlineError) or not is_stored
+        return printable(f"{node.name}: {error if is_safe else type(error).__name__}")
+
+
 class Filler:
     """Reads the input from its start, at epoch 0, and at its end makes the cache whole."""
 
     def __init__(self, node: Node, content: Content, run: Run) -> None:
         self.content, self.length, self.count = content, node.inputs[0].length, 0
-        self.filling, self.glance = Filling(node, content.entry, None), content.glance
-        self.run = InnerRun(run)
+        self.filling = Filling(node, content.entry, None)
+        self.run = _FillingRun(run)
+        self.source = stream_start(node.inputs[0])
+        is_series = not node.inputs[0].indexed and node.scrambled_by is None
+        self.rows = array("q") if is_series else None
+        """The rows of `source` that have come."""
         self.upstream = self.run.open(optimised(node.inputs[0]), 0, None)
         self.ended = self.has_gap = False
 
@@ -80,6 +102,8 @@ class Filler:
         block = chunk.block.computed()
         self.filling.add_block(block)
         self.count += len(block)
+        if self.rows is not None:
+            self.rows.frombytes(chunk.origins[:, 2].tobytes())
         # A caller that knows the length may never ask for more.
         if self.count == self.length and self.upstream.read(1) is None:
             self._finish()
@@ -87,12 +111,25 @@ class Filler:
 
     def _finish(self) -> None:
         # If a later iteration has found other functions, they made the rest of these rows.
-        if not (self.ended or self.has_gap) and self.content.glance == self.glance:
+        if not (self.ended or self.has_gap) and self.content.entry is self.filling.entry:
             if self.run.skip_count:
-                self.filling.about = {"skipped": [self.run.skip_count, self.run.first_skip]}
+                cause = self.run.cause(is_stored=self.filling.entry is not None)
+                self.filling.about["skipped"] = [self.run.skip_count, cause]
+            if (seams := self._seams()) is not None:
+                self.filling.about["seams"] = seams_to_json(seams)
             self.content.about, self.content.whole = self.filling.about, self.filling.finish()
             self.content.filling = None
         self.ended = True
+
+    def _seams(self) -> Index | None:
+        if self.rows is None:
+            return None
+        rows, source = np.frombuffer(self.rows, np.int64), self.source
+        if source.indexed or not source.inputs:
+            return seams_of_rows(rows, source.seams(int(rows.max(initial=0)) + 1))
+        content = getattr(source, "content", None)  # That of an earlier cache, if it is whole.
+        theirs = content(self.run).about.get("seams") if content else None
+        return None if theirs is None else seams_of_rows(rows, seams_from_json(theirs))
 
     def close(self) -> None:
         self.has_gap = True  # A stage that is closed seems to have ended.

@@ -19,7 +19,7 @@ from feedline._storage.column_writer import ColumnWriter
 from feedline.errors import DataError
 
 FORMAT = "feedline-cache"
-VERSION = 1
+VERSION = 2
 _BLOCK_BYTES = 8 << 20
 
 
@@ -39,11 +39,12 @@ class StoredRows(Rows):
 
 
 def open_rows(folder: Path) -> StoredRows:
-    """Raises `DataError` unless the folder holds a whole cache of this version."""
+    """Raises `DataError` unless the folder holds a whole cache of a known version."""
     store = open_store(folder)
     about = store.metadata if isinstance(store.metadata, dict) else {}
     if (
-        (about.get("format"), about.get("version")) != (FORMAT, VERSION)
+        about.get("format") != FORMAT
+        or about.get("version") not in (1, VERSION)
         or about.get("layout") not in ("columns", "records")
         or {len(column) for column in leaves(store.columns)} != {about.get("elements")}
     ):

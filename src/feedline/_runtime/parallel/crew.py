@@ -83,7 +83,7 @@ class _Pool(Threads):
 
     def wake(self) -> None:
         with self._lock:
-            for _ in range(self._serving):
+            for _ in self._threads:  # Ctrl-C may have come before one was counted as serving.
                 self._tasks.put(None)
         if self._remote is not None:
             self._remote.interrupt()

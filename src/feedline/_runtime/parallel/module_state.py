@@ -79,11 +79,11 @@ class Reach:
 
     def __init__(self) -> None:
         self.words: set[str] = set()
+        self.texts: set[str] = set()
         self.modules: set[str] = set()
         self._held: set[str] = set()
         """The modules that the code has as values, and so may take any attribute of."""
         self._assigned: set[str] = set()
-        self._texts: set[str] = set()
         self._seen: set[Place] = set()
         self._waiting: deque[Place] = deque(_LIBRARY_SETTINGS)
 
@@ -118,7 +118,7 @@ class Reach:
         held = [*(fn.__defaults__ or ()), *map(fn.__globals__.get, facts.globals)]
         with suppress(ValueError):
             held += [cell.cell_contents for cell in fn.__closure__ or ()]
-        self._texts.update(value for value in held if type(value) is str)
+        self.texts.update(facts.texts, (value for value in held if type(value) is str))
         if fn.__name__ not in ("__init__", "__post_init__"):
             self._assigned |= facts.assigned
         for name, level, _ in facts.imports:
@@ -183,11 +183,6 @@ class Reach:
                 for name in list(vars(sys.modules[module])):
                     if {name, "getattr"} & self.words and not name.startswith("__"):
                         self._want((module, name))
-
-    @property
-    def environment_names(self) -> set[str]:
-        """The environment variables that the code may read."""
-        return self.words | self._texts if self.words & {"environ", "getenv"} else set()
 
 
 def _is_namespace(value: Any) -> bool:

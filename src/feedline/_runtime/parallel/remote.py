@@ -12,6 +12,7 @@ import cloudpickle
 import numpy as np
 
 from feedline._core.blocks import Columns, Items
+from feedline._core.opened_files import is_recorded, report
 from feedline._core.parallelism import Abandoned, stop_if_abandoned
 from feedline._core.ragged import Ragged
 from feedline._core.structure import fields
@@ -162,7 +163,7 @@ class Remote:
             rows = [row for row in rows if type(results[row - task.start]) is not Failure]
             inputs = Items([results[row - task.start] for row in rows])
             keys = None if keys is None else [calls.keys[row] for row in rows]
-        order = pickle.dumps(("run", _dumps((inputs, keys))), protocol=5)
+        order = pickle.dumps(("run", _dumps((inputs, keys)), is_recorded([calls.step])), protocol=5)
         made, cost = self._exchange(order, calls, rows or [task.start], count)
         if len(made) < len(rows):
             raise Abandoned
@@ -199,7 +200,8 @@ class Remote:
         if type(reply) is PackedError:
             reason = f"a worker process cannot unpickle its input ({reply.summary})"
             raise _Unsuited(reason) from reply.unpacked()
-        made, whole, cost = reply
+        made, whole, cost, opened = reply
+        report([calls.step], opened)
         if not whole and not self._forced:
             raise _Unsuited("its results cannot be pickled")
         # Each row gets memory of its own, so that keeping one does not keep them all.

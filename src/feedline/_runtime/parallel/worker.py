@@ -18,6 +18,7 @@ import cloudpickle
 
 from feedline._core.blocks import Columns, Items
 from feedline._core.libraries import is_library_file
+from feedline._core.opened_files import recorded
 from feedline._core.stacking import stack_alike
 from feedline._core.user_code import Calls
 from feedline._core.values import UnfitValue
@@ -153,12 +154,13 @@ class _Worker:
         self.work, self.classes = (), {}
         self.link.settimeout(_SPARE_SECONDS)
 
-    def run(self, task: bytes) -> bytes:
-        results, cost = self.reseeder.run(partial(self._results, task))
+    def run(self, task: bytes, records_files: bool) -> bytes:
+        with recorded(records_files) as opened:
+            results, cost = self.reseeder.run(partial(self._results, task))
         try:
-            return self._dumps((compact(results), True, cost))
+            return self._dumps((compact(results), True, cost, opened))
         except Exception:
-            return self._dumps((list(map(self._sendable, results)), False, cost))
+            return self._dumps((list(map(self._sendable, results)), False, cost, opened))
 
     def _results(self, task: bytes) -> tuple[list[Any], tuple[float, float]]:
         began, cpu = time.perf_counter(), time.thread_time()
