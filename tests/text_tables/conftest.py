@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from feedline._formats.text_tables import indexed, pieces, stream, text_file
+from feedline._formats.text_tables import indexed, stream, text_file
 
 
 @pytest.fixture
@@ -21,8 +21,8 @@ def saved(tmp_path):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Makes a file of a few kilobytes take the way of a large one."""
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 700)
-    monkeypatch.setattr(pieces, "TAIL_BYTES", 200)
+    monkeypatch.setattr(text_file, "PIECE_BYTES", 700)
+    monkeypatch.setattr(text_file, "TAIL_BYTES", 200)
     monkeypatch.setattr(text_file, "_HEAD_BYTES", 500)
     monkeypatch.setattr(indexed, "GUESS_BYTES", 1)
     monkeypatch.setattr(stream, "SAMPLE_BYTES", 1)

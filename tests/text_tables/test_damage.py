@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._formats.text_tables import pieces
+from feedline._formats.text_tables import text_file
 from tests.text_tables.reading import columns, matrix
 
 
@@ -103,13 +103,13 @@ def test_files_that_are_no_table(saved, content, message):
 
 @pytest.mark.parametrize("before", [0, 200])
 def test_an_endless_line_is_refused(saved, small_pieces, monkeypatch, before):
-    monkeypatch.setattr(pieces, "LONGEST_ROW", 5000)
+    monkeypatch.setattr(text_file, "LONGEST_ROW", 5000)
     with pytest.raises(fl.DataError, match=f"Line {before + 1} .* longer than the limit"):
         fl.read_csv(saved("1,2\n" * before + "x" * 50_000))
 
 
 def test_a_stray_quote_does_not_swallow_the_file(saved, small_pieces, monkeypatch):
-    monkeypatch.setattr(pieces, "LONGEST_ROW", 5000)
+    monkeypatch.setattr(text_file, "LONGEST_ROW", 5000)
     path = saved(numbers(2000, line100='1,"2,3'))
     with pytest.warns(fl.FeedlineWarning, match="skipped 1 .* Line 100 "):
         assert sum(1 for _ in fl.read_matrix(path, on_error="skip")) == 1999

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._formats.text_tables import pieces
+from feedline._formats.text_tables import text_file
 from tests.text_tables.reading import columns
 
 
@@ -30,7 +30,7 @@ def is_written_as(value, cell):
 @pytest.mark.parametrize("how", ["indexed", "in pieces", "streaming"])
 def test_every_table_gives_its_answer(real_data, tables, how, monkeypatch):
     if how == "in pieces":
-        monkeypatch.setattr(pieces, "PIECE_BYTES", 60_000)
+        monkeypatch.setattr(text_file, "PIECE_BYTES", 60_000)
     for name, facts in tables.items():
         table = read(real_data / name, facts, streaming=how == "streaming")
         data = list(table.values())

@@ -44,20 +44,24 @@ _SPELLINGS = (
 
 
 class UnreadableDate(Exception):
+    """The text in this row is no date."""
+
     def __init__(self, row: int, why: str) -> None:
         super().__init__(row, why)
         self.row, self.why = row, why
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedDates:
+    """A column of dates, read in one of the possible ways."""
+
     times: Array
     """datetime64 in UTC, with NaT for None. A time of day alone is a timedelta64."""
     order: str = ""
     """Such as "day first", if the spelling leaves that open."""
 
 
-def readings(texts: Array) -> list[Reading]:
+def readings(texts: Array) -> list[ParsedDates]:
     """Every way in which all of these, which are str or None, are dates of one spelling."""
     cells = pc.utf8_lower(pc.utf8_trim_whitespace(pa.array(texts, pa.large_string())))
     present = np.flatnonzero(cells.is_valid().to_numpy(zero_copy_only=False))
@@ -68,7 +72,7 @@ def readings(texts: Array) -> list[Reading]:
         if valid.all():
             whole = np.full(len(texts), "NaT", times.dtype)
             whole[present] = times
-            found.append(Reading(whole, order))
+            found.append(ParsedDates(whole, order))
         furthest = max(furthest, int(valid.argmin()))
     if not found:
         raise UnreadableDate(
@@ -78,6 +82,8 @@ def readings(texts: Array) -> list[Reading]:
 
 
 class _Fields:
+    """The year, month, day and time of each cell, in the spelling of the first."""
+
     def __init__(self, cells: pa.Array, rows: Array) -> None:
         for spelling in _SPELLINGS:
             if pc.match_substring_regex(cells[0], f"^{spelling}$").as_py():

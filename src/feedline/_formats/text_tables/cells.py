@@ -45,6 +45,8 @@ _DATE = re.compile(
 
 
 class Look(Enum):
+    """The kind of value that a cell seems to hold."""
+
     MISSING = "missing"
     NUMBER = "number"
     DATE = "date"

@@ -6,9 +6,10 @@ from typing import Any
 from feedline._core.origin import here
 from feedline._core.spec import Spec
 from feedline._dataset import Dataset
-from feedline._formats.arrow.selection import selection
-from feedline._formats.text_tables.options import checked_options
-from feedline._formats.text_tables.source import text_dataset
+from feedline._formats.arrow.selection import Selection, selection
+from feedline._formats.reader_arguments import reads_in_order
+from feedline._formats.text_tables.options import Options, checked_options
+from feedline._storage.files import Files
 from feedline._storage.paths import Paths, resolve_paths
 from feedline.errors import PlanError
 
@@ -75,3 +76,22 @@ def read_csv(
             )
     files = resolve_paths(paths, here("read_csv"), storage_options=storage_options, kind="csv")
     return text_dataset("read_csv", files, options, wanted, streaming, on_error)
+
+
+def text_dataset(
+    reader: str,
+    files: Files,
+    options: Options,
+    wanted: Selection | Spec | None,
+    streaming: bool | None,
+    on_error: str,
+) -> Dataset:
+    # These load pyarrow.
+    from feedline._formats.text_tables.indexed import indexed_source
+    from feedline._formats.text_tables.stream import stream_source
+    from feedline._formats.text_tables.table import ReaderCall
+
+    call = ReaderCall(reader, files, options, wanted)
+    if reads_in_order(files, streaming, on_error, reader):
+        return Dataset(stream_source(call, on_error))
+    return Dataset(indexed_source(call))

@@ -9,8 +9,7 @@ import numpy as np
 from feedline._core.structure import Array, Index
 from feedline._formats.text_tables.cells import Look, look_of, shown
 from feedline._formats.text_tables.options import ALIGNED, ONE_COLUMN, SPACES, Options
-from feedline._formats.text_tables.quotes import Dialect
-from feedline._formats.text_tables.records import Records, Row
+from feedline._formats.text_tables.records import Dialect, Records, Row
 from feedline.errors import DataError
 
 # Rarer in prose and in numbers comes first, and wins a tie.
@@ -21,6 +20,8 @@ _NAME = re.compile(r"[^\W\d][^,;|\t]*$")
 
 @dataclass(frozen=True)
 class _Trial:
+    """How well one delimiter splits the head of a file."""
+
     records: Records
     width: int
     score: float

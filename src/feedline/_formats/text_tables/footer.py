@@ -1,4 +1,4 @@
-"""Tells a footer from the last rows. A damaged row stays a row, so that it is reported."""
+"""Judges the end of a file: tells a footer from the last rows, and notices a cut last cell."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from feedline._formats.text_tables.cells import Look, Profile, grouping_pattern, shown
+from feedline._formats.text_tables.layout import TableLayout
 from feedline._formats.text_tables.options import AmbiguityError
 from feedline._formats.text_tables.records import Row
 
@@ -89,6 +90,8 @@ class FooterSearch:
             or profile.columns[column].count(label) > 1
         ):
             return False
+        if any(profile.looks[i] is not Look.NUMBER for i in profile.values(row)):
+            return False
         # Among names it may be one, as the company Total is, so its numbers decide.
         above = [r for r in self.all_rows() if r.index < row.index and r.fits(profile.width)]
         has_subtotals = any(re.search(_TOTAL, r.cells[column], re.IGNORECASE) for r in above)
@@ -114,21 +117,26 @@ class FooterSearch:
         ]
 
     def _sums_up(self, columns: list[_Column], rows: int, has_subtotals: bool) -> bool | None:
-        """Whether one value is its column's sum. None if a total could have these all the same."""
+        """Whether the values are their columns' sums. None if they are only like a total."""
         if not self.is_whole and rows < _ENOUGH_OF_A_PART:
             return None
+        sums = alike = 0
         for value, numbers in columns:
-            total = sum(numbers)
+            total, low, high = sum(numbers), min(numbers), max(numbers)
             if self.is_whole:
                 is_sum = _is_near(value, total) or (has_subtotals and _is_near(value, total / 2))
             else:
-                is_sum = min(numbers) >= 0 and value >= total
-            if is_sum and not min(numbers) <= value <= max(numbers):
-                return True
+                is_sum = low >= 0 and value >= total
+            alike += is_sum or _is_mean(value, numbers)
+            if is_sum and len(numbers) > 1 and not low <= value <= high:
+                sums += 1
+                if low >= 0 and value > 2 * high:  # No chance, unlike the 3 below a 1 and a 2.
+                    return True
+        if sums and alike > len(columns) / 2:
+            return True
         bound = sum if self.is_whole else max
         are_beyond = all(abs(value) > bound(map(abs, numbers)) for value, numbers in columns)
-        are_like = all(_is_near(v, sum(numbers)) or _is_mean(v, numbers) for v, numbers in columns)
-        return None if are_beyond or are_like else False
+        return None if sums or are_beyond or alike == len(columns) else False
 
     def _is_loose(self, row: Row) -> bool:
         """Whether it starts with a word, and lacks the shape or the values of a row."""
@@ -210,3 +218,37 @@ def _is_mean(value: float, numbers: list[float]) -> bool:
 def _is_near(value: float, other: float) -> bool:
     """Rounded parts need not add up exactly."""
     return math.isclose(value, other, rel_tol=0.01)
+
+
+_FEWEST_ABOVE = 8
+_NUMBER = re.compile(r"[-+]?[0-9]+((?:[.,][0-9]*(?:[eE][-+]?[0-9]*)?)?)")
+_PADDED = re.compile(r"[.,][0-9]*0(?:$|[eE])")
+_AS_FORM = str.maketrans("123456789-", "000000000+")
+
+
+def cut_cell(above: Row, last: Row, layout: TableLayout) -> str | None:
+    """A message if `last`, which no line end closes, has fewer decimals than its column.
+
+    Only a writer that pads with zeros, as "%.6f" and "%.18e" do, is sure to give all the same.
+    """
+    if len(last.cells) != layout.width or not above.fits(layout.width):
+        return None
+    others = [*layout.profile.columns[-1], above.cells[layout.width - 1]]
+    form, usual = _form(last.cells[-1]), _form(others[0])
+    if form is None or usual is None or form == usual or not usual.startswith(form):
+        return None
+    if len(others) < _FEWEST_ABOVE or not any(map(_PADDED.search, others)):
+        return None
+    if any(_form(cell) != usual for cell in others):
+        return None
+    return (
+        f"Line {last.line:,} of {layout.file} seems cut short: the file ends in "
+        f"{shown(last.cells[-1])}, and the numbers above are written like {shown(others[-1])}.\n"
+        "  Copy the file again, or leave the line out with skip_footer=1. If it is whole, add a "
+        "line end."
+    )
+
+
+def _form(cell: str) -> str | None:
+    """What follows a number's whole part, with all digits alike."""
+    return match[1].translate(_AS_FORM) if (match := _NUMBER.fullmatch(cell)) else None

@@ -10,8 +10,7 @@ from feedline._formats.text_tables.cells import Look, Profile, shown
 from feedline._formats.text_tables.delimiters import split_head, usable
 from feedline._formats.text_tables.header import HeaderSearch, Heading, stands_out
 from feedline._formats.text_tables.options import ALIGNED, AmbiguityError, Options
-from feedline._formats.text_tables.quotes import Dialect
-from feedline._formats.text_tables.records import Records, Row
+from feedline._formats.text_tables.records import Dialect, Records, Row
 from feedline.errors import DataError
 
 _SEPARATOR_LINE = re.compile(rb'"?sep=([ -~\t])"?[,;\t]*[\r\n]')
@@ -20,13 +19,17 @@ _ROWS_LOOKED_AT, _CELLS_LOOKED_AT, _LONGEST_PREAMBLE = 300, 8000, 2000
 
 @dataclass(frozen=True)
 class LeftOut:
+    """A line that is not data, and the reason."""
+
     line: int
     why: str
     text: str = ""
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
+    """What one file's head shows: its dialect, its names and where its data starts."""
+
     file: str
     options: Options
     dialect: Dialect
@@ -50,7 +53,7 @@ class Layout:
         return len(self.names)
 
 
-def layout_of(head: bytes, is_whole: bool, options: Options, file: str) -> Layout:
+def layout_of(head: bytes, is_whole: bool, options: Options, file: str) -> TableLayout:
     """`head` is the first lines of a file, or all of them."""
     if declared := _SEPARATOR_LINE.match(head):
         skipped = options.skip_lines if 1 in options.skip_lines else (1, *options.skip_lines)
@@ -68,7 +71,7 @@ def layout_of(head: bytes, is_whole: bool, options: Options, file: str) -> Layou
     elif is_whole and options.skip_footer:
         indices = indices[: -options.skip_footer]
     if not len(indices):
-        return Layout(file, options, records.dialect, Profile([], 0, options), ())
+        return TableLayout(file, options, records.dialect, Profile([], 0, options), ())
     preamble = min(int(np.argmax(records.widths[indices] == width)), _LONGEST_PREAMBLE)
     count = max(12, min(_ROWS_LOOKED_AT, _CELLS_LOOKED_AT // width))
     rows = records.rows(indices[: preamble + count])
@@ -174,7 +177,7 @@ def _laid_out(
     profile: Profile,
     options: Options,
     file: str,
-) -> Layout:
+) -> TableLayout:
     header, width = heading.names, profile.width
     above = [row.index + 1 for row in rows[: heading.start]]
     start = max([*above, header.index + 1 if header else 0])
@@ -204,7 +207,7 @@ def _laid_out(
             f"Line {header.line:,}, {shown(records.raw(header.index))}, was taken as the header, "
             "which is a guess where all columns are text. If it is data, pass header=False."
         )
-    return Layout(
+    return TableLayout(
         file,
         options,
         records.dialect,

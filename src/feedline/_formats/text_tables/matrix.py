@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike
 from feedline._core.origin import here
 from feedline._core.spec import Spec
 from feedline._dataset import Dataset
+from feedline._formats.text_tables.csv import text_dataset
 from feedline._formats.text_tables.options import checked_options
-from feedline._formats.text_tables.source import text_dataset
 from feedline._storage.paths import Paths, resolve_paths
 from feedline.errors import PlanError
 

@@ -2,9 +2,9 @@
 
 from feedline._formats.text_tables.cells import shown
 from feedline._formats.text_tables.column_types import Types
-from feedline._formats.text_tables.layout import Layout
+from feedline._formats.text_tables.layout import TableLayout
 from feedline._formats.text_tables.options import ALIGNED, ONE_COLUMN, SPACES
-from feedline._formats.text_tables.tidying import Omissions
+from feedline._formats.text_tables.parsing import Omissions
 from feedline._storage.files import listed
 
 _DELIMITERS = {
@@ -27,22 +27,22 @@ class Remarks:
         self.notes: dict[str, None] = {}
         self.unended: list[str] = []
 
-    def add_file(self, layout: Layout, encoding: str | None) -> None:
+    def add_file(self, layout: TableLayout, encoding: str | None) -> None:
         self.files_by_form.setdefault(self._form(layout, encoding), []).append(layout.file)
         self.notes |= dict.fromkeys(layout.notes)
         above = Omissions()
         above.add("above the data", len(layout.left_out), layout.left_out)
         self.add_omissions(layout, above)
 
-    def add_ending(self, layout: Layout, last_piece: bytes) -> None:
+    def add_ending(self, layout: TableLayout, last_piece: bytes) -> None:
         if last_piece and not last_piece.endswith((b"\n", b"\r", b'"')):
             self.unended.append(layout.file)
 
-    def add_omissions(self, layout: Layout, omissions: Omissions) -> None:
+    def add_omissions(self, layout: TableLayout, omissions: Omissions) -> None:
         if omissions.counts:
             self.omissions.setdefault(layout.file, Omissions()).absorb(omissions)
 
-    def _form(self, layout: Layout, encoding: str | None) -> str:
+    def _form(self, layout: TableLayout, encoding: str | None) -> str:
         delimiter = layout.dialect.delimiter
         parts = [f"separated by {_DELIMITERS.get(delimiter, repr(delimiter))}"]
         if layout.width == 1 or delimiter == ONE_COLUMN:

@@ -18,8 +18,7 @@ from feedline._formats.text_tables.column_types import Types
 from feedline._formats.text_tables.conversion import Converted, converted, grouped
 from feedline._formats.text_tables.options import AmbiguityError, Options
 from feedline._formats.text_tables.remarks import Remarks
-from feedline._formats.text_tables.request import Request
-from feedline._formats.text_tables.table import Table
+from feedline._formats.text_tables.table import ReaderCall, Table
 from feedline._formats.text_tables.text_file import TextFile
 from feedline._storage.files import File
 from feedline.errors import DataError, PlanError
@@ -28,21 +27,21 @@ SAMPLE_BYTES = 8 << 20
 _MOVE_NO_ROW, _SETTLE_THE_HEAD = ("encoding", "skip_footer"), ("header", "skip_lines", "comment")
 
 
-def stream_source(request: Request, on_error: str) -> Node:
-    table = Table(request.files, request.options, skips_damage=on_error == "skip")
-    survey = table.surveyed(request.given(table), SAMPLE_BYTES)
-    types = request.types(table, survey)
+def stream_source(call: ReaderCall, on_error: str) -> Node:
+    table = Table(call.files, call.options, skips_damage=on_error == "skip")
+    counts = table.counted(call.given(table), SAMPLE_BYTES)
+    types = call.types(table, counts)
     remarks = Remarks(types)
-    for layout, encoding, omissions in survey.files.values():
+    for layout, encoding, omissions in counts.files.values():
         remarks.add_file(layout, encoding)
         remarks.add_omissions(layout, omissions)
     lines = remarks.lines()
-    if not survey.is_complete:
+    if not counts.is_complete:
         lines.append(f"The types and these notes come from the first {SAMPLE_BYTES >> 20} MB.")
     return TextStream(
-        request.files,
-        request.spec(types),
-        request.reader,
+        call.files,
+        call.spec(types),
+        call.reader,
         table,
         types,
         on_error=on_error,

@@ -6,17 +6,23 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from feedline._core.spec import Spec
+from feedline._formats.arrow.selection import Selection
 from feedline._formats.text_tables.cells import Look
-from feedline._formats.text_tables.column_types import Tallies
-from feedline._formats.text_tables.layout import Layout
+from feedline._formats.text_tables.column_types import (
+    MANY_WORDS,
+    Tallies,
+    Tally,
+    Types,
+    decided,
+    tallied,
+)
+from feedline._formats.text_tables.layout import TableLayout
 from feedline._formats.text_tables.options import AmbiguityError, Options
-from feedline._formats.text_tables.pieces import Piece, after_last_line
-from feedline._formats.text_tables.tally import MANY_WORDS, Tally, tallied
-from feedline._formats.text_tables.text_file import TextFile
-from feedline._formats.text_tables.tidying import Omissions
+from feedline._formats.text_tables.parsing import Omissions
+from feedline._formats.text_tables.text_file import Piece, TextFile, after_last_line
 from feedline._kernels.text import line_count
 from feedline._runtime.cores import usable_cores
 from feedline._runtime.threads import Workers
@@ -31,6 +37,8 @@ _MOST_THREADS, _BYTES_PER_THREAD = 16, 8 << 20
 
 @dataclass(frozen=True)
 class Part:
+    """A piece, with the file that it is from."""
+
     number: int
     """Of its file."""
     source: TextFile
@@ -38,9 +46,11 @@ class Part:
 
 
 @dataclass
-class Survey:
+class CellCounts:
+    """The tallies of a table's columns, from its first rows or from all."""
+
     tallies: Tallies = field(default_factory=dict)
-    files: dict[int, tuple[Layout, str | None, Omissions]] = field(default_factory=dict)
+    files: dict[int, tuple[TableLayout, str | None, Omissions]] = field(default_factory=dict)
     """For each file of a sample: its layout, its encoding, and the lines left out."""
     is_complete: bool = True
 
@@ -77,7 +87,7 @@ class Table:
             raise
         return source
 
-    def _matched(self, layout: Layout) -> Layout:
+    def _matched(self, layout: TableLayout) -> TableLayout:
         """Columns are matched by name, in any letter case, or without a header by position."""
         first = self.first
         is_renamed = self.options.names and len(first.own_names) == first.width
@@ -92,7 +102,9 @@ class Table:
             return replace(layout, names=respelt)
         by_position = not layout.is_named or (self.options.numbers_only and not first.is_named)
         if by_position and layout.width == first.width:
-            return replace(layout, names=first.names)
+            # A header that passed for data in this file is known from the first.
+            header_text = layout.header_text or first.header_text
+            return replace(layout, names=first.names, header_text=header_text)
         if by_position:
             difference = f"{layout.width:,} columns, and {first.file} has {first.width:,}"
         elif odd := [name for name in layout.names if name not in first.names]:
@@ -115,21 +127,21 @@ class Table:
                 if isinstance(error, (Unavailable, AmbiguityError)) or not forgiving:
                     raise
 
-    def surveyed(
+    def counted(
         self, schema: Mapping[str, Spec], most_bytes: int | None, advance: Advance = ignore
-    ) -> Survey:
+    ) -> CellCounts:
         """Damage is stepped over here: it is reported, in its place, when the rows are read."""
-        survey = Survey()
+        counts = CellCounts()
         settled = {name for name, spec in schema.items() if spec.dtype.kind not in "iuf"}
 
         def sample(parts: Iterator[Part]) -> Iterator[Part]:
             size = 0
             for part in parts:
                 if most_bytes is not None and size >= most_bytes:
-                    survey.is_complete = False
+                    counts.is_complete = False
                     return
                 if most_bytes is not None and (start := _start_of(part, most_bytes)):
-                    survey.is_complete = False
+                    counts.is_complete = False
                     yield start
                     return
                 # A file has a cost of its own, which bounds how many small ones are opened.
@@ -146,13 +158,13 @@ class Table:
                 layout = part.source.layout
                 if most_bytes is not None:
                     seen = (layout, part.source.decoder.encoding, Omissions())
-                    survey.files.setdefault(part.number, seen)[2].absorb(omissions)
-                group = survey.tallies.setdefault(layout.dialect.delimiter, {})
+                    counts.files.setdefault(part.number, seen)[2].absorb(omissions)
+                group = counts.tallies.setdefault(layout.dialect.delimiter, {})
                 for name, tally in zip(layout.names, tallies, strict=True):
                     group.setdefault(name, Tally()).absorb(tally)
                     if group[name].counts["words"] - group[name].counts["dressed"] >= MANY_WORDS:
                         settled.add(name)
-        return survey
+        return counts
 
 
 def _start_of(part: Part, size: int) -> Part | None:
@@ -203,3 +215,45 @@ def worked_on(
         for _, future in ahead:
             future.cancel()
         workers.close()
+
+
+@dataclass(frozen=True)
+class ReaderCall:
+    """What a call of `read_csv` or `read_matrix` asks for."""
+
+    reader: str
+    files: Files
+    options: Options
+    wanted: Selection | Spec | None
+    """The columns of a table and the types of some, or the dtype that a matrix was given."""
+
+    @property
+    def cache_key(self) -> list[str]:
+        wanted = self.wanted
+        choice = (
+            (wanted.columns, wanted.schema, sorted(wanted.optional))
+            if isinstance(wanted, Selection)
+            else wanted
+        )
+        return [repr(self.options), repr(choice)]
+
+    def given(self, table: Table) -> Mapping[str, Spec]:
+        if isinstance(self.wanted, Selection):
+            return self.wanted.schema
+        return dict.fromkeys(table.first.names, self.wanted or Spec((), "float32"))
+
+    def types(self, table: Table, counts: CellCounts) -> Types:
+        names = table.first.names
+        chosen = self.wanted.names(names) if isinstance(self.wanted, Selection) else names
+        types = decided(chosen, counts.tallies, self.given(table), self.options)
+        if isinstance(self.wanted, Selection):
+            types.notes += self.wanted.lacking(chosen)
+        elif self.wanted is None:
+            types.columns = {n: replace(t, is_given=False) for n, t in types.columns.items()}
+        return types
+
+    def spec(self, types: Types) -> Any:
+        specs = {name: column.spec for name, column in types.columns.items()}
+        if isinstance(self.wanted, Selection):
+            return specs
+        return Spec((len(specs),), specs.popitem()[1].dtype)

@@ -1,7 +1,7 @@
-"""One open file: its layout, and its text in pieces."""
+"""One open file: its layout, and its text in pieces of whole rows."""
 
 from collections.abc import Generator, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -9,23 +9,91 @@ from typing import Any
 import numpy as np
 
 from feedline._core.structure import Index
-from feedline._formats.text_tables import pieces
 from feedline._formats.text_tables.encoding import Decoder
-from feedline._formats.text_tables.layout import Layout, layout_of
+from feedline._formats.text_tables.layout import TableLayout, layout_of
 from feedline._formats.text_tables.options import Options
-from feedline._formats.text_tables.pieces import Piece, after_last_line, check_row_length
-from feedline._formats.text_tables.quotes import Dialect, quoted_stretches
-from feedline._kernels.text import line_ends
+from feedline._formats.text_tables.records import Dialect, quoted_stretches
+from feedline._kernels.text import line_count, line_ends
 from feedline._storage.compression import open_unpacked, skip_to
 from feedline._storage.files import File
 from feedline._storage.progress import Advance, ignore
 from feedline._storage.until_damage import UntilDamage
+from feedline.errors import DataError
+
+PIECE_BYTES = 4 << 20
+TAIL_BYTES = 16 << 10
+"""The least that the last piece holds, so that a footer lies within it."""
+LONGEST_ROW = 32 << 20
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Whole rows of a file's text, which can be parsed apart from the others."""
+
+    data: bytes
+    first_line: int
+    line_count: int
+    is_last: bool
+    offset: int = 0
+    """In the file's text."""
+
+    @property
+    def lines(self) -> Index:
+        return np.arange(self.first_line, self.first_line + self.line_count, dtype=np.int64)
+
+
+def check_row_length(size: int, line: int, file: str) -> None:
+    if size > LONGEST_ROW:
+        raise DataError(
+            f"Line {line:,} of {file} is longer than the limit of {LONGEST_ROW >> 20} MB.\n"
+            "  Is the file a text table?"
+        )
+
+
+def cut_into_pieces(
+    chunks: Iterator[bytes], dialect: Dialect, line: int, tail: int, file: str
+) -> Iterator[Piece]:
+    """`chunks` start with a row, on line `line`. The last piece has `tail` bytes or more."""
+    rest, quote = b"", dialect.quote.encode()
+    for chunk in chunks:
+        stop = after_last_line(chunk, len(chunk) - tail)
+        if stop and not (quote and (quote in chunk or quote in rest)):
+            data, rest = b"".join([rest, memoryview(chunk)[:stop]]), chunk[stop:]
+        else:
+            rest += chunk
+            stop = _after_last_row(rest[: after_last_line(rest, len(rest) - tail)], dialect)
+            data, rest = rest[:stop], rest[stop:]
+        if data:
+            yield (piece := Piece(data, line, line_count(data), False))
+            line += piece.line_count
+        else:
+            check_row_length(len(rest) - tail - PIECE_BYTES, line, file)
+    # DOS programs end a file with Ctrl-Z.
+    yield Piece(rest.removesuffix(b"\x1a"), line, line_count(rest), True)
+
+
+def after_last_line(data: bytes, limit: int) -> int:
+    """Just past the last line end before `limit`, or 0."""
+    limit = max(min(limit, len(data) - 1), 0)
+    feed = data.rfind(b"\n", 0, limit)
+    end = max(feed, data.rfind(b"\r", feed + 1, limit))
+    return end + 1 + data.startswith(b"\r\n", end) if end >= 0 else 0
+
+
+def _after_last_row(lines: bytes, dialect: Dialect) -> int:
+    quoted = quoted_stretches(lines, dialect)
+    # A quote that stays open for longer than any row is a stray one, and is reported as that.
+    if quoted.unclosed is None or len(lines) - quoted.unclosed > LONGEST_ROW // 2:
+        return len(lines)
+    ends = quoted.outside(np.flatnonzero(line_ends(lines[: quoted.unclosed])))
+    return int(ends[-1]) + 1 if len(ends) else 0
+
 
 _HEAD_BYTES, _HEAD_ROWS = 48 << 10, 24
 _BYTES_PER_FOOTER_ROW = 4 << 10
 
 
-def _row_ends(data: bytes, options: Options) -> Index:
+def _row_ends(data: bytes, options: Options, *, is_whole: bool = False) -> Index:
     """The line ends that are not within a quoted cell, while the delimiter is still unknown."""
     ends = np.flatnonzero(line_ends(data)[:-1])
     for delimiter in [options.delimiter] if options.delimiter else ",;\t| ":
@@ -36,16 +104,25 @@ def _row_ends(data: bytes, options: Options) -> Index:
         if quoted.unclosed is None:
             return quoted.outside(ends)
         # A quote that stays open for longer than any row is a stray one.
-        if len(data) - quoted.unclosed <= pieces.LONGEST_ROW // 2:
+        if not is_whole and len(data) - quoted.unclosed <= LONGEST_ROW // 2:
             return quoted.outside(ends[ends < quoted.unclosed])
     return ends
+
+
+def _first_rows(data: bytes, ends: Index) -> bytes:
+    count = max(_HEAD_ROWS, int(np.searchsorted(ends, _HEAD_BYTES)))
+    return data[: ends[:count][-1] + 1]
 
 
 class TextFile:
     """Reads a file's head at once, and the rest piece by piece."""
 
     def __init__(
-        self, file: File, options: Options, advance: Advance = ignore, known: Layout | None = None
+        self,
+        file: File,
+        options: Options,
+        advance: Advance = ignore,
+        known: TableLayout | None = None,
     ) -> None:
         self.file, self.decoder = file, Decoder(options, file.path)
         self._source = UntilDamage(open_unpacked(file, advance=advance))
@@ -67,7 +144,7 @@ class TextFile:
 
     def _stored_chunks(self) -> Iterator[bytes]:
         """Ends at damage, which is raised once the rows before it have been given."""
-        return iter(partial(self._source.read, pieces.PIECE_BYTES), b"")
+        return iter(partial(self._source.read, PIECE_BYTES), b"")
 
     def _head(self, options: Options) -> tuple[bytes, bytes]:
         """What has been read, and the whole rows at its start from which to guess."""
@@ -76,10 +153,15 @@ class TextFile:
             start += chunk
             while size < len(start):
                 ends = _row_ends(start[: size + 1], options)
-                if len(ends) >= _HEAD_ROWS or (len(ends) > 1 and size > pieces.LONGEST_ROW // 8):
-                    return start, start[: ends[-1] + 1]
+                if len(ends) >= _HEAD_ROWS or (len(ends) > 1 and size > LONGEST_ROW // 8):
+                    return start, _first_rows(start, ends)
                 check_row_length(size - int(ends.max(initial=0)), len(ends) + 1, self.file.path)
                 size += size // 2
+        if (
+            size > _HEAD_BYTES
+            and len(ends := _row_ends(start, options, is_whole=True)) > _HEAD_ROWS
+        ):
+            return start, _first_rows(start, ends)
         return start, start.removesuffix(b"\x1a")
 
     def pieces(self, token: Any = None) -> Generator[Piece, None, None]:
@@ -96,8 +178,8 @@ class TextFile:
             self._source = UntilDamage(open_unpacked(self.file))
             skip_to(self._source.stream, offset + self.decoder.mark_size)
             chunks = self.decoder.decoded(self._stored_chunks(), from_start=False)
-        tail = pieces.TAIL_BYTES + _BYTES_PER_FOOTER_ROW * (layout.options.skip_footer or 0)
-        for piece in pieces.cut_into_pieces(chunks, layout.dialect, line, tail, layout.file):
+        tail = TAIL_BYTES + _BYTES_PER_FOOTER_ROW * (layout.options.skip_footer or 0)
+        for piece in cut_into_pieces(chunks, layout.dialect, line, tail, layout.file):
             if piece.is_last and self._source.failure:
                 whole = piece.data[: after_last_line(piece.data + b" ", len(piece.data))]
                 yield replace(piece, data=whole, offset=offset, is_last=False)
