@@ -10,6 +10,8 @@ import pyarrow as pa
 import pytest
 
 import feedline as fl
+from feedline._runtime.read_ahead import BLOCK_BYTES, read_blocks
+from feedline._runtime.run import Iteration
 from tests.contract.checks import check_contract, values
 
 NAN = np.nan
@@ -200,3 +202,21 @@ def test_a_memory_mapped_dataset_is_not_copied(datasets, tmp_path):
     batch = table.batch(100).peek()
     assert pa.total_allocated_bytes() - before < 500_000
     assert values(batch) == mapped[:100]
+
+
+@pytest.mark.parametrize("kind", ["ragged", "lists", "binary"])
+def test_large_rows_after_small_ones_are_not_copied_all_at_once(kind):
+    offsets = np.cumsum([0] + [1] * 900 + [100_000] * 600)
+    content = np.zeros(offsets[-1], np.uint8)
+    if kind == "ragged":
+        rows = fl.from_arrays({"v": fl.Ragged(content, offsets)})
+    else:
+        column = pa.LargeListArray.from_arrays(offsets, content)
+        if kind == "binary":
+            buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
+            column = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+        rows = fl.from_table(pa.table({"v": pa.chunked_array([column[:7], column[7:]])}))
+    blocks = read_blocks(rows._plan, Iteration(), 0, 0)
+    sizes = [sum(len(row["v"]) for row in block) for block in blocks]
+    assert sum(sizes) == offsets[-1]
+    assert max(sizes) <= 2 * BLOCK_BYTES

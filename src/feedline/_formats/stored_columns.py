@@ -3,12 +3,14 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from feedline._core.ragged import Column, Ragged, take_rows, trusted_ragged
+from feedline._core.block_budget import claim_bytes
+from feedline._core.ragged import Column, Ragged, column_bytes, take_rows, trusted_ragged
 from feedline._core.spec import kind_of
 from feedline._core.structure import Array, Index, map_leaves
 from feedline._core.values import (
@@ -42,7 +44,13 @@ class RaggedRows(Stored):
     def __len__(self) -> int:
         return len(self.rows)
 
+    @cached_property
+    def _item_bytes(self) -> int:
+        return column_bytes(self.rows.values) // max(1, len(self.rows.values))
+
     def take(self, rows: Index) -> Column:
+        offsets = self.rows.offsets
+        claim_bytes(int((offsets[rows + 1] - offsets[rows]).sum()) * self._item_bytes)
         return _plain_column(take_rows(self.rows, rows))
 
     def _typical_rows(self) -> Column:

@@ -8,16 +8,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from feedline._core.block_budget import claim_bytes
 from feedline._core.indexing import changes, offsets_of, sizes_of
 from feedline._core.ragged import Column, take_rows
 from feedline._core.spec import Spec
-from feedline._core.structure import Index, Path, map_fields
+from feedline._core.structure import Array, Index, Path, map_fields
 from feedline._formats.arrow import layouts
 from feedline._formats.arrow.census import natural_dtype
 from feedline._formats.arrow.convert import to_column
 from feedline._formats.arrow.layouts import ArrowArray
 from feedline._formats.stored_columns import stored
 from feedline._storage.stored import InMemory, Stored
+
+_OFFSETS = {
+    **{kind.id: np.int32 for kind in (pa.string(), pa.binary(), pa.list_(pa.null()))},
+    **{k.id: np.int64 for k in (pa.large_string(), pa.large_binary(), pa.large_list(pa.null()))},
+}
 
 
 def stored_columns(
@@ -64,6 +70,16 @@ def _ready(chunk: ArrowArray) -> ArrowArray:
     )
 
 
+def _extent(chunk: ArrowArray, dtype: Any) -> tuple[Array, float]:
+    if not len(chunk):
+        return np.zeros(1, dtype), 0
+    offsets = np.frombuffer(chunk.buffers()[1], dtype, chunk.offset + len(chunk) + 1)[
+        chunk.offset :
+    ]
+    items = int(offsets[-1] - offsets[0])
+    return offsets, max(0, chunk.nbytes - offsets.nbytes) / max(1, items)
+
+
 def _can_take(chunk: ArrowArray) -> bool:
     """Arrow cannot pick rows of some nested layouts, such as runs within lists."""
     try:
@@ -94,14 +110,27 @@ class _ArrowColumn(Stored):
     def _starts(self) -> Index:
         return offsets_of(sizes_of(self.chunks))
 
+    @cached_property
+    def _extents(self) -> list[tuple[Array, float]]:
+        """For each chunk of text or lists: where its rows start, and the bytes of an item."""
+        dtype = _OFFSETS.get(self.chunks[0].type.id)
+        return [_extent(chunk, dtype) for chunk in self.chunks] if dtype else []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_extents"}
+
     def take(self, rows: Index) -> Column:
         places = rows if self.order is None else self.order[rows]
         # Arrow would join all the chunks to take from them, so each is asked by itself.
         which = np.searchsorted(self._starts, places, side="right") - 1
         by_chunk = np.argsort(which, kind="stable")
-        which, within = which[by_chunk], pa.array((places - self._starts[which])[by_chunk])
-        bounds = pairwise([0, *changes(which).tolist(), len(rows)]) if len(rows) else ()
-        parts = [self.chunks[which[a]].take(within[a:b]) for a, b in bounds]
+        which, within = which[by_chunk], (places - self._starts[which])[by_chunk]
+        bounds = list(pairwise([0, *changes(which).tolist(), len(rows)])) if len(rows) else []
+        for a, b in bounds if self._extents else ():
+            offsets, item_bytes = self._extents[which[a]]
+            claim_bytes(int((offsets[within[a:b] + 1] - offsets[within[a:b]]).sum() * item_bytes))
+        indices = pa.array(within)
+        parts = [self.chunks[which[a]].take(indices[a:b]) for a, b in bounds]
         taken = pa.chunked_array(parts, self.chunks[0].type)
         if len(parts) > 1 and not pa.types.is_dictionary(taken.type) and taken.nbytes < 1 << 30:
             taken = taken.combine_chunks()
