@@ -129,7 +129,7 @@ def test_an_entry_stays_while_another_job_lives_and_goes_when_that_is_killed(cac
     assert len(entries(cache)) == 1
 
 
-@pytest.mark.parametrize("suffix", ["csv", "jsonl", "tar", "tfrecord"])
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet", "tar", "tfrecord"])
 @pytest.mark.parametrize("kept", [99, 2], ids=["growing", "sliding"])
 def test_the_entries_of_earlier_days_do_not_pile_up(cache, tmp_path, suffix, kept):
     (read, write), counts = FORMATS[suffix], []
