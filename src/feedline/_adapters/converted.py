@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from feedline._adapters.ranks import in_step_with_other_ranks
 from feedline._core.blocks import Block, Mapped
 from feedline._core.node import Node
 from feedline._core.positions import Positions
@@ -61,8 +62,9 @@ def convert_fields(convert: Convert, step: str, element: Any) -> Any:
 
 def next_epoch(cursor: Cursor, finish: Finish) -> Generator[Any, None, None]:
     """As `cursor.iterate`, but a whole epoch of nothing is an error."""
-    is_empty = cursor.upcoming()[1].position == 0
-    with closing(cursor.iterate(finish)) as elements:
+    start = cursor.upcoming()[1]
+    is_empty = start.position == 0
+    with closing(in_step_with_other_ranks(cursor.iterate(finish), start)) as elements:
         for element in elements:
             is_empty = False
             yield element

@@ -7,7 +7,7 @@ import jax
 
 from feedline._adapters.converted import by_element, convert_fields, next_epoch
 from feedline._adapters.loader import Loader, one_ahead
-from feedline._adapters.numbers import dense_numbers, in_32_bits
+from feedline._adapters.numbers import dense_numbers, in_32_bits, no_such_dtype
 from feedline._core.node import Node
 from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
@@ -17,6 +17,8 @@ from feedline.errors import PlanError
 
 def for_jax(value: Any) -> Array:
     array = dense_numbers(value)
+    if array.dtype.char in "gG":
+        raise no_such_dtype("JAX", array.dtype)
     return array if jax.config.jax_enable_x64 else in_32_bits(array)
 
 
@@ -33,6 +35,7 @@ class JaxLoader(Loader):
             _require_shared_out(self._plan, step)
 
     def __iter__(self) -> Iterator[Any]:
+        jax.devices()  # On a TPU pod, only this shows that there are other processes.
         finish = by_element(lambda element: convert_fields(self._put, self._step, element))
         return one_ahead(self._cursor, next_epoch(self._cursor, finish))
 
@@ -40,6 +43,10 @@ class JaxLoader(Loader):
         array, device = for_jax(value), self._device
         if not isinstance(device, jax.sharding.Sharding):
             return jax.device_put(array, device)
+        if isinstance(device, jax.sharding.NamedSharding) and len(device.spec) > array.ndim:
+            # A field has only some of the axes. One number, such as mixup's weight, goes to all.
+            axes = jax.sharding.PartitionSpec(*tuple(device.spec)[: array.ndim])
+            device = jax.sharding.NamedSharding(device.mesh, axes, memory_kind=device.memory_kind)
         try:
             if device.is_fully_addressable:
                 return jax.device_put(array, device)

@@ -24,13 +24,20 @@ def dense_numbers(value: Any) -> Array:
     return np.asarray(value)
 
 
+def no_such_dtype(framework: str, dtype: np.dtype[Any]) -> UnfitValue:
+    nearest = "complex64" if dtype.kind == "c" else "int32" if "int" in dtype.name else "float32"
+    return UnfitValue(f"{framework} has no {dtype}; use astype({nearest!r}) in a map, {DROP_IT}")
+
+
 def in_32_bits(array: Array) -> Array:
     """The array as JAX holds it by default. JAX itself would wrap a number that is too large."""
-    if array.dtype.itemsize != 8 or array.dtype.kind not in "iuf":
+    kind = array.dtype.kind
+    size = 8 if kind == "c" else 4
+    if kind not in "iufc" or array.itemsize != 2 * size:
         return array
     with np.errstate(over="ignore"):
-        narrow = array.astype(f"{array.dtype.kind}4")
-    lost = np.isinf(narrow) != np.isinf(array) if array.dtype.kind == "f" else narrow != array
+        narrow = array.astype(f"{kind}{size}")
+    lost = np.isinf(narrow) != np.isinf(array) if kind in "fc" else narrow != array
     if lost.any():
         raise UnfitValue(
             f"it holds {array[lost].flat[0]}, which does not fit JAX's {narrow.dtype}; call "

@@ -13,8 +13,10 @@ from feedline._adapters.numbers import DROP_IT
 from feedline._core.length import Endless, Length
 from feedline._core.node import Node
 from feedline._core.ragged import Ragged, column_bytes
+from feedline._core.randomness import random_steps_that_place_rows
 from feedline._core.spec import Spec, describe, shape_fits, spec_of
 from feedline._core.structure import Path, field_name, fields, map_fields, render
+from feedline._core.world import tensorflow_world
 from feedline._cursor import Cursor
 from feedline._runtime.looking import first_elements
 from feedline.errors import DataError, PlanError
@@ -27,6 +29,7 @@ class Signature:
 
     def __init__(self, plan: Node, step: str) -> None:
         self.step, self.spec = step, plan.spec
+        self.is_shared_out = _is_shared_out(plan, step)
         self.specs: dict[Path, Spec] = dict(fields(self.spec))
         # A spec does not tell a Ragged from an array whose width varies between batches.
         varies = any(None in spec.shape[1:] for spec in self.specs.values())
@@ -95,6 +98,21 @@ class Signature:
         return map_fields(field, self.spec)
 
 
+def _is_shared_out(plan: Node, step: str) -> bool:
+    """If it is not, tf.distribute's workers each keep their own part of the same batches."""
+    if any(n.splits_among_ranks and (n.world is None or n.world.size > 1) for n in plan.walk()):
+        return True
+    workers = tensorflow_world(step)
+    for node in random_steps_that_place_rows(plan) if workers and workers.size > 1 else ():
+        if node.seed is not None and node.seed.drawn:
+            raise PlanError(
+                f"{step} follows {node.name} at {node.origin}, which has no seed. Each worker in "
+                "TF_CONFIG would draw its own, so their parts would share some rows and miss "
+                f"others.\n  Give every process the same one: {node.name}(seed=0)."
+            )
+    return False
+
+
 def _depth(value: Any) -> int:
     return 1 + _depth(value.values) if isinstance(value, Ragged) else 0
 
@@ -110,8 +128,13 @@ def as_tf(
     length: Length,
     *,
     ahead: bool,
+    on_number: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """`passes()` gives the flattened elements of one iteration: `length` or, resumed, fewer."""
+    """`passes()` gives the flattened elements of one iteration: `length` or, resumed, fewer.
+
+    With `on_number`, each ends with a number, which that function gets as the element leaves.
+    """
+    specs = signature.flat + ([tf.TensorSpec([], tf.int64)] if on_number else [])
     ended_short = False
 
     def generate() -> Generator[tuple[Any, ...], None, None]:
@@ -128,13 +151,18 @@ def as_tf(
                 yield tuple(flat)
         ended_short = isinstance(length, int) and 0 < count < length
 
+    def assembled(*flat: Any) -> Any:
+        if on_number is not None:
+            on_number(flat[-1])
+        return signature.assembled(*flat)
+
     # The older arguments skip a conversion to tensors in Python.
     dataset = tf.data.Dataset.from_generator(
         (lambda: _in_bundles(generate())) if ahead else generate,
-        tuple(spec.dtype for spec in signature.flat),
-        tuple([None] * ahead + spec.shape.as_list() for spec in signature.flat),
+        tuple(spec.dtype for spec in specs),
+        tuple([None] * ahead + spec.shape.as_list() for spec in specs),
     )
-    dataset = (dataset.prefetch(2).unbatch() if ahead else dataset).map(signature.assembled)
+    dataset = (dataset.prefetch(2).unbatch() if ahead else dataset).map(assembled)
     if isinstance(length, Endless):
         dataset = dataset.repeat()
     elif isinstance(length, int):
@@ -145,6 +173,8 @@ def as_tf(
     options.experimental_warm_start = False
     options.experimental_optimization.inject_prefetch = False
     options.experimental_optimization.map_parallelization = False
+    if signature.is_shared_out:
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return dataset.with_options(options)
 
 

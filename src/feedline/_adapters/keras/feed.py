@@ -2,18 +2,23 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from feedline._adapters.callers import caller
 from feedline._adapters.converted import Finish, next_epoch
 from feedline._core.origin import warn
+from feedline._core.randomness import random_steps_that_place_rows
 from feedline._cursor import Cursor
-from feedline._runtime.run import Progress
+from feedline._runtime.run import Progress, blocks_left
+from feedline.errors import StateError
 
 # More than Keras ever fetches ahead of the step that it is taking.
 _MOST_AHEAD = 8192
+_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end")
 
 
 @dataclass
@@ -39,8 +44,19 @@ class Feed:
         self.steps = steps
         self.whole_epochs = whole_epochs
         """Whether a pass is meant to be an epoch, rather than a number of steps."""
-        self.served: deque[Progress] = deque(maxlen=_MOST_AHEAD)
-        """Where the dataset stood after each batch that training has not yet reported."""
+        self.counted: int | None = None
+        """The epoch whose batches were counted, if another may have another number."""
+        if whole_epochs and steps is not None and not isinstance(cursor.written.length, int):
+            random = random_steps_that_place_rows(cursor.written)
+            if any(node.row_mapping.by_epoch for node in random):
+                self.counted = cursor.next_epoch
+        self._places: deque[Progress] = deque(maxlen=_MOST_AHEAD)
+        """Where the dataset stood at the start of each pass, and after each batch."""
+        self.fetched = self._pass_start = self._trained = 0
+        """Numbers of those places: the latest, this pass's first, and the callback's."""
+        self._steps_begun = 0
+        self._handed_over: Callable[[], int] | None = None
+        self._moves = -1
         self._steps_done: int | None = None
         self._reading: _Reading | None = None
         self._undo: tuple[Progress, int] | None = None
@@ -48,6 +64,7 @@ class Feed:
         self._is_whole, self._has_warned = True, False
         # TensorFlow fetches on threads of its own, and may not have let go of the last pass.
         self._lock = threading.RLock()
+        self._noting = threading.Lock()  # Apart, since a step must not wait for a later batch.
 
     def go_to(self, place: Progress, steps_done: int | None) -> None:
         """The next pass starts at `place`, with `steps_done` of its steps behind it if given."""
@@ -95,13 +112,65 @@ class Feed:
             return self._undo[0]
         return self.cursor.upcoming()[1]
 
-    def new_pass(self, *, is_peek: bool = False) -> Generator[Any, None, None]:
+    def begin_steps(self, count: int) -> None:
+        self._steps_begun = count
+
+    def end_steps(self, most: int) -> tuple[int, Progress | None]:
+        """How many more batches training has had, up to `most`, and where it now stands."""
+        before = max(self._trained, self._pass_start)
+        self._trained, self._steps_begun = min(before + most, self.fetched), 0
+        return self._trained - before, self._place(self._trained) if self._places else None
+
+    def _place(self, number: int) -> Progress:
+        with self._noting:
+            return self._places[max(number, self._pass_start) - self.fetched - 1]
+
+    def _note(self, place: Progress) -> None:
+        with self._noting:
+            self._places.append(place)
+            self.fetched += 1
+
+    def _received(self) -> Progress | None:
+        """Where training stands, for the dataset's `state_dict`."""
+        with self._lock:
+            if self._moves != self.cursor.moves:
+                return None
+            if self._handed_over is not None:
+                return self._place(self._handed_over())
+            if self._steps_begun or self._trained > self._pass_start:
+                begun = max(self._trained, self._pass_start) + self._steps_begun
+                return self._place(min(begun, self.fetched))
+            if self._is_whole and not caller("keras.", *_BATCH_HOOKS):
+                return None
+        raise StateError(
+            f"Keras has fetched ahead from {self.step}, and does not say how far training has "
+            "come.\n  Keep the result of to_keras() as data, and give fit "
+            "callbacks=[data.callback()]."
+        )
+
+    def replays_count(self) -> bool:
+        """Whether `evaluate` or `predict` is asking, where the next epoch may not fit the count."""
+        return self.counted is not None and caller("keras.", "evaluate", "predict") is not None
+
+    def counted_pass(self) -> Generator[Any, None, None]:
+        """The epoch that was counted, so that every row comes once. It moves nothing."""
+        plan = self.cursor.prepared()[1]
+        with closing(blocks_left(self.finish(plan), Progress(plan, self.counted or 0))) as blocks:
+            for block in blocks:
+                yield from block
+
+    def new_pass(
+        self, *, is_peek: bool = False, handed_over: Callable[[], int] | None = None
+    ) -> Generator[Any, None, None]:
+        """`handed_over` tells the number of the latest batch that Keras took, if that is known."""
         with self._lock:
             self._passes += 1
             number, length = self._passes, self.next_length()
             start = self._resume_or_restart()
             steps_done, self._steps_done = self._steps_done, None
-            self.served.clear()
+            self._note(start)
+            self._pass_start, self._handed_over = self.fetched, handed_over
+            self._moves, self.cursor.received = self.cursor.moves, self._received
         count = 0
         while length is None or count < length:
             with self._lock:
@@ -111,7 +180,8 @@ class Feed:
                 ):
                     return
                 count += 1
-                self.served.append(fetched[1])
+                self._note(fetched[1])
+                self._moves = self.cursor.moves
                 if count == length:
                     self._end_pass()
                 # Keras takes one batch to build the model, and then starts over.
@@ -163,7 +233,7 @@ class Feed:
         batch = next(reading.batches, None)
         if batch is None:
             self._reading = None
-            self.served[-1] = self.cursor.place()
+            self._places[-1] = self.cursor.place()
         else:
             reading.ahead = batch, self.cursor.place()
             self.cursor.report(place)
@@ -176,5 +246,5 @@ class Feed:
                 f"{self.step} counted {self.steps:,} batches, and a later epoch has another "
                 "number. Keras's epochs keep their length, so from here on they run across the "
                 "dataset's epochs; no batch is lost or repeated.\n"
-                "  That suits training. For evaluation, use a pipeline without randomness."
+                "  To choose their length, pass steps_per_epoch."
             )

@@ -10,7 +10,6 @@ from typing import Any
 import keras
 
 from feedline._adapters.converted import Convert, by_element, convert_fields
-from feedline._adapters.keras.callback import DataCheckpoint
 from feedline._adapters.keras.counting import count_batches
 from feedline._adapters.keras.feed import Feed
 from feedline._adapters.keras.py_dataset import KerasBatches
@@ -20,6 +19,7 @@ from feedline._core.node import Node
 from feedline._core.origin import warn
 from feedline._core.padded import Padded
 from feedline._core.structure import field_name, fields, leaves, render
+from feedline._core.world import tensorflow_world
 from feedline._cursor import Cursor
 from feedline._runtime.looking import first_elements
 from feedline.errors import PlanError
@@ -43,20 +43,48 @@ def _by_backend(cursor: Cursor, steps_per_epoch: int | None, step: str) -> Any:
         return Feed(cursor, by_element(convert), steps, steps_per_epoch is None, step)
 
     if keras.backend.backend() != "tensorflow":
-        _refuse_sharding_by_index(step)
+        _require_epoch_hooks(step)
         convert = partial(convert_fields, _field_converter(), step)
         for batch in first_elements(plan, 1):
             convert(batch)  # A field that cannot be converted is reported at this line.
-        return KerasBatches(feed(lambda batch: _as_tuple(convert(batch))))
+        return KerasBatches(feed(lambda batch: _as_tuple(convert(batch))), _fetches_ahead())
 
-    from feedline._adapters.tensorflow import Signature, as_tf
+    from feedline._adapters.keras.tf_dataset import keras_dataset
+    from feedline._adapters.tensorflow import Signature
 
+    _refuse_sharing_twice(plan, step)
     signature = Signature(plan, step)
-    flat = feed(signature.flattened)
     length = steps or (plan.length if isinstance(plan.length, Endless) else Unknown(step))
-    dataset = as_tf(flat.new_pass, signature, length, ahead=True)
-    dataset.callback = partial(DataCheckpoint, flat)
-    return dataset
+    return keras_dataset(feed(signature.flattened), signature, length)
+
+
+def _require_epoch_hooks(step: str) -> None:
+    if not hasattr(keras.utils.PyDataset, "on_epoch_begin"):
+        raise PlanError(
+            f"{step} needs Keras 3.5 or later, since Keras {keras.__version__} does not say when "
+            "an epoch begins.\n  Run: pip install --upgrade keras"
+        )
+
+
+def _fetches_ahead() -> bool:
+    """Keras sends JAX's next batch to an accelerator early, and older releases to a CPU too."""
+    if keras.backend.backend() != "jax":
+        return False
+    import jax
+
+    release = tuple(map(int, keras.__version__.split(".")[:2]))
+    return jax.default_backend() != "cpu" or release < (3, 16)
+
+
+def _refuse_sharing_twice(plan: Node, step: str) -> None:
+    """The strategy cuts each batch into one for each worker, and Keras still counts it as one."""
+    workers = tensorflow_world(step)
+    if plan.world and plan.world.size > 1 and workers and workers.size > 1:
+        raise PlanError(
+            f"{step} follows distribute, and the workers in TF_CONFIG would share out each part "
+            "again, so most rows would be missed.\n  Leave out distribute(): tf.distribute gives "
+            "each worker its part of a batch."
+        )
 
 
 def _as_tuple(batch: Any) -> tuple[Any, ...]:
@@ -82,7 +110,8 @@ def _check_form(plan: Node, step: str) -> None:
     if isinstance(spec, Padded):
         raise PlanError(
             f"{step} got fl.Padded(data, mask), which Keras would take for inputs and targets.\n"
-            "  Use remainder='drop', or evaluate in a loop of your own, with the mask."
+            "  To evaluate or predict, leave out distribute(), so that each rank has every row. "
+            "To train, use remainder='drop'."
         )
     if not isinstance(spec, tuple):
         return
@@ -96,15 +125,4 @@ def _check_form(plan: Node, step: str) -> None:
             f"{step}: Keras takes the third field as sample weights, and it holds integers "
             f"({render(spec[2])}).\n  If they are ids or labels, regroup or drop the field. If "
             "they are weights, make them floats."
-        )
-
-
-def _refuse_sharding_by_index(step: str) -> None:
-    distribution = keras.distribution.distribution()
-    if getattr(distribution, "auto_shard_dataset", False) and (
-        getattr(distribution, "num_data_shards", 1) > 1
-    ):
-        raise PlanError(
-            f"{step} would give every process the same batches, because Keras shards them by "
-            "index.\n  Set auto_shard_dataset=False, and end the pipeline with distribute()."
         )

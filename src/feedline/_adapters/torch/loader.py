@@ -1,30 +1,57 @@
 """The loader that `to_torch` returns."""
 
 import sys
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
+from feedline._adapters.callers import module_of
 from feedline._adapters.converted import Finish, by_block, by_element, convert_fields, next_epoch
 from feedline._adapters.loader import Loader
+from feedline._adapters.ranks import Elements, Exchange, expect_own_rows
 from feedline._adapters.torch.cuda import CudaCopier
 from feedline._adapters.torch.resident import Resident
-from feedline._adapters.torch.tensors import as_tensor, moved
+from feedline._adapters.torch.tensors import as_tensor, on_device
+from feedline._adapters.torch.trainers import FABRIC, LightningLoops, sharding_asked_by
 from feedline._adapters.torch.workers import refuse_copies_in_workers
 from feedline._core.origin import warn
 from feedline._cursor import Positioned
-from feedline._runtime.run import Progress
 from feedline.errors import PlanError
 
 
+class _Sampler(torch.utils.data.DistributedSampler):
+    """For loops that call `loader.sampler.set_epoch`. Its class keeps Fabric from replacing it."""
+
+    def __init__(self, dataset: Positioned) -> None:
+        self._loader = Loader(dataset, "sampler")
+
+    @property
+    def epoch(self) -> int:
+        return self._loader.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        # Fabric counts from 0 even after a state was loaded, and Trainer says it too late.
+        if not module_of(sys._getframe(1)).startswith(FABRIC):
+            self._loader.set_epoch(epoch)
+
+
 class TorchLoader(Loader, torch.utils.data.IterableDataset):
+    batch_sampler = None
+
     def __init__(self, dataset: Positioned, device: Any, resident: bool, step: str) -> None:
         super().__init__(dataset, step)
+        self.sampler = _Sampler(dataset)
+        # Fabric's wrapper takes over a loader's attributes, and not those of its class.
+        vars(self).update(
+            set_epoch=self.set_epoch,
+            state_dict=self.state_dict,
+            load_state_dict=self.load_state_dict,
+        )
         self._device = _checked_device(device, step)
-        self._held_by_lightning: Progress | None = None
+        self._lightning = LightningLoops(self._cursor)
+        self._own_rows: Exchange | None = None
         self._resident = None
         if resident:
             self._resident = Resident(self._cursor.prepared()[1], self._device, step)
@@ -32,55 +59,43 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
                 warn(f"{step} copies batches from the host after all: {shortfall}.")
                 self._resident = None
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks this, when a framework looks for a `DataLoader` to shard.
+
+        Fabric takes nothing else. Other frameworks would rebuild a `DataLoader` from its parts.
+        """
+        frame = sys._getframe(1)
+        if (sharding := sharding_asked_by(frame)) is not None:
+            self._own_rows = expect_own_rows(self._cursor.written, self._step, *sharding)
+        is_fabric = module_of(frame) in (f"{package}fabric" for package in FABRIC)
+        return torch.utils.data.DataLoader if is_fabric else type(self)  # type: ignore[no-any-return]
+
+    @property
+    def dataset(self) -> Any:
+        raise AttributeError(
+            "This loader has no dataset to skip batches of, or to count.\n  To resume, use its "
+            "state_dict and load_state_dict, or accelerator.register_for_checkpointing(loader)."
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lightning": LightningLoops(self._cursor), "_own_rows": None}
+
     def __iter__(self) -> Iterator[Any]:
         refuse_copies_in_workers(self._cursor.written)
+        return self._lightning.batches(sys._getframe(1), self._next_epoch)
+
+    def _next_epoch(self) -> Elements:
         batches = next_epoch(self._cursor, self._finish())
-        is_sized = isinstance(self._cursor.written.length, int)
-        caller = str(sys._getframe(1).f_globals.get("__name__"))
-        if not is_sized and caller.startswith(("lightning.pytorch.", "pytorch_lightning.")):
-            return self._one_behind(batches)
-        return batches
+        return batches if self._own_rows is None else self._own_rows.during(batches)
 
     def _finish(self) -> Finish:
         if self._resident is not None:
             return self._resident.finish
         if self._device.type == "cuda":
             return by_block(CudaCopier(self._device, self._step))
-        convert = as_tensor if self._device.type == "cpu" else self._on_other_device
+        convert = as_tensor if self._device.type == "cpu" else partial(on_device, self._device)
         return by_element(partial(convert_fields, convert, self._step))
-
-    def _on_other_device(self, value: Any) -> Any:
-        return moved(as_tensor(value), self._device)
-
-    def _one_behind(self, batches: Generator[Any, None, None]) -> Iterator[Any]:
-        """Without a length, Lightning holds back one batch to see the end coming."""
-        cursor = self._cursor
-        self._held_by_lightning = trained = cursor.upcoming()[1]
-        with closing(batches):
-            for batch in batches:
-                fetched = cursor.place()
-                cursor.report(trained)
-                yield batch
-                self._held_by_lightning, trained = None, fetched
-        # Lightning now trains on the last batch, and resumes from there with the next epoch.
-        self._held_by_lightning = None
-        cursor.report(Progress(trained.plan, trained.epoch + 1))
-
-    @property
-    def sampler(self) -> "TorchLoader":
-        """Lightning, and most loops written for `DistributedSampler`, call `set_epoch` on this."""
-        return self
-
-    def set_epoch(self, epoch: int) -> None:
-        held = self._held_by_lightning
-        if held is None:
-            super().set_epoch(epoch)
-        elif held.epoch != epoch:
-            warn(
-                f"Lightning fetched a batch before it said that this is epoch {epoch}, so this "
-                f"epoch has the order of epoch {held.epoch}.\n  When a loader without a length "
-                "resumes from the end of an epoch, call loader.set_epoch(epoch) before fit."
-            )
 
 
 def _checked_device(device: Any, step: str) -> Any:

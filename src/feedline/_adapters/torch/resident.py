@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from feedline._adapters.converted import Converted, convert_fields
-from feedline._adapters.torch.tensors import as_tensor
+from feedline._adapters.torch.tensors import as_tensor, on_device
 from feedline._adapters.torch.whole_blocks import OnDevice, layout_of
 from feedline._core.blocks import Block, Columns
 from feedline._core.length import Length
@@ -32,6 +32,8 @@ from feedline.errors import PlanError
 _LARGER_BLOCKS = 10
 # The rest of the device's free memory is left to the model.
 _SHARE_OF_FREE_MEMORY = 0.5
+# `index_select` lacks the unsigned dtypes, and only moves bits.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +74,7 @@ class Resident:
         self.count = self.rows.length
         self.row_bytes = 0
         for path, spec in fields(self.rows.spec):
-            if spec.dtype.kind not in "biufc" or None in spec.shape:
+            if spec.dtype.kind in "OMm" or spec.dtype.names or None in spec.shape:
                 raise PlanError(
                     f"{step} can keep only numbers of one shape on the device, and "
                     f"{field_name(path)} is {spec}.\n  Drop it with select."
@@ -91,10 +93,12 @@ class Resident:
     @cached_property
     def _tensors(self) -> Any:
         def empty(spec: Spec) -> Any:
-            dtype = as_tensor(np.empty(0, spec.dtype)).dtype
-            return torch.empty((self.count, *spec.shape), dtype=dtype, device=self.device)
+            return np.empty((0, *spec.shape), spec.dtype)
 
-        tensors, start = map_leaves(empty, self.rows.spec), 0
+        send = partial(on_device, self.device)
+        no_rows = convert_fields(send, self.step, map_leaves(empty, self.rows.spec))
+        tensors = map_leaves(lambda field: field.new_empty((self.count, *field.shape[1:])), no_rows)
+        start = 0
         with closing(blocks_left(self.rows, Progress(self.rows, 0))) as blocks:
             for block in blocks:
                 data = (
@@ -109,6 +113,9 @@ class Resident:
         return tensors
 
     def finish(self, plan: Node) -> Node:
+        if _seeds(rows := _rows_of(plan)) != _seeds(self.rows):  # A loaded state brought its own.
+            self.rows = rows
+            vars(self).pop("_tensors", None)
         return Converted(self._on_row_numbers(plan), self._gathered)
 
     def _on_row_numbers(self, node: Node) -> Node:
@@ -140,10 +147,16 @@ class Resident:
         if self.device.type == "cuda":
             index = index.pin_memory()
         index = index.to(self.device, non_blocking=self.device.type == "cuda")
-        return map_leaves(
-            lambda whole: whole.index_select(0, index).view(*numbers.shape, *whole.shape[1:]),
-            self._tensors,
-        )
+
+        def take(whole: Any) -> Any:
+            taken = whole.view(_SIGNED.get(whole.dtype, whole.dtype)).index_select(0, index)
+            return taken.view(whole.dtype).view((*numbers.shape, *whole.shape[1:]))
+
+        return map_leaves(take, self._tensors)
+
+
+def _seeds(plan: Node) -> list[int]:
+    return [node.seed.value for node in plan.walk() if node.seed is not None]
 
 
 def _rows_of(node: Node) -> Node:

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline._adapters.numbers import dense_numbers
+from feedline._adapters.numbers import dense_numbers, no_such_dtype
 from feedline._core.ragged import Ragged
-from feedline._core.values import UnfitValue
 
 
 def as_tensor(value: Any) -> Any:
@@ -31,7 +30,19 @@ def _from_numpy(array: Any) -> Any:
     try:
         return torch.from_numpy(array)
     except TypeError:
-        raise UnfitValue(f"PyTorch cannot take {array.dtype}; convert it in a map") from None
+        # bfloat16 and the 8-bit floats come from ml_dtypes, and have the same names and bits here.
+        dtype = getattr(torch, array.dtype.name, None)
+        if dtype is not None and dtype.is_floating_point and dtype.itemsize == array.itemsize:
+            return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+        if array.dtype.kind in "iu":  # `ulonglong` is another name for a dtype that PyTorch has.
+            return torch.from_numpy(array.view(array.dtype.name))
+        raise no_such_dtype("PyTorch", array.dtype) from None
+
+
+def on_device(device: Any, value: Any) -> Any:
+    if device.type == "mps" and getattr(value, "dtype", None) in (np.float64, np.complex128):
+        raise no_such_dtype("an MPS device", value.dtype)
+    return moved(as_tensor(value), device)
 
 
 def moved(value: Any, device: Any) -> Any:

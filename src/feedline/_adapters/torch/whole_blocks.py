@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from feedline._core.blocks import Batches, Block, Columns
 from feedline._core.structure import Index, leaves, map_leaves, transpose
@@ -17,9 +18,16 @@ class Layout:
     """Each batch's rows, or None if the elements are the rows themselves."""
 
     def cut(self, tensors: Any) -> Iterator[Any]:
+        """Copies: views would share a version counter, and `torch.save` would write the block."""
+        return transpose(map_leaves(self._pieces, tensors))
+
+    def _pieces(self, tensor: Any) -> list[Any]:
         if self.sizes is None:
-            return transpose(map_leaves(lambda tensor: list(tensor.unbind()), tensors))
-        return transpose(map_leaves(lambda tensor: list(tensor.split(self.sizes)), tensors))
+            return list(torch.unbind_copy(tensor))
+        row = tensor.shape[1:]
+        pieces = [tensor.new_empty((size, *row)) for size in self.sizes]
+        torch.split_with_sizes_copy(tensor, self.sizes, out=pieces)  # One kernel on a GPU.
+        return pieces
 
 
 def layout_of(block: Block) -> Layout | None:

@@ -34,7 +34,8 @@ def distribute(
     that one process would get. A state saved by any rank loads at any world size.
 
     Without `rank` and `world_size`, they come from an initialised `torch.distributed` or JAX, or
-    from torchrun's or Slurm's variables. Without any of those, this process is the only rank.
+    from the variables of torchrun, TensorFlow, MPI or Slurm. Without any of those, this process is
+    the only rank.
 
     `remainder` says what becomes of a batch that does not divide: an `"error"`; `"drop"` trims its
     end; `"pad"` fills it up, and makes every element an `fl.Padded(data, mask)`.
