@@ -1,10 +1,12 @@
 """Keras's tests. A process has one backend, so test_keras.py runs this file once for each."""
 
 import json
+import os
 import subprocess
 import sys
 from itertools import islice, pairwise
 
+import fsspec
 import keras
 import numpy as np
 import pytest
@@ -266,6 +268,163 @@ def test_what_keras_cannot_take_is_named_at_once(ds, message):
 def test_ids_in_third_place_are_not_taken_for_weights_in_silence():
     with pytest.warns(fl.FeedlineWarning, match="third field as sample weights"):
         fl.from_arrays([1.0], [1.0], [7]).batch(1).to_keras()
+
+
+def batches_left(state):
+    ds = shuffled(2)
+    ds.load_state_dict(state)
+    return ds.epoch, len(list(ds))
+
+
+def states_during_fit(ds, data, *callbacks, **options):
+    states = []
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: states.append(ds.state_dict())
+    )
+    fit(data, callbacks=[note, *callbacks], **options)
+    return list(map(batches_left, states))
+
+
+LEFT_AFTER_EACH_STEP = [(0, 4), (0, 3), (0, 2), (0, 1), (1, 5), (1, 4), (1, 3), (1, 2), (1, 1)]
+
+
+def test_the_datasets_state_is_what_fit_has_trained_on():
+    ds = shuffled(2)
+    assert states_during_fit(ds, ds.to_keras(), epochs=2) == [*LEFT_AFTER_EACH_STEP, (2, 5)]
+    with pytest.raises(KeyboardInterrupt):
+        fit(ds.to_keras(), callbacks=[Interrupt(2)])
+    assert batches_left(ds.state_dict()) == (2, 3)
+    ds.set_epoch(7)
+    assert batches_left(ds.state_dict()) == (7, 5)
+
+
+def test_the_state_after_a_fit_on_endless_data():
+    ds = shuffled(2).repeat()
+    fit(ds.to_keras(), steps_per_epoch=3, epochs=2)
+    assert ds.state_dict()["position"] == 6
+
+
+def test_where_keras_fetches_further_ahead_the_callback_gives_the_state():
+    ds, weighted = shuffled(2), {"class_weight": {0: 2.0}}
+    if BACKEND == "tensorflow":
+        with pytest.raises(fl.StateError, match=r"callbacks=\[data.callback\(\)\]"):
+            states_during_fit(ds, ds.to_keras(), **weighted)
+    ds = shuffled(2)
+    data = ds.to_keras()
+    assert states_during_fit(ds, data, data.callback(), **weighted) == LEFT_AFTER_EACH_STEP[:5]
+    fit(data, **weighted)
+    assert batches_left(ds.state_dict()) == (2, 5)
+
+
+def test_evaluation_of_a_stream_whose_length_varies_has_each_row_once():
+    def stream():
+        drawn = rows(20).random_map(lambda x, _, rng: (x, rng.random(1, "f4")), seed=0)
+        return drawn.filter(lambda _, draw: draw[0] < 0.5).batch(1)
+
+    counted, *later = epochs(stream(), range(3))
+    assert any(len(epoch) != len(counted) for epoch in later)
+    data, model = stream().to_keras(), Recorder()
+    for _ in range(3):
+        assert model.predict(data, verbose=0)[:, 0].tolist() == counted
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="the result is no PyDataset there")
+@pytest.mark.parametrize("steps", [None, 3])
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_pydataset_that_hands_its_calls_on(streams, steps):
+    calls = []
+    ds = shuffled(2).filter(lambda *_: not calls.append(1)) if streams else shuffled(2)
+    data = ds.to_keras(steps_per_epoch=steps)
+
+    class Doubled(keras.utils.PyDataset):
+        def __len__(self):
+            return len(data)
+
+        def __getitem__(self, index):
+            return tuple(2 * field for field in data[index])
+
+        def on_epoch_end(self):
+            data.on_epoch_end()
+
+    assert data[-1][0].shape == (2, 1)
+    calls.clear()
+    found = flat(fit(Doubled(), epochs=3, shuffle=False))
+    assert found == [2 * row for row in flat(epochs(shuffled(), range(3)))][: 6 * len(data)]
+    assert len(calls) <= 3 * (len(data) + 3)
+
+
+def test_numbers_of_every_dtype_reach_the_model():
+    import ml_dtypes
+
+    dtypes = ["?", "u1", "u2", "u4", "u8", ">i4", "f2", ">f8", ml_dtypes.bfloat16]
+    for dtype in dtypes:
+        x = np.array([[0], [1], [200]]).astype(dtype)
+        found = Recorder().predict(fl.from_arrays(x).batch(3).to_keras(), verbose=0)
+        assert found.tolist() == x.astype("f4").tolist(), dtype
+
+
+def checkpointed(folder, ds=None, *callbacks, model=None, epochs=2, keep=True):
+    data, model = (ds or shuffled(2)).to_keras(), model or Recorder()
+    saver = data.callback(folder, save_freq=1, delete_checkpoint=not keep)
+    model.fit(data, epochs=epochs, verbose=0, callbacks=[saver, *callbacks])
+    return model
+
+
+def test_a_checkpoint_at_a_url(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        checkpointed("memory://runs/first", None, Interrupt(7))
+    assert len(fsspec.filesystem("memory").find("/runs")) == 4
+    model = checkpointed("memory://runs/first", keep=False)
+    assert (model.seen(), model.history.epoch) == (flat(epochs(shuffled(), range(2))), [1])
+    assert fsspec.filesystem("memory").find("/runs") == os.listdir() == []
+    with pytest.raises(fl.PlanError, match="cannot use nowhere://") as caught:
+        shuffled().to_keras().callback("nowhere://ann:hunter22@host/run")
+    assert "hunter22" not in str(caught.value)
+
+
+def test_a_checkpoint_with_a_missing_or_cut_file_is_refused(tmp_path):
+    checkpointed(tmp_path, epochs=1)
+    files = list(tmp_path.glob("*/*"))
+    assert len(files) == 3
+    for file in files:
+        content = file.read_bytes()
+        for damage in (lambda file: file.write_bytes(file.read_bytes()[:9]), os.remove):
+            damage(file)
+            with pytest.raises(fl.StateError, match="cannot be read"):
+                checkpointed(tmp_path)
+        file.write_bytes(content)
+    model = checkpointed(tmp_path)
+    assert model.history.epoch == [1]
+    assert fit(shuffled().to_keras(), model=model, epochs=2) == epochs(shuffled(), range(2))
+
+
+def test_a_rank_with_a_folder_of_its_own_keeps_its_checkpoint_there(tmp_path):
+    def share(rank):
+        return shuffled(2).distribute(rank=rank, world_size=2)
+
+    checkpointed(tmp_path, share(0), epochs=1)  # As if copied from the first machine.
+    checkpointed(tmp_path, share(1), epochs=2)
+    assert len(list(tmp_path.glob("feedline-model-*"))) == 1
+    assert checkpointed(tmp_path, share(1), epochs=3).history.epoch == [2]
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="tf.data needs no such hook")
+def test_a_keras_that_does_not_announce_epochs_is_refused(monkeypatch):
+    monkeypatch.delattr(keras.utils.PyDataset, "on_epoch_begin")
+    with pytest.raises(fl.PlanError, match="needs Keras 3.5 or later"):
+        shuffled().to_keras()
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="tf.distribute is TensorFlow's")
+def test_tensorflows_workers_share_out_the_batches_themselves(monkeypatch):
+    config = {"cluster": {"worker": ["a", "b"]}, "task": {"type": "worker", "index": 1}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+    with pytest.raises(fl.PlanError, match=r"Leave out distribute\(\)"):
+        shuffled(2).distribute().to_keras()
+    with pytest.raises(fl.PlanError, match=r"shuffle\(seed=0\)"):
+        rows().shuffle().batch(2).to_keras()
+    assert len(shuffled(2).to_keras()) == 5
 
 
 def test_text_is_tensorflows_alone():

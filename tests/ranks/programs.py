@@ -6,6 +6,7 @@ They meet through a file or on 127.0.0.1: PyTorch's default store would listen o
 import json
 import os
 import sys
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -105,6 +106,63 @@ def listening_addresses():
     return sorted({one.laddr.ip for one in sockets if one.status == "LISTEN"})
 
 
+def shuffled_rows(count=24, seed=0):
+    return fl.range(count).shuffle(seed=seed).batch(4)
+
+
+def in_lockstep(loader, steps=4):
+    """The error that some steps with a collective call each end with, if any."""
+    import torch
+
+    batches, error = iter(loader), None
+    for _ in range(steps):
+        try:
+            next(batches, None)
+        except fl.PlanError as caught:
+            error = str(caught)
+        torch.distributed.barrier()
+    return error
+
+
+def disagreements(rank):
+    def loader(ds=None, **given):
+        return (ds or shuffled_rows()).distribute(**given).to_torch()
+
+    ahead, mended, resumed, in_order = loader(), loader(), loader(), loader(fl.range(24).batch(4))
+    if rank == 0:
+        list(ahead), list(mended), list(in_order), list(loader(shuffled_rows(8)))
+        next(iter(saved := loader()))
+        resumed.load_state_dict(saved.state_dict())
+    mended.set_epoch(1)
+    noisy = fl.range(24).random_map(lambda x, rng: x + rng.random()).batch(4)
+    loaders = {
+        "seeds": loader(shuffled_rows(seed=rank)),
+        "data": loader(fl.from_arrays(np.arange(24) + rank).batch(4)),
+        "extra epoch": ahead,
+        "loaded on one": resumed,
+        "set_epoch": mended,
+        "extra epoch in order": in_order,
+        "own draws": loader(noisy),
+        "meant": loader(shuffled_rows(seed=rank), rank=rank, world_size=2),
+        "two at once": zip(loader(), loader(shuffled_rows(seed=1)), strict=True),
+    }
+    return {name: in_lockstep(loader) for name, loader in loaders.items()}
+
+
+def sharded_by_accelerate(rank):
+    import accelerate
+
+    prepare = accelerate.Accelerator(cpu=True).prepare
+    datasets = {
+        "whole": fl.range(24).shuffle().batch(4),
+        "same generator": fl.from_generator(lambda: range(24)).batch(4),
+        "own generator": fl.from_generator(lambda: range(rank, 24, 2)).batch(4),
+        "own rows": fl.from_arrays(np.arange(rank, 24, 2)).batch(4),
+        "distributed": shuffled_rows().distribute(),
+    }
+    return {name: in_lockstep(prepare(ds.to_torch())) for name, ds in datasets.items()}
+
+
 def ddp(folder):
     import torch
 
@@ -119,11 +177,75 @@ def ddp(folder):
         "loss": masked_loss(model, validation.to_torch()),
         "resident loss": masked_loss(model, validation.to_torch(resident=True)),
         "explain": validation.explain(),
+        "disagreements": disagreements(rank),
+        "accelerate": sharded_by_accelerate(rank),
         "listens on": listening_addresses(),
     }
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
     return rank, result
+
+
+def rows_in_lightning(folder):
+    """The rows that this rank gets in each loop, and the errors of loaders that are not shared."""
+    import lightning
+    import torch
+
+    seen = {}
+
+    class Model(lightning.LightningModule):
+        def __init__(self, train):
+            super().__init__()
+            self.weight, self.train_rows = torch.nn.Parameter(torch.zeros(1)), train
+
+        def train_dataloader(self):
+            return self.train_rows.to_torch()
+
+        def val_dataloader(self):
+            return fl.range(7).batch(4).distribute(remainder="pad").to_torch()
+
+        def training_step(self, rows):
+            seen.setdefault("train", []).append(rows.tolist())
+            return self.weight.sum()
+
+        def validation_step(self, batch):
+            rows, mask = batch
+            seen.setdefault(self.trainer.state.stage.value, []).extend(rows[mask].tolist())
+            return self.weight.sum()
+
+        test_dataloader = predict_dataloader = val_dataloader
+        test_step = predict_step = validation_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def run(loop, ds=None, path=None, **options):
+        quiet = ["logger", "enable_progress_bar", "enable_model_summary"]
+        options |= dict.fromkeys(quiet, False) | {"enable_checkpointing": "callbacks" in options}
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", **options)
+        seen.clear()
+        try:
+            getattr(trainer, loop)(Model(ds), ckpt_path=path)
+        except fl.PlanError as error:
+            return str(error)
+        return dict(seen)
+
+    def stream():
+        return fl.range(12).shuffle(seed=0).filter(lambda _: True).batch(4).distribute()
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "rows", every_n_train_steps=4)
+    found = {loop: run(loop) for loop in ("validate", "test", "predict")}
+    found["fit"] = run("fit", stream(), max_epochs=2, callbacks=[saver])
+    found["resumed"] = run("fit", stream(), folder / "rows.ckpt", max_epochs=3)
+    found["whole"] = run("fit", shuffled_rows(), max_epochs=1)
+    found["meant"] = run("fit", shuffled_rows(), max_epochs=1, use_distributed_sampler=False)
+
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    share, whole = fabric.setup_dataloaders(stream().to_torch(), shuffled_rows().to_torch())
+    meant = fabric.setup_dataloaders(shuffled_rows().to_torch(), use_distributed_sampler=False)
+    found["fabric"] = [[rows.tolist() for rows in share], in_lockstep(whole), in_lockstep(meant)]
+    return found
 
 
 def lightning(folder):
@@ -137,16 +259,19 @@ def lightning(folder):
     os.environ.update(alone)
     result = {"weights": fit_with_lightning(folder / "whole", 2)}
     fit_with_lightning(folder / "broken", 2, steps=8)
+    result["rows"] = rows_in_lightning(folder)
     try:
         fit_with_lightning(folder / "early", 2, built_early=early)
     except fl.PlanError as error:
         result["built early"] = str(error)
-    return torch.distributed.get_rank(), result
+    # Rank 0 is the process that the test waits for.
+    (folder / f"rank-{torch.distributed.get_rank()}.json").write_text(json.dumps(result))
+    torch.distributed.barrier()
+    return None, None
 
 
-def jax_process(folder, address, rank):
+def start_jax(address, rank):
     import jax
-    from jax.sharding import NamedSharding, PartitionSpec
     from jaxlib import _jax
 
     jax.config.update("jax_num_cpu_devices", 2)
@@ -158,6 +283,85 @@ def jax_process(folder, address, rank):
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
     )
+
+
+def keras_rows():
+    x = np.arange(1, 17, dtype="f4")[:, None]
+    return fl.from_arrays(x, x * x)
+
+
+def keras_job(folder, ds, *, stop_after=None):
+    """Trains and validates. The weight that it ends with depends on the rows' order."""
+    import keras
+
+    x = keras.Input((1,))
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    model = keras.Model(x, dense(x) + 0 * keras.layers.Dropout(0.5, seed=0)(x))
+    model.compile(keras.optimizers.SGD(0.001, momentum=0.5), "mse", metrics=["mae"])
+    data, states = ds.to_keras(), []
+
+    class Watch(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            states.append(ds.state_dict())
+            if len(states) == stop_after:
+                raise KeyboardInterrupt
+
+    callbacks = [data.callback(folder, save_freq=1), Watch()]
+    validation = keras_rows().take(14).batch(4).to_keras()
+    with suppress(KeyboardInterrupt):
+        model.fit(data, validation_data=validation, epochs=2, verbose=0, callbacks=callbacks)
+    return model, [[state["epoch"], state["position"]] for state in states]
+
+
+def keras_ranks(folder, wait):
+    def share():
+        def noted(x, y):
+            fetched.append(x[:, 0].tolist())
+            return x, y
+
+        return keras_rows().shuffle(seed=0).batch(4).distribute().map(noted)
+
+    import keras
+
+    fetched = []
+    _, first = keras_job(folder / "run", share(), stop_after=6)
+    wait()
+    kept = sorted(path.name for path in (folder / "run").iterdir())
+    wait()
+    model, rest = keras_job(folder / "run", share())
+    wait()
+    inputs, weights = keras_rows().map(lambda x, _: x).batch(4), model.get_weights()
+    result = {
+        "steps": first + rest,
+        "last rows": fetched[-2:],
+        "kept": kept,
+        "left": os.listdir(folder / "run"),
+        "weight": weights[0].item(),
+        "val_mae": model.history.history["val_mae"][-1],
+        "mae": model.evaluate(keras_rows().batch(4).distribute().to_keras(), verbose=0)[1],
+    }
+    if keras.backend.backend() == "jax":  # Keras cannot join outputs that lie in several processes.
+        keras.distribution.set_distribution(None)
+        model = keras.models.clone_model(model)
+        model.set_weights(weights)
+    return result | {"predicted": model.predict(inputs.distribute().to_keras(), verbose=0).tolist()}
+
+
+def keras_on_torch(folder, rank):
+    import torch
+
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", None, 2, int(rank))
+    result = keras_ranks(folder, torch.distributed.barrier)
+    torch.distributed.destroy_process_group()
+    return rank, result
+
+
+def jax_process(folder, address, rank):
+    import jax
+    from jax.experimental.multihost_utils import sync_global_devices
+    from jax.sharding import NamedSharding, PartitionSpec
+
+    start_jax(address, rank)
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("rows",))
     by_rows, copied = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in (["rows"], []))
     gathered = jax.jit(lambda batch: batch, out_shardings=copied)
@@ -175,10 +379,15 @@ def jax_process(folder, address, rank):
     result = {
         "batches": whole(batches.distribute()),
         "padded": whole(fl.range(15).batch(8).distribute(remainder="pad")),
+        "weighted": whole(fl.range(8).batch(8).map(lambda x: (x, 0.5)).distribute()),
         "not distributed": refusal(batches, by_rows),
         "copied": refusal(batches.distribute(), copied),
         "listens on": listening_addresses(),
     }
+    import keras
+
+    keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
+    result["keras"] = keras_ranks(folder, partial(sync_global_devices, "wait"))
     jax.distributed.shutdown()
     return rank, result
 
@@ -199,4 +408,5 @@ def elastic(folder, steps):
 if __name__ == "__main__":
     name, where, *more = sys.argv[1:]
     own_rank, found = globals()[name](Path(where), *more)
-    (Path(where) / f"rank-{own_rank}.json").write_text(json.dumps(found))
+    if found is not None:
+        (Path(where) / f"rank-{own_rank}.json").write_text(json.dumps(found))
