@@ -1,5 +1,6 @@
 """`to_torch`, `to_jax` and `to_tf`."""
 
+import io
 import os
 import subprocess
 import sys
@@ -128,6 +129,7 @@ def test_tensorflow_gets_strings_and_ragged_tensors():
         ("to_jax", [1, 2**31], "holds 2147483648, which does not fit JAX's int32"),
         ("to_jax", np.uint64([1, 2**32]), "does not fit JAX's uint32"),
         ("to_jax", [1, 1e300], "does not fit JAX's float32"),
+        ("to_jax", [1, 1e300j], "does not fit JAX's complex64"),
         ("to_torch", np.zeros(2, "M8[s]"), "datetime64"),
         ("to_tf", np.zeros(2, "M8[s]"), "datetime64"),
     ],
@@ -135,6 +137,121 @@ def test_tensorflow_gets_strings_and_ragged_tensors():
 def test_what_a_framework_cannot_hold_is_named(adapter, column, message):
     with pytest.raises(fl.FeedlineError, match=f"field 'odd'.*{message}"):
         list(getattr(fl.from_arrays({"fine": [1, 2], "odd": column}).batch(2), adapter)())
+
+
+NUMBERS = [*"?bBhHiIlLqQefdFD", ">u2", ">i8", ">f4", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+
+
+def extremes(dtype):
+    import ml_dtypes
+
+    dtype = np.dtype(dtype)
+    limits = np.iinfo if dtype.kind in "iu" else ml_dtypes.finfo
+    ends = [] if dtype.kind == "b" else [limits(dtype.type).min, limits(dtype.type).max]
+    return np.array([0, 1, *ends], dtype)
+
+
+def bits(value):
+    """The name of a tensor's dtype, and its bytes."""
+    if type(value).__module__ == "torch":
+        import torch
+
+        content = value.reshape(-1).view(torch.uint8).tolist()
+        return str(value.dtype).removeprefix("torch."), bytes(content)
+    array = np.asarray(value)
+    return array.dtype.name, array.astype(array.dtype.newbyteorder("=")).tobytes()
+
+
+@pytest.mark.parametrize("adapter", [*ADAPTERS, "resident"])
+def test_every_dtype_arrives_exactly_in_batches_and_as_single_numbers(adapter):
+    import jax
+
+    def given(ds):
+        return list(ds.to_torch(resident=True) if adapter == "resident" else getattr(ds, adapter)())
+
+    columns = {name: np.resize(extremes(name), 4) for name in NUMBERS}
+    if adapter == "to_tf":
+        for name in NUMBERS[-2:]:
+            with pytest.raises(fl.PlanError, match=f"tf.data has no {name}; use astype"):
+                fl.from_arrays(columns.pop(name)).to_tf()
+    with jax.enable_x64():
+        (batch,), rows = given(fl.from_arrays(columns).batch(4)), given(fl.from_arrays(columns))
+    for name, column in columns.items():
+        assert bits(batch[name]) == bits(column), name
+        assert (bits(rows[3][name]), rows[3][name].shape) == (bits(column[3]), ()), name
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_a_dtype_that_a_framework_lacks_is_named_with_a_cure(adapter):
+    ds = fl.from_arrays({"long": np.longdouble([1.5])}).batch(1)
+    if np.dtype("g").itemsize == 8:
+        pytest.skip("a long double is a double here")
+    with pytest.raises(fl.FeedlineError, match="field 'long'.*has no float.*in a map"):
+        list(getattr(ds, adapter)())
+    (batch,) = getattr(ds.map(lambda row: row["long"].astype("float32")), adapter)()
+    assert as_values(batch) == as_values(np.float32([1.5]))
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_doubles_for_an_mps_device_are_named(resident):
+    with pytest.raises(fl.DataError, match="field 'price'.*MPS device has no float64.*'float32'"):
+        list(fl.from_arrays({"price": [1.5]}).batch(1).to_torch("mps", resident=resident))
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_resident_elements_have_memory_of_their_own(size):
+    import torch
+
+    ds = fl.from_arrays(X).shuffle(seed=0)
+    *_, first, second = (ds.batch(size) if size else ds).to_torch(resident=True)
+    weight = torch.ones(3, requires_grad=True)
+    loss = (first * weight).sum()
+    second.zero_()
+    loss.backward()
+    assert weight.grad.tolist() == first.reshape(-1, 3).sum(0).tolist()
+    torch.save(first, file := io.BytesIO())
+    file.seek(0)
+    assert torch.load(file).untyped_storage().nbytes() == first.nbytes
+
+
+def test_resident_rows_are_those_of_a_loaded_seed():
+    def train():
+        return fl.from_arrays(X).split(test=0.5, seed=None).train.shuffle(seed=0).batch(8)
+
+    saved, loader = train(), train().to_torch(resident=True)
+    list(loader)
+    loader.load_state_dict(saved.state_dict())
+    assert two_epochs(loader) == two_epochs(saved)
+
+
+def test_a_sharding_takes_fields_with_fewer_axes():
+    import jax
+
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("rows",))
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows", None))
+    ds = fl.from_arrays(X).batch(50).map(lambda x: (x, x[:, 0], x[0, 0]))
+    assert two_epochs(ds.to_jax(sharding)) == two_epochs(ds)
+
+
+@pytest.mark.parametrize("adapter", ["to_tf", "to_keras"])
+@pytest.mark.parametrize("step", ["nothing", "distribute", "shard"])
+def test_tensorflows_workers_get_every_row_once(adapter, step):
+    import keras
+    from tensorflow.python.distribute import input_lib, input_ops
+
+    if adapter == "to_keras" and keras.backend.backend() != "tensorflow":
+        pytest.skip("needs Keras on TensorFlow")
+
+    def rows_of(worker):
+        """What `experimental_distribute_dataset` does on each of two workers."""
+        ds = fl.range(24).shuffle(seed=0)
+        ds = (ds.shard(2, worker) if step == "shard" else ds).batch(4)
+        ds = ds.distribute(rank=worker, world_size=2) if step == "distribute" else ds
+        data = getattr(ds, adapter)()
+        data = input_lib.DistributedDataset._make_rebatch_fn(None, data, 2, 2)(data, worker)
+        return [int(row) for b in input_ops.auto_shard_dataset(data, 2, worker, 2) for row in b]
+
+    assert sorted(rows_of(0) + rows_of(1)) == list(range(24))
 
 
 def test_jax_keeps_64_bits_when_it_may():

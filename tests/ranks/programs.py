@@ -352,7 +352,12 @@ def keras_on_torch(folder, rank):
 
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", None, 2, int(rank))
     result = keras_ranks(folder, torch.distributed.barrier)
-    torch.distributed.destroy_process_group()
+    whole = keras_rows().batch(4)
+    _, result["meant"] = keras_job(None, whole.distribute(rank=0, world_size=1))
+    try:
+        keras_job(None, whole)
+    except (fl.PlanError, RuntimeError) as error:  # The rank that sees it first leaves the other.
+        result["whole"] = str(error)
     return rank, result
 
 

@@ -1,5 +1,11 @@
 """Where a rank comes from, and the ways in which ranks could come to disagree."""
 
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -12,8 +18,9 @@ TWO = {"rank": 0, "world_size": 2}
 @pytest.fixture(autouse=True)
 def launch(monkeypatch):
     """Sets a launcher's variables, in place of any that the tests were started with."""
-    for name in ["RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", *SRUN]:
-        monkeypatch.delenv(name, raising=False)
+    for name in list(os.environ):
+        if name.startswith(("RANK", "WORLD_SIZE", "SLURM_", "OMPI_", "PMI_", "MPI_", "TF_CONFIG")):
+            monkeypatch.delenv(name)
     return lambda **names: [monkeypatch.setenv(name, str(value)) for name, value in names.items()]
 
 
@@ -38,6 +45,63 @@ def test_the_rank_comes_from_the_launcher(launch, variables, first):
     assert next(iter(BATCHES.distribute())).tolist() == list(first)
 
 
+SHELL = {**SRUN, "SLURM_PROCID": 0, "SLURM_PTY_PORT": 4000, "SLURM_JOB_NAME": "zsh"}
+
+
+def tf_config(job, index, **cluster):
+    return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})}
+
+
+@pytest.mark.parametrize(
+    ("variables", "rank", "size"),
+    [
+        ({"OMPI_COMM_WORLD_RANK": 2, "OMPI_COMM_WORLD_SIZE": 4, **SRUN}, 2, 4),
+        ({"MV2_COMM_WORLD_RANK": 1, "MV2_COMM_WORLD_SIZE": 3}, 1, 3),
+        ({"PMI_RANK": 1, "PMI_SIZE": 2, "RANK": 5, "WORLD_SIZE": 6}, 5, 6),
+        (SHELL, 0, 1),
+        ({**SHELL, "PMI_RANK": 0, "PMI_SIZE": 6}, 0, 1),
+        ({**SHELL, "PMI_RANK": 1, "PMI_SIZE": 2, "MPI_LOCALNRANKS": 2}, 1, 2),
+        ({**SHELL, "SLURM_STEP_ID": 1}, 0, 6),
+        ({**SHELL, "SLURM_JOB_NAME": "interactive", "SLURM_STEP_ID": 4294967290}, 0, 1),
+        ({**SHELL, "SLURM_JOB_NAME": "interactive"}, 0, 6),
+        (tf_config("worker", 1, chief=["a"], worker=["b", "c"]), 2, 3),
+        (tf_config("chief", 0, chief=["a"], worker=["b"], evaluator=["c"]), 0, 2),
+        (tf_config("evaluator", 0, worker=["a", "b"], evaluator=["c"]), 0, 1),
+        (tf_config("worker", 1, worker=["a", "b"], ps=["c"]), 0, 1),
+        ({"TF_CONFIG": "{}", **SRUN}, 1, 6),
+    ],
+)
+def test_mpi_tensorflow_and_slurms_shells(launch, variables, rank, size):
+    launch(**variables)
+    assert BATCHES.distribute().peek().tolist() == np.arange(12).reshape(size, -1)[rank].tolist()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("arguments", "rows"), [(["-s"], 12), (["-c", "echo; read x"], 2)])
+def test_a_slurm_task_is_alone_only_if_it_is_a_shell_without_a_script(launch, arguments, rows):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(["sh", *arguments], **pipes) as task:
+        if arguments == ["-s"]:
+            task.stdin.write(b"echo\n")
+        task.stdout.readline()  # It has started.
+        launch(**SHELL | {"SLURM_JOB_NAME": "trial", "SLURM_TASK_PID": task.pid})
+        assert len(BATCHES.distribute().peek()) == rows
+
+
+def test_jax_may_find_other_processes_without_initialize(monkeypatch):
+    """As on a TPU pod, which is imitated here."""
+    jax = SimpleNamespace(process_index=lambda: 1, process_count=lambda: 2)
+    jax.distributed = SimpleNamespace(is_initialized=lambda: False)
+    bridge = SimpleNamespace(backends_are_initialized=lambda: False)
+    monkeypatch.setitem(sys.modules, "jax", jax)
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
+    early = BATCHES.distribute()
+    bridge.backends_are_initialized = lambda: True
+    assert next(iter(BATCHES.distribute())).tolist() == list(range(6, 12))
+    with pytest.raises(fl.PlanError, match="now rank 1 of 2"):
+        next(iter(early))
+
+
 def test_arguments_come_before_the_launcher(launch):
     launch(RANK=2, WORLD_SIZE=3)
     assert next(iter(BATCHES.distribute(**TWO))).tolist() == list(range(6))
@@ -49,6 +113,9 @@ def test_arguments_come_before_the_launcher(launch):
         ({"RANK": 3, "WORLD_SIZE": 3}, "found RANK=3 and WORLD_SIZE=3, but ranks are numbered"),
         ({"RANK": "x", "WORLD_SIZE": 3}, "found RANK=x"),
         ({"WORLD_SIZE": 2}, "found WORLD_SIZE=2, but no RANK"),
+        ({"PMI_SIZE": 2}, "found PMI_SIZE=2, but no PMI_RANK"),
+        ({"TF_CONFIG": "{"}, "cannot tell from TF_CONFIG"),
+        (tf_config("worker", 2, worker=["a", "b"]), "cannot tell from TF_CONFIG"),
     ],
 )
 def test_unusable_variables_are_named(launch, variables, message):

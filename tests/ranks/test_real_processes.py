@@ -129,7 +129,10 @@ def assert_each_row_once_in_keras(first, second):
 def test_keras_on_two_torch_processes(tmp_path):
     command = [programs.__file__, "keras_on_torch", tmp_path]
     launches = (([*command, rank], {"KERAS_BACKEND": "torch"}) for rank in range(2))
-    assert_each_row_once_in_keras(*results(tmp_path, *launches))
+    ranks = results(tmp_path, *launches)
+    assert_each_row_once_in_keras(*ranks)
+    assert any("distribute(rank=0, world_size=1)" in rank["whole"] for rank in ranks)
+    assert [len(rank["meant"]) for rank in ranks] == [8, 8]
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")

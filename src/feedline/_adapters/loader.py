@@ -34,7 +34,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """As `Dataset.epoch`."""
-        return self._cursor.epoch_for_user()
+        return self._cursor.next_epoch
 
     def set_epoch(self, epoch: int) -> None:
         """As `Dataset.set_epoch`."""

@@ -16,7 +16,7 @@ def dense_numbers(value: Any) -> Array:
     if isinstance(value, Ragged):
         raise UnfitValue("its rows vary in length; use padded_batch in place of batch")
     if not isinstance(value, (np.ndarray, np.generic)) or value.dtype == object:
-        raise UnfitValue(f"it is text; make numbers of it with fl.Encoder or a map, {DROP_IT}")
+        raise UnfitValue(f"it is text or objects; make numbers with fl.Encoder or a map, {DROP_IT}")
     if value.dtype.kind in "Mm":
         raise UnfitValue(f"it is {value.dtype}; make numbers of it in a map, {DROP_IT}")
     if value.dtype.names:
@@ -26,7 +26,9 @@ def dense_numbers(value: Any) -> Array:
 
 def no_such_dtype(framework: str, dtype: np.dtype[Any]) -> UnfitValue:
     nearest = "complex64" if dtype.kind == "c" else "int32" if "int" in dtype.name else "float32"
-    return UnfitValue(f"{framework} has no {dtype}; use astype({nearest!r}) in a map, {DROP_IT}")
+    is_number = dtype.kind not in "Mm" and not dtype.names
+    cure = f"use astype({nearest!r})" if is_number else "make numbers of it"
+    return UnfitValue(f"{framework} has no {dtype}; {cure} in a map, {DROP_IT}")
 
 
 def in_32_bits(array: Array) -> Array:

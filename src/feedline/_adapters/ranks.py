@@ -139,7 +139,7 @@ def _difference(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> str
 def expect_own_rows(
     plan: Node, step: str, world: World, sharder: str, escape: str
 ) -> Exchange | None:
-    """For a framework that would shard a `DataLoader`, and cannot shard this plan.
+    """For a framework whose ranks train together, and which cannot shard this plan.
 
     Ranks may well read files of their own, so only the same data on the next rank is an error.
     """
@@ -159,7 +159,7 @@ def expect_own_rows(
         if theirs == data:
             raise PlanError(
                 f"{step} gives each of the {world.size} ranks all of the same rows: {sharder} "
-                "shards only a DataLoader.\n  End the pipeline with batch(global_size)"
+                "does not shard them.\n  End the pipeline with batch(global_size)"
                 f".distribute(). If every rank should get every row, {escape}."
             )
 

@@ -1,7 +1,7 @@
 """`to_tf`, and the `tf.data` route of `to_keras`."""
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from time import monotonic
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from feedline._adapters.converted import by_element, next_epoch
-from feedline._adapters.numbers import DROP_IT
+from feedline._adapters.numbers import DROP_IT, no_such_dtype
 from feedline._core.length import Endless, Length
 from feedline._core.node import Node
 from feedline._core.ragged import Ragged, column_bytes
@@ -22,6 +22,7 @@ from feedline._runtime.looking import first_elements
 from feedline.errors import DataError, PlanError
 
 _BUNDLE_ELEMENTS, _BUNDLE_BYTES, _BUNDLE_SECONDS = 32, 2 << 20, 0.02
+_ADDED_DTYPE = 2
 
 
 class Signature:
@@ -45,13 +46,12 @@ class Signature:
     def _dtype(self, path: Path, spec: Spec) -> Any:
         if spec.dtype == object:
             return tf.string
-        try:
-            return tf.as_dtype(spec.dtype)
-        except TypeError:
-            raise PlanError(
-                f"{self.step} cannot convert {field_name(path)}: TensorFlow has no {spec.dtype}.\n"
-                f"  Make numbers of it in a map, {DROP_IT}."
-            ) from None
+        # Of the dtypes that ml_dtypes adds to NumPy, tf.data can carry only one.
+        if spec.dtype.isbuiltin != _ADDED_DTYPE or spec.dtype.name == "bfloat16":
+            with suppress(TypeError):
+                return tf.as_dtype(spec.dtype)
+        problem = no_such_dtype("tf.data", spec.dtype)
+        raise PlanError(f"{self.step} cannot convert {field_name(path)}: {problem}.")
 
     def flattened(self, element: Any) -> list[Any]:
         values, flat = dict(fields(element)), []

@@ -13,6 +13,8 @@ from feedline._adapters.callers import caller, module_of
 from feedline._adapters.converted import next_epoch
 from feedline._adapters.keras.callback import DataCheckpoint
 from feedline._adapters.keras.feed import Feed
+from feedline._adapters.ranks import expect_own_rows
+from feedline._core.world import found_world
 from feedline._cursor import Cursor
 from feedline._runtime.run import Progress
 from feedline.errors import PlanError
@@ -71,7 +73,16 @@ class KerasBatches(keras.utils.PyDataset):
     def _new_pass(self) -> Generator[Any, None, None]:
         if self._feed.replays_count():
             return self._feed.counted_pass()
-        return self._feed.new_pass(is_peek=_is_building(), handed_over=self._handed_over)
+        batches = self._feed.new_pass(is_peek=_is_building(), handed_over=self._handed_over)
+        running = caller("keras.src.backend.torch.", "fit", "evaluate", "predict")
+        if running is None or running.f_code.co_name != "fit" or _is_building():
+            return batches
+        if getattr(running.f_locals["self"], "ddp_model", None) is None:
+            return batches
+        plan, step = self._feed.cursor.written, self._feed.step
+        escape = "use distribute(rank=0, world_size=1)"
+        own_rows = expect_own_rows(plan, step, found_world(step), "Keras", escape)
+        return batches if own_rows is None else own_rows.during(batches)
 
     def __getitem__(self, index: int) -> Any:
         if not module_of(sys._getframe(1)).startswith("keras."):

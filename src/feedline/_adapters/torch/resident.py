@@ -143,7 +143,7 @@ class Resident:
         return self._take(np.asarray(numbers))
 
     def _take(self, numbers: Any) -> Any:
-        index = torch.from_numpy(numbers.reshape(-1))
+        tensors, index = self._tensors, torch.from_numpy(numbers.reshape(-1))
         if self.device.type == "cuda":
             index = index.pin_memory()
         index = index.to(self.device, non_blocking=self.device.type == "cuda")
@@ -152,7 +152,7 @@ class Resident:
             taken = whole.view(_SIGNED.get(whole.dtype, whole.dtype)).index_select(0, index)
             return taken.view(whole.dtype).view((*numbers.shape, *whole.shape[1:]))
 
-        return map_leaves(take, self._tensors)
+        return map_leaves(take, tensors)
 
 
 def _seeds(plan: Node) -> list[int]:
