@@ -158,7 +158,7 @@ def bits(value):
 
         content = value.reshape(-1).view(torch.uint8).tolist()
         return str(value.dtype).removeprefix("torch."), bytes(content)
-    array = np.asarray(value)
+    array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
     return array.dtype.name, array.astype(array.dtype.newbyteorder("=")).tobytes()
 
 

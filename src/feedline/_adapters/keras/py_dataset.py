@@ -10,13 +10,11 @@ from typing import Any
 import keras
 
 from feedline._adapters.callers import caller, module_of
-from feedline._adapters.converted import next_epoch
 from feedline._adapters.keras.callback import DataCheckpoint
 from feedline._adapters.keras.feed import Feed
 from feedline._adapters.ranks import expect_own_rows
 from feedline._core.world import found_world
-from feedline._cursor import Cursor
-from feedline._runtime.run import Progress
+from feedline._runtime.run import Progress, blocks_left
 from feedline.errors import PlanError
 
 
@@ -160,15 +158,15 @@ class _ByIndex:
             length = plan.length if isinstance(plan.length, int) else at.position + index + 1
             epochs, position = divmod(at.position + index, length)
             at, index = Progress(at.plan, at.epoch + epochs, position), 0
-        cursor = Cursor(at.plan)
-        cursor.go_to(at)
         while True:
-            with closing(next_epoch(cursor, self._feed.finish)) as batches:
-                for batch in batches:
-                    if (index := index - 1) < 0:
-                        yield batch, cursor.place()
-            if self._feed.steps is None:
+            with closing(blocks_left(self._feed.finish(plan), at)) as blocks:
+                for batch in (batch for block in blocks for batch in block):
+                    at.position, index = at.position + 1, index - 1
+                    if index < 0:
+                        yield batch, Progress(at.plan, at.epoch, at.position, at.stream_after_block)
+            if self._feed.steps is None or not at.position:
                 raise IndexError("there is no such batch")
+            at = Progress(at.plan, at.epoch + 1)
 
 
 def _is_building() -> bool:

@@ -38,7 +38,7 @@ def keras_dataset(feed: Feed, signature: Signature, length: Length) -> Any:
     training = build(numbered, on_number=partial(latest.insert, key))
     evaluation = None if feed.counted is None else build(feed.counted_pass)
 
-    dataset.__class__ = _with_own_iterator(type(dataset))
+    dataset.__class__ = _with_own_iterator(dataset.__class__)
     dataset._feedline_iterated = lambda: evaluation if feed.replays_count() else training
     dataset.callback = partial(DataCheckpoint, feed)
     return dataset

@@ -44,7 +44,7 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
         super().__init__(dataset, step)
         self.sampler = _Sampler(dataset)
         # Fabric's wrapper takes over a loader's attributes, and not those of its class.
-        vars(self).update(
+        self.__dict__.update(
             set_epoch=self.set_epoch,
             state_dict=self.state_dict,
             load_state_dict=self.load_state_dict,
@@ -69,17 +69,19 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
         if (sharding := sharding_asked_by(frame)) is not None:
             self._own_rows = expect_own_rows(self._cursor.written, self._step, *sharding)
         is_fabric = module_of(frame) in (f"{package}fabric" for package in FABRIC)
-        return torch.utils.data.DataLoader if is_fabric else type(self)  # type: ignore[no-any-return]
+        return torch.utils.data.DataLoader if is_fabric else type(self)
 
-    @property
-    def dataset(self) -> Any:
-        raise AttributeError(
-            "This loader has no dataset to skip batches of, or to count.\n  To resume, use its "
-            "state_dict and load_state_dict, or accelerator.register_for_checkpointing(loader)."
-        )
+    def __getattr__(self, name: str) -> Any:
+        problem = f"This loader has no attribute {name!r}."
+        if name == "dataset":  # Accelerate's `skip_first_batches` asks for it.
+            problem += (
+                "\n  To resume, use its state_dict and load_state_dict, or "
+                "accelerator.register_for_checkpointing(loader)."
+            )
+        raise AttributeError(problem)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lightning": LightningLoops(self._cursor), "_own_rows": None}
+        return self.__dict__ | {"_lightning": LightningLoops(self._cursor), "_own_rows": None}
 
     def __iter__(self) -> Iterator[Any]:
         refuse_copies_in_workers(self._cursor.written)
