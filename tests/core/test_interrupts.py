@@ -46,6 +46,7 @@ def read_until_interrupted(ds, call):
 PIPELINES = {
     "read ahead": (1, lambda: fl.from_arrays(np.arange(600).reshape(-1, 50)).batch(2)),
     "prefetch": (1, lambda: stream(6).batch(2).prefetch(2)),
+    "workers": (3, lambda: stream(6).map(abs, 2, workers="threads").batch(2)),
     "buffer": (5, lambda: stream(6).shuffle(4, seed=0).batch(2)),
     "mix": (5, lambda: fl.mix([stream(2), fl.range(2)], seed=0).batch(2)),
     "interleave": (7, lambda: fl.range(2).interleave(lambda _: stream(2), 2, 1, 2).batch(2)),

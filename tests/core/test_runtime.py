@@ -171,9 +171,27 @@ def test_large_rows_after_small_ones_are_read_a_few_at_a_time():
     assert found == list(enumerate(size for rows, size in shapes for _ in range(rows)))
 
 
-def test_skipping_large_rows_of_a_generator_holds_few():
-    ds = fl.from_generator(lambda: (np.full(100_000, n % 256, np.uint8) for n in range(2000)))
-    assert peak_megabytes(lambda: ds.skip(1999).peek()) < 40
+def large_row(number):
+    return np.full(100_000, number % 256, np.uint8)
+
+
+def large_rows():
+    return fl.from_generator(lambda: map(large_row, range(2000)))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        large_rows,
+        lambda: fl.range(2000).map(large_row).filter(len),
+        lambda: fl.mix([large_rows()], seed=0),
+        lambda: fl.range(1).flat_map(lambda _: large_rows()),
+    ],
+)
+def test_skipping_large_rows_of_a_function_holds_few(build):
+    found = []
+    assert peak_megabytes(lambda: found.append(build().skip(1999).peek()[0])) < 50
+    assert found == [1999 % 256]
 
 
 def test_the_indexed_inputs_of_a_streamed_mix_share_their_memory():

@@ -134,6 +134,7 @@ class _GeneratorStage(Stage):
                 "the order is the same and only values differ, pass check_replay=False."
             )
 
+    @watched(lambda at: (at.self.node.label, "its call"))
     def _start(self) -> Iterator[Any]:
         node, history = self.node, self.node.history
         try:

@@ -12,7 +12,7 @@ from feedline._core.chainable import D
 from feedline._core.ragged import Ragged
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import describe
-from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
+from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, most_at_once
 from feedline._core.structure import map_leaves
 from feedline._core.user_code import as_element, raise_with_context
 from feedline._core.values import UnfitValue, own
@@ -52,10 +52,11 @@ class Filter(ByContent):
 class _FilterStage(UnaryStage):
     def __init__(self, node: Filter, run: Run, upstream: Stage) -> None:
         self.node, self.run, self.upstream = node, run, upstream
+        self.most = most_at_once(node.input)
 
     def read(self, count: int) -> Chunk | None:
         rejected = Drought(self.node.input, self.run)
-        while (chunk := self.upstream.read(count)) is not None:
+        while (chunk := self.upstream.read(min(count, self.most))) is not None:
             chunk = chunk.holding(chunk.block.computed())
             copies = _copies(chunk.block)
             kept = [i for i, element in enumerate(copies) if self._keeps(element, chunk, i)]

@@ -10,9 +10,11 @@ from feedline._runtime.run import Iteration, iteration_of
 class InnerRun(Iteration):
     """A run remembers each source that it opens, so every inner dataset gets one of its own."""
 
-    def __init__(self, outer: Run) -> None:
+    def __init__(self, outer: Run, among: int = 1) -> None:
+        """`among` such runs are open at once, and share the memory for working ahead."""
         super().__init__(only_looks=iteration_of(outer).only_looks)
         self._outer, self.readers = outer, iteration_of(outer).readers
+        self.team.among = iteration_of(outer).team.among * among
         self.skip_count = 0
         self.first_skip = ""
 

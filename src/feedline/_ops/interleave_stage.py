@@ -18,7 +18,7 @@ import numpy as np
 
 from feedline._core.blocks import Block, interleaved
 from feedline._core.node import Node, Unary
-from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, resumed
+from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, most_at_once, resumed
 from feedline._core.structure import Index
 from feedline._ops.drought import Drought
 from feedline._ops.inner_datasets import InnerPlans, signature
@@ -49,10 +49,10 @@ class _Inner:
 
     def __init__(self, stage: InterleaveStage, coming: _Coming, plan: Node, state: State) -> None:
         self.number, self.mark, self.origin = coming.number, coming.mark, coming.origin
-        self.signature, self.run = signature(plan), InnerRun(stage.run)
+        self.signature, self.run = signature(plan), InnerRun(stage.run, len(stage.slots))
         self.step, self.outer = stage.node.label, stage.run
         opener = partial(self._open, optimised(plan), stage.epoch, bool(stage.calls))
-        self.rows = Reserve(opener, state)
+        self.rows, self.most = Reserve(opener, state), most_at_once(plan)
         self.watch = Watch(stage.likeness, partial(_dataset_from, stage.run, self.origin))
 
     def _open(self, plan: Node, epoch: int, parallel: bool, state: State) -> Stage:
@@ -131,7 +131,7 @@ class InterleaveStage(Stage):
             if inner is None and not any(self.slots):
                 return None
             if inner is not None:
-                wanted = min(count, self.block_length - self.used)
+                wanted = min(count, self.block_length - self.used, inner.most)
                 if size := min(wanted, inner.fill(wanted)):
                     return self._from_one(inner, size)
                 inner.close()
@@ -157,6 +157,7 @@ class InterleaveStage(Stage):
         inners = {turn: inner for turn in turns if (inner := self.slots[turn]) is not None}
         if not inners or (len(inners) < len(turns) and (self.coming or not self.input_ended)):
             return None
+        count = min(count, *(inner.most for inner in inners.values()))
         size = count // (len(inners) * self.block_length) * self.block_length
         for inner in inners.values():
             size = min(size, inner.fill(size) // self.block_length * self.block_length)

@@ -8,7 +8,7 @@ import numpy as np
 from feedline._core.blocks import interleaved
 from feedline._core.indexing import NO_ROWS
 from feedline._core.length import LONGEST
-from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, resumed
+from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, most_at_once, resumed
 from feedline._core.structure import Index
 from feedline._ops.joining import Joined
 from feedline._ops.mix_order import WINDOW, Phases, Shares
@@ -50,6 +50,7 @@ class MixStage(Stage):
             if inner is not None
         }
         self.out: Chunk | None = None
+        self.most = most_at_once(node)
         self._start_phase()
 
     def _start_phase(self) -> None:
@@ -67,7 +68,7 @@ class MixStage(Stage):
             if not self.sources:
                 return None
             mark = (self.phase_start, self.position, tuple(self.states))
-            out = self._gather(min(-(-count // WINDOW) * WINDOW, MOST_AT_ONCE))
+            out = self._gather(min(-(-count // WINDOW) * WINDOW, self.most))
             self.given -= 0 if self.out is None else len(self.out)
             self.mark, self.out = mark, out
         start, self.given = self.given, min(self.given + count, len(self.out))

@@ -113,6 +113,8 @@ class Team:
 
     def __init__(self) -> None:
         self.closed = False
+        self.among = 1
+        """How many teams share the memory."""
         self.loads: dict[int, float] = {}
         """The cores that each step has lately kept busy."""
         self._groups: WeakSet[Threads] = WeakSet()
@@ -138,7 +140,7 @@ class Team:
     def bytes_each(self) -> int:
         with self._lock:
             holders = sum(g.holds_elements and not g.halt.requested for g in self._groups)
-        return in_flight_bytes() // max(1, holders)
+        return in_flight_bytes() // (max(1, holders) * self.among)
 
     def close(self) -> None:
         self.closed = True
