@@ -133,7 +133,7 @@ class Dataset(Positioned):
 
     @property
     def class_names(self) -> list[str]:
-        """The name of each label, in order, for data from `read_image_folder`."""
+        """The name of each label, in order, from `read_image_folder` or a `ClassLabel` column."""
         found = {node.class_names for node in self._plan.walk() if node.class_names is not None}
         if len(found) != 1:
             cause = "its sources have different ones" if found else "no source of it has any"

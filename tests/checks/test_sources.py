@@ -200,7 +200,8 @@ def test_a_folder_that_lacks_a_class_has_shifted_labels(folder):
         (held / name).mkdir()
         shutil.move(folder / name / "0.png", held / name)
     train = fl.read_image_folder(folder)
-    text = only("missing-class", "error", train.shuffle(), fl.read_image_folder(held))
+    shifted = fl.read_image_folder(held, class_names=["b", "c"])
+    text = only("missing-class", "error", train.shuffle(), shifted)
     assert "mean different things: 0 is 'a' in" in text
     assert_clean(train.shuffle(), fl.read_image_folder(held, class_names=train.class_names))
 

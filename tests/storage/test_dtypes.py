@@ -1,9 +1,12 @@
 """Unusual dtypes, through array files and the column store."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import feedline as fl
+from feedline._storage.column_store import open_store
 from feedline._storage.column_writer import ColumnWriter
 
 ml_dtypes = pytest.importorskip("ml_dtypes")
@@ -34,6 +37,15 @@ def test_the_column_store_keeps_a_dtype(tmp_path, dtype):
     writer, array = ColumnWriter(lambda: tmp_path, 0), np.arange(6).astype(dtype)
     writer.append(array)
     assert_same(writer.finish().columns.take(np.arange(6)), array)
+
+
+def test_a_stored_sample_of_each_spelling_of_a_dtype_opens():
+    columns = open_store(Path(__file__).parent / "stored" / "dtypes-1").columns
+    for name, dtype in {
+        "narrow": "bfloat16",
+        "records": [("a", "bfloat16", 2), ("b", "i1")],
+    }.items():
+        assert_same(columns[name].take(np.arange(6)), np.arange(6).astype(dtype))
 
 
 @pytest.mark.parametrize("dtype", [*NUMPYS_OWN, *EXTENSIONS[:2], "V8"])

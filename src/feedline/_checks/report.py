@@ -119,8 +119,8 @@ class Ledger:
         self.not_checked = [f"{code}: ignored, as asked." for code in sorted(ignored)]
 
     def add(self, code: str, is_certain: bool, message: str, fix: str) -> None:
-        severity = "error" if is_certain else "warning"
-        finding = Finding(code, severity, printable(message), printable(fix))
+        message, fix = printable(message), printable(fix)
+        finding = Finding(code, "error" if is_certain else "warning", message, fix)
         if finding not in self.findings:
             self.findings.append(finding)
 
