@@ -5,6 +5,14 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+# The module relies on the GIL, which free-threaded Python would turn on for the whole process to
+# load it. The Python twins serve there.
+if(Python_SOABI MATCHES "^(cpython-|cp)[0-9]+t")
+  message(STATUS "Free-threaded Python: the native module is not built")
+  return()
+endif()
+
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
