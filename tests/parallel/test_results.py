@@ -3,6 +3,7 @@
 import pickle
 import threading
 import time
+import tracemalloc
 from itertools import islice
 
 import cloudpickle
@@ -291,3 +292,33 @@ def test_skipping_keeps_the_contract_in_chains(pipeline, data):
 def test_wrong_arguments_are_refused(build, message):
     with pytest.raises(fl.PlanError, match=message):
         build(fl.range(3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", ["threads", "processes", None])
+def test_memory_follows_the_bytes_when_rows_suddenly_grow(numbers, workers):
+    def grown(n):
+        return np.full(10 if n < 1500 else 400_000, n % 251, np.uint8)
+
+    rows = numbers(2400)
+    rows = rows.map(grown, 2, workers=workers) if workers else rows.map(grown).prefetch()
+    tracemalloc.start()
+    try:
+        assert [int(row[-1]) for row in rows] == [n % 251 for n in range(2400)]
+        assert tracemalloc.get_traced_memory()[1] < 200e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_task_that_pauses_changes_no_result_and_no_error(numbers, mode, monkeypatch):
+    monkeypatch.setattr("feedline._runtime.parallel.task.HEAVY_BYTES", 1)
+
+    def wide(n, rng):
+        return np.full(1 if n < 400 else 40_000, rng.integers(99))[: 1 // int(n != 777) * 10**6]
+
+    def sums(**arguments):
+        rows = numbers(900).random_map(wide, seed=0, on_error="skip", **arguments).shard(7, 0)
+        with pytest.warns(fl.FeedlineWarning, match="skipped 1 .*777"):
+            return [row.sum() for row in rows]
+
+    assert sums(**mode) == sums()

@@ -53,7 +53,8 @@ class OpenedFiles:
     def start(self) -> None:
         if self.steps is None or self.steps:
             _install_hook()
-            _recording[key := id(self)] = weakref.ref(self, lambda _: _recording.pop(key, None))
+            key = id(self)
+            _recording[key] = weakref.ref(self, lambda _: _recording.pop(key, None))
 
     def stop(self) -> None:
         _recording.pop(id(self), None)

@@ -67,7 +67,7 @@ class _Pool(Threads):
 
     def _run(self, task: Task) -> None:
         if task.setting.kind == PROCESSES:
-            if self._processes().run(task, task.setting.workers):
+            if task.paused_here is None and self._processes().run(task, task.setting.workers):
                 return
             task.setting = None
         task.run_here()
@@ -131,8 +131,9 @@ class Crew:
         """Tells the tuner what a finished task cost."""
         now, tuner = perf_counter(), self.tuner
         elapsed, self._last_received = now - self._last_received, now
-        tuner.weighed((task.input_bytes + Items(task.results).nbytes()) / len(task))
-        cost = Spell(1, len(task), task.seconds, task.cpu_seconds, elapsed, waited)
+        made = Items(task.results[task.last_start - task.start :])
+        tuner.weighed(task.input_bytes / len(task) + made.nbytes() / len(made))
+        cost = Spell(1, len(made), task.seconds, task.cpu_seconds, elapsed, waited)
         cost.occupied = task.seconds / (task.setting or tuner.setting).workers
         if (spell := tuner.record(cost, task.setting)) is not None:
             self._loads[id(self)] = load = max(spell.load, 1e-6)

@@ -105,10 +105,11 @@ class _Lane:
                     return stop, self.crew.timed(job.calls, job.inputs(start, stop), start)
                 self._next = job, start
             window.wanted_rows = 2 * len(job.block) // (job.next_element - job.first_element)
-            task = window.first(self._next_task)
+            while (task := window.first(self._next_task)) is not None and task.ready <= start:
+                window.resume_first()
             assert task is not None
             self._starved |= window.starved
-            task.given = min(stop, task.stop)
+            task.given = min(stop, task.ready)
             return task.given, task.hand_over(start, task.given)
 
     def _next_task(self, rows: int) -> _JobTask | None:

@@ -63,11 +63,12 @@ class Remote:
             with self._preparing:
                 if self._refusal is not None:
                     raise self._refusal
-                if not self._prepared(calls, task.start, count):
+                if not self._prepared(calls, task.ready, count):
                     return False
             results, seconds, cpu_seconds = self._results(task, calls, count)
             self._check(task, calls, results)
-            task.results, task.seconds, task.cpu_seconds = results, seconds, cpu_seconds
+            task.results += results
+            task.seconds, task.cpu_seconds = seconds, cpu_seconds
         except _Unsuited as unsuited:
             if not self._forced:
                 self._refusal = unsuited
@@ -147,7 +148,8 @@ class Remote:
         with self._checking:
             if self._agrees is None:
                 rows = int(_CHECKED_SECONDS / max(self._tuner.row_seconds, 1e-6))
-                ours = Task(task.inputs.slice(0, max(1, min(rows, len(task)))), calls, task.start)
+                inputs = task.inputs_left.slice(0, max(1, min(rows, len(theirs))))
+                ours = Task(inputs, calls, task.ready)
                 # On a copy, since the function may change its input.
                 ours.inputs = pickle.loads(_dumps(ours.inputs))
                 ours.run_here()
@@ -156,21 +158,24 @@ class Remote:
             raise _Unsuited(_DIFFERS)
 
     def _results(self, task: Task, calls: Calls, count: int) -> tuple[list[Any], float, float]:
-        inputs, rows = task.inputs, list(range(task.start, task.stop))
-        keys = None if calls.keys is None else calls.keys[task.start : task.stop]
-        results: list[Any] = [None] * len(task) if isinstance(inputs, Columns) else list(inputs)
+        inputs, start = task.inputs_left, task.ready
+        rows = list(range(start, task.stop))
+        keys = None if calls.keys is None else calls.keys[start : task.stop]
+        results: list[Any] = [None] * len(rows) if isinstance(inputs, Columns) else list(inputs)
         if Failure in map(type, results):
-            rows = [row for row in rows if type(results[row - task.start]) is not Failure]
-            inputs = Items([results[row - task.start] for row in rows])
+            rows = [row for row in rows if type(results[row - start]) is not Failure]
+            inputs = Items([results[row - start] for row in rows])
             keys = None if keys is None else [calls.keys[row] for row in rows]
         order = pickle.dumps(("run", _dumps((inputs, keys)), is_recorded([calls.step])), protocol=5)
-        made, cost = self._exchange(order, calls, rows or [task.start], count)
-        if len(made) < len(rows):
-            raise Abandoned
-        for row, outcome in zip(rows, made, strict=True):
+        made, cost = self._exchange(order, calls, rows or [start], count)
+        if len(made) < len(rows):  # It was told to stop, or has paused.
+            if self._closed:
+                raise Abandoned
+            del results[rows[len(made)] - start :]
+        for row, outcome in zip(rows, made, strict=False):
             if type(outcome) is PackedError:
                 outcome = _settled(outcome.unpacked(), calls, row)
-            results[row - task.start] = outcome
+            results[row - start] = outcome
         return results, cost[0], cost[1]
 
     def _exchange(self, order: bytes, calls: Calls, rows: list[int], count: int) -> tuple[Any, Any]:

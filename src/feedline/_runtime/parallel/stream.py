@@ -71,13 +71,14 @@ class ParallelStage(Stage):
         if self.crew.inline and not window.tasks and self.last is None:
             return self._read_inline(count)
         window.wanted_rows = max(window.wanted_rows, 2 * count)
-        task = window.first(self._next_task)
+        while (task := window.first(self._next_task)) is not None and task.ready == task.given:
+            window.resume_first()
         if task is None:
             assert self.last is not None
             self.source.deliver(self.last)
             return None
         start = stop = task.given
-        most, pass_id = min(start + count, len(task)), self.reads[0].pass_id
+        most, pass_id = min(start + count, task.ready), self.reads[0].pass_id
         while stop < most and self.reads[0].pass_id == pass_id:
             stop = min(self.reads[0].stop, most)
             if stop == self.reads[0].stop:

@@ -53,10 +53,16 @@ class Window(Generic[T]):
         stop_if_abandoned()  # The task may have ended only because the iterator was closed.
         self.crew.received(task, waited)
         self._received = task
-        self._rows_received += len(task)
+        self._rows_received += task.ready - task.last_start
         self._tasks_received += 1
         self._fill(make)
         return task
+
+    def resume_first(self) -> None:
+        """To be called when a row is wanted that the oldest task has paused before."""
+        self._received = None
+        self.tasks[0].resume()
+        self.crew.submit(self.tasks[0])
 
     def tapered(self, rows: int, left: int) -> int:
         """Fewer `rows` if little input is `left`, so that all workers finish together."""

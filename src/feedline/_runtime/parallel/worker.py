@@ -26,6 +26,7 @@ from feedline._runtime.parallel.channel import CANCEL, ROW, receive, send
 from feedline._runtime.parallel.remote_errors import packed_error
 from feedline._runtime.parallel.reseeding import Reseeder
 from feedline._runtime.parallel.shipping import Unpacked, mapped_parts, original_class
+from feedline._runtime.parallel.task import HEAVY_BYTES, WEIGHED_EVERY
 
 _SPARE_SECONDS = 600
 _SMALL_ROW_BYTES = 8 << 10
@@ -166,9 +167,12 @@ class _Worker:
         began, cpu = time.perf_counter(), time.thread_time()
         (function, spec), status = self.work, self.status
         inputs, keys = pickle.loads(task)
-        calls, results = _BareCalls(function, spec, keys, "", str), []
+        calls, results = _BareCalls(function, spec, keys, "", str), list[Any]()
+        weight = 0
         for row, element in enumerate(inputs):
-            if status[CANCEL]:
+            if row and not row % WEIGHED_EVERY:
+                weight += Items(results[-1:]).nbytes() * WEIGHED_EVERY
+            if status[CANCEL] or weight > HEAVY_BYTES:
                 break
             status[ROW] = row
             try:
