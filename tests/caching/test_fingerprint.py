@@ -34,6 +34,8 @@ FUNCTIONS = {
     "lru_cache": "@functools.cache\ndef g(): return NUMBER\nf = lambda x: x + g()",
     "decorator": "def d(g): return functools.wraps(np.add)(lambda x: g(x))\n"
     "f = d(lambda x: x + NUMBER)",
+    "singledispatch": "f = functools.singledispatch(abs)\n"
+    "f.register(np.integer, lambda x: x + NUMBER)",
     "vectorize": "f = np.vectorize(lambda x: x + NUMBER)",
     "pattern": "p = re.compile('NUMBER')\nf = lambda x: x + int(p.pattern)",
     "dataset": "d = fl.range(NUMBER)\nf = lambda x: x + len(d)",

@@ -237,9 +237,12 @@ for name, rows in {
     "pack": words.pack(8),
     "images": images.augment("image", fl.image.RandomFlip(), seed=0),
     "inner": fl.range(3).interleave(lambda n: fl.range(n).map(lambda x: -x)),
+    "parquet": fl.read_parquet("t.parquet"),
+    "jsonl": fl.read_jsonl("t.jsonl"),
     "rank": fl.range(8).batch(4).distribute(rank=1, world_size=2),
 }.items():
-    rows.materialize(f"kept/{name}")
+    kept = [rows.materialize(f"kept/{name}") for _ in range(2)]
+    assert len(os.listdir(f"kept/{name}")) == 1, f"reading {name} changed its fingerprint"
 print(json.dumps([fl.__file__, {name: os.listdir(f"kept/{name}") for name in os.listdir("kept")}]))
 """
 
@@ -247,6 +250,8 @@ print(json.dumps([fl.__file__, {name: os.listdir(f"kept/{name}") for name in os.
 @pytest.mark.slow
 def test_neither_an_edit_to_feedline_nor_a_moved_line_refills_a_cache(tmp_path):
     Path("t.csv").write_text("a,b,c\n" + "".join(f"{i},{i % 2},w{i % 3}\n" for i in range(8)))
+    Path("t.jsonl").write_text('{"a": 1}\n')
+    pytest.importorskip("pandas").read_csv("t.csv").to_parquet("t.parquet")
     shutil.copytree(Path(fl.__file__).parent, "later/feedline")
     for file in Path("later").rglob("*.py"):
         edited = file.read_text().replace(fl.__version__, "99.0").replace("Shuffle(", "Shuffle (")

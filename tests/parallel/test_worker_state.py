@@ -148,6 +148,12 @@ SETTINGS = {
         "c = C()\ndef f(_): return c.k",
         "m.c.k = k",
     ),
+    "dispatched": ("K = 1\n@functools.singledispatch\ndef f(_): return K", "m.K = k"),
+    "in a table": (
+        "class C: k = 1\nNONE, c = object(), C()\nT = {c: NONE, 'set': {'a', 'b', 'c', 'd'}}\n"
+        "def f(_): return next(iter(T)).k * (T[c] is NONE)",
+        "m.c.k = k",
+    ),
     "other module": ("import config\ndef f(_): return config.K", "config.K = k"),
     "imported inside": ("def f(_):\n from config import K\n return K", "config.K = k"),
     "by getattr": ("import config\ndef f(_): return getattr(config, 'k'.upper())", "config.K = k"),

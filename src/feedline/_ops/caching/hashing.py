@@ -36,7 +36,7 @@ from feedline._core.node import Node
 from feedline._core.opened_files import stamp_of
 from feedline._core.values import is_instance
 from feedline._ops.caching.revisions import REVISIONS, revision_of
-from feedline._storage.files import File
+from feedline._storage.files import File, Files
 
 _SLAB_BYTES = 16 << 20
 _GLANCED = 256
@@ -45,8 +45,8 @@ _DEEPEST = 120
 _SCALARS = frozenset({float, bool, complex, type(None), type(...), type(NotImplemented), range})
 _NO_EFFECT = (type(threading.Lock()), type(threading.RLock()), logging.Logger)
 _RUNS_UNSEEN_CODE = ("eval", "exec", "globals", "__import__")
-_WHERE_AND_HOW = ("origin", "process", "tuner")
-"""The fields that say where a step was built, and on how many workers it runs."""
+_WHERE_AND_HOW = ("origin", "process", "tuner", "notes", "remarks")
+"""The fields that say where a step was built, on how many workers it runs, and what it tells."""
 _AT_LINE = re.compile(r" at ((?:(?! at )[^:])+:\d+)")
 _LONGEST_PATH = 1024
 _CLASS_BOOKKEEPING = re.compile(
@@ -127,6 +127,8 @@ class Hasher:
     def add(self, value: Any) -> None:
         kind = type(value)
         if kind is str or kind is bytes:
+            if kind is str and " at " in value and not self._in_users_step:
+                value = self._without_lines(value)
             content = value if kind is bytes else value.encode("utf-8", "surrogatepass")
             self._sha.update(b"%b%d:%b" % (b"b" if kind is bytes else b"s", len(content), content))
             if kind is str and len(value) < _LONGEST_PATH:
@@ -194,6 +196,8 @@ class Hasher:
             self.add(bytes(value))
         elif isinstance(value, Chainable):
             self.add(value._plan)
+        elif isinstance(value, Files):
+            self._each("files", value)  # What else lies in their folder does not count.
         elif isinstance(value, File):
             self._file(value)
         elif isinstance(value, ModuleType):
@@ -240,6 +244,7 @@ class Hasher:
         if not file.stamp and file.content is None:
             self._cannot(f"holds {file.path}, whose server tells no time of change")
         self._each("file", (file.identity, file.size, file.stamp, file.touched, file.content))
+        self.add(file.archive)
 
     def _own_record(self, record: Any) -> None:
         """A step, or a part of one: its name and fields, and not what it has worked out from them.
@@ -256,11 +261,13 @@ class Hasher:
             self._trail, self._in_users_step = [record.label], record.calls_user_code
         else:
             self.add(type(record))
+        state = record.__getstate__()  # Without what it has loaded, if it says so.
+        state = state if isinstance(state, dict) else {}
         for field in sorted(dataclasses.fields(record), key=lambda field: field.name):
-            value = getattr(record, field.name)
+            value = state.get(field.name, getattr(record, field.name))
             counts = field.metadata.get("affects_results", True) and value is not field.default
             if counts and field.name not in _WHERE_AND_HOW:
-                self._named(field.name, self._without_lines(value) if type(value) is str else value)
+                self._named(field.name, value)
         self._trail, self._in_users_step = outer
 
     def _without_lines(self, text: str) -> str:
@@ -294,6 +301,9 @@ class Hasher:
 
     def _function(self, fn: FunctionType) -> None:
         code = fn.__code__
+        if code.co_filename == functools.__file__ and hasattr(fn, "registry"):
+            self.add(fn.registry)  # All else in a `singledispatch` is its memo.
+            return
         for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
             try:
                 value = cell.cell_contents

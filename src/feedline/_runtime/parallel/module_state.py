@@ -85,6 +85,7 @@ class Reach:
         """The modules that the code has as values, and so may take any attribute of."""
         self._assigned: set[str] = set()
         self._seen: set[Place] = set()
+        self._listings: dict[str, tuple[dict[str, int], dict[int, str]]] = {}
         self._waiting: deque[Place] = deque(_LIBRARY_SETTINGS)
 
     def note(self, value: Any) -> None:
@@ -96,6 +97,12 @@ class Reach:
             self._want(place[:2])
             if isinstance(value, type):
                 self._note_class(value, place)
+            else:  # A library's decorator goes by name, and hides what it wraps.
+                known = vars(value)
+                for inner in (known.get("__wrapped__"), *dict(known.get("registry", {})).values()):
+                    if isinstance(inner, FunctionType) and own_module(inner.__module__):
+                        self._note_code(inner)
+                        self._want_globals(inner)
         if isinstance(value, FunctionType) and not is_library_file(value.__code__.co_filename):
             self._note_code(value)
 
@@ -132,8 +139,35 @@ class Reach:
             self._seen.add(place)
             self._waiting.append(place)
 
-    def reduced(self, value: Any, owner: str) -> Any:
-        """A function in a variable of `owner` goes as its code, and keeps its module's globals."""
+    def _want_globals(self, fn: FunctionType) -> None:
+        if (module := own_module(fn.__globals__.get("__name__"))) is not None:
+            self.modules.add(module.__name__)
+            for name in sorted(facts_of(fn.__code__).globals):
+                self._want((module.__name__, name))
+
+    def _order(self, place: Place) -> int:
+        """Where its variable stands in its module."""
+        return self._listing(place[0])[0].get(place[1], 0)
+
+    def _listing(self, module: str) -> tuple[dict[str, int], dict[int, str]]:
+        """The number of each variable, and the first name of each value."""
+        if module not in self._listings:
+            known = dict(vars(sys.modules[module]))
+            names = {id(value): name for name, value in reversed(known.items())}
+            self._listings[module] = {name: i for i, name in enumerate(known)}, names
+        return self._listings[module]
+
+    def reduced(self, value: Any, within: Place) -> Any:
+        """For what is in a variable. A function goes as its code, and keeps its module's globals.
+
+        An object that an earlier variable holds goes by that name, so that `is` still finds it.
+        """
+        owner = within[0]
+        if type(value) is object or own_module(type(value).__module__):
+            place = (owner, self._listing(owner)[1].get(id(value), ""))
+            if _value_at(place) is value and self._order(place) < self._order(within):
+                self._want(place)
+                return _value_at, (place,)
         if isinstance(value, _MEMOIZED) and own_module(value.__module__):
             return _memoized, (value.__wrapped__, value.cache_parameters())
         if not isinstance(value, FunctionType):
@@ -144,9 +178,7 @@ class Reach:
             return None
         if name != owner and "<" in value.__qualname__:  # Its module need not be imported.
             return None
-        self.modules.add(module.__name__)
-        for used in sorted(facts_of(value.__code__).globals):
-            self._want((module.__name__, used))
+        self._want_globals(value)
         names = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__")
         attributes = {**vars(value), **{name: getattr(value, name) for name in names}}
         state = attributes, value.__closure__ or ()
@@ -169,7 +201,7 @@ class Reach:
         # Without the connection that a function has opened, a flag must not say that it is open.
         return [
             variable
-            for variable in packed
+            for variable in sorted(packed, key=lambda variable: self._order(variable.place))
             if variable.place[:-1] not in made_on_first_use
             or variable.place[-1] not in self._assigned
         ]
@@ -226,7 +258,8 @@ def install(
         except Exception:  # If the work needs the module, it will say so itself.
             continue
         earlier = _received.get(place, (None, b""))
-        if earlier[0] is received[0] and earlier[1] == digest:
+        # After a change, a variable that is the same may still hold the object that was replaced.
+        if earlier[0] is received[0] and earlier[1] == digest and not is_changed:
             continue
         holder, value = _value_at(place[:-1]), _value_at(place)
         ours = None if value is _ABSENT else pack(place, value)

@@ -51,10 +51,10 @@ class _Pickled(NamedTuple):
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles work for a worker. One with an `owner` pickles a variable of that module."""
+    """Pickles work for a worker. One with a `place` pickles that variable of a module."""
 
-    def __init__(self, most: float, outer: "Packer | None" = None, owner: str = "") -> None:
-        self.file, self.owner = _Bounded(), owner
+    def __init__(self, most: float, outer: "Packer | None" = None, place: Place = ()) -> None:
+        self.file, self.place = _Bounded(), place
         self.file.most = most
         self.buffers: list[pickle.PickleBuffer] = []
         self.classes: dict[int, type] = outer.classes if outer else {}
@@ -76,7 +76,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         """What else must be in the same pickle as the work."""
 
     def variable(self, place: Place, value: Any) -> Variable | None:
-        packer = Packer(self.file.most, self, place[0])
+        packer = Packer(self.file.most, self, place)
         try:
             packer.dump(value)
         except TooLarge:
@@ -90,7 +90,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         self.reach.note(value)
-        if self.owner and (reduced := self.reach.reduced(value, self.owner)):
+        if self.place and (reduced := self.reach.reduced(value, self.place)):
             return reduced
         if isinstance(value, type):
             if value.__module__ == "__main__" or "<locals>" in value.__qualname__:
