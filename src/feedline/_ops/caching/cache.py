@@ -17,9 +17,9 @@ from feedline._core.footprint import Footprint
 from feedline._core.indexing import NO_ROWS
 from feedline._core.length import LONGEST, Endless, Length
 from feedline._core.node import Node, Unary
-from feedline._core.origin import here
+from feedline._core.origin import here, warn
 from feedline._core.positions import Passes, Positions
-from feedline._core.row_mapping import IDENTITY
+from feedline._core.row_mapping import IDENTITY, Kind
 from feedline._core.seeds import Seed
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Index
@@ -129,10 +129,35 @@ class Cache(Unary):
     def _drawn_seeds(self) -> list[Seed]:
         return [step.seed for step in self.input.walk() if step.seed and step.seed.drawn]
 
+    @cached_property
+    def _frozen_step(self) -> Node | None:
+        """A step that is meant to change with the epoch, in the chain that leads here.
+
+        A shuffle from which rows are then chosen is a way to draw a fixed sample.
+        """
+        step, is_sampled = self.input, False
+        while len(step.inputs) == 1 and not isinstance(step, Cache):
+            mapping = step.row_mapping
+            if mapping.by_epoch and not (is_sampled and mapping.kind is Kind.PERMUTATION):
+                return step
+            is_sampled |= mapping.kind is Kind.SUBSET and not mapping.by_content
+            step = step.inputs[0]
+        return None
+
+    def _warn_of_frozen_step(self) -> None:
+        if (step := self._frozen_step) is not None and not self.keeper.has_warned:
+            self.keeper.has_warned = True
+            warn(
+                f"{self.label} repeats the first epoch of {step.label} in every epoch.\n"
+                f"  Move {step.name} after cache. To keep one result for good, use materialize."
+            )
+
     def content(self, run: Run) -> Content:
         return self.keeper.content(self, tuple(seed.value for seed in self._drawn_seeds), run)
 
     def read(self, at: Positions, run: Run) -> Block:
+        if at.epochs.any():
+            self._warn_of_frozen_step()
         content = self.content(run)
         filling, whole = content.filling, content.whole
         if whole is not None:
@@ -153,6 +178,8 @@ class Cache(Unary):
         return interleaved([made, filling.take(at.index[had])], had.astype(np.int64))
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
+        if epoch:
+            self._warn_of_frozen_step()
         return CacheStage(self, self.content, run, epoch, state)
 
     def trace(self, at: Positions) -> list[tuple[Node, Positions]]:

@@ -55,6 +55,7 @@ class Keeper:
     ) -> None:
         self.plan, self.step, self.home, self.version = plan, step, home, version
         self._contents = contents or {}
+        self.has_warned = False
         self.lock, self._process = threading.RLock(), os.getpid()
         self.opened = OpenedFiles(self._user_steps() if home is not None else ())
         self.opened.start()  # Already, since a function may read a file at its first call only.
