@@ -1,6 +1,7 @@
 """What `cache` and `materialize` give, in memory and on disk, cold and warm."""
 
 import pickle
+import warnings
 from collections import namedtuple
 from itertools import count, islice
 from pathlib import Path
@@ -264,8 +265,9 @@ def sample_of(layout):
 
 
 @pytest.mark.parametrize("layout", ["columns", "records"])
-def test_a_cache_of_version_1_is_still_read(layout):
-    stored, wanted = open_rows(SAMPLES / layout), list(sample_of(layout))
+@pytest.mark.parametrize("version", ["", "-2"])
+def test_a_stored_cache_is_still_read(layout, version):
+    stored, wanted = open_rows(SAMPLES / f"{layout}{version}"), list(sample_of(layout))
     assert stored.store.metadata["layout"] == layout
     assert list(map(plain, stored.take(np.arange(len(stored))))) == list(map(plain, wanted))
 
@@ -298,3 +300,23 @@ def test_the_dtypes_of_ml_dtypes_are_stored(name, size, tmp_path):
     for _ in range(2):
         stored = np.concatenate(list(fl.from_arrays(values).batch(size).cache(tmp_path)))
         assert (stored.dtype, stored.tobytes()) == (values.dtype, values.tobytes())
+
+
+@pytest.mark.parametrize("kind", [indexed, stream])
+def test_a_frozen_random_step_is_warned_of_once_in_the_second_epoch(kind):
+    rows = kind(fl.range(6))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for frozen in (rows.shuffle(6, seed=0), rows.random_map(lambda x, rng: x, seed=0)):
+            cached, before = frozen.cache().batch(2), len(caught)
+            for warned in (0, 1, 1):
+                list(cached)
+                assert len(caught) == before + warned
+            assert "repeats the first epoch of" in str(caught[-1].message)
+        for meant in (
+            frozen.materialize(),
+            rows.cache().shuffle(6, seed=0),
+            rows.shuffle(6, seed=0).take(3).cache(),
+            rows.shuffle(6, seed=0, reshuffle_each_iteration=False).cache(),
+        ):
+            list(meant.repeat(2))
+        assert len(caught) == 2

@@ -1,5 +1,6 @@
 """A cache on disk follows the files and variables behind it, and nothing that has no bearing."""
 
+import importlib
 import json
 import os
 import shutil
@@ -79,6 +80,7 @@ READERS = {
     "database": lambda: fl.range(2).map(from_database),
     "read earlier": remembering,
     "generator": lambda: fl.from_generator(yielding),
+    "returned list": lambda: fl.from_generator(lambda: [numbered(0), numbered(1)]),
     "sequence": lambda: fl.from_sequence(Numbered()),
     "filter": lambda: fl.range(3).filter(lambda x: x == numbered(0)).repeat(2),
     "earlier cache": lambda: fl.range(2).map(numbered).materialize("first").map(abs),
@@ -105,6 +107,19 @@ def test_a_file_that_native_code_opens_counts(name):
         first = filled(rows)
         assert first[0] == [k]
         assert filled(rows) == first
+
+
+def test_a_program_that_runs_while_it_is_imported(monkeypatch):
+    Path("job.py").write_text(
+        "import feedline as fl, pathlib\n"
+        "rows = fl.range(2).map(lambda x: pathlib.Path(f'parts/{x}.txt').read_text())\n"
+        "seen = list(rows.cache('kept'))"
+    )
+    monkeypatch.syspath_prepend(".")
+    for k in "12":
+        put(k)
+        assert importlib.import_module("job").seen == [k, k]
+        del sys.modules["job"]
 
 
 def test_a_file_that_appears_or_goes_counts():

@@ -83,6 +83,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.* times for each row")
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("size", [1, 4 << 20])
 def test_a_function_that_works_in_place_sees_each_row_fresh(workers, shape, size):

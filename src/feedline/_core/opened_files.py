@@ -19,6 +19,7 @@ Access = tuple[str, bool]
 """A path as the function gave it, and whether it was opened to be written."""
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
+_READ_CODE = ("importlib._bootstrap", "_frozen_importlib", "linecache")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _recording: dict[int, weakref.ref[OpenedFiles]] = {}
 
@@ -111,11 +112,12 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _running_steps(frame: FrameType | None) -> list[str] | None:
-    """The steps whose functions this thread is in. None during an import, and in this module."""
-    steps = []
+    """The steps whose functions this thread is in. None where Python reads code for them."""
+    steps: list[str] = []
     while frame is not None:
         code = frame.f_code
-        if code.co_filename.startswith("<frozen importlib") or code is state_of.__code__:
+        reads_code = frame.f_globals.get("__name__") in _READ_CODE
+        if (reads_code and not steps) or code is state_of.__code__:
             return None
         if code in WATCHED:
             caller = frame.f_locals["self"]

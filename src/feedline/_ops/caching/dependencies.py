@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from feedline._core.digest import digest
-from feedline._core.libraries import is_library_file
 from feedline._core.opened_files import OpenedFiles, stamp_of, state_of
 from feedline._storage.cache_folder import cache_root
 
@@ -78,7 +77,7 @@ class Dependencies:
             for files in self._opened
             for path, state in list(files.read.items())
             if not (path.startswith(elsewhere) or "://" in path or "feedline-v" in path)
-            and not (path.endswith(".py") and is_library_file(path))
+            and "site-packages" not in path  # A library counts by its version.
             and not (written and _key(path) in written)
             # A file that has come and gone was a temporary one.
             and (not state or os.path.exists(path))

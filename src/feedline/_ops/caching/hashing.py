@@ -277,8 +277,9 @@ class Hasher:
     def _library(self, module: str, name: str = "") -> None:
         package = module.partition(".")[0]
         if package == "feedline":  # Neither where it is written counts, nor how.
-            self.uses_feedline |= name[:1].islower() or not name
-            self._note_words(name)
+            if self._in_users_step:
+                self.uses_feedline |= not name[:1].isupper()
+                self._note_words(name)
             self._tag(f"feedline {name} {revision_of(name)}")
         else:
             self._note_words(package, name)
