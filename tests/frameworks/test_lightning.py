@@ -165,6 +165,17 @@ def test_a_batch_whose_step_failed_comes_again(build, fails_at, tmp_path):
     assert first.trained + rest.trained == epochs(build(), 2)
 
 
+def test_a_hook_may_choose_another_epoch():
+    import lightning
+
+    model, loader = module(), sized().to_torch()
+    hook = lightning.pytorch.callbacks.LambdaCallback(
+        on_train_epoch_start=lambda run, _: loader.set_epoch(2 + run.current_epoch)
+    )
+    trainer(max_epochs=2, callbacks=[hook]).fit(model, loader)
+    assert model.trained == epochs(sized(), 4)[6:]
+
+
 def test_the_datasets_own_state_is_what_was_trained_on():
     import lightning
 

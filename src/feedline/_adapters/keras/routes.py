@@ -67,12 +67,12 @@ def _require_epoch_hooks(step: str) -> None:
 
 
 def _fetches_ahead() -> bool:
-    """Keras sends JAX's next batch to an accelerator early, and older releases to a CPU too."""
+    """Keras sends JAX's next batch to an accelerator early. Older releases do more of that."""
+    release = tuple(map(int, keras.__version__.split(".")[:2]))
     if keras.backend.backend() != "jax":
-        return False
+        return release < (3, 7)
     import jax
 
-    release = tuple(map(int, keras.__version__.split(".")[:2]))
     return jax.default_backend() != "cpu" or release < (3, 16)
 
 

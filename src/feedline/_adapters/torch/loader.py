@@ -24,16 +24,17 @@ from feedline.errors import PlanError
 class _Sampler(torch.utils.data.DistributedSampler):
     """For loops that call `loader.sampler.set_epoch`. Its class keeps Fabric from replacing it."""
 
-    def __init__(self, dataset: Positioned) -> None:
-        self._loader = Loader(dataset, "sampler")
+    def __init__(self, dataset: Positioned, lightning: LightningLoops) -> None:
+        self._loader, self._lightning = Loader(dataset, "sampler"), lightning
 
     @property
     def epoch(self) -> int:
         return self._loader.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        # Fabric counts from 0 even after a state was loaded, and Trainer says it too late.
-        if not module_of(sys._getframe(1)).startswith(FABRIC):
+        if module_of(sys._getframe(1)).startswith(FABRIC):
+            self._lightning.announce_epoch()
+        else:
             self._loader.set_epoch(epoch)
 
 
@@ -42,7 +43,8 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
 
     def __init__(self, dataset: Positioned, device: Any, resident: bool, step: str) -> None:
         super().__init__(dataset, step)
-        self.sampler = _Sampler(dataset)
+        self._lightning = LightningLoops(self._cursor)
+        self.sampler = _Sampler(dataset, self._lightning)
         # Fabric's wrapper takes over a loader's attributes, and not those of its class.
         self.__dict__.update(
             set_epoch=self.set_epoch,
@@ -50,7 +52,6 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
             load_state_dict=self.load_state_dict,
         )
         self._device = _checked_device(device, step)
-        self._lightning = LightningLoops(self._cursor)
         self._own_rows: Exchange | None = None
         self._resident = None
         if resident:
@@ -81,7 +82,7 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
         raise AttributeError(problem)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_lightning": LightningLoops(self._cursor), "_own_rows": None}
+        return self.__dict__ | {"_own_rows": None}
 
     def __iter__(self) -> Iterator[Any]:
         refuse_copies_in_workers(self._cursor.written)

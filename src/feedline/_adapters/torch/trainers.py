@@ -56,11 +56,10 @@ def sharding_asked_by(frame: FrameType) -> Sharding | None:
     return None
 
 
-def _start_epoch(cursor: Cursor, epoch: int) -> Progress:
-    """As `set_epoch`, which would also reach the datasets that were made from this one."""
+def _start_of(cursor: Cursor, epoch: int) -> Progress:
+    """A position that was loaded for that epoch is kept."""
     start = cursor.upcoming()[1]
-    cursor.go_to(start := start if start.epoch == epoch else Progress(start.plan, epoch))
-    return start
+    return start if start.epoch == epoch else Progress(start.plan, epoch)
 
 
 class LightningFit:
@@ -76,11 +75,13 @@ class LightningFit:
         is_resumed = loop.restarting and steps.ready and not is_over
         epoch = epochs.processed + (is_over and epochs.started > epochs.processed)
         if not (is_resumed and (start.epoch or start.position)):
-            start = _start_epoch(cursor, epoch)
+            start = _start_of(cursor, epoch)
         self._has_cycled, self._iterations = start.epoch > epoch, 0
         self._places = deque([(-1, start)], maxlen=4)
         """The latest steps, each with where the loader stands after it."""
         self._moves = cursor.moves
+        self.announced_at: int | None = None
+        """The cursor's `moves` when Lightning announced the epoch, before its hooks ran."""
         cursor.received = self.received
 
     def batches(self, next_epoch: Callable[[], Elements], fetcher: Any) -> Iterator[Any]:
@@ -88,11 +89,13 @@ class LightningFit:
         self._iterations += 1
         if self._has_cycled and self._iterations == 1:
             return  # Lightning ends an epoch once each loader has ended, and does not save which.
+        if self._iterations == 1 and self.announced_at not in (None, self._cursor.moves):
+            self._places[0] = -1, self._cursor.upcoming()[1]  # A hook has called `set_epoch`.
         last = self._places[-1][1]
         if self._iterations == 1 + self._has_cycled:
             self._cursor.go_to(last)  # Validation may have read the dataset in the meantime.
         else:
-            _start_epoch(self._cursor, last.epoch + 1)
+            self._cursor.go_to(Progress(last.plan, last.epoch + 1))
         with closing(next_epoch()) as batches:
             for batch in batches:
                 step = fetcher.fetched or self._steps.current.processed
@@ -118,6 +121,16 @@ class LightningLoops:
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._fit: LightningFit | None = None
+        self._announced_at: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fit": None}
+
+    def announce_epoch(self) -> None:
+        """Fabric counts from 0 even after a state was loaded, and `Trainer` may be too late."""
+        self._announced_at = self._cursor.moves
+        if self._fit is not None:
+            self._fit.announced_at = self._announced_at
 
     def batches(self, frame: FrameType, next_epoch: Callable[[], Elements]) -> Iterator[Any]:
         if not module_of(frame).startswith(_of_trainer("utilities.combined_loader")):
@@ -131,8 +144,11 @@ class LightningLoops:
         if trainer.training:
             if self._fit is None or not goes_round:
                 self._fit = LightningFit(self._cursor, trainer.fit_loop, fetcher)
+                if running.f_code.co_name == "run":
+                    self._fit.announced_at = self._announced_at
             return self._fit.batches(next_epoch, fetcher)
         # Every rank leaves an evaluation at the same batch, so none is an epoch ahead.
         in_fit = trainer.state.fn == "fit" and not goes_round
-        _start_epoch(self._cursor, trainer.current_epoch if in_fit else self._cursor.next_epoch)
+        epoch = trainer.current_epoch if in_fit else self._cursor.next_epoch
+        self._cursor.go_to(_start_of(self._cursor, epoch))
         return next_epoch()
