@@ -12,6 +12,7 @@ class BlockTooLarge(BaseException):
 class BlockBudget:
     limit: float
     claimed: int = 0
+    files: int = 0
 
 
 current_budget: ContextVar[BlockBudget | None] = ContextVar("current_budget", default=None)
@@ -23,3 +24,9 @@ def claim_bytes(count: int) -> None:
         budget.claimed += count
         if budget.claimed > budget.limit:
             raise BlockTooLarge
+
+
+def claim_files(count: int) -> None:
+    """Called within `read` for the files that it checks once each, whatever their rows."""
+    if (budget := current_budget.get()) is not None:
+        budget.files += count

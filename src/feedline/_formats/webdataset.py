@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from feedline._core.arguments import flag, one_of
-from feedline._core.block_budget import claim_bytes
+from feedline._core.block_budget import claim_bytes, claim_files
 from feedline._core.indexing import offsets_of, sizes_of
 from feedline._core.origin import here
 from feedline._core.ragged import Column, Ragged
@@ -205,6 +205,7 @@ class _Members(Stored):
         ours = members.values[:, 0] == self.number
         present = np.repeat(np.arange(len(rows)), members.lengths)[ours]
         claim_bytes(int(members.values[ours, 2].sum()))
+        claim_files(len(set(which.tolist())))
         contents = np.full(len(rows), None, object)
         contents[present] = read_pieces(self.files, which[present], *members.values[ours, 1:].T)
         if self.spec.holds is bytes:

@@ -20,6 +20,8 @@ from feedline._runtime.threads import Workers
 
 BLOCK_BYTES = 6 << 20
 BLOCK_SECONDS = 0.02
+# Several times what checking a file takes, so that blocks grow until their rows share that cost.
+_SECONDS_A_FILE = 500e-6
 # Part of a read's time is fixed, and long for wide rows. A block may take so many quickest reads.
 _LEAST_READS = 4
 # Memory, not arithmetic, bounds a gather: more threads only hold more blocks.
@@ -67,7 +69,7 @@ class _Reader:
         self.block_bytes = size
         self.seconds, self.bytes = self.seconds + seconds, self.bytes + size
         self.quickest = min(self.quickest, seconds)
-        patience = max(BLOCK_SECONDS, _LEAST_READS * self.quickest)
+        patience = max(BLOCK_SECONDS, _LEAST_READS * self.quickest, _SECONDS_A_FILE * budget.files)
         by_size, by_time = BLOCK_BYTES * self.share / size, patience / max(seconds, 1e-9)
         count, growth = stop - start, min(by_size, by_time)
         most = min(int(count * by_size), ceil(count * by_time), count * _MOST_GROWTH)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.block_budget import claim_bytes
+from feedline._core.block_budget import claim_bytes, claim_files
 from feedline._core.blocks import Block, Columns
 from feedline._core.file_rows import FileRows
 from feedline._core.indexing import offsets_of
@@ -75,6 +75,7 @@ class RecordIndex:
             used = np.flatnonzero(np.diff(self.first_rows))
         else:
             used = np.unique(np.searchsorted(self.first_rows, rows, "right") - 1)
+        claim_files(len(used))
         with ExitStack() as maps:
             parts = [maps.enter_context(mapped(self.copies[file])) for file in used.tolist()]
             yield Records(Scattered(parts, self._bases[used].tolist()), starts, sizes)
