@@ -355,6 +355,13 @@ def test_a_cache_on_disk_serves_with_and_without_it(tmp_path, submitted):
     assert not submitted
 
 
+def test_a_cache_on_disk_follows_a_file_that_a_task_opens(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for k in (1, 2):
+        np.save("0.npy", k)
+        assert list(fl.range(1).map(lambda x: np.load(f"{x}.npy")).on_ray().cache("kept")) == [k]
+
+
 def test_files_and_relative_names_work_from_another_folder(tmp_path, monkeypatch):
     from PIL import Image
 
