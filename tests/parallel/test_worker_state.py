@@ -169,6 +169,13 @@ def test_a_setting_made_at_run_time_reaches_the_workers(source, setting, write):
         assert list(ds) == [k] * 8
 
 
+def test_a_setting_that_only_the_inputs_methods_use(write):
+    module = write("K = 1\nclass Sample:\n def value(self): return K")
+    module.K = 2
+    samples = fl.from_sequence([module.Sample()] * 3)
+    assert list(samples.map(lambda sample: sample.value(), **PROCESSES)) == [2, 2, 2]
+
+
 def test_what_a_module_opens_for_itself_stays_the_workers_own(write):
     module = write("""
         AT_IMPORT, MISSING = sqlite3.connect(":memory:"), object()

@@ -11,14 +11,15 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from feedline._core.blocks import Columns, Items
+from feedline._core.blocks import Block, Columns, Items
 from feedline._core.opened_files import is_recorded, report
 from feedline._core.parallelism import Abandoned, stop_if_abandoned
 from feedline._core.ragged import Ragged
-from feedline._core.structure import fields
+from feedline._core.structure import fields, leaves
 from feedline._core.user_code import Calls
 from feedline._core.values import own
 from feedline._runtime.parallel.channel import CANCEL, ROW
+from feedline._runtime.parallel.module_state import own_module
 from feedline._runtime.parallel.processes import Process, borrow, why_no_processes
 from feedline._runtime.parallel.remote_errors import PackedError
 from feedline._runtime.parallel.shipping import Shipment, TooLarge, packed
@@ -63,7 +64,7 @@ class Remote:
             with self._preparing:
                 if self._refusal is not None:
                     raise self._refusal
-                if not self._prepared(calls, task.ready, count):
+                if not self._prepared(task, calls, count):
                     return False
             results, seconds, cpu_seconds = self._results(task, calls, count)
             self._check(task, calls, results)
@@ -80,24 +81,27 @@ class Remote:
             ) from unsuited.__cause__
         return True
 
-    def _prepared(self, calls: Calls, row: int, count: int) -> bool:
+    def _prepared(self, task: Task, calls: Calls, count: int) -> bool:
         """Starts the workers. The tuner does not wait for them: threads can work meanwhile."""
-        self._shipment = self._shipment or self._packed(calls)
+        self._shipment = self._shipment or self._packed(calls, task.inputs)
         while len(self._ready) < count:
             stop_if_abandoned()
             while len(self._ready) + len(self._loading) < count:
                 self._recruit()
             patience = math.inf if self._forced else self._patient_until - monotonic()
-            if not calls.awaiting(partial(self._heard_within, patience), lambda: row):
+            if not calls.awaiting(partial(self._heard_within, patience), lambda: task.ready):
                 return False
         return True
 
-    def _packed(self, calls: Calls) -> Shipment:
+    def _packed(self, calls: Calls, inputs: Block) -> Shipment:
         if reason := why_no_processes():
             raise _Unsuited(reason)
         limits = (math.inf, math.inf) if self._forced else (_MOST_PICKLED, _MOST_SHARED)
+        # The function may call methods of its input, which use their module's variables.
+        kinds = dict.fromkeys(type(leaf) for row in inputs.slice(0, 1) for leaf in leaves(row))
+        classes = [kind for kind in kinds if own_module(kind.__module__)]
         try:
-            shipment = packed((calls.function, calls.spec), self._tuner.shipment, *limits)
+            shipment = packed((calls.function, calls.spec, classes), self._tuner.shipment, *limits)
         except TooLarge as error:
             raise _Unsuited(str(error)) from None
         except Exception as error:

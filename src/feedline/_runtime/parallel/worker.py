@@ -165,7 +165,7 @@ class _Worker:
 
     def _results(self, task: bytes) -> tuple[list[Any], tuple[float, float]]:
         began, cpu = time.perf_counter(), time.thread_time()
-        (function, spec), status = self.work, self.status
+        (function, spec, _), status = self.work, self.status
         inputs, keys = pickle.loads(task)
         calls, results = _BareCalls(function, spec, keys, "", str), list[Any]()
         weight = 0
