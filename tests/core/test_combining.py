@@ -37,6 +37,7 @@ def test_files_whose_names_sort_differently(tmp_path, ours, theirs):
         with pytest.raises(fl.PlanError, match=r'(?s)would pair.*pair_by="name"'):
             fl.zip(change(images), change(masks))
     assert are_paired(fl.zip(images, masks, pair_by="name").shuffle())
+    assert not fl.check(fl.zip(images, masks, pair_by="name").shuffle().batch(2)).findings
     assert not are_paired(fl.zip(images, masks, pair_by="position"))
 
 

@@ -73,21 +73,57 @@ def test_dates_that_start_again_or_fall(tmp_path, spelling):
 
     falling = fl.read_csv(write(tmp_path / "falling.csv", *[range(40)[::-1]] * 2, spelling))
     for step in (values, lambda rows, **o: rows.split(test=4, shuffle=False, **o)):
-        with pytest.raises(fl.PlanError, match=r"(?s)dates in 'date'.*newest.*\[::-1\]"):
+        with pytest.raises(fl.PlanError, match=r"(?s)dates in 'date'.*newest.*order=.dates"):
             step(falling)
         assert len(step(falling, order="as_is")) > 1
+    assert values(falling, order="dates").tolist() == runs((0, 40))
     assert values(falling.subset(np.arange(len(falling))[::-1])).tolist() == runs((0, 40))
     assert len(falling.split(test=4).test) == 4
 
 
 def test_dates_that_do_not_order_the_rows_are_ignored():
-    born = START - np.random.default_rng(0).permutation(40)
-    rows = fl.from_arrays({"born": born, "v": np.arange(40)})
+    joined = START - np.random.default_rng(0).integers(0, 5000, 40)
+    rows = fl.from_arrays({"joined": joined, "born": START - np.arange(40), "v": np.arange(40)})
     assert values(rows).tolist() == runs((0, 40))
     dated = fl.from_arrays(
         {**rows.to_numpy(), "due": START - np.arange(40), "seen": START + np.arange(40)}
     )
     assert values(dated).tolist() == runs((0, 40))
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_dated_files_whose_names_do_not_sort_by_time(tmp_path, direction):
+    for number, name in enumerate(["Jan", "Feb", "Mar", "Apr"]):
+        days = range(30 * number, 30 * number + 30)[::direction]
+        write(tmp_path / f"{name}.csv", days, days)
+    rows = fl.read_csv(tmp_path)
+    for step in (
+        lambda: rows.windows(3),
+        lambda: rows.windows(3, time="date"),
+        lambda: rows.split(test=20, shuffle=False),
+    ):
+        with pytest.raises(fl.PlanError, match=r'(?s)(Apr.csv to .*Feb|newest).*order="dates"'):
+            step()
+    assert values(rows, order="dates").tolist() == runs((0, 120))
+    test = rows.split(test=20, shuffle=False, order="dates").test
+    assert test.to_numpy()["v"].tolist() == list(range(100, 120))
+
+
+def test_a_series_that_was_shuffled_or_cut_beforehand():
+    days = np.delete(np.arange(60), range(20, 30))
+    assert values(fl.from_arrays({"t": START + days, "v": days})).tolist() == runs(
+        (0, 20), (30, 60)
+    )
+    days = np.random.default_rng(0).permutation(40)
+    shuffled = fl.from_arrays({"t": START + days, "v": days})
+    with pytest.raises(fl.PlanError, match="are shuffled"):
+        shuffled.windows(3)
+    assert values(shuffled, order="dates").tolist() == runs((0, 40))
+    assert len(shuffled.split(test=5, shuffle=False).test) == 5
+    working_days = np.busday_offset(START, np.arange(40), "forward")
+    assert values(fl.from_arrays({"t": working_days, "v": range(40)})).tolist() == runs((0, 40))
+    with pytest.raises(fl.PlanError, match="no column of dates"):
+        numbered().windows(3, order="dates")
 
 
 def test_a_missing_month_is_a_seam(tmp_path):
@@ -101,6 +137,7 @@ def test_a_missing_month_is_a_seam(tmp_path):
     [
         (["apr", "feb"], False),
         (["ely-1", "hove-2"], False),
+        (["02-2024", "12-2023"], False),
         (["2023-12", "2024-01"], True),
         (["part-00000-9f3a", "part-00001-c2b7e"], True),
         (["xaa", "xab"], True),

@@ -112,6 +112,15 @@ def test_reading_both_cuts_of_a_reshuffle_is_refused(name, is_stream):
     assert len(rows_of(train)) + len(rows_of(validation)) >= 30
 
 
+@pytest.mark.parametrize("is_held_out", [np.arange(100) >= 80, np.arange(100) % 5 == 0])
+def test_subsets_of_a_reshuffle_are_refused_too(is_held_out):
+    shuffled = fl.from_arrays(X).shuffle(seed=0)
+    list(shuffled.subset(~is_held_out))
+    with pytest.raises(fl.PlanError, match="trade rows"):
+        list(shuffled.subset(is_held_out))
+    assert len(list(shuffled.subset(is_held_out, allow_overlap=True))) == 20
+
+
 def test_a_shuffle_that_is_written_twice_is_one_shuffle():
     rows = fl.from_arrays(X)
     list(rows.shuffle(seed=1).skip(20))

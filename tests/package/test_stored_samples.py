@@ -25,6 +25,15 @@ def test_a_state_of_version_1_resumes(kernels, name):
     assert resumed(name) == stored()[name]["rest"] != []
 
 
+def test_a_generator_s_state_with_a_digest_resumes():
+    state = json.loads((STORED / "generator-digest-1.json").read_text())
+    same, other = (fl.from_generator(lambda n=n: range(n, 10)).batch(3) for n in (0, 1))
+    same.load_state_dict(state)
+    assert [batch.tolist() for batch in same] == [[6, 7, 8], [9]]
+    with pytest.raises(fl.StateError, match="check_replay"):
+        list(other.load_state_dict(state) or other)
+
+
 def test_every_reader_has_a_sample():
     readers = {getattr(fl, name) for name in fl.__all__ if name.startswith("read_")}
     assert readers == {*READERS.values(), fl.read_image_folder}

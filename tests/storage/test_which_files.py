@@ -261,3 +261,16 @@ def test_a_reader_follows_the_rule_and_says_what_it_left_out(tmp_path):
     rows = fl.read_numpy(tmp_path)
     assert rows.to_numpy().tolist() == [1, 2]
     assert "Left out, as not data: a.npy.gz" in rows.explain()
+
+
+def test_a_folder_that_may_be_a_backup_or_one_of_several_is_asked_about(root):
+    put(root, "backup/a.csv", "mail/a.csv", "web/a.csv")
+    with pytest.raises(fl.PlanError, match="whether backup/"):
+        names(f"{root}/*/*.csv")
+    assert names(f"{root}/[mw]*/*.csv") == ["mail/a.csv", "web/a.csv"]
+
+
+def test_splits_in_camel_case(root):
+    put(root, "KDDTrain.csv", "KDDTest.csv")
+    with pytest.raises(fl.PlanError, match="several splits"):
+        names(root)

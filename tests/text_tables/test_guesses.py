@@ -207,3 +207,23 @@ def test_a_stray_quote_in_the_head_of_a_long_file(saved):
     with pytest.raises(fl.DataError, match=r"(?s)Line 2 .*quote"):
         fl.read_csv(path)
     assert columns(path, quote="")["n"] == list(range(30_000))
+
+
+@pytest.mark.parametrize(
+    ("names", "row"),
+    [
+        (["Product Name", "Product Type"], "Red Chair{},Home Goods"),
+        (["English words/sentences", "French words/sentences"], "I see {0}.,Je vois {0}."),
+    ],
+)
+def test_names_of_two_words_above_phrases(tmp_path, names, row):
+    path = tmp_path / "a.csv"
+    path.write_text("\n".join([",".join(names), *map(row.format, "abcdefgh")]))
+    assert list(columns(path)) == names
+
+
+def test_an_open_ended_count_is_a_category(tmp_path):
+    cells = ["1", "2", "3+", "0", "1", "2", "0", "0", "3+", "1", "2", "0"]
+    path = tmp_path / "a.csv"
+    path.write_text("children,y\n" + "".join(f"{cell},1\n" for cell in cells))
+    assert columns(path)["children"] == cells

@@ -12,6 +12,7 @@ from feedline._core.structure import leaves
 from feedline._formats.generator import Generated
 from feedline._formats.range import Range
 from feedline._ops.caching.cache import Cache
+from feedline._ops.name_pairs import PairedByName
 from feedline._ops.select import Select
 from feedline._ops.slicing import Shard
 from feedline._ops.splitting.parts import Part as SplitPart
@@ -49,7 +50,7 @@ def _placement(node: Node) -> Any:
         return None if isinstance(node, Generated) else "source"
     if kind is Kind.UNKNOWN or None in inputs:
         return None
-    if kind is Kind.IDENTITY:
+    if kind is Kind.IDENTITY or isinstance(node, PairedByName):
         if isinstance(node, Cache) and any(map(_places_rows, node.walk())):
             return "first epoch", inputs
         return inputs[0] if inputs.count(inputs[0]) == len(inputs) else None
@@ -108,7 +109,7 @@ def _choices(chain: list[Node]) -> list[Any]:
 
 def _places_rows(step: Node) -> bool:
     mapping = step.row_mapping
-    is_listed = isinstance(step, (SplitPart, Subset, Shard))
+    is_listed = isinstance(step, (SplitPart, Subset, Shard)) and not isinstance(step, PairedByName)
     return is_listed or mapping.kind is Kind.PERMUTATION or mapping.by_content
 
 

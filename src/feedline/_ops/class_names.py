@@ -16,6 +16,6 @@ def label_conflict(plans: Iterable[Node]) -> str | None:
     for node in sources:
         pairs = zip(longest.class_names or (), node.class_names or (), strict=False)
         for label, (ours, theirs) in enumerate(pairs):
-            if ours != theirs:
+            if ours.casefold() != theirs.casefold():
                 return f"{label} is {ours!r} in {longest.label}, and {theirs!r} in {node.label}"
     return None

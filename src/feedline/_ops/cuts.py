@@ -1,15 +1,19 @@
-"""Refuses to read both a `take` and a `skip` of one order that changes every epoch."""
+"""Refuses to read two cuts, such as `take` and `skip`, of an order that changes every epoch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from feedline._core.length import LONGEST
 from feedline._core.node import Node
 from feedline._core.row_mapping import Kind
+from feedline._core.structure import Index
 from feedline._ops.batch import Batch
 from feedline._ops.caching.cache import Cache
 from feedline._ops.slicing import Skip, Take
+from feedline._ops.subset import Subset
 from feedline._planner.emptiness import SPLIT_FIRST
 from feedline.errors import PlanError
 
@@ -25,6 +29,8 @@ class _Cut:
     stop: int = LONGEST
     label: str = ""
     """The `take` or `skip` that chose them."""
+    listed: Index | None = field(default=None, compare=False)
+    """Those of a `subset`, which may lie among another's."""
     is_one: bool = False
     """Whether they make one element."""
     is_cached: bool = False
@@ -32,6 +38,9 @@ class _Cut:
 
     def trades_with(self, other: "_Cut") -> bool:
         first, second = sorted((self, other), key=lambda cut: cut.start)
+        if self.listed is not None and other.listed is not None:
+            is_apart = not np.isin(self.listed, other.listed).any()
+            return is_apart and not (self.is_cached and other.is_cached)
         is_look = (1 if first.is_one else _LOOK) * first.stop < second.start
         return first.stop <= second.start and not (is_look or (self.is_cached and other.is_cached))
 
@@ -65,12 +74,18 @@ def _cuts(node: Node, cut: _Cut) -> Iterator[tuple[Node, _Cut]]:
     mapping = node.row_mapping
     if isinstance(node, (Take, Skip)):
         stop = cut.stop if node.limit is None else min(cut.stop, node.limit)
-        cut = replace(cut, start=node.start + cut.start, stop=node.start + stop)
+        cut = replace(cut, start=node.start + cut.start, stop=node.start + stop, listed=None)
         cut = replace(cut, label=cut.label or node.label, is_one=cut.is_one or node.limit == 1)
         if cut.start >= cut.stop or node.allow_overlap:
             return
+    elif isinstance(node, Subset):
+        rows = node.chosen[cut.start : cut.stop]
+        if not len(rows) or node.allow_overlap:
+            return
+        start, stop = int(rows.min()), int(rows.max()) + 1
+        cut = _Cut(start, stop, node.label, rows, len(rows) == 1, cut.is_cached)
     elif isinstance(node, Batch):
-        cut = replace(cut, start=cut.start * node.size, stop=cut.stop * node.size)
+        cut = replace(cut, start=cut.start * node.size, stop=cut.stop * node.size, listed=None)
     elif isinstance(node, Cache):
         cut = _Cut(is_cached=True)  # It keeps one order for good, so later cuts do not move.
     elif mapping.kind is Kind.REPEAT and cut.label:

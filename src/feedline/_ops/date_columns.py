@@ -1,6 +1,7 @@
 """Finds the column of dates by which a table is ordered, for steps that were given no `time=`."""
 
 import re
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from feedline._ops.series_breaks import calendar_times
 from feedline._ops.subset import Subset
 
 _NAME_OF_A_TIME = re.compile(r"date_?(time)?|time_?stamp|year", re.IGNORECASE)
+_NO_TIME_OF_THE_ROW = re.compile("birth|born|^dob$|expir", re.IGNORECASE)
 _MAY_BE_A_DATE = re.compile(r"(?=.{5,40}$)(?!\d{1,7}$).*\d\d")
 _SAMPLED = 32
 _FEWEST_STEPS = 4
@@ -21,16 +23,31 @@ _ORDERED = 0.75
 
 
 class Dates(NamedTuple):
-    """A column's steps from each row to the next: positive, negative, or zero where unknown."""
+    """A column of dates as numbers, with NaN where one is missing."""
 
     field: Any
+    times: Array
     steps: Array
-    rising: float
-    """The share of its steps that go forward."""
+    """From each row to the next, or zero where that is unknown or of no interest."""
+
+    @property
+    def rising(self) -> float:
+        """The share of its steps that go forward."""
+        return np.count_nonzero(self.steps > 0) / max(1, np.count_nonzero(self.steps))
+
+    @property
+    def is_in_order(self) -> bool:
+        return self.rising >= _ORDERED
 
     @property
     def falls(self) -> bool:
-        return self.rising < 0.5
+        return self.rising <= 1 - _ORDERED
+
+
+def usual_step(steps: Array, share: float) -> Any:
+    """The median, if that share of the steps are near it, as the lengths of months are."""
+    usual = np.median(steps) if len(steps) else 0
+    return usual if usual > 0 and np.mean(np.abs(steps / usual - 1) < 0.25) >= share else None
 
 
 def date_fields(source: Node) -> list[Any]:
@@ -47,21 +64,23 @@ def date_fields(source: Node) -> list[Any]:
     ]
 
 
-def ordering_dates(source: Node, names: list[Any], rows: Index, continues: Array) -> Dates | None:
-    """The field that most nearly rises over these rows, or else the one that most nearly falls."""
+def ordering_dates(source: Node, rows: Index, continues: Array) -> Dates | None:
+    """The field that most nearly rises over these rows; else one that falls, or a shuffled grid."""
     found = []
-    for name in names:
-        for times in _readings(name, row_values(Subset(source, rows), name, "time", "")):
+    for name in date_fields(source):
+        for times in _readings(name, row_values(Subset(source, rows), name, "time", source.label)):
             steps = np.nan_to_num(np.diff(times)) * continues
-            if (moves := np.count_nonzero(steps)) >= _FEWEST_STEPS:
-                found.append(Dates(name, steps, np.count_nonzero(steps > 0) / moves))
+            if np.count_nonzero(steps) >= _FEWEST_STEPS:
+                found.append(Dates(name, times, steps))
     found.sort(key=lambda dates: dates.rising)
-    if found and found[-1].rising >= _ORDERED:
-        return found[-1]
-    return found[0] if found and found[0].rising <= 1 - _ORDERED else None
+    ordered = [d for d in reversed(found) if d.is_in_order] + [d for d in found if d.falls]
+    grids = (d for d in found if usual_step(np.diff(np.sort(d.times)), _ORDERED) is not None)
+    return next(chain(ordered, grids), None)
 
 
 def _may_hold_dates(name: Any, spec: Spec) -> bool:
+    if _NO_TIME_OF_THE_ROW.search(str(name)):
+        return False
     is_named = re.search("date|time|year|month|day|period", str(name), re.IGNORECASE)
     return (
         spec.dtype.kind == "M" or spec.holds is str or bool(spec.dtype.kind in "iuf" and is_named)

@@ -11,6 +11,7 @@ from feedline._core.node import Node
 from feedline._core.structure import Index
 
 _NUMBER = re.compile(r"([0-9]+)")
+_YEAR = re.compile(r"(19|20)[0-9][0-9]")
 _LETTERED = re.compile(r"(?:.*[^a-zA-Z])?x?[a-zA-Z]{1,2}")
 
 
@@ -35,6 +36,10 @@ def step_between(path: str, following: str) -> Step:
     # Digits within a hash count nothing, and those before one do: part-00001-8f3a.parquet.
     after = ours[at + 1][:1]
     if ours[::2] != theirs[::2] and (after.isalpha() or after != theirs[at + 1][:1]):
+        return Step.UNRELATED
+    # In 02-2024 and 12-2023, the year decides.
+    later = zip(ours[at + 2 :: 2], theirs[at + 2 :: 2], strict=False)
+    if len(ours[at]) <= 2 and any(_YEAR.fullmatch(a) and a != b for a, b in later):
         return Step.UNRELATED
     return Step.RISES if int(ours[at]) <= int(theirs[at]) else Step.FALLS
 

@@ -14,6 +14,12 @@ from feedline._ops.tracing import Traced, sources_of, trace_rows
 from feedline.errors import PlanError
 
 
+class PairedByName(Subset):
+    """All of its input, in the order that makes it match another."""
+
+    name = "pair_by_name"
+
+
 def refuse_mispaired(parts: Sequence[Node], step: str) -> None:
     """Where most names have a partner, but position pairs some with another file."""
     sides = [side for side in map(_side, _with_files(parts)) if side is not None]
@@ -45,11 +51,14 @@ def paired_by_name(parts: Sequence[Node], step: str) -> list[Node]:
             unmatched = set(others)
             for path, key in zip(paths, keys, strict=True):
                 if key not in unmatched:
-                    raise PlanError(f"{step} finds no partner for {path} by its name.")
+                    raise PlanError(
+                        f"{step} finds no partner for {path} by its name.\n"
+                        '  Add it, or pass pair_by="position".'
+                    )
                 unmatched.remove(key)
         assert side.source.file_rows is not None
         offsets, order = side.source.file_rows.offsets, [numbers[key] for key in our_keys]
-        paired.append(Subset(part, expand_runs(offsets[order], np.diff(offsets)[order])))
+        paired.append(PairedByName(part, expand_runs(offsets[order], np.diff(offsets)[order])))
     return paired
 
 

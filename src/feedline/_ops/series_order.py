@@ -5,37 +5,49 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
+from feedline._core.arguments import one_of
 from feedline._core.file_rows import FileRows
+from feedline._core.indexing import changes
 from feedline._core.node import Node
 from feedline._core.structure import Array, Index
-from feedline._ops.date_columns import Dates, date_fields, ordering_dates
+from feedline._ops.date_columns import Dates, date_fields, ordering_dates, usual_step
 from feedline._ops.file_names import Step, misordered, renumbered, step_between
 from feedline._ops.series_breaks import GAP_OVER_USUAL_STEP
 from feedline._ops.subset import Subset
 from feedline._ops.tracing import Traced, neighbours, sources_of, trace_rows
 from feedline.errors import PlanError
 
-Order = Literal["as_is", "file_numbers"] | None
+Order = Literal["as_is", "dates", "file_numbers"] | None
 
 AS_IS = 'order="as_is"'
 _SAMPLED = 4096
+_EVEN = 0.95
 
 
-def checked_order(order: Any, step: str) -> Order:
-    if order is not None and not (isinstance(order, str) and order in ("as_is", "file_numbers")):
-        raise PlanError(f'{step} needs order to be "as_is", "file_numbers" or None, not {order!r}.')
-    return cast(Order, order)
+def checked_order(order: Any, name: str) -> Order:
+    choices = "as_is", "dates", "file_numbers"
+    return None if order is None else cast(Order, one_of(order, "order", name, *choices))
 
 
-def by_file_numbers(plan: Node, count: int) -> Index | None:
-    """The plan's positions in the order of its files' numbers, unless that is their order."""
-    if not any(map(misordered, sources_of(plan))):
+def reordered(plan: Node, count: int, order: Order, step: str) -> Index | None:
+    """The plan's positions in the order that was asked for, unless they are to stay."""
+    if order is None or order == "as_is":
         return None
-    order = np.arange(count, dtype=np.int64)
+    positions, is_found = np.arange(count, dtype=np.int64), order == "file_numbers"
     for source, places, rows, _ in trace_rows(plan, count):
-        if misordered(source):
-            order[places] = places[np.argsort(renumbered(source, rows), kind="stable")]
-    return order
+        if order == "file_numbers":
+            keys = renumbered(source, rows) if misordered(source) else None
+        else:
+            dates = ordering_dates(source, rows, np.ones(len(rows) - 1, bool))
+            keys = None if dates is None else dates.times
+        if keys is not None:
+            positions[places], is_found = places[np.argsort(keys, kind="stable")], True
+    if not is_found:
+        raise PlanError(
+            f"{step} finds no column of dates to sort by.\n"
+            "  Sort the rows yourself, with ds.subset(np.argsort(times))."
+        )
+    return positions if (np.diff(positions) < 0).any() else None
 
 
 def refuse_misordered_files(plan: Node, count: int, step: str) -> None:
@@ -56,25 +68,44 @@ def _refuse_misordered(traced: Traced, step: str) -> None:
         )
 
 
-def refuse_falling_dates(plan: Node, count: int, step: str) -> None:
+def refuse_disordered_dates(plan: Node, count: int, step: str) -> None:
     """For a split in order, which would train on the future. It looks at a sample of the rows."""
-    if not any(map(date_fields, sources_of(plan))):
-        return
-    sample = np.arange(0, count, -(-count // _SAMPLED), dtype=np.int64)
-    for traced in trace_rows(Subset(plan, sample), len(sample)):
-        _rising_dates(traced, np.ones(len(traced.rows) - 1, bool), step)
+    if any(map(date_fields, sources_of(plan))):
+        sample = np.arange(0, count, -(-count // _SAMPLED), dtype=np.int64)
+        for traced in trace_rows(Subset(plan, sample), len(sample)):
+            joined = np.ones(len(traced.rows) - 1, bool)
+            dates = ordering_dates(traced.source, traced.rows, joined)
+            # Rows that were shuffled beforehand are a way to split at random.
+            if dates is not None and (dates.is_in_order or dates.falls):
+                _refuse_disorder(traced, dates, step)
 
 
-def _rising_dates(traced: Traced, joined: Array, step: str) -> Dates | None:
-    dates = ordering_dates(traced.source, date_fields(traced.source), traced.rows, joined)
-    if dates is not None and dates.falls:
+def _refuse_disorder(traced: Traced, dates: Dates, step: str) -> None:
+    if dates.is_in_order:
+        how = _files_out_of_time(traced, dates)
+    else:
+        how = "fall: the newest row comes first" if dates.falls else "are shuffled"
+    if how:
         raise PlanError(
             f"{step} takes later rows for later times, but the dates in {dates.field!r} of "
-            f"{traced.source.label} fall: the newest row comes first.\n"
-            "  Turn the rows round first, with ds.subset(np.arange(len(ds))[::-1]), or pass "
+            f'{traced.source.label} {how}.\n  Pass order="dates" to sort the rows by them, or '
             f"{AS_IS} to keep their order."
         )
-    return dates
+
+
+def _files_out_of_time(traced: Traced, dates: Dates) -> str | None:
+    """Files that hold one period each, as Apr.csv and Feb.csv do. Those of stations overlap."""
+    files = traced.source.file_rows
+    if files is None or files.is_listed:
+        return None
+    numbers = files.file_of(traced.rows)
+    starts = np.append(0, changes(numbers))
+    first, last = (ends.reduceat(dates.times, starts) for ends in (np.fmin, np.fmax))
+    order, back = np.argsort(first), starts[1:][dates.steps[starts[1:] - 1] < 0]
+    if not len(back) or (last[order][:-1] > first[order][1:]).any():
+        return None
+    one, other = (files.paths()[number] for number in numbers[back[0] - 1 : back[0] + 1])
+    return f"go back from {one} to {other}, since the files are sorted by name"
 
 
 def origin_breaks(
@@ -92,13 +123,16 @@ def origin_breaks(
     for traced in trace_rows(plan, count):
         source, places, rows, _ = traced
         joined = neighbours(traced, continues)
-        dates = _rising_dates(traced, joined, step)
+        dates = ordering_dates(source, rows, joined)
         found = {}
         if has_subset:
             numbers = renumbered(source, rows) if order == "file_numbers" else rows
             found["subset left rows out"] = _holes(np.diff(numbers), joined, dates)
         if dates is not None:
             found[f"the dates in {dates.field!r} go back"] = dates.steps < 0
+            # Weekends and nights are steps of a less even series, and not gaps.
+            if (usual := usual_step(dates.steps[joined], _EVEN)) is not None:
+                found["even dates have a gap"] = dates.steps > GAP_OVER_USUAL_STEP * usual
         if (files := source.file_rows) is not None:
             numbers = files.file_of(rows)
             crosses = joined & (np.diff(numbers) != 0)
@@ -109,6 +143,8 @@ def origin_breaks(
             found["a file does not continue the one before it"] = (
                 _unrelated(files, numbers, crosses) if dates is None else _jumps(dates, crosses)
             )
+        if dates is not None:
+            _refuse_disorder(traced, dates, step)
         for cause, breaks in found.items():
             yield cause, places[1:][breaks]
 

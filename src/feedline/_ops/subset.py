@@ -1,11 +1,12 @@
 """`subset`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from feedline._core.arguments import flag
 from feedline._core.chainable import D
 from feedline._core.footprint import Footprint
 from feedline._core.indexing import NO_ROWS, changes
@@ -18,10 +19,11 @@ from feedline._ops.requirements import finite_length
 from feedline.errors import PlanError
 
 
-def subset(self: D, indices_or_mask: ArrayLike) -> D:
+def subset(self: D, indices_or_mask: ArrayLike, *, allow_overlap: bool = False) -> D:
     """The elements at these positions, in this order, or those where a mask is true.
 
-    Unlike `filter`, it keeps the length known and the shuffle exact.
+    Unlike `filter`, it keeps the length known and the shuffle exact. `allow_overlap` is as in
+    `take`.
 
     >>> fl.range(10, 15).subset([4, 0, 0]).to_numpy()
     array([14, 10, 10])
@@ -50,11 +52,13 @@ def subset(self: D, indices_or_mask: ArrayLike) -> D:
         )
     rows = chosen.astype(np.int64)
     rows[rows < 0] += count
-    return self._then(Subset(self._plan, rows))
+    return self._then(Subset(self._plan, rows, flag(allow_overlap, "allow_overlap", "subset")))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Subset(ListedRows):
+    allow_overlap: bool = field(default=False, metadata={"affects_results": False})
+
     name = "subset"
 
     def arguments(self) -> str:

@@ -161,7 +161,7 @@ class _UnbatchStage(UnaryStage):
     def read(self, count: int) -> Chunk | None:
         if self.node.size == 0:
             return None
-        empty = Drought(self.node.input)
+        empty = Drought(self.node.input, self.run)
         while self.rows is None or self.used >= len(self.rows):
             mark = self.upstream.state()
             chunk = self.upstream.read(1)

@@ -14,9 +14,10 @@ from feedline._ops.series_breaks import time_breaks
 from feedline._ops.series_order import (
     AS_IS,
     Order,
-    by_file_numbers,
     origin_breaks,
+    refuse_disordered_dates,
     refuse_misordered_files,
+    reordered,
 )
 from feedline._ops.subset import Subset
 from feedline.errors import PlanError
@@ -59,7 +60,7 @@ def lay_out(
     """Windows of `span` rows. The plan comes back reordered if its groups or files need it."""
     codes = None if groups is None else codes_of(row_values(plan, groups, "groups", where))
     times = None if time is None else _times(plan, time, where)
-    rows = by_file_numbers(plan, count) if order == "file_numbers" else None
+    rows = reordered(plan, count, order, where)
     if codes is not None:
         in_order = codes if rows is None else codes_of(codes[rows])
         if (np.diff(in_order) < 0).any() and times is None:
@@ -81,6 +82,7 @@ def lay_out(
         except PlanError:
             if order is None:  # That is the likelier cause of times that go back.
                 refuse_misordered_files(written, count, where)
+                refuse_disordered_dates(written, count, where)
             raise
         bounds, notes = np.union1d(bounds, gaps.rows), [gaps.note] * bool(gaps.note)
         if gaps.guess and _loses_most(certain, bounds, span, gaps.is_uneven):
@@ -89,7 +91,7 @@ def lay_out(
                 "  Pass the longest step that a window may cross as max_gap=. The guess was "
                 f"max_gap={gaps.guess}."
             )
-    elif order != "as_is":
+    elif order != "as_is" and span > 1:
         bounds, notes = _with_origin_breaks(plan, certain, span, step, order, where)
 
     sizes = np.diff(bounds)

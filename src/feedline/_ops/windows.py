@@ -64,8 +64,9 @@ def windows(
     default is 1.5 times the median step.
 
     Without `time`, windows also stop where `subset` left rows out, where a column of dates goes
-    back, and between files that do not continue each other. `order="as_is"` crosses all of those.
-    `order="file_numbers"` puts the rows of part2.csv before those of part10.csv.
+    back or has a gap, and between files that do not continue each other. `order="as_is"` crosses
+    all of those. `"dates"` sorts the rows by their column of dates, and `"file_numbers"` puts those
+    of part2.csv before those of part10.csv.
 
     >>> inputs, targets = fl.range(5).windows(3, horizon=1).to_numpy()
     >>> inputs.tolist(), targets.tolist()
@@ -99,7 +100,7 @@ def windows(
         groups=groups,
         time=time,
         max_gap=max_gap,
-        order=checked_order(order, where),
+        order=checked_order(order, "windows"),
         where=where,
     )
     chosen = _as_target(target, where), _as_features(features, where)

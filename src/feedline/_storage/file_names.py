@@ -89,6 +89,20 @@ def is_set_aside(name: str) -> bool:
     return bool(_BACKUP.search(_plain(name))) or any(map(_ASIDE.fullmatch, folders))
 
 
+def doubtful_folder(names: Sequence[str], kept: Sequence[str]) -> str | None:
+    """A folder such as backup/ that may be one of several alike, as no data lies beside it."""
+    known, parents = set(kept), {name.rpartition("/")[0] for name in kept}
+    for name in set(names) - known:
+        parts = name.split("/")
+        for at, part in enumerate(parts[:-1]):
+            original = "/".join(parts[:at] + parts[at + 1 :])
+            if _ASIDE.fullmatch(part.lower()):
+                if original not in known and "/".join(parts[:at]) not in parents:
+                    return "/".join(parts[: at + 1])
+                break
+    return None
+
+
 def data_names(names: Sequence[str], kind: Kind | None, *, in_folder: bool) -> list[str]:
     """Those that may be data. A name that tells nothing stays, so that no rows are lost unseen."""
     kept = [name for name in names if not is_set_aside(name) and _may_be(name, kind, in_folder)]
@@ -178,7 +192,7 @@ def two_splits(names: Sequence[str], kind: Kind) -> list[str]:
     """Two names that differ only in their split and their numbers, such as train-0 and test-0."""
     seen = defaultdict[tuple[str, str], dict[int | None, str]](dict)
     for name in names:
-        lower = name.lower()
+        lower = re.sub("(?<=[A-Za-z])(?=[A-Z][a-z])", "_", name).lower()  # As in KDDTrain.
         for word in _SPLIT.finditer(lower):
             before = lower[: word.start()]
             if kind == "parquet" and before.endswith("="):  # It becomes a column.

@@ -18,6 +18,7 @@ from feedline._storage.compression import open_unpacked
 from feedline._storage.file_names import (
     Kind,
     data_names,
+    doubtful_folder,
     has_suffix,
     is_litter,
     is_set_aside,
@@ -281,6 +282,11 @@ class _Search:
             raise _NoMatch(f"{self.step} found no file that matches {self.given!r}{where}.")
         # A pattern such as "*.log" says that its matches are the data.
         names = data_names(found, self.kind, in_folder=False) or found
+        if self.kind != "parquet" and (folder := doubtful_folder(found, names)):
+            raise PlanError(
+                f"{self.step} cannot tell whether {folder}/, which {self.given!r} matches, holds "
+                f"data or a backup.\n  Pass a pattern that leaves it out, or {_AS_A_LIST}."
+            )
         last = pattern.replace(os.sep, "/").rpartition("/")[2]
         return self._chosen(
             listing, names, lambda name: fnmatchcase(posixpath.basename(name), last)

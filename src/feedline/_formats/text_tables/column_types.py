@@ -35,7 +35,8 @@ MANY_WORDS = 1000
 
 _EITHER_WAY = "^[-+\u2212]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 _SURE_POINT = re.compile(r"(?![-+]?[1-9][0-9]{0,2}\.[0-9]{3}$)[-+]?[0-9]*\.[0-9]+(?:e[-+]?[0-9]+)?")
-_MISTYPED = "^[-+.,'Ool ]*[0-9][-+.,'Ool 0-9]*$"
+# Not 3+, which is a category.
+_MISTYPED = "^[-+.,'Ool ]*[0-9](?:[-+.,'Ool 0-9]*[-.,'Ool 0-9])?$"
 # Accountants' negatives, full-width digits, and the errors of spreadsheets.
 _DRESSED = r"^(?:#[A-Z/0]+[!?]|\([0-9.,]+\)|[0-9.,]+-|[\x{ff10}-\x{ff19}][\p{Nd}.\x{ff0e}]*)$"
 

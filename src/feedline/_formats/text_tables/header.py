@@ -22,6 +22,11 @@ _TYPE_NAME = re.compile(
 )
 _YEARS = range(1800, 2101)
 _SENTENCE = re.compile(r"""(?:.*[.?!…。\uff1f\uff01]["')»”]?|(?:\S+\s+){3}.+|.{81,})""", re.DOTALL)
+_WORD_IN_A_NAME = re.compile(
+    r"\b(name|type|id|title|text|word|sentence|phrase|categor(y|ie)|class|label|description|code"
+    r"|question|answer|source|target|address|status|group|comment|review|value)s?\b",
+    re.IGNORECASE,
+)
 _ADDRESS = re.compile(r"(\w+://)\S+|\S+(@)\S+\.\w+|.+(\.[a-zA-Z]\w{1,3})")
 
 
@@ -195,6 +200,7 @@ class HeaderSearch:
             " " in cell and sum(" " in other for other in below) > len(below) / 2
             for cell, below in columns
         )
+        has_phrases &= not any(_WORD_IN_A_NAME.search(cell) for cell, _ in columns)
         if has_phrases or any(_is_no_name(cell) or cell in below for cell, below in columns):
             raise self._undecided(row, kind=AmbiguityError)
         return True

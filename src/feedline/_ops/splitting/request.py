@@ -18,10 +18,10 @@ from feedline._ops.requirements import finite_length
 from feedline._ops.row_values import FieldOrValues, codes_of, row_values
 from feedline._ops.series_order import (
     Order,
-    by_file_numbers,
     checked_order,
-    refuse_falling_dates,
+    refuse_disordered_dates,
     refuse_misordered_files,
+    reordered,
 )
 from feedline._ops.splitting.by_label import NO_PART, drop_shared
 from feedline._ops.splitting.copies import Copies, find_copies
@@ -130,12 +130,12 @@ def checked_request(
     classes, codes = (
         _codes(plan, v, n, step) for v, n in ((stratify, "stratify"), (groups, "groups"))
     )
-    if checked_order(order, step) is not None and (is_random or plan.footprints):
+    if checked_order(order, name) is not None and (is_random or plan.footprints):
         raise PlanError(
             f"{step} takes order= only for rows that it splits in order.\n"
             "  Add shuffle=False, or pass order= to windows."
         )
-    if order == "file_numbers" and (rows := by_file_numbers(plan, total)) is not None:
+    if (rows := reordered(plan, total, order, step)) is not None:
         plan = Subset(plan, rows)
         classes, codes = (None if v is None else codes_of(v[rows]) for v in (classes, codes))
     elif not (order or is_random or plan.footprints) and classes is None and codes is None:
@@ -143,7 +143,7 @@ def checked_request(
         if name == "split" or gap:
             refuse_misordered_files(plan, total, step)
         if name == "split":
-            refuse_falling_dates(plan, total, step)
+            refuse_disordered_dates(plan, total, step)
     copies = None
     if not flag(allow_overlap, "allow_overlap", name):
         copies = find_copies(plan, total, codes is not None, step)

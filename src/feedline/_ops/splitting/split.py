@@ -42,8 +42,8 @@ def split(
     part. Both are a field, a column or an array.
 
     Copies of a row in different parts are an error, unless `allow_overlap` is true. So is a split
-    in order of rows that are newest first, or whose files sort against their numbers: pass
-    `order="file_numbers"` to put part2.csv before part10.csv, or `order="as_is"`.
+    in order of rows that are out of time by their dates or their files' numbers, until you pass
+    `order`, which is as in `windows`.
 
     >>> train, validation = fl.range(10).split(validation=0.2, shuffle=False, gap=1)
     >>> train.to_numpy(), validation.to_numpy()
