@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.data.ops.map_op import _MapDataset
 
 from feedline._adapters.converted import by_element, next_epoch
 from feedline._adapters.numbers import DROP_IT, no_such_dtype
@@ -162,7 +163,11 @@ def as_tf(
         tuple(spec.dtype for spec in specs),
         tuple([None] * ahead + spec.shape.as_list() for spec in specs),
     )
-    dataset = (dataset.prefetch(2).unbatch() if ahead else dataset).map(assembled)
+    dataset = dataset.prefetch(2).unbatch() if ahead else dataset
+    # Unlike the public `map`, this runs on the calling thread. Switching doubles a batch's cost.
+    dataset = _MapDataset(
+        dataset, assembled, use_inter_op_parallelism=False, preserve_cardinality=True
+    )
     if isinstance(length, Endless):
         dataset = dataset.repeat()
     elif isinstance(length, int):
