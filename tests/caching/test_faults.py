@@ -167,3 +167,23 @@ def test_the_parts_of_a_split_share_a_folder(tmp_path):
     for part in fl.range(20).split(test=0.5):
         part.materialize(tmp_path)
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_ctrl_c_while_a_row_is_kept_mixes_up_no_rows(monkeypatch):
+    from feedline._ops.caching import filling
+
+    weighed, weigh = [], filling.column_bytes
+
+    def interrupting(leaf):
+        weighed.append(leaf)
+        if len(weighed) == 5:
+            raise KeyboardInterrupt
+        return weigh(leaf)
+
+    monkeypatch.setattr(filling, "column_bytes", interrupting)
+    rows = fl.range(20).map(abs).cache()
+    with pytest.raises(KeyboardInterrupt):
+        list(rows)
+    for epoch in range(2):
+        rows.set_epoch(epoch)
+        assert list(rows) == list(range(20))

@@ -45,6 +45,13 @@ class Filling:
         self._packed: list[Rows] = []
         self._loose: list[Rows] = []
         self._workshop: Workshop | None = None
+        self._is_adding = False
+        """Still true if Ctrl-C came between noting a row's place and keeping the row."""
+
+    @property
+    def is_broken(self) -> bool:
+        with self._lock:
+            return self.failure is not None or self._is_adding
 
     def has(self, rows: Index) -> NDArray[np.bool_]:
         with self._lock:
@@ -77,6 +84,7 @@ class Filling:
                 for i, element in zip(chosen.tolist(), block.take(chosen), strict=True):
                     self.add(element, None if rows is None else int(rows[i]))
                 return
+            self._is_adding = True
             if rows is not None and self._arrival is not None:
                 self._arrival[rows[chosen]] = self._count + 1 + np.arange(len(chosen))
             self._loose.append(HeldColumns(table))
@@ -88,9 +96,10 @@ class Filling:
             self._raise_failure()
             if self.outdated or self.whole is not None:
                 return
+            if self._arrival is not None and self._arrival[row]:
+                return
+            self._is_adding = True
             if self._arrival is not None:
-                if self._arrival[row]:
-                    return
                 self._arrival[row] = self._count + 1
             if not self._count and self.entry is not None:
                 with self._writing():  # So that what cannot be stored is refused at once.
@@ -110,10 +119,12 @@ class Filling:
             with self._writing():
                 self._packed.append(self._stored(self._loose_in_one()))
             self._loose, self._loose_bytes = [], 0
+        self._is_adding = False
 
     def finish(self) -> Rows:
         """Puts the rows in their own order, which makes them as quick to read as arrays."""
-        self._raise_failure()
+        if self.failure is not None:
+            raise self.failure
         with self._lock, self._writing():
             places = None if self._arrival is None else self._arrival - 1
             rest = [self._loose_in_one()] if self._loose else []
@@ -166,6 +177,9 @@ class Filling:
             raise self.failure from error
 
     def _raise_failure(self) -> None:
+        """To be called under the lock."""
+        if self._is_adding and self.failure is None and self.whole is None:
+            self.failure = DataError(f"{self.node.label} was interrupted while it kept a row.")
         if self.failure is not None:
             raise self.failure
 

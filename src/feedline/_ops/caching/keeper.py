@@ -89,7 +89,7 @@ class Keeper:
             return content
 
     def _refresh(self, content: Content) -> None:
-        if content.filling is not None and content.filling.failure is not None:
+        if content.filling is not None and content.filling.is_broken:
             content.filling = None
         if self.home is None:
             return
