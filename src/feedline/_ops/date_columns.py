@@ -33,7 +33,7 @@ class Dates(NamedTuple):
     @property
     def rising(self) -> float:
         """The share of its steps that go forward."""
-        return np.count_nonzero(self.steps > 0) / max(1, np.count_nonzero(self.steps))
+        return float(np.mean(self.steps[self.steps != 0] > 0))
 
     @property
     def is_in_order(self) -> bool:
