@@ -11,11 +11,11 @@ Where a position has no counterpart in the other plan, either is a `StateError`.
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain, count
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary, ref
 
+from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable
 from feedline._core.node import Node
 from feedline._core.origin import warn

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from feedline import _dataset
 from feedline._core.arguments import whole_number
+from feedline._core.cached import cached_property
 from feedline._core.length import Endless
 from feedline._core.origin import here
 from feedline._core.parallelism import AUTOTUNE

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from feedline._adapters.probes.data_loader import batches_of_loader
@@ -12,6 +11,7 @@ from feedline._adapters.probes.tf_data import describe_tf, untouched_reader
 from feedline._checks.clock import Clock
 from feedline._checks.part import Part
 from feedline._core.arguments import function_name
+from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable
 from feedline._core.length import Endless, Length, Unknown
 from feedline._core.node import Node

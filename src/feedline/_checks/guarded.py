@@ -1,12 +1,13 @@
 """A copy of a plan that can be read without side effects, and stops when time is up."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from feedline._checks.clock import Clock, OutOfTime
 from feedline._core.blocks import Block, Mapped
+from feedline._core.cached import cached_property
 from feedline._core.length import Length
 from feedline._core.node import Node
 from feedline._core.positions import Positions

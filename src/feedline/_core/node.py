@@ -9,12 +9,12 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from feedline._core.blocks import Block, folded
+from feedline._core.cached import cached_property
 from feedline._core.file_rows import FileRows
 from feedline._core.footprint import Footprint
 from feedline._core.indexing import NO_ROWS

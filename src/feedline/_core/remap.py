@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from feedline._core.blocks import Block
+from feedline._core.cached import cached_property
 from feedline._core.digest import digest
 from feedline._core.footprint import Footprint
 from feedline._core.indexing import NO_ROWS, first_reaching

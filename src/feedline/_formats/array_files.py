@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from feedline._core.cached import cached_property
 from feedline._core.indexing import offsets_of
 from feedline._core.ragged import Column
 from feedline._core.spec import Spec

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import inf
 from typing import Any
 
 from feedline._core.blocks import Block, Columns
+from feedline._core.cached import cached_property
 from feedline._core.digest import digest, sample_rows
 from feedline._core.length import Length
 from feedline._core.node import Node

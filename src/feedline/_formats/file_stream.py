@@ -6,10 +6,11 @@ from collections.abc import Generator, Hashable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 from feedline._core.blocks import Columns
+from feedline._core.cached import cached_property
 from feedline._core.length import Length, Unknown
 from feedline._core.node import Node
 from feedline._core.seeds import FileOrder

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from feedline._core.arguments import flag, function_name, whole_number
 from feedline._core.blocks import Items
+from feedline._core.cached import cached_property
 from feedline._core.digest import digest
 from feedline._core.length import Length, Unknown
 from feedline._core.origin import here

@@ -7,12 +7,12 @@ import posixpath
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from feedline._core.block_budget import claim_bytes
+from feedline._core.cached import cached_property
 from feedline._core.digest import digest, sample_rows
 from feedline._core.indexing import offsets_of, sizes_of
 from feedline._core.spec import Spec

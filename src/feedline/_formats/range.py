@@ -2,11 +2,11 @@
 
 import builtins
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from feedline._core.arguments import whole_number
 from feedline._core.blocks import Block, Columns
+from feedline._core.cached import cached_property
 from feedline._core.length import LONGEST, Length
 from feedline._core.node import Node
 from feedline._core.origin import here

@@ -2,10 +2,11 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from feedline._core.blocks import Block, Columns
+from feedline._core.cached import cached_property
 from feedline._core.digest import digest, sample_rows
 from feedline._core.length import Length
 from feedline._core.listed import listed

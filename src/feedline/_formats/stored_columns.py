@@ -3,13 +3,13 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from feedline._core.block_budget import claim_bytes
+from feedline._core.cached import cached_property
 from feedline._core.ragged import Column, Ragged, column_bytes, take_rows, trusted_ragged
 from feedline._core.spec import kind_of
 from feedline._core.structure import Array, Index, map_leaves

@@ -1,9 +1,9 @@
 """The base for sources whose rows come from a user's code."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
+from feedline._core.cached import cached_property
 from feedline._core.node import Node
 from feedline._core.spec import spec_of, variable_fields
 from feedline._core.structure import Path

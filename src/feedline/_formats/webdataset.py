@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from feedline._core.arguments import flag, one_of
 from feedline._core.block_budget import claim_bytes, claim_files
+from feedline._core.cached import cached_property
 from feedline._core.indexing import offsets_of, sizes_of
 from feedline._core.origin import here
 from feedline._core.ragged import Column, Ragged

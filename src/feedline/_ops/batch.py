@@ -1,13 +1,13 @@
 """`batch`."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from feedline._core.arguments import flag, whole_number
 from feedline._core.blocks import Batches, Block
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.indexing import expand_runs, offsets_of
 from feedline._core.length import Length

@@ -1,8 +1,8 @@
 """The base for steps that look at values to decide what leaves them, and so make a stream."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
+from feedline._core.cached import cached_property
 from feedline._core.length import Length, Unknown
 from feedline._core.node import Unary
 from feedline._core.row_mapping import Kind, RowMapping

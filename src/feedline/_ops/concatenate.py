@@ -1,11 +1,12 @@
 """`concatenate`."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, zip_longest
 
 import numpy as np
 
+from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
 from feedline._core.footprint import Cover, Footprint
 from feedline._core.indexing import NO_ROWS, offsets_of

@@ -1,7 +1,6 @@
 """Tells when a step that gives nothing of an endless input would go on so for ever."""
 
-from functools import cached_property
-
+from feedline._core.cached import cached_property
 from feedline._core.length import Endless, Unknown
 from feedline._core.node import Node
 from feedline._core.stage import Chunk, Run

@@ -1,11 +1,11 @@
 """`enumerate`."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 from feedline._core.arguments import whole_number
 from feedline._core.blocks import Block, Columns, zipped
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import LONGEST
 from feedline._core.positions import Positions

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, ClassVar
 
 from feedline._core.arguments import flag, function, function_name, whole_number
+from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
 from feedline._core.length import LONGEST
 from feedline._core.node import Node

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from feedline._core.arguments import flag
 from feedline._core.blocks import Block, interleaved
+from feedline._core.cached import cached_property
 from feedline._core.node import Node
 from feedline._core.origin import here
 from feedline._core.positions import Positions

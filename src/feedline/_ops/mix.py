@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
 from feedline._core.arguments import one_of
+from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
 from feedline._core.length import LONGEST, Endless, Length, Unknown
 from feedline._core.node import Node

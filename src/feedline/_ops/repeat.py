@@ -1,12 +1,12 @@
 """`repeat`."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from feedline._core.arguments import whole_number
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import LONGEST, Endless, Length
 from feedline._core.node import Node

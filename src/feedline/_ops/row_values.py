@@ -2,13 +2,13 @@
 
 import reprlib
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline._core.blocks import Block, Columns, Mapped
+from feedline._core.cached import cached_property
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.rowwise import Locate, RowByRow

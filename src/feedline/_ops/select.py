@@ -1,10 +1,10 @@
 """`select`."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from feedline._core.blocks import Block, Columns, Mapped
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.origin import here
 from feedline._core.positions import Positions

@@ -1,12 +1,13 @@
 """`shuffle`: a permutation of an indexed plan, or a buffer on a stream."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from feedline._core.arguments import flag, whole_number
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import LONGEST
 from feedline._core.node import Node

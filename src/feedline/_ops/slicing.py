@@ -1,13 +1,13 @@
 """`take`, `skip` and `shard`: evenly spaced elements."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from feedline._core.arguments import flag, whole_number
 from feedline._core.blocks import Block
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import Endless, Length
 from feedline._core.origin import here

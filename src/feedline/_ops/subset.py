@@ -1,12 +1,12 @@
 """`subset`."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline._core.arguments import flag
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.footprint import Footprint
 from feedline._core.indexing import NO_ROWS, changes

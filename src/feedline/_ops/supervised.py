@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.origin import here
 from feedline._core.spec import Spec, kind_of, reshaped

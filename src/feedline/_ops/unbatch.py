@@ -1,13 +1,13 @@
 """`unbatch`."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from feedline._core.blocks import Block, Columns, interleaved, joined
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import Endless, Length, Unknown
 from feedline._core.node import Node, Unary

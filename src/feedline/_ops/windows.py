@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from feedline._core.arguments import whole_number
 from feedline._core.blocks import Block, Columns, Mapped, zipped
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.digest import digest
 from feedline._core.footprint import Cover, Footprint

@@ -3,13 +3,13 @@
 import builtins
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
 
 from feedline._core.arguments import flag, one_of
 from feedline._core.blocks import Block, zipped
+from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
 from feedline._core.footprint import Footprint
 from feedline._core.length import Endless, Length, Unknown, length_text

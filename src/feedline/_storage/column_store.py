@@ -10,12 +10,12 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from feedline._core.cached import cached_property
 from feedline._core.ragged import Column
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index, leaves, map_leaves

@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
 from typing import Any, BinaryIO, cast
 
+from feedline._core.cached import cached_property
 from feedline._core.digest import digest
 from feedline._core.length import length_text
 from feedline._storage.file_names import is_litter

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import repeat
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from feedline._core.block_budget import claim_bytes
+from feedline._core.cached import cached_property
 from feedline._core.indexing import expand_runs, offsets_of
 from feedline._core.ragged import Column, trusted_ragged
 from feedline._core.spec import Spec, reshaped, spec_of

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -14,6 +14,7 @@ from feedline._adapters.converted import Converted, convert_fields
 from feedline._adapters.torch.tensors import as_tensor, on_device
 from feedline._adapters.torch.whole_blocks import OnDevice, layout_of
 from feedline._core.blocks import Block, Columns
+from feedline._core.cached import cached_property
 from feedline._core.length import Length
 from feedline._core.node import Node
 from feedline._core.padded import Padded

@@ -1,7 +1,6 @@
 """Columns of an Arrow table as a source of rows. The table is not copied."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline._core.block_budget import claim_bytes
+from feedline._core.cached import cached_property
 from feedline._core.indexing import changes, offsets_of, sizes_of
 from feedline._core.ragged import Column, take_rows
 from feedline._core.spec import Spec

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cached_property
 from typing import Any
 
+from feedline._core.cached import cached_property
 from feedline._core.origin import here
 from feedline._core.spec import Spec
 from feedline._formats.reader_arguments import checked_columns, checked_schema

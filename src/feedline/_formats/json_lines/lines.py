@@ -6,11 +6,11 @@ import codecs
 import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import BinaryIO
 
 import numpy as np
 
+from feedline._core.cached import cached_property
 from feedline._core.structure import Index
 from feedline._formats.text_tables.encoding import unicode_encoding
 from feedline._storage.compression import compression_of, open_unpacked, skip_to

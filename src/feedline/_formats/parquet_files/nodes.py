@@ -5,10 +5,10 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from feedline._core.blocks import Block
+from feedline._core.cached import cached_property
 from feedline._core.file_rows import FileRows
 from feedline._core.length import Length
 from feedline._core.node import Node

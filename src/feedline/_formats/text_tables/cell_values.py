@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from feedline._core.cached import cached_property
 from feedline._core.spec import Spec
 from feedline._core.structure import Array
 from feedline._formats.arrow.scalars import UnfitCell, scalars

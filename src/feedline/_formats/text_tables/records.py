@@ -2,11 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
+from feedline._core.cached import cached_property
 from feedline._core.indexing import NO_ROWS
 from feedline._core.structure import Array, Index
 from feedline._formats.text_tables.options import ALIGNED, SPACES

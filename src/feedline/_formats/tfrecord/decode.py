@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline._core.cached import cached_property
 from feedline._core.digest import digest
 from feedline._core.spec import Spec
 from feedline._core.structure import Index

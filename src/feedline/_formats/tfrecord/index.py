@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path as Folder
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from feedline._core.block_budget import claim_bytes, claim_files
 from feedline._core.blocks import Block, Columns
+from feedline._core.cached import cached_property
 from feedline._core.file_rows import FileRows
 from feedline._core.indexing import offsets_of
 from feedline._core.length import Length

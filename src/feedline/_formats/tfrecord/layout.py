@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from feedline._core.cached import cached_property
 from feedline._core.indexing import offsets_of
 from feedline._core.ragged import Column, trusted_ragged
 from feedline._core.spec import Spec

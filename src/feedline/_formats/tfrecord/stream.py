@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 from feedline._core.blocks import Columns
+from feedline._core.cached import cached_property
 from feedline._core.structure import leaves
 from feedline._formats.file_stream import Damage, FileStream, Piece, are_counts
 from feedline._formats.tfrecord.decode import READ_RAW, Decoder

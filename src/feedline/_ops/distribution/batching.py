@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import takewhile
 
 import numpy as np
 
+from feedline._core.cached import cached_property
 from feedline._core.length import length_text
 from feedline._core.node import Node, Unary
 from feedline._core.remap import ListedRows, Pick, Remap

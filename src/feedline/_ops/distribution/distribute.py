@@ -1,11 +1,12 @@
 """`distribute`."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar
 
 from feedline._core.arguments import one_of, whole_number
 from feedline._core.blocks import Block, Mapped
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import Length, length_text
 from feedline._core.node import Node, Unary, source_of

@@ -1,9 +1,9 @@
 """`encode`."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.digest import digest
 from feedline._core.node import Node

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import repeat
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 
+from feedline._core.cached import cached_property
 from feedline._core.spec import Spec, kind_of
 from feedline._core.structure import Array, Path
 from feedline._ops.columnwise import RefusedValue

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline._core.arguments import flag, one_of, whole_number
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import Length, Unknown
 from feedline._core.origin import here

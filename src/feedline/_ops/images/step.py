@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from feedline._core.blocks import Block
+from feedline._core.cached import cached_property
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.randomness import draw_keys

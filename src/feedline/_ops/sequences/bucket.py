@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from feedline._core.arguments import flag, function_name
 from feedline._core.blocks import Batches, Columns
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.origin import here
 from feedline._core.spec import with_leading_axis

@@ -7,13 +7,14 @@ count of the window's packs that have been given.
 
 from collections import deque
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from feedline._core.arguments import flag, whole_number
 from feedline._core.blocks import Columns
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.origin import here
 from feedline._core.spec import Spec, reshaped

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice, pairwise
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from feedline._core.arguments import flag, whole_number
 from feedline._core.blocks import Batches, Block, Items
+from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.indexing import expand_runs, offsets_of
 from feedline._core.length import Length

@@ -1,10 +1,10 @@
 """Pads whole elements: what `padded_batch` and `bucket_by_sequence_length` share."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from feedline._core.cached import cached_property
 from feedline._core.node import Node
 from feedline._core.rowwise import Locate
 from feedline._core.spec import Spec, reshaped

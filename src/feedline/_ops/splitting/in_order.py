@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
+from feedline._core.cached import cached_property
 from feedline._core.footprint import Cover, Footprint
 from feedline._core.indexing import NO_ROWS, changes, first_reaching
 from feedline._core.structure import Index

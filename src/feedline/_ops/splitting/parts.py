@@ -1,12 +1,12 @@
 """The nodes of a split's parts. All keep their input's order."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from feedline._core.blocks import Block
+from feedline._core.cached import cached_property
 from feedline._core.digest import digest
 from feedline._core.indexing import changes, offsets_of
 from feedline._core.length import Length

@@ -1,12 +1,12 @@
 """What `split` and `kfold` share: their checks, and turning their choices into nodes."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from feedline._core.arguments import flag, whole_number
+from feedline._core.cached import cached_property
 from feedline._core.indexing import changes
 from feedline._core.node import Node
 from feedline._core.origin import here
