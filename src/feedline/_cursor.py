@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary, ref
 
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable
-from feedline._core.node import Node
+from feedline._core.node import Node, unit_of, walk
 from feedline._core.origin import warn
 from feedline._core.randomness import random_steps_that_place_rows
 from feedline._core.row_mapping import Kind
@@ -119,7 +119,7 @@ class Cursor:
 
     @cached_property
     def _seeds(self) -> list[Seed]:
-        return [node.seed for node in self.written.walk() if node.seed is not None]
+        return [node.seed for node in walk(self.written) if node.seed is not None]
 
     def prepared(self) -> tuple[Node, Node]:
         """The plan with today's seeds pinned, and the form of it that runs."""
@@ -237,7 +237,7 @@ class Cursor:
     @cached_property
     def _takes(self) -> list[int | None]:
         """The counts of the `take` steps in the plan."""
-        return [node.row_mapping.counted for node in self.written.walk() if node.name == "take"]
+        return [node.row_mapping.counted for node in walk(self.written) if node.name == "take"]
 
     # Rule 1.
 
@@ -319,15 +319,15 @@ class Cursor:
 
     def _refuse_if_ranks_may_differ(self) -> None:
         if (world := self.written.world) is not None:
-            sharer = next(node for node in self.written.walk() if node.world is not None)
+            sharer = next(node for node in walk(self.written) if node.world is not None)
             require_same_world(world, f"{sharer.name} at {sharer.origin}")
         last = self._started
         if last is None or last.exhausted or last.position == self.written.length:
             return
-        for node in self.written.walk():
-            if node.splits_among_ranks and (cause := _reshuffle_before(node)):
+        for node in walk(self.written):
+            if node.row_mapping.splits_among_ranks and (cause := _reshuffle_before(node)):
                 raise PlanError(
-                    f"Epoch {last.epoch} was left after {last.position:,} {self.written.unit}, "
+                    f"Epoch {last.epoch} was left after {last.position:,} {unit_of(self.written)}, "
                     f"and {node.label} follows {cause.label}, which may change every epoch.\n"
                     "  If only this rank left it, the ranks would now be in different epochs "
                     "and share rows.\n"
@@ -337,7 +337,7 @@ class Cursor:
 
     def _warn_if_restarted(self, epoch: int) -> None:
         """Of a loop that builds a dataset anew each time, and reads the same one epoch of it."""
-        steps = list(self.written.walk())
+        steps = list(walk(self.written))
         node = next((s for s in steps if s.seed is not None and s.row_mapping.by_epoch), None)
         if node is None or self._request is not None or 1 in self._takes:
             return
@@ -367,7 +367,7 @@ class Positioned(Chainable):
 def _reshuffle_before(node: Node) -> Node | None:
     steps = random_steps_that_place_rows(node)
     known = (step for step in steps if step.row_mapping.by_epoch)
-    return next(chain(known, (step for step in node.walk() if _hides_steps(step))), None)
+    return next(chain(known, (step for step in walk(node) if _hides_steps(step))), None)
 
 
 def _hides_steps(node: Node) -> bool:

@@ -10,7 +10,7 @@ from feedline._adapters.torch.workers import refuse_copies_in_workers
 from feedline._core.arguments import whole_number
 from feedline._core.chainable import Chainable
 from feedline._core.length import no_length_reason
-from feedline._core.node import Node
+from feedline._core.node import Node, sources_of
 from feedline._cursor import Cursor, Positioned
 from feedline._ops import (
     batch,
@@ -134,11 +134,11 @@ class Dataset(Positioned):
     @property
     def class_names(self) -> list[str]:
         """The name of each label, in order, from `read_image_folder` or a `ClassLabel` column."""
-        found = {node.class_names for node in self._plan.walk() if node.class_names is not None}
+        found = {node.class_names for node in sources_of(self._plan)} - {None}
         if len(found) != 1:
             cause = "its sources have different ones" if found else "no source of it has any"
             raise AttributeError(f"This dataset has no class_names: {cause}.")
-        return list(found.pop())
+        return list(found.pop() or ())
 
     def explain(self) -> str:
         """A table of the steps: where each was written, what leaves it, and how it will run."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
+from feedline._core.node import walk
 
 
 def test_len_names_the_step_that_took_it_away():
@@ -82,7 +83,7 @@ def test_select_keeps_the_source_from_reading_other_fields():
     from feedline._planner.passes import optimised
 
     def source_fields(ds):
-        return list(next(optimised(ds._plan).walk()).spec)
+        return list(next(walk(optimised(ds._plan))).spec)
 
     table = fl.from_arrays({"a": [1, 2], "b": [3, 4]})
     assert source_fields(table.shuffle().batch(2).select("b")) == ["b"]

@@ -8,7 +8,7 @@ import jax
 from feedline._adapters.converted import by_element, convert_fields, next_epoch
 from feedline._adapters.loader import Loader, one_ahead
 from feedline._adapters.numbers import dense_numbers, in_32_bits, no_such_dtype
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
 from feedline._cursor import Positioned
@@ -66,7 +66,7 @@ class JaxLoader(Loader):
 
 
 def _require_shared_out(plan: Node, step: str) -> None:
-    if not any(node.splits_among_ranks for node in plan.walk()):
+    if not any(node.row_mapping.splits_among_ranks for node in walk(plan)):
         raise PlanError(
             f"{step} joins the batches of {jax.process_count()} processes into a global array, but "
             "each process would bring the same rows.\n"

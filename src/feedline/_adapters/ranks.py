@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from feedline._core.digest import digest
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.randomness import random_steps_that_place_rows
 from feedline._core.row_mapping import Kind
 from feedline._core.world import World
@@ -104,7 +104,7 @@ def _compared(elements: Elements, start: Progress, world: World) -> Elements:
 
 
 def _shared_batches(start: Progress, world: World) -> Exchange:
-    sharer = next(node for node in start.plan.walk() if node.world is not None)
+    sharer = next(node for node in walk(start.plan) if node.world is not None)
     random = list(random_steps_that_place_rows(sharer))
     steps = _description(sharer, {node.seed.value for node in random if node.seed})
     epoch_matters = any(node.row_mapping.by_epoch for node in random)
@@ -143,13 +143,17 @@ def expect_own_rows(
 
     Ranks may well read files of their own, so only the same data on the next rank is an error.
     """
-    if world.size == 1 or _group() is None or any(n.splits_among_ranks for n in plan.walk()):
+    if (
+        world.size == 1
+        or _group() is None
+        or any(n.row_mapping.splits_among_ranks for n in walk(plan))
+    ):
         return None
-    given = {node.seed.value for node in plan.walk() if node.seed and not node.seed.drawn}
+    given = {node.seed.value for node in walk(plan) if node.seed and not node.seed.drawn}
     # A description does not show what a generator, or the function of a flat_map, gives.
     samples = [
         first
-        for node in plan.walk()
+        for node in walk(plan)
         if node.calls_user_code and (not node.inputs or node.row_mapping.kind is Kind.UNKNOWN)
         for first in first_elements(node, 8)
     ]

@@ -12,7 +12,7 @@ from tensorflow.python.data.ops.map_op import _MapDataset
 from feedline._adapters.converted import by_element, next_epoch
 from feedline._adapters.numbers import DROP_IT, no_such_dtype
 from feedline._core.length import Endless, Length
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.ragged import Ragged, column_bytes
 from feedline._core.randomness import random_steps_that_place_rows
 from feedline._core.spec import Spec, describe, shape_fits, spec_of
@@ -101,7 +101,10 @@ class Signature:
 
 def _is_shared_out(plan: Node, step: str) -> bool:
     """If it is not, tf.distribute's workers each keep their own part of the same batches."""
-    if any(n.splits_among_ranks and (n.world is None or n.world.size > 1) for n in plan.walk()):
+    if any(
+        n.row_mapping.splits_among_ranks and (n.world is None or n.world.size > 1)
+        for n in walk(plan)
+    ):
         return True
     workers = tensorflow_world(step)
     for node in random_steps_that_place_rows(plan) if workers and workers.size > 1 else ():

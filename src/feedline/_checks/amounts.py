@@ -6,7 +6,7 @@ from feedline._checks.part import Part
 from feedline._checks.reach import Reach
 from feedline._checks.report import Ledger, share
 from feedline._core.length import Endless, length_text
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._ops.distribution.distribute import Distribute
 from feedline._ops.repeat import Repeat
 from feedline._ops.slicing import Shard, Take
@@ -134,7 +134,7 @@ def check_reached(
             )
             return
     cuts = [step for step in train.steps(Take) if step.length != step.input.length]
-    reshuffled = any(node.row_mapping.by_epoch for cut in cuts for node in cut.input.walk())
+    reshuffled = any(node.row_mapping.by_epoch for cut in cuts for node in walk(cut.input))
     if not cuts or reshuffled or train.steps((SplitPart, Shard, Subset)):
         return
     total = used = 0

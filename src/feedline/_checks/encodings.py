@@ -13,7 +13,7 @@ from feedline._checks.glance import elements_of
 from feedline._checks.part import Part
 from feedline._checks.report import Ledger
 from feedline._checks.roles import input_fields
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.structure import Array, Path, field_name, fields
 from feedline._ops.columnwise import as_column
 from feedline._ops.encoding.encode import Encode
@@ -106,7 +106,7 @@ def _check_plain(encoded: Part, uses: list[Use], plain: Part, ledger: Ledger) ->
         return
     step, rule = scalings[0]
     start = f"{encoded.name} goes through {step.label}, and {plain.name} through no encoder"
-    own_steps = set(plain.plan.walk()) - set(encoded.plan.walk())
+    own_steps = set(walk(plain.plan)) - set(walk(encoded.plan))
     may_scale = any(node.calls_user_code and not node.row_mapping.by_content for node in own_steps)
     if plain.sources == encoded.sources and not may_scale:
         message = f"{start}, so {field_name(rule.path)} is scaled in {encoded.name} alone."

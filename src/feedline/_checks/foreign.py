@@ -14,7 +14,7 @@ from feedline._core.arguments import function_name
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable
 from feedline._core.length import Endless, Length, Unknown
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.origin import here
 from feedline._core.values import is_instance
 from feedline._dataset import Dataset
@@ -160,7 +160,7 @@ def _from_torch_dataset(data: Any) -> Dataset:
 
 def _one_shot_source(plan: Node) -> str | None:
     """A generator function that draws on an iterator from outside would lose what we read."""
-    for node in plan.walk():
+    for node in walk(plan):
         if type(node) is Generated and inspect.isfunction(node.fn):
             with suppress(ValueError):
                 outside = inspect.getclosurevars(node.fn)

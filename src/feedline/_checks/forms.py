@@ -8,7 +8,7 @@ from feedline._checks.part import Part
 from feedline._checks.ranks import unpadded
 from feedline._checks.report import Ledger
 from feedline._checks.roles import input_fields, targets_path
-from feedline._core.node import Node
+from feedline._core.node import Node, unit_of, walk
 from feedline._core.rowwise import RowByRow
 from feedline._core.spec import Spec
 from feedline._core.structure import Path, field_name, fields, render
@@ -37,7 +37,7 @@ def maker_of(part: Part, path: Path) -> str:
 
 
 def _changes(part: Part, node: Node, path: Path) -> bool:
-    if not isinstance(node, RowByRow) and node.unit == node.inputs[0].unit:
+    if not isinstance(node, RowByRow) and unit_of(node) == unit_of(node.inputs[0]):
         return node.calls_user_code and not node.row_mapping.by_content
     after, before = (_specs(part.readable(n)).get(path) for n in (node, node.inputs[0]))
     if after is None or before is None:
@@ -121,7 +121,7 @@ def _without_batch_axis(one: Part, ours: Spec, other: Part, theirs: Spec) -> tup
 def _loosened(part: Part, path: Path, spec: Spec) -> Spec:
     """A padded width is the same in all of one batch, and still not fixed."""
     planned = None if part.plan.spec_is_observed else _specs(part.plan).get(path)
-    is_padded = any(node.name.startswith(("padded", "bucket")) for node in part.plan.walk())
+    is_padded = any(node.name.startswith(("padded", "bucket")) for node in walk(part.plan))
     if planned is not None and len(planned.shape) == len(spec.shape) + part.is_batched:
         return Spec(planned.shape[len(planned.shape) - len(spec.shape) :], spec.dtype)
     return Spec((None, *spec.shape[1:]), spec.dtype) if is_padded and spec.shape else spec

@@ -66,7 +66,7 @@ def check_classes(train: Part, held: Part, classifies: bool | None, ledger: Ledg
                     False,
                     f"{lacks.name} has no row of {_listed(names[missing].tolist())} in "
                     f"{field_name(path)}, of which {has.name} has {counts[missing].sum():,}.",
-                    _MOVE_BORDER if train.plan.footprints else _STRATIFY,
+                    _MOVE_BORDER if train.plan.series.footprints else _STRATIFY,
                 )
                 break
         else:

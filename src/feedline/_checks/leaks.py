@@ -8,7 +8,7 @@ from feedline._checks.randomness import live_steps
 from feedline._checks.reach import Reach, has_distinct_rows, reach_of
 from feedline._checks.report import Ledger, share
 from feedline._checks.window_leaks import report_overlap
-from feedline._core.node import Node
+from feedline._core.node import Node, identity_of, walk
 from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Purpose
 from feedline._ops.repeat import Repeat
@@ -42,7 +42,7 @@ def are_parts_of_one_split(one: Part, other: Part) -> bool:
 
 def _hidden_steps(*parts: Part) -> list[Node]:
     """Those that may give rows of any dataset, such as `flat_map`."""
-    steps = (node for part in parts for node in part.plan.walk() if node.inputs)
+    steps = (node for part in parts for node in walk(part.plan) if node.inputs)
     return [node for node in steps if node.row_mapping.kind is Kind.UNKNOWN]
 
 
@@ -88,7 +88,7 @@ def check_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: Led
 def _untraced(ours: Reach, theirs: Reach) -> list[Node]:
     """The steps at which tracing ended early, unless it is one for both, whose rows differ."""
     ends = [reached.node for reach in (ours, theirs) for reached in reach.found.values()]
-    is_one = len({node.identity for node in ends}) == 1
+    is_one = len({identity_of(node) for node in ends}) == 1
     return [
         node
         for node in ends
@@ -98,7 +98,7 @@ def _untraced(ours: Reach, theirs: Reach) -> list[Node]:
 
 
 def _is_traced_to_sources(windows: Node) -> bool:
-    return all(node.indexed for node in windows.walk())
+    return all(node.indexed for node in walk(windows))
 
 
 def _shared(ours: Reach, theirs: Reach) -> int:
@@ -155,10 +155,10 @@ def _shuffles_before(cuts: set[Node]) -> set[Node]:
 
 def _cause(part: Part) -> str:
     for cut in part.steps((Take, Skip)):
-        for node in cut.input.walk():
+        for node in walk(cut.input):
             if isinstance(node, Repeat):
                 return f"\n  {cut.label} cuts after {node.label}, so both sides get every row."
-        for node in cut.input.walk():
+        for node in walk(cut.input):
             if node.purpose is Purpose.SHUFFLE and node.row_mapping.by_epoch:
                 return (
                     f"\n  {cut.label} cuts after {node.label}, so the two sides trade rows from "

@@ -2,6 +2,7 @@
 
 from feedline._checks.part import Part
 from feedline._checks.report import Ledger
+from feedline._core.node import walk
 from feedline._ops.class_names import SAME_NAMES, label_conflict
 from feedline._ops.supervised import Supervised
 
@@ -10,7 +11,7 @@ def check_meanings(train: Part, held: Part, ledger: Ledger) -> None:
     """For parts that have been read, so that their specs can be observed."""
     if conflict := label_conflict([train.plan, held.plan]):
         # A function may number them anew.
-        is_certain = not any(n.calls_user_code for part in (train, held) for n in part.plan.walk())
+        is_certain = not any(n.calls_user_code for part in (train, held) for n in walk(part.plan))
         message = f"The labels of train and {held.name} mean different things: {conflict}."
         ledger.add("missing-class", is_certain, message, SAME_NAMES)
     for ours, theirs in zip(_supervising(train), _supervising(held), strict=False):
@@ -27,4 +28,4 @@ def check_meanings(train: Part, held: Part, ledger: Ledger) -> None:
 
 
 def _supervising(part: Part) -> list[Supervised]:
-    return [step for step in part.readable().walk() if isinstance(step, Supervised)]
+    return [step for step in walk(part.readable()) if isinstance(step, Supervised)]

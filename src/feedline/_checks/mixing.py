@@ -6,7 +6,7 @@ from feedline._checks.labels import class_labels
 from feedline._checks.part import Part
 from feedline._checks.randomness import live_steps
 from feedline._checks.report import Ledger
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.structure import Array, field_name
 from feedline._ops.row_values import codes_of
 from feedline._ops.shuffle import Shuffle
@@ -83,7 +83,7 @@ def _last_to_order(node: Node) -> Node:
 
 def _cause(shuffles: list[Shuffle], ordering: Node) -> tuple[str, str]:
     on_rows = [step for step in shuffles if not step.batch_depth]
-    if on_rows and on_rows[-1] in ordering.walk():
+    if on_rows and on_rows[-1] in walk(ordering):
         return f"no shuffle comes after {ordering.label}", f"Shuffle after {ordering.name}."
     if on_rows:
         return (

@@ -13,7 +13,7 @@ from feedline._checks.reading import Reading
 from feedline._checks.roles import batch_size_of
 from feedline._checks.scan import Scan
 from feedline._core.length import Endless
-from feedline._core.node import Node
+from feedline._core.node import Node, identity_of, unit_of, walk
 from feedline._core.seeds import Purpose
 from feedline._formats.generator import Generated
 from feedline._formats.sequence import Sequence
@@ -67,18 +67,18 @@ class Part:
 
     @property
     def unit(self) -> str:
-        return "batches" if self.has_own_batches else self.plan.unit
+        return "batches" if self.has_own_batches else unit_of(self.plan)
 
     @property
     def is_train(self) -> bool:
         return self.name == "train"
 
     def steps(self, kind: Any) -> list[Any]:
-        return [node for node in dict.fromkeys(self.plan.walk()) if isinstance(node, kind)]
+        return [node for node in dict.fromkeys(walk(self.plan)) if isinstance(node, kind)]
 
     @property
     def sources(self) -> set[Hashable]:
-        return {node.identity for node in self.plan.walk() if not node.inputs}
+        return {identity_of(node) for node in walk(self.plan) if not node.inputs}
 
     @property
     def may_hold_batches(self) -> bool:
@@ -91,4 +91,4 @@ class Part:
 
     @property
     def random_functions(self) -> list[Node]:
-        return [node for node in self.plan.walk() if node.purpose is Purpose.DRAWS]
+        return [node for node in walk(self.plan) if node.purpose is Purpose.DRAWS]

@@ -6,7 +6,7 @@ from feedline._checks.clock import OutOfTime
 from feedline._checks.part import Part
 from feedline._checks.report import Ledger
 from feedline._core.digest import digest
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.rowwise import RowByRow
 from feedline._core.seeds import Purpose
 from feedline._formats.generator import Generated
@@ -31,14 +31,14 @@ def check_frozen(train: Part, epochs: int | None, ledger: Ledger) -> None:
     live = live_steps(train.plan)
     reshuffles = any(isinstance(step, Shuffle) and step.row_mapping.by_epoch for step in live)
     # A fixed order that is then cut is a way to split.
-    is_cut = {n for cut in train.steps((Take, Skip, Shard)) for n in cut.input.walk()}
+    is_cut = {n for cut in train.steps((Take, Skip, Shard)) for n in walk(cut.input)}
     for cache in train.steps(Cache):
-        for step in cache.input.walk():
+        for step in walk(cache.input):
             is_shuffle = isinstance(step, Shuffle) and step.row_mapping.by_epoch
             if step.purpose is Purpose.DRAWS or (is_shuffle and not reshuffles):
                 return _report_cached(cache, step, ledger)
-        if (step := _hidden_randomness(train, cache.input)) is not None:
-            return _report_cached(cache, step, ledger)
+        if (function := _hidden_randomness(train, cache.input)) is not None:
+            return _report_cached(cache, function, ledger)
     for step in train.steps(Shuffle):
         if not (step.row_mapping.by_epoch or reshuffles or step in is_cut):
             return ledger.add(
@@ -47,7 +47,7 @@ def check_frozen(train: Part, epochs: int | None, ledger: Ledger) -> None:
                 f"{step.label} gives train the same batches in every epoch.",
                 "Leave out reshuffle_each_iteration=False.",
             )
-    for step in train.plan.walk():
+    for step in walk(train.plan):
         if isinstance(step, Generated) or step.name in ("interleave", "flat_map"):
             return ledger.not_checked.append(f"frozen-randomness: the steps within {step.label}.")
     ledger.proved.append("frozen-randomness: no random step of train repeats in every epoch.")
@@ -80,7 +80,7 @@ def check_evaluation(held: Part, ledger: Ledger) -> None:
 
 def _hidden_randomness(part: Part, plan: Node) -> Node | None:
     """The first function that answers differently when asked twice, as with `np.random`."""
-    for step in plan.walk() if part.unreadable is None and part.scan.first is not None else ():
+    for step in walk(plan) if part.unreadable is None and part.scan.first is not None else ():
         if not step.calls_user_code:
             continue
         if not isinstance(step, (RowByRow, Sequence)):

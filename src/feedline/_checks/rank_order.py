@@ -9,7 +9,7 @@ from feedline._checks.glance import elements_of
 from feedline._checks.part import Part
 from feedline._checks.report import Ledger
 from feedline._core.digest import digest
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._formats.generator import Generated
 from feedline._ops.distribution.distribute import Distribute
 from feedline._ops.slicing import Shard
@@ -21,8 +21,8 @@ def check_rank_order(part: Part, ledger: Ledger) -> None:
     for cut in part.steps((Distribute, Shard)) if part.scan.rows else ():
         if (cut.step if isinstance(cut, Shard) else cut.world.size) == 1:
             continue
-        unbatched = {node.inputs[0]: node for node in cut.walk() if node.name == "unbatch"}
-        for source in (node for node in cut.walk() if isinstance(node, Generated)):
+        unbatched = {node.inputs[0]: node for node in walk(cut) if node.name == "unbatch"}
+        for source in (node for node in walk(cut) if isinstance(node, Generated)):
             rows = unbatched.get(source, source)
             first = _digests(part, rows, 0.2, _MOST_ROWS)
             second = _digests(part, rows, 0.4, len(first))

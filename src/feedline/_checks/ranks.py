@@ -77,7 +77,7 @@ class Ranks:
     @property
     def only_cuts(self) -> bool:
         """Whether the global batches show all that the parts would."""
-        return not self.later and self.whole.indexed and not self.step.needs_same_values
+        return not self.later and self.whole.indexed and not self.step.row_mapping.needs_same_values
 
     def rows_each(self, batch: Any, where: Callable[[], str]) -> int:
         return self.step.share.part(self._cutter(0).count(batch, where))

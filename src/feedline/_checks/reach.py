@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from feedline._checks.clock import Clock
 from feedline._checks.guarded import LARGEST_SOURCE
-from feedline._core.node import Node
+from feedline._core.node import Node, identity_of, walk
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import Kind
 from feedline._formats.range import Range
@@ -48,7 +48,7 @@ class Reach:
         if not isinstance(node.length, int) or node.length > LARGEST_SOURCE:
             self.is_whole = False
             return
-        key = node.identity
+        key = identity_of(node)
         if key not in self.found:
             self.found[key] = Reached(node, np.zeros(node.length, bool))
         self.found[key].mask[rows] = True
@@ -60,7 +60,7 @@ class Reach:
 
 def has_distinct_rows(plan: Node) -> bool:
     """Whether its steps show that no two of its elements are the same source row."""
-    kinds = (node.row_mapping.kind for node in plan.walk() if node.inputs)
+    kinds = (node.row_mapping.kind for node in walk(plan) if node.inputs)
     return Kind.UNKNOWN not in kinds and not may_hold_copies(plan)
 
 
@@ -98,7 +98,7 @@ def _positions(head: Node, epochs: int, reach: Reach) -> Iterator[Positions]:
     rows_each = max(1, _rows_behind(head))
     count = head.length
     if not isinstance(count, int):
-        sizes = [node.length for node in head.walk() if not node.inputs]
+        sizes = [node.length for node in walk(head) if not node.inputs]
         count = 3 * sum(size for size in sizes if isinstance(size, int)) // rows_each + 1
     if count * rows_each > _MOST_POSITIONS:
         count, reach.is_whole = _MOST_POSITIONS // rows_each, False
@@ -138,6 +138,6 @@ def follow(node: Node, at: Positions, reach: Reach) -> None:
 
 
 def _is_counter(node: Node) -> bool:
-    return all(isinstance(step, Range) or step.inputs for step in node.walk()) and not any(
-        step.calls_user_code for step in node.walk()
+    return all(isinstance(step, Range) or step.inputs for step in walk(node)) and not any(
+        step.calls_user_code for step in walk(node)
     )

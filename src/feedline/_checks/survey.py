@@ -25,7 +25,7 @@ from feedline._checks.roles import content_fields
 from feedline._checks.scan import Scan
 from feedline._checks.series import check_series
 from feedline._checks.zips import check_zips
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.rowwise import RowByRow
 
 # Parts that trade rows do so from the second epoch on.
@@ -160,7 +160,7 @@ class Survey:
                 )
                 continue
             one, other = (by_name[name] for name in names)
-            are_windows = one.plan.footprints and other.plan.footprints
+            are_windows = one.plan.series.footprints and other.plan.series.footprints
             is_settled = are_windows and one.sources == other.sources and not may_share
             if periodic := 0 if may_share else periodic_share(ours, theirs, bool(are_windows)):
                 self.ledger.sampled.append(
@@ -213,7 +213,7 @@ class Survey:
 
 def _row_steps(plan: Node) -> list[Node]:
     """The steps that change rows one by one, first to last."""
-    return [step for step in plan.walk() if isinstance(step, RowByRow)]
+    return [step for step in walk(plan) if isinstance(step, RowByRow)]
 
 
 def _steps_before_augmentation(part: Part) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from feedline._checks.part import Part
 from feedline._checks.reach import Mask, Reach, Reached, follow
 from feedline._checks.report import Ledger, share
-from feedline._core.node import Node
+from feedline._core.node import Node, identity_of
 from feedline._core.positions import Positions
 from feedline._ops.windows import Windows
 
@@ -66,7 +66,7 @@ def _is_in(series: Node, rows: Any, covered: Reach) -> Mask:
     node, at = series, Positions.of(rows)
     while node.inputs and (traced := node.trace(at)) and len(traced[0][1]) == len(rows):
         node, at = traced[0]
-    if (theirs := covered.found.get(node.identity)) is not None:
+    if (theirs := covered.found.get(identity_of(node))) is not None:
         seen[rows] = theirs.mask[at.index]
     return seen
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from feedline._checks.part import Part
 from feedline._checks.report import Ledger
-from feedline._core.node import Node
+from feedline._core.node import Node, earlier_alike, identity_of, walk
 from feedline._core.row_mapping import Kind
 from feedline._core.structure import leaves
 from feedline._formats.generator import Generated
@@ -51,7 +51,7 @@ def _placement(node: Node) -> Any:
     if kind is Kind.UNKNOWN or None in inputs:
         return None
     if kind is Kind.IDENTITY or isinstance(node, PairedByName):
-        if isinstance(node, Cache) and any(map(_places_rows, node.walk())):
+        if isinstance(node, Cache) and any(map(_places_rows, walk(node))):
             return "first epoch", inputs
         return inputs[0] if inputs.count(inputs[0]) == len(inputs) else None
     sizes = [source.length for source in node.inputs if isinstance(source.length, int)]
@@ -82,7 +82,9 @@ def _report_if_apart(node: Node, one: Node, other: Node, ledger: Ledger) -> bool
 
 def _are_alike(one: Node, other: Node) -> bool:
     """Two readers of one file may take different columns of it."""
-    return one.identity == other.identity and (one.spec_is_observed or one.spec == other.spec)
+    return identity_of(one) == identity_of(other) and (
+        one.spec_is_observed or one.spec == other.spec
+    )
 
 
 def _steps(node: Node) -> list[Node]:
@@ -115,11 +117,11 @@ def _places_rows(step: Node) -> bool:
 
 def _signature(step: Node) -> Any:
     if step.row_mapping.by_content:  # Only the same test on the same rows keeps the same ones.
-        return step.inputs[0].identity, getattr(step, "predicate", step)
+        return identity_of(step.inputs[0]), getattr(step, "predicate", step)
     return (
         step.name,
         step.settings(),
-        step.seed and (step.seed.value, step.earlier_alike),
+        step.seed and (step.seed.value, earlier_alike(step)),
         step.indexed,
     )
 

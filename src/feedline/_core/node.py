@@ -16,16 +16,17 @@ import numpy as np
 from feedline._core.blocks import Block, folded
 from feedline._core.cached import cached_property
 from feedline._core.file_rows import FileRows
-from feedline._core.footprint import Footprint
-from feedline._core.indexing import NO_ROWS
+from feedline._core.footprint import Series
 from feedline._core.length import Length
 from feedline._core.origin import user_line
 from feedline._core.positions import Passes, Positions
 from feedline._core.row_mapping import RowMapping
 from feedline._core.seeds import FileOrder, Purpose, Seed
-from feedline._core.stage import Run, Stage, State
-from feedline._core.structure import Index, Path
+from feedline._core.stage import MOST_AT_ONCE, Run, Stage, State
+from feedline._core.structure import Path
 from feedline._core.world import World
+
+_MOST_CALLS_AT_ONCE = 128
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,12 +51,8 @@ class Node:
         return []
 
     @property
-    def call(self) -> str:
-        return f"{self.name}({self.arguments()})"
-
-    @property
     def label(self) -> str:
-        return f"{self.call} at {self.origin}"
+        return f"{call_of(self)} at {self.origin}"
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -63,16 +60,6 @@ class Node:
 
     def with_inputs(self, inputs: Sequence[Node]) -> Node:
         raise NotImplementedError
-
-    @cached_property
-    def depth(self) -> int:
-        return 1 + max((node.depth for node in self.inputs), default=0)
-
-    def walk(self) -> Iterator[Node]:
-        """Every step up to this one, each after its inputs."""
-        for node in self.inputs:
-            yield from node.walk()
-        yield self
 
     # What it gives.
 
@@ -95,17 +82,8 @@ class Node:
         return frozenset().union(*(node.ragged_fields for node in self.inputs))
 
     @property
-    def class_names(self) -> tuple[str, ...] | None:
-        """What a source's labels stand for."""
-        return None
-
-    @property
     def batch_depth(self) -> int:
         return max((node.batch_depth for node in self.inputs), default=0)
-
-    @property
-    def unit(self) -> str:
-        return "batches" if self.batch_depth else "windows" if self.footprints else "rows"
 
     # How it is read.
 
@@ -133,10 +111,6 @@ class Node:
         """The positions of its inputs that these positions are made from."""
         return []
 
-    def row_name(self, row: int) -> str:
-        """A source's row, for messages."""
-        return f"row {row:,} of {self.label}"
-
     # What a saved state depends on.
 
     decides_order: ClassVar[bool] = True
@@ -150,31 +124,12 @@ class Node:
 
     purpose: ClassVar[Purpose | None] = None
 
-    adopts_seed: ClassVar[bool] = True
-    """False for a step that used its seed when it was built, so a loaded one comes too late."""
-
-    @cached_property
-    def earlier_alike(self) -> int:
-        """How many steps with this one's purpose precede it, in its longest chain."""
-
-        def count(node: Node) -> int:
-            return max((count(n) + (n.purpose is self.purpose) for n in node.inputs), default=0)
-
-        return count(self)
-
     # Many ranks.
-
-    splits_among_ranks: ClassVar[bool] = False
 
     @cached_property
     def world(self) -> World | None:
         """The rank whose part of each batch it gives, from `distribute` on."""
         return next((node.world for node in self.inputs if node.world is not None), None)
-
-    @property
-    def needs_same_values(self) -> bool:
-        """Whether every rank must compute the same values for its input, not just the same rows."""
-        return False
 
     def pushed_down(self) -> Node:
         """The same elements, with the earlier steps run on fewer rows."""
@@ -186,17 +141,6 @@ class Node:
     def row_mapping(self) -> RowMapping:
         return RowMapping(by_epoch=self.seed is not None)
 
-    @property
-    def identity(self) -> Hashable:
-        """Equal for two steps that are known to have the same rows at the same positions."""
-        files = self.file_rows
-        return self if files is None else (self.name, self.length, tuple(files.locations()))
-
-    @property
-    def file_rows(self) -> FileRows | None:
-        """The files of an indexed source."""
-        return None
-
     # How its elements relate to each other.
 
     @property
@@ -205,25 +149,11 @@ class Node:
         return None
 
     @property
-    def scrambled_by(self) -> Node | None:
-        """The step since which neighbouring elements are no longer neighbours in a series."""
-        return self if self.inputs else None
-
-    def seams(self, stop: int) -> Index:
-        """The positions below `stop`, rising, that do not continue the one before them."""
-        return NO_ROWS
-
-    @property
-    def footprints(self) -> tuple[Footprint, ...]:
-        """One for each `windows` step whose windows these elements hold."""
-        return tuple(mark.lost_by(self.label) for node in self.inputs for mark in node.footprints)
-
-    # Shuffling a stream's files.
-
-    def with_file_order(self, order: FileOrder) -> Node | None:
-        """The same elements with the source's files in a random order, if that is possible."""
-        source = self.inputs[0].with_file_order(order) if self.row_mapping.ignores_order else None
-        return None if source is None else self.with_inputs([source])
+    def series(self) -> Series:
+        if not self.inputs:
+            return Series()
+        marks = tuple(mark for node in self.inputs for mark in node.series.footprints)
+        return Series(footprints=marks).scrambled(self.label)
 
     # Reading fewer fields.
 
@@ -257,10 +187,90 @@ class Unary(Node):
         return self.input.spec
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Source(Node):
+    """A step without inputs, which knows where its rows lie."""
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """What its labels stand for."""
+        return None
+
+    @property
+    def file_rows(self) -> FileRows | None:
+        """The files of an indexed source."""
+        return None
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two sources that are known to have the same rows at the same positions."""
+        files = self.file_rows
+        return self if files is None else (self.name, self.length, tuple(files.locations()))
+
+    def row_name(self, row: int) -> str:
+        """A row, for messages."""
+        return f"row {row:,} of {self.label}"
+
+    def with_file_order(self, order: FileOrder) -> Node | None:
+        """The same stream with its files in a random order, if that is possible."""
+        return None
+
+
+def walk(plan: Node) -> Iterator[Node]:
+    """Every step of a plan, each after its inputs."""
+    for node in plan.inputs:
+        yield from walk(node)
+    yield plan
+
+
+def sources_of(plan: Node) -> list[Source]:
+    return [node for node in walk(plan) if isinstance(node, Source)]
+
+
+def identity_of(node: Node) -> Hashable:
+    return node.identity if isinstance(node, Source) else node
+
+
+def files_of(node: Node) -> FileRows | None:
+    return node.file_rows if isinstance(node, Source) else None
+
+
+def call_of(node: Node) -> str:
+    """The step as the user wrote it."""
+    return f"{node.name}({node.arguments()})"
+
+
+def unit_of(node: Node) -> str:
+    """What its elements are called."""
+    return "batches" if node.batch_depth else "windows" if node.series.footprints else "rows"
+
+
+def earlier_alike(step: Node) -> int:
+    """How many steps with this one's purpose precede it, in its longest chain."""
+
+    def count(node: Node) -> int:
+        return max((count(n) + (n.purpose is step.purpose) for n in node.inputs), default=0)
+
+    if "earlier_alike" not in vars(step):  # It is asked for each block.
+        vars(step)["earlier_alike"] = count(step)
+    found: int = vars(step)["earlier_alike"]
+    return found
+
+
+def most_at_once(node: Node) -> int:
+    """How many elements of `node` to hold at once. A user's function may return any size."""
+    calls = any(step.calls_user_code for step in walk(node))
+    return _MOST_CALLS_AT_ONCE if calls else MOST_AT_ONCE
+
+
+def row_name(node: Node, row: int) -> str:
+    return node.row_name(row) if isinstance(node, Source) else f"row {row:,} of {node.label}"
+
+
 def source_of(node: Node, at: Positions) -> str:
     """The source rows behind some positions of an indexed plan, in words."""
     traced = [(source, rows) for source, rows in node.trace(at) if len(rows)]
     if traced:
         return " and ".join(dict.fromkeys(source_of(*pair) for pair in traced[:4]))
     more = f" (and {len(at) - 1:,} more)" if len(at) > 1 else ""
-    return node.row_name(int(at.index[0])) + more
+    return row_name(node, int(at.index[0])) + more

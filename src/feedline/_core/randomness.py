@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from feedline._core.node import Node
+from feedline._core.node import Node, earlier_alike, walk
 from feedline._core.positions import Positions
 from feedline._core.seeds import Purpose
 from feedline._kernels.hashing import Keys, combine, combine_each
@@ -14,7 +14,7 @@ from feedline.errors import PlanError
 def draw_keys(node: Node, at: Positions) -> Keys:
     """A key for each position. After `distribute`, ranks have like positions for unlike rows."""
     assert node.seed is not None
-    key = node.seed.key(Purpose.DRAWS, node.earlier_alike)
+    key = node.seed.key(Purpose.DRAWS, earlier_alike(node))
     if node.world is not None and node.world.rank:
         key = combine(key, node.world.rank)
     return combine_each(combine_each(key, at.epochs), at.index.view(np.uint64))
@@ -24,14 +24,16 @@ def random_steps_that_place_rows(node: Node, content_decides: bool = False) -> I
     """Shuffles, random splits, and the random functions by whose results a later step chooses."""
     if node.seed is not None and (content_decides or node.purpose is not Purpose.DRAWS):
         yield node
-    content_decides = content_decides or node.row_mapping.by_content or node.needs_same_values
+    content_decides = (
+        content_decides or node.row_mapping.by_content or node.row_mapping.needs_same_values
+    )
     for source in node.inputs:
         yield from random_steps_that_place_rows(source, content_decides)
 
 
 def require_agreement(step: Node) -> None:
     """Refuses a new step by which the ranks would come to differ in their rows or their steps."""
-    if step.world is None and not step.splits_among_ranks:
+    if step.world is None and not step.row_mapping.splits_among_ranks:
         return
     if step.world is not None and step.row_mapping.by_content:
         raise PlanError(
@@ -39,7 +41,7 @@ def require_agreement(step: Node) -> None:
             "would take different numbers of steps, and wait for each other for ever.\n"
             "  Move it before batch and distribute."
         )
-    sharer = next(node for node in step.walk() if node.splits_among_ranks)
+    sharer = next(node for node in walk(step) if node.row_mapping.splits_among_ranks)
     for node in random_steps_that_place_rows(step):
         if node.seed is not None and node.seed.drawn:
             raise PlanError(

@@ -10,7 +10,7 @@ import numpy as np
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest
-from feedline._core.footprint import Footprint
+from feedline._core.footprint import Series
 from feedline._core.indexing import NO_ROWS, first_reaching
 from feedline._core.length import Length
 from feedline._core.node import Node, Unary
@@ -53,20 +53,18 @@ class Pick(Remap):
         return at.moved(self.rows(at.index))
 
     @property
-    def scrambled_by(self) -> Node | None:
-        return self.input.scrambled_by
+    def series(self) -> Series:
+        theirs = self.input.series
+        marks = tuple(mark.through(self.rows) for mark in theirs.footprints)
+        return Series(theirs.scrambled_by, self._seams, marks)
 
-    def seams(self, stop: int) -> Index:
+    def _seams(self, stop: int) -> Index:
         if stop == 0:
             return NO_ROWS
         last = int(self.rows(np.array([stop - 1], np.int64))[0])
-        theirs = self.input.seams(last + 1)
+        theirs = self.input.series.seams(last + 1)
         ours = first_reaching(self.rows, theirs, np.zeros_like(theirs), np.full_like(theirs, stop))
         return np.unique(ours[ours > 0])
-
-    @property
-    def footprints(self) -> tuple[Footprint, ...]:
-        return tuple(mark.through(self.rows) for mark in self.input.footprints)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -38,6 +38,12 @@ class RowMapping:
     """It changes only when and where its input is computed, as `prefetch`."""
     treats_rows_alone: bool = False
     """Given part of a batch, it gives that part of what it would give for the whole."""
+    splits_among_ranks: bool = False
+    """Each process gets other rows."""
+    needs_same_values: bool = False
+    """Every rank must compute the same values for its input, not just the same rows."""
+    adopts_seed: bool = True
+    """False if it used its seed when it was built, so that a loaded one comes too late."""
     counted: int | None = None
     """The number of elements that the user asked it to take or to skip."""
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from feedline._core.blocks import Block
-from feedline._core.footprint import Footprint
+from feedline._core.footprint import Series
 from feedline._core.node import Node, Unary, source_of
 from feedline._core.positions import Passes, Positions
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
-from feedline._core.structure import Index
 
 Locate = Callable[[int], str]
 """Names the source row behind element `i` of a block."""
@@ -51,15 +50,8 @@ class RowByRow(Unary):
         return self.input.passes
 
     @property
-    def scrambled_by(self) -> Node | None:
-        return self.input.scrambled_by
-
-    def seams(self, stop: int) -> Index:
-        return self.input.seams(stop)
-
-    @property
-    def footprints(self) -> tuple[Footprint, ...]:
-        return self.input.footprints
+    def series(self) -> Series:
+        return self.input.series
 
 
 class _RowByRowStage(UnaryStage):

@@ -26,13 +26,6 @@ def resumed(state: State, *start: Any) -> tuple[Any, ...]:
 
 MOST_AT_ONCE = 4096
 """A bound on what a stage reads at once when it wants more than its caller asked for."""
-_MOST_CALLS_AT_ONCE = 128
-
-
-def most_at_once(node: Node) -> int:
-    """How many elements of `node` to hold at once. A user's function may return any size."""
-    calls = any(step.calls_user_code for step in node.walk())
-    return _MOST_CALLS_AT_ONCE if calls else MOST_AT_ONCE
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from feedline._core.blocks import Block, Columns
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest, sample_rows
 from feedline._core.length import Length
-from feedline._core.node import Node
+from feedline._core.node import Node, Source
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.spec import spec_text
@@ -70,7 +70,7 @@ def _stored_tree(value: Any, path: Path, step: str) -> Any:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Arrays(Node):
+class Arrays(Source):
     columns: Any
     """An element's structure, with a `Stored` column at each leaf."""
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 from feedline._core.blocks import Columns
 from feedline._core.cached import cached_property
 from feedline._core.length import Length, Unknown
-from feedline._core.node import Node
+from feedline._core.node import Node, Source
 from feedline._core.seeds import FileOrder
 from feedline._core.spec import spec_text
 from feedline._core.stage import Chunk, Run, Stage, State, resumed
@@ -53,7 +53,7 @@ class Damage(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FileStream(Node):
+class FileStream(Source):
     """A subclass gives `name` and `read_file`, and adds its options to `settings`."""
 
     files: Files

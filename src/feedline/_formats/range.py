@@ -8,7 +8,7 @@ from feedline._core.arguments import whole_number
 from feedline._core.blocks import Block, Columns
 from feedline._core.cached import cached_property
 from feedline._core.length import LONGEST, Length
-from feedline._core.node import Node
+from feedline._core.node import Source
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.spec import Spec
@@ -37,7 +37,7 @@ def range(start: int, stop: int | None = None, step: int = 1, /) -> Dataset:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Range(Node):
+class Range(Source):
     numbers: builtins.range
 
     name = "range"

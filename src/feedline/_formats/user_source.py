@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from feedline._core.cached import cached_property
-from feedline._core.node import Node
+from feedline._core.node import Source
 from feedline._core.spec import spec_of, variable_fields
 from feedline._core.structure import Path
 from feedline._runtime.looking import observed_spec, sample
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class UserSource(Node):
+class UserSource(Source):
     declared_spec: Any
 
     calls_user_code: ClassVar[bool] = True

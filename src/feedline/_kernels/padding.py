@@ -1,15 +1,12 @@
 """Copies runs of rows, each into a slot that is filled up with a padding value."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline._kernels import backend
-from feedline._kernels.gather import gather
+from feedline._kernels.gather import Array, gather
 from feedline._kernels.memory import allocate
 
-Array = NDArray[Any]
 Index = NDArray[np.int64]
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._kernels import backend
+from feedline._kernels.padding import Index
 
 Buffer = NDArray[np.uint8]
-Index = NDArray[np.int64]
 
 
 class Scattered(NamedTuple):

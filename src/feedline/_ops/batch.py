@@ -11,7 +11,7 @@ from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.indexing import expand_runs, offsets_of
 from feedline._core.length import Length
-from feedline._core.node import Node, Unary
+from feedline._core.node import Node, Unary, unit_of
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import GROUP
 from feedline._core.spec import with_leading_axis
@@ -46,7 +46,7 @@ class Batch(Unary):
     def notes(self) -> list[str]:
         rows = self.input.length
         if self.drop_remainder and isinstance(rows, int) and rows % self.size:
-            return [f"Leaves out the last {rows % self.size:,} of {rows:,} {self.input.unit}."]
+            return [f"Leaves out the last {rows % self.size:,} of {rows:,} {unit_of(self.input)}."]
         return []
 
     def settings(self) -> dict[str, Any]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
-from feedline._core.node import Node
+from feedline._core.node import Node, sources_of
 
 SAME_NAMES = "Read both folders with the same class_names=."
 
 
 def label_conflict(plans: Iterable[Node]) -> str | None:
     """One such label, in words."""
-    sources = [node for plan in plans for node in plan.walk() if node.class_names]
+    sources = [node for plan in plans for node in sources_of(plan) if node.class_names]
     if not sources:
         return None
     longest = max(sources, key=lambda source: len(source.class_names or ()))

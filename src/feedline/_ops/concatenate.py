@@ -8,10 +8,9 @@ import numpy as np
 
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
-from feedline._core.footprint import Cover, Footprint
+from feedline._core.footprint import Cover, Footprint, Series, first_scrambled
 from feedline._core.indexing import NO_ROWS, offsets_of
 from feedline._core.length import LONGEST, Endless, Length
-from feedline._core.node import Node
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import Kind, RowMapping
@@ -55,7 +54,6 @@ def concatenate(self: D, dataset: Chainable, *, check_names: bool = True) -> D:
         node.check("concatenating", check_names)  # It numbers the datasets as the user would.
     # What the two sides know already is not worked out again from all of their parts.
     vars(node).update({name: getattr(pair, name) for name in _AS_FOR_THE_PAIR})
-    vars(node)["depth"] = max(s.depth + (not isinstance(s, Concatenate)) for s in (first, second))
     if isinstance(node.length, int) and node.length > LONGEST:
         raise PlanError(f"{step} gives more than 2**63 elements.")
     return self._then(node, dataset)
@@ -86,24 +84,28 @@ class Concatenate(Joined):
         return which, by_part(at.moved(at.index - self._starts[which]), which)
 
     @property
-    def scrambled_by(self) -> Node | None:
-        return next(filter(None, (part.scrambled_by for part in self.parts)), None)
+    def series(self) -> Series:
+        return Series(self._scrambled_by, self._seams, self._footprints)
 
-    def seams(self, stop: int) -> Index:
+    @cached_property
+    def _scrambled_by(self) -> str | None:
+        return first_scrambled(part.series for part in self.parts)
+
+    def _seams(self, stop: int) -> Index:
         found = [NO_ROWS]
         for part, start in zip(self.parts, self._starts.tolist(), strict=True):
             if start < stop:
                 count = part.length if isinstance(part.length, int) else stop
-                found += [np.array([start]), start + part.seams(min(count, stop - start))]
+                found += [np.array([start]), start + part.series.seams(min(count, stop - start))]
         seams = np.unique(np.concatenate(found))
         return seams[seams > 0]
 
     @cached_property
-    def footprints(self) -> tuple[Footprint, ...]:
+    def _footprints(self) -> tuple[Footprint, ...]:
         if not self.indexed or not isinstance(self.length, int):
-            return super().footprints
+            return super().series.footprints
         parts = [part for part in self.parts if part.length]
-        marks = [part.footprints for part in parts]
+        marks = [part.series.footprints for part in parts]
         lost = [mark for own in marks for mark in own if mark.cover is None]
         # A part has several after `zip`. The first of each part are joined, then the second.
         layers = zip_longest(*([mark for mark in own if mark.cover] for own in marks))

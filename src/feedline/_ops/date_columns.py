@@ -95,11 +95,11 @@ def _readings(name: Any, values: Array) -> list[Array]:
             return [values.astype(np.float64)]
         ways = [] if times is None else [times]
     else:
-        ways = [values] if values.dtype.kind == "M" else _parsed(values)
+        ways = [values] if values.dtype.kind == "M" else _spelt_dates(values)
     return [np.where(np.isnat(times), np.nan, times.astype(np.int64)) for times in ways]
 
 
-def _parsed(texts: Array) -> list[Array]:
+def _spelt_dates(texts: Array) -> list[Array]:
     if not _MAY_BE_A_DATE.match(next((text for text in texts if text), "")):
         return []
     from feedline._ops.dates import UnreadableDate, readings

@@ -2,7 +2,7 @@
 
 from feedline._core.cached import cached_property
 from feedline._core.length import Endless, Unknown
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.stage import Chunk, Run
 from feedline._core.structure import Index
 from feedline._runtime.run import iteration_of
@@ -102,7 +102,7 @@ class Drought:
 
 def _cycle(plan: Node) -> float:
     """The longest finite stretch of a plan, after which it may repeat itself."""
-    lengths = [node.length for node in plan.walk()]
+    lengths = [node.length for node in walk(plan)]
     if any(isinstance(length, Unknown) for length in lengths):
         return float("inf")
     return max(1, *(length for length in lengths if isinstance(length, int)))

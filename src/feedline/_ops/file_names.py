@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from feedline._core.node import Node
+from feedline._core.node import Node, files_of
 from feedline._core.structure import Index
 
 _NUMBER = re.compile(r"([0-9]+)")
@@ -46,14 +46,14 @@ def step_between(path: str, following: str) -> Step:
 
 def misordered(source: Node) -> tuple[str, str] | None:
     """Two files that sorting by name has put against their numbers, as part10 before part2."""
-    files = source.file_rows
+    files = files_of(source)
     pairs = () if files is None or files.is_listed else pairwise(files.paths())
     return next((pair for pair in pairs if step_between(*pair) is Step.FALLS), None)
 
 
 def renumbered(source: Node, rows: Index) -> Index:
     """The numbers that these rows would have if the files were in the order of their numbers."""
-    files = source.file_rows
+    files = files_of(source)
     if files is None or files.is_listed:
         return rows
     keys = [

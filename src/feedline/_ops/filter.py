@@ -9,10 +9,11 @@ import numpy as np
 from feedline._core.arguments import function, function_name
 from feedline._core.blocks import Block, Columns
 from feedline._core.chainable import D
+from feedline._core.node import most_at_once, unit_of
 from feedline._core.ragged import Ragged
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import describe
-from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, most_at_once
+from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import map_leaves
 from feedline._core.user_code import as_element, raise_with_context
 from feedline._core.values import UnfitValue, own
@@ -65,7 +66,9 @@ class _FilterStage(UnaryStage):
             rejected.add(chunk)
             if rejected.is_hopeless:
                 fix = "Check the predicate. Filtering before repeat shows this at once."
-                raise PlanError(rejected.message(self.node, f"rejected {{}} {self.node.unit}", fix))
+                raise PlanError(
+                    rejected.message(self.node, f"rejected {{}} {unit_of(self.node)}", fix)
+                )
         return None
 
     @watched(lambda at: (at.self.node.label, at.self.run.source_of(at.chunk.origins[at.i])))

@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline._core.chainable import Chainable
 from feedline._core.digest import digest
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.seeds import Seed
 from feedline._core.user_code import raise_with_context
 from feedline._core.values import own
@@ -34,7 +34,7 @@ class InnerPlans:
         origins = {node.origin for node in unseeded.values()}
         again = {} if origins <= self._drawn_inside else _unseeded(self._call(spare, source))
         for seed, node in unseeded.items():
-            if seed in again or not node.adopts_seed:
+            if seed in again or not node.row_mapping.adopts_seed:
                 raise PlanError(
                     f"{self.step} got a dataset from its function in which {node.name} at "
                     f"{node.origin} has no seed. Another process would draw another, so resuming "
@@ -60,14 +60,14 @@ class InnerPlans:
 
 
 def _unseeded(plan: Node) -> dict[Seed, Node]:
-    return {node.seed: node for node in plan.walk() if node.seed is not None and node.seed.drawn}
+    return {node.seed: node for node in walk(plan) if node.seed is not None and node.seed.drawn}
 
 
 def signature(plan: Node) -> str:
     """What a saved state keeps of an inner dataset, to notice that it has changed."""
     steps = [
         (node.name, node.settings(), node.seed and node.seed.value, _known_length(node))
-        for node in plan.walk()
+        for node in walk(plan)
         if node.decides_order
     ]
     return digest(json.dumps(steps, sort_keys=True))

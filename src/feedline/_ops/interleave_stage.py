@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from feedline._core.blocks import Block, interleaved
-from feedline._core.node import Node, Unary
-from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, most_at_once, resumed
+from feedline._core.node import Node, Unary, most_at_once, walk
+from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, resumed
 from feedline._core.structure import Index
 from feedline._ops.drought import Drought
 from feedline._ops.inner_datasets import InnerPlans, signature
@@ -56,7 +56,7 @@ class _Inner:
         self.watch = Watch(stage.likeness, partial(_dataset_from, stage.run, self.origin))
 
     def _open(self, plan: Node, epoch: int, parallel: bool, state: State) -> Stage:
-        if not parallel or (plan.indexed and not any(n.calls_user_code for n in plan.walk())):
+        if not parallel or (plan.indexed and not any(n.calls_user_code for n in walk(plan))):
             return self.run.open(plan, epoch, state)  # It reads ahead by itself.
         ahead = 2 if plan.batch_depth else 256
         stage = BackgroundStage(self.run, plan, epoch, state, ahead=ahead)

@@ -11,7 +11,7 @@ import numpy as np
 from feedline._core.arguments import flag
 from feedline._core.blocks import Block, interleaved
 from feedline._core.cached import cached_property
-from feedline._core.node import Node
+from feedline._core.node import Node, unit_of
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.spec import SpecMismatch, common_spec
@@ -108,7 +108,9 @@ class Joined(Node):
         step, first = here(self.name), self.parts[0]
         for number, part in enumerate(self.parts):
             if part.batch_depth != first.batch_depth:
-                one, other = (p.unit + " of batches" * (p.batch_depth - 1) for p in (first, part))
+                one, other = (
+                    unit_of(p) + " of batches" * (p.batch_depth - 1) for p in (first, part)
+                )
                 raise PlanError(
                     f"{step} would join {one} to {other}, from datasets 0 and {number}.\n"
                     f"  Batch after {after}."

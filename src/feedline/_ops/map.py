@@ -10,9 +10,9 @@ from feedline._core.arguments import function, function_name, one_of
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.footprint import Footprint
+from feedline._core.footprint import Series
 from feedline._core.length import Length, Unknown
-from feedline._core.node import Node, source_of
+from feedline._core.node import source_of
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.randomness import draw_keys
@@ -207,12 +207,8 @@ class _SkippingMap(Map):
         return Unknown(self.label) if isinstance(count, int) and count else count
 
     @property
-    def scrambled_by(self) -> Node | None:
-        return self
-
-    @property
-    def footprints(self) -> tuple[Footprint, ...]:
-        return tuple(mark.lost_by(self.label) for mark in self.input.footprints)
+    def series(self) -> Series:
+        return self.input.series.scrambled(self.label)
 
     @cached_property
     def _marking(self) -> Map:

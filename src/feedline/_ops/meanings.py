@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedline._core.node import Node
+from feedline._core.node import Node, sources_of, walk
 from feedline._core.structure import leaves
 from feedline._ops.class_names import SAME_NAMES, label_conflict
 from feedline._ops.supervised import Supervised
@@ -25,8 +25,8 @@ class Meanings:
 
     @classmethod
     def of(cls, part: Node) -> "Meanings":
-        found, steps = cls(), list(part.walk())
-        names = {node.class_names for node in steps} - {None}
+        found, steps = cls(), list(walk(part))
+        names = {node.class_names for node in sources_of(part)} - {None}
         if len(names) == 1:
             found.labelled[_functions(steps)] = {names.pop(): part}
         for at, node in enumerate(steps):

@@ -11,11 +11,11 @@ from feedline._core.arguments import one_of
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
 from feedline._core.length import LONGEST, Endless, Length, Unknown
-from feedline._core.node import Node
+from feedline._core.node import Node, earlier_alike, unit_of
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import Kind, RowMapping
-from feedline._core.seeds import FileOrder, Purpose, Seed
+from feedline._core.seeds import Purpose, Seed
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Index
 from feedline._kernels.hashing import combine, combine_each
@@ -134,7 +134,6 @@ class Mix(Joined):
 
     name = "mix"
     purpose: ClassVar[Purpose] = Purpose.MIX
-    row_mapping = RowMapping(Kind.PERMUTATION, by_epoch=True)
 
     def arguments(self) -> str:
         shown = ", ".join(f"{weight:g}" for weight in self.weights[:6])
@@ -145,11 +144,13 @@ class Mix(Joined):
         if self.stop == "first" and isinstance(total, int):
             counts = self._shares.counts(total)
             unread = sum(size - int(counts[number]) for number, size in sizes.items())
-            return [f"Leaves out the last {unread:,} {self.unit} of the others."] * bool(unread)
+            return [f"Leaves out the last {unread:,} {unit_of(self)} of the others."] * bool(unread)
         if self.stop == "all" and sizes and not self._unknown:
             first = self._shares.end(sizes)
             if not isinstance(total, int) or first < 0.99 * total:
-                return [f"The weights hold for {first:,} {self.unit}; then a dataset has ended."]
+                return [
+                    f"The weights hold for {first:,} {unit_of(self)}; then a dataset has ended."
+                ]
         return []
 
     def settings(self) -> dict[str, Any]:
@@ -186,7 +187,7 @@ class Mix(Joined):
 
     def _key(self) -> int:
         assert self.seed is not None
-        return self.seed.key(Purpose.MIX, self.earlier_alike)
+        return self.seed.key(Purpose.MIX, earlier_alike(self))
 
     def _locate(self, at: Positions) -> tuple[Index, list[tuple[int, Positions]]]:
         which, rows = np.empty(len(at), np.int64), np.empty(len(at), np.int64)
@@ -204,7 +205,7 @@ class Mix(Joined):
         key = combine(self._key(), epoch)
         return MixStage(self, self.weights, self.stop == "first", key, run, epoch, state)
 
-    def with_file_order(self, order: FileOrder) -> Node | None:
-        if self.stop == "first":  # Another order would leave out other rows.
-            return None
-        return self.with_inputs([part.with_file_order(order) or part for part in self.parts])
+    @property
+    def row_mapping(self) -> RowMapping:
+        # If it stops at the first end, another order would leave out other rows.
+        return RowMapping(Kind.PERMUTATION, by_epoch=True, ignores_order=self.stop != "first")

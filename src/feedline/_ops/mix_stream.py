@@ -8,7 +8,8 @@ import numpy as np
 from feedline._core.blocks import interleaved
 from feedline._core.indexing import NO_ROWS
 from feedline._core.length import LONGEST
-from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, most_at_once, resumed
+from feedline._core.node import most_at_once
+from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, resumed
 from feedline._core.structure import Index
 from feedline._ops.joining import Joined
 from feedline._ops.mix_order import WINDOW, Phases, Shares

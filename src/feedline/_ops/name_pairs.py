@@ -7,10 +7,10 @@ from itertools import takewhile
 import numpy as np
 
 from feedline._core.indexing import expand_runs
-from feedline._core.node import Node
+from feedline._core.node import Node, files_of, sources_of
 from feedline._ops.requirements import finite_length
 from feedline._ops.subset import Subset
-from feedline._ops.tracing import Traced, sources_of, trace_rows
+from feedline._ops.tracing import Traced, trace_rows
 from feedline.errors import PlanError
 
 
@@ -56,8 +56,9 @@ def paired_by_name(parts: Sequence[Node], step: str) -> list[Node]:
                         '  Add it, or pass pair_by="position".'
                     )
                 unmatched.remove(key)
-        assert side.source.file_rows is not None
-        offsets, order = side.source.file_rows.offsets, [numbers[key] for key in our_keys]
+        files = files_of(side.source)
+        assert files is not None
+        offsets, order = files.offsets, [numbers[key] for key in our_keys]
         paired.append(PairedByName(part, expand_runs(offsets[order], np.diff(offsets)[order])))
     return paired
 
@@ -80,13 +81,13 @@ def _side(part: Node) -> Traced | None:
     if not (part.indexed and isinstance(part.length, int) and part.length):
         return _side(part.inputs[0]) if len(part.inputs) == 1 else None
     traced = next(trace_rows(part, part.length))
-    return traced if traced.source.file_rows is not None else None
+    return traced if files_of(traced.source) is not None else None
 
 
 def _whole_side(part: Node, step: str) -> Traced:
     side, *others = trace_rows(part, finite_length(part, step))
     is_whole = side.source.length == len(side.rows) and np.array_equal(side.rows, side.places)
-    if others or side.source.file_rows is None or not is_whole:
+    if others or files_of(side.source) is None or not is_whole:
         raise PlanError(
             f"{step} can pair by name only all the rows of readers of files, unlike those of "
             f"{part.label}.\n  Zip first, and then split, shuffle and batch."
@@ -96,8 +97,9 @@ def _whole_side(part: Node, step: str) -> Traced:
 
 def _names(side: Traced) -> tuple[Sequence[str], list[str]]:
     """The files' paths, and those without the start and the end that all of their names share."""
-    assert side.source.file_rows is not None
-    paths = side.source.file_rows.paths()
+    files = files_of(side.source)
+    assert files is not None
+    paths = files.paths()
     folders, names = zip(*map(posixpath.split, paths), strict=True)
     stems = [posixpath.splitext(name)[0] for name in names]
     root, start = _shared_start(list(folders)), _shared_start(stems)

@@ -8,7 +8,7 @@ from time import perf_counter, process_time
 from feedline._core.chainable import Chainable
 from feedline._core.durations import positive_seconds
 from feedline._core.length import length_text
-from feedline._core.node import Node
+from feedline._core.node import Node, call_of, unit_of
 from feedline._ops.profile_advice import Finding, advice_for
 from feedline._planner.explain import table
 from feedline._planner.passes import optimised
@@ -84,7 +84,9 @@ def profile(self: Chainable, *, time_budget: float = 2.0) -> Profile:
     where = places(plan)
     findings = [_finding(node, meters[node], before.get(node), where[node]) for node in meters]
     steps = tuple(
-        StepProfile(f.node.call, f.node.origin, f.elements, f.node.unit, f.seconds, f.workers)
+        StepProfile(
+            call_of(f.node), f.node.origin, f.elements, unit_of(f.node), f.seconds, f.workers
+        )
         for f in findings
     )
     slowest = max(range(len(steps)), key=lambda i: steps[i].seconds)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.parallelism import AUTOTUNE
 from feedline._planner.placement import ON_RAY, is_prefetch, is_sender, tuner_of
 from feedline._runtime.cores import usable_cores
@@ -66,7 +66,7 @@ def _for_one_thread(slowest: Finding, busy_cores: float) -> str:
         )
     if node.name == "filter":
         return "Compute the mask once and use subset(mask), or filter before costly steps."
-    if node.name == "batch" and any(step.calls_user_code for step in node.walk()):
+    if node.name == "batch" and any(step.calls_user_code for step in walk(node)):
         return _AFTER_BATCH
     if not node.inputs and not node.indexed:
         return "A stream is read on one thread. If the data fits on this disk, read it indexed."
@@ -97,7 +97,7 @@ def _for_workers(slowest: Finding, tuner: Tuner, busy_cores: float) -> Iterator[
 def _less_work(node: Node, busy_cores: float) -> str:
     cores = usable_cores()
     full = f"All {cores} usable cores are busy. " if busy_cores > 0.75 * cores > 1 else ""
-    if any(step.row_mapping.by_epoch and step.calls_user_code for step in node.walk()):
+    if any(step.row_mapping.by_epoch and step.calls_user_code for step in walk(node)):
         return f"{full}Make it cheaper, or move what is not random into a step that you cache()."
     if not node.inputs and not node.calls_user_code:
         return f"{full}The source sets the pace. Read fewer fields with select, or a faster disk."

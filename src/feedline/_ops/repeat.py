@@ -8,8 +8,9 @@ import numpy as np
 from feedline._core.arguments import whole_number
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
+from feedline._core.footprint import Series
 from feedline._core.length import LONGEST, Endless, Length
-from feedline._core.node import Node
+from feedline._core.node import walk
 from feedline._core.origin import here
 from feedline._core.positions import Passes, Positions, pass_epoch
 from feedline._core.remap import Remap
@@ -91,12 +92,14 @@ class Repeat(Remap):
         return Passes(inner.length, self.count and self.count * (once // inner.length))
 
     @property
-    def scrambled_by(self) -> Node | None:
-        return self.input.scrambled_by
+    def series(self) -> Series:
+        theirs = self.input.series
+        lost = theirs.scrambled(self.label).footprints
+        return Series(theirs.scrambled_by, self._seams, lost)
 
-    def seams(self, stop: int) -> Index:
+    def _seams(self, stop: int) -> Index:
         once = min(self._own_passes.length, max(stop, 1))
-        within = np.append(self.input.seams(min(once, stop)), once)
+        within = np.append(self.input.series.seams(min(once, stop)), once)
         seams: Index = (np.arange(0, stop, once, dtype=np.int64)[:, None] + within).reshape(-1)
         return seams[seams < stop]
 
@@ -133,7 +136,7 @@ class _RepeatStage(UnaryStage):
         if node.count is None:
             cause = f"{node.input.label} gave nothing in pass {self.number}"
             raise PlanError(_nothing_to_repeat(node.label, cause))
-        read = [step.length for step in node.input.walk() if isinstance(step.length, int)]
+        read = [step.length for step in walk(node.input) if isinstance(step.length, int)]
         empty.note(max([1, *read]), self.number)
         if empty.is_hopeless:
             raise PlanError(_nothing_to_repeat(node.label, f"{node.input.label} gives nothing"))

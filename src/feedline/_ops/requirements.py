@@ -1,14 +1,14 @@
 """What several operators require of their input."""
 
 from feedline._core.length import no_length_reason
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline.errors import PlanError
 
 
 def finite_length(plan: Node, step: str) -> int:
     """The length of a plan that can be read at any position, or a `PlanError` for `step`."""
     if not plan.indexed:
-        stream = next(node for node in plan.walk() if not node.indexed)
+        stream = next(node for node in walk(plan) if not node.indexed)
         fix = "Read the data with a source that knows its rows, such as fl.from_arrays."
         if stream.inputs:
             fix = f"Move it before {stream.name}, or choose rows with subset(mask)."
@@ -25,7 +25,7 @@ def finite_length(plan: Node, step: str) -> int:
 
 def require_rows(plan: Node, step: str) -> None:
     if plan.batch_depth:
-        batch = next(node for node in plan.walk() if node.batch_depth)
+        batch = next(node for node in walk(plan) if node.batch_depth)
         raise PlanError(
             f"{step} works on rows, but {batch.label} has made them batches.\n"
             "  Use it before batch."

@@ -4,7 +4,7 @@ import re
 from itertools import takewhile
 from typing import Any
 
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.spec import Spec
 from feedline._ops.select import Select
 
@@ -15,7 +15,7 @@ _UNNAMED = re.compile(r"(column_|Unnamed: )\d+")
 
 def row_labels(plan: Node) -> frozenset[str]:
     """The fields of its sources that hold row labels, unless `select` has named them."""
-    nodes = list(plan.walk())
+    nodes = list(walk(plan))
     sources = (node for node in nodes if not node.inputs and not node.spec_is_observed)
     selected = {name for node in nodes if isinstance(node, Select) for name in node.fields}
     return frozenset(name for node in sources for name in _labels_in(node.spec)) - selected

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from feedline._core.blocks import Block, Columns, Mapped
 from feedline._core.cached import cached_property
-from feedline._core.node import Node
+from feedline._core.node import Node, unit_of
 from feedline._core.positions import Positions
 from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.spec import Spec, kind_of, reshaped
@@ -33,7 +33,7 @@ def row_values(plan: Node, given: FieldOrValues, name: str, step: str) -> Array:
             field = _locate(plan, given, f"{name}= of {step}")
         except PlanError as error:
             hint = "\n  For a field that the windows leave out, pass an array of its values."
-            raise PlanError(f"{error}{hint if plan.footprints else ''}") from None
+            raise PlanError(f"{error}{hint if plan.series.footprints else ''}") from None
         values = whole_epoch(optimised(field), 0)
     else:
         values = _from_array(plan, given, name, step)
@@ -73,7 +73,7 @@ def _from_array(plan: Node, given: Any, name: str, step: str) -> Array:
         raise PlanError(f"{step} cannot use {name}=: {error}.") from None
     if values.ndim and len(values) == plan.length:
         return values
-    for mark in plan.footprints if values.ndim else ():
+    for mark in plan.series.footprints if values.ndim else ():
         # One value for each row of the series: a window has that of its first row.
         if mark.cover and mark.series is not None and len(mark.series) == len(values):
             first = mark.cover(np.arange(finite_length(plan, step), dtype=np.int64)).first
@@ -81,7 +81,7 @@ def _from_array(plan: Node, given: Any, name: str, step: str) -> Array:
     found = f"{len(values):,} values" if values.ndim else repr(given)
     raise PlanError(
         f"{step} needs {name}= to be a field, or one value for each of the {plan.length:,} "
-        f"{plan.unit}, but got {found}."
+        f"{unit_of(plan)}, but got {found}."
     )
 
 
@@ -89,7 +89,7 @@ def _locate(plan: Node, field: Any, step: str) -> Node:
     spec = plan.spec
     if isinstance(spec, Spec):
         # In a window over a matrix, the first axis is time.
-        axis = int(len(spec.shape) == 2 and bool(plan.footprints))
+        axis = int(len(spec.shape) == 2 and bool(plan.series.footprints))
         row = reshaped(spec, spec.shape[axis:])
         return _OneField(plan, (), resolve_column(field, row, step), axis)
     if isinstance(spec, tuple) and isinstance(field, str):

@@ -8,13 +8,13 @@ import numpy as np
 from feedline._core.arguments import one_of
 from feedline._core.file_rows import FileRows
 from feedline._core.indexing import changes
-from feedline._core.node import Node
+from feedline._core.node import Node, files_of, sources_of, walk
 from feedline._core.structure import Array, Index
 from feedline._ops.date_columns import Dates, date_fields, ordering_dates, usual_step
 from feedline._ops.file_names import Step, misordered, renumbered, step_between
 from feedline._ops.series_breaks import GAP_OVER_USUAL_STEP
 from feedline._ops.subset import Subset
-from feedline._ops.tracing import Traced, neighbours, sources_of, trace_rows
+from feedline._ops.tracing import Traced, neighbours, trace_rows
 from feedline.errors import PlanError
 
 Order = Literal["as_is", "dates", "file_numbers"] | None
@@ -95,7 +95,7 @@ def _refuse_disorder(traced: Traced, dates: Dates, step: str) -> None:
 
 def _files_out_of_time(traced: Traced, dates: Dates) -> str | None:
     """Files that hold one period each, as Apr.csv and Feb.csv do. Those of stations overlap."""
-    files = traced.source.file_rows
+    files = files_of(traced.source)
     if files is None or files.is_listed:
         return None
     numbers = files.file_of(traced.rows)
@@ -115,7 +115,7 @@ def origin_breaks(
 
     `known` are the breaks that need not be found.
     """
-    has_subset = any(isinstance(node, Subset) for node in plan.walk())
+    has_subset = any(isinstance(node, Subset) for node in walk(plan))
     if not has_subset and not any(_has_files(s) or date_fields(s) for s in sources_of(plan)):
         return
     continues = np.ones(count, bool)
@@ -133,7 +133,7 @@ def origin_breaks(
             # Weekends and nights are steps of a less even series, and not gaps.
             if (usual := usual_step(dates.steps[joined], _EVEN)) is not None:
                 found["even dates have a gap"] = dates.steps > GAP_OVER_USUAL_STEP * usual
-        if (files := source.file_rows) is not None:
+        if (files := files_of(source)) is not None:
             numbers = files.file_of(rows)
             crosses = joined & (np.diff(numbers) != 0)
             restarts = np.zeros_like(crosses) if dates is None else crosses & (dates.steps < 0)
@@ -150,7 +150,8 @@ def origin_breaks(
 
 
 def _has_files(source: Node) -> bool:
-    return source.file_rows is not None and len(source.file_rows.offsets) > 2
+    files = files_of(source)
+    return files is not None and len(files.offsets) > 2
 
 
 def _holes(steps: Index, joined: Array, dates: Dates | None) -> Array:

@@ -10,7 +10,7 @@ from feedline._core.arguments import flag, whole_number
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import LONGEST
-from feedline._core.node import Node
+from feedline._core.node import Node, Source, earlier_alike, walk
 from feedline._core.origin import here
 from feedline._core.positions import Passes, Positions
 from feedline._core.remap import Remap
@@ -46,7 +46,7 @@ def shuffle(
     reshuffle = flag(reshuffle_each_iteration, "reshuffle_each_iteration", "shuffle")
     node = Shuffle(plan, buffer_size, reshuffle, seed=Seed.of(seed, "shuffle"))
     if buffer_size is None and not node.indexed:
-        stream = next((step for step in plan.walk() if not step.indexed), None)
+        stream = next((step for step in walk(plan) if not step.indexed), None)
         cause = f"{stream.label} makes a stream" if stream else "its input is endless"
         raise PlanError(
             f"{here('shuffle()')} needs a buffer_size, because {cause}.\n"
@@ -90,7 +90,7 @@ class Shuffle(Remap):
 
     def _key(self, purpose: Purpose, part: int) -> int:
         assert self.seed is not None
-        return self.seed.key(purpose, self.earlier_alike, part)
+        return self.seed.key(purpose, earlier_alike(self), part)
 
     def _permute(self, at: Positions, size: int) -> Index:
         return permute(at.index, size, combine_each(self._key(Purpose.SHUFFLE, size), at.epochs))
@@ -113,16 +113,22 @@ class Shuffle(Remap):
             done |= same
         return at.moved(starts)
 
-    @property
-    def scrambled_by(self) -> Node | None:
-        return self
-
     @cached_property
     def _stream(self) -> Node:
         order = FileOrder(self._key(Purpose.FILES, 0), self.reshuffle)
-        return self.input.with_file_order(order) or self.input
+        return _with_file_order(self.input, order)
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         assert self.buffer_size is not None
         key = self._key(Purpose.BUFFER, epoch if self.reshuffle else 0)
         return BufferStage(partial(run.open, self._stream, epoch), self.buffer_size, key, state)
+
+
+def _with_file_order(node: Node, order: FileOrder) -> Node:
+    """The same elements, with the files of its streams in a random order where that is possible."""
+    if isinstance(node, Source):
+        return node.with_file_order(order) or node
+    inputs = [
+        _with_file_order(n, order) if node.row_mapping.ignores_order else n for n in node.inputs
+    ]
+    return node if inputs == list(node.inputs) else node.with_inputs(inputs)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from feedline._core.blocks import Items
-from feedline._core.node import Node
+from feedline._core.node import Node, unit_of
 from feedline._core.stage import Chunk, Run, Stage, UnaryStage
 from feedline._core.user_code import Skipped
 from feedline._ops.drought import Drought
@@ -42,6 +42,6 @@ class SkippingStage(UnaryStage):
             failed = failed or Drought(self.node.inputs[0], costly=True)
             failed.add(chunk)
             if failed.is_hopeless:
-                deed, last = f"skipped {{}} {self.node.unit}", errors[-1]
+                deed, last = f"skipped {{}} {unit_of(self.node)}", errors[-1]
                 raise DataError(failed.message(self.node, deed, f"The last: {last}")) from last
         return None

@@ -1,7 +1,7 @@
 """`take`, `skip` and `shard`: evenly spaced elements."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import Endless, Length
+from feedline._core.node import unit_of
 from feedline._core.origin import here
 from feedline._core.positions import Passes, Positions
 from feedline._core.remap import Pick
@@ -83,7 +84,7 @@ class _Slice(Pick):
     def notes(self) -> list[str]:
         count = self.input.length
         if self.length == 0 and isinstance(count, int) and count:
-            return [f"Leaves nothing: it counts {self.input.unit}, and there are {count:,}."]
+            return [f"Leaves nothing: it counts {unit_of(self.input)}, and there are {count:,}."]
         return []
 
     @cached_property
@@ -130,7 +131,7 @@ class Skip(_Slice):
 
 class Shard(_Slice):
     name = "shard"
-    splits_among_ranks: ClassVar[bool] = True
+    row_mapping = RowMapping(Kind.SUBSET, splits_among_ranks=True)
 
 
 class _SliceStage(UnaryStage):

@@ -1,6 +1,6 @@
 """`subset`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 from feedline._core.arguments import flag
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.footprint import Footprint
+from feedline._core.footprint import Series
 from feedline._core.indexing import NO_ROWS, changes
+from feedline._core.node import unit_of
 from feedline._core.origin import here
 from feedline._core.remap import ListedRows
 from feedline._core.row_mapping import Kind, RowMapping
@@ -42,13 +43,13 @@ def subset(self: D, indices_or_mask: ArrayLike, *, allow_overlap: bool = False) 
     if chosen.dtype == bool:
         if len(chosen) != count:
             raise PlanError(
-                f"{step} got a mask of {len(chosen):,} values for {count:,} {self._plan.unit}."
+                f"{step} got a mask of {len(chosen):,} values for {count:,} {unit_of(self._plan)}."
             )
         chosen = np.flatnonzero(chosen)
     outside = chosen[(chosen < -count) | (chosen >= count)]
     if len(outside):
         raise PlanError(
-            f"{step} got index {outside[0]}, but there are {count:,} {self._plan.unit}."
+            f"{step} got index {outside[0]}, but there are {count:,} {unit_of(self._plan)}."
         )
     rows = chosen.astype(np.int64)
     rows[rows < 0] += count
@@ -73,14 +74,17 @@ class Subset(ListedRows):
         rows = self.chosen if self.keeps_order else np.sort(self.chosen)
         return RowMapping(Kind.REPEAT if (rows[1:] == rows[:-1]).any() else Kind.SUBSET)
 
-    def seams(self, stop: int) -> Index:
+    def _seams(self, stop: int) -> Index:
         if stop == 0:
             return NO_ROWS
         rows = self.chosen[:stop]
-        return changes(np.searchsorted(self.input.seams(int(rows.max()) + 1), rows, side="right"))
+        return changes(
+            np.searchsorted(self.input.series.seams(int(rows.max()) + 1), rows, side="right")
+        )
 
     @property
-    def footprints(self) -> tuple[Footprint, ...]:
-        if not self.input.footprints or self.keeps_order:
-            return super().footprints
-        return tuple(mark.lost_by(self.label) for mark in self.input.footprints)
+    def series(self) -> Series:
+        series = super().series
+        if not series.footprints or self.keeps_order:
+            return series
+        return replace(series, footprints=series.scrambled(self.label).footprints)

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
+from feedline._core.node import walk
 from feedline._core.origin import here
 from feedline._core.spec import Spec, kind_of, reshaped
 from feedline._core.structure import Array, Path, field_name, fields, render
@@ -229,7 +230,7 @@ class Supervised(ColumnWise):
                 f"{start} {reshaped(spec, row)}, not one number or a flat row of fixed size.\n"
                 f"  Pass features={path[0]!r} to get it alone, as it is, or list the other fields."
             )
-        if row and self.footprints and not any(node.calls_user_code for node in self.walk()):
+        if row and self.series.footprints and not any(node.calls_user_code for node in walk(self)):
             raise PlanError(
                 f"{start} a window, whose steps would pass for columns.\n"
                 "  Call as_supervised before windows, or use windows(..., horizon=, target=)."

@@ -38,10 +38,6 @@ def _trace(node: Node, at: Positions, places: Index, function: Any) -> Iterator[
         yield from _trace(source, rows, share, getattr(node, "fn", function))
 
 
-def sources_of(plan: Node) -> list[Node]:
-    return [node for node in plan.walk() if not node.inputs]
-
-
 def neighbours(traced: Traced, continues: Any) -> Any:
     """For each of its rows but the last, whether the next one continues it in the plan."""
     return (np.diff(traced.places) == 1) & continues[traced.places[:-1]]

@@ -1,6 +1,6 @@
 """`unbatch`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -9,15 +9,16 @@ import numpy as np
 from feedline._core.blocks import Block, Columns, interleaved, joined
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
+from feedline._core.footprint import Series
 from feedline._core.length import Endless, Length, Unknown
-from feedline._core.node import Node, Unary
+from feedline._core.node import Node, Unary, walk
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.ragged import Ragged
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import describe, spec_of, without_leading_axis
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
-from feedline._core.structure import Index, Path, fields, leaves, map_leaves, render
+from feedline._core.structure import Path, fields, leaves, map_leaves, render
 from feedline._ops.batch import Batch
 from feedline._ops.drought import Drought
 from feedline.errors import DataError, PlanError
@@ -95,7 +96,7 @@ class Unbatch(Unary):
     def indexed(self) -> bool:
         if self._rows_before_batch is not None or self.size == 0:
             return self.input.indexed
-        waits = any(node.calls_user_code for node in self.input.walk())
+        waits = any(node.calls_user_code for node in walk(self.input))
         return self.input.indexed and self.size is not None and not waits
 
     def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
@@ -130,13 +131,12 @@ class Unbatch(Unary):
         return max(1, _BYTES_AT_ONCE // max(1, held))
 
     @property
-    def scrambled_by(self) -> Node | None:
-        return (self._rows_before_batch or self.input).scrambled_by
-
-    def seams(self, stop: int) -> Index:
-        if self._rows_before_batch is not None:
-            return self._rows_before_batch.seams(stop)
-        return np.arange(self.size or 1, stop, self.size or 1, dtype=np.int64)
+    def series(self) -> Series:
+        rows, size = self._rows_before_batch, self.size or 1
+        series, lost = (rows or self.input).series, super().series.footprints
+        if rows is None:
+            series = replace(series, seams=lambda stop: np.arange(size, stop, size, dtype=np.int64))
+        return replace(series, footprints=lost)
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         return _UnbatchStage(self, run, epoch, state)

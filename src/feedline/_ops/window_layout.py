@@ -72,7 +72,7 @@ def lay_out(
     if rows is not None:
         plan = Subset(plan, rows)
         codes, times = (None if values is None else values[rows] for values in (codes, times))
-    seams = plan.seams(count)
+    seams = plan.series.seams(count)
     group_starts = NO_ROWS if codes is None else changes(codes)
     bounds = certain = np.unique(np.concatenate([[0, count], seams, group_starts]))
     notes: list[str] = []

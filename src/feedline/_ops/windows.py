@@ -1,6 +1,6 @@
 """`windows`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from feedline._core.blocks import Block, Columns, Mapped, zipped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.digest import digest
-from feedline._core.footprint import Cover, Footprint
+from feedline._core.footprint import Cover, Footprint, Series
 from feedline._core.length import Length
 from feedline._core.node import Node, Unary
 from feedline._core.origin import here, warn
@@ -114,9 +114,9 @@ def windows(
 def _series_length(plan: Node, where: str) -> int:
     require_rows(plan, where)
     count = finite_length(plan, where)
-    if (cause := plan.scrambled_by) is not None:
+    if (cause := plan.series.scrambled_by) is not None:
         raise PlanError(
-            f"{where} needs rows in the order of their series, and after {cause.label} "
+            f"{where} needs rows in the order of their series, and after {cause} "
             "neighbouring rows are no longer neighbours in time.\n"
             "  Make the windows first: ds.windows(...).split(...), and then shuffle."
         )
@@ -164,7 +164,9 @@ def _as_features(features: Any, where: str) -> tuple[Field, ...] | None:
 class _Features(Supervised):
     """Its errors name the call that the user wrote."""
 
-    call = "windows"
+    @property
+    def label(self) -> str:
+        return f"windows at {self.origin}"
 
 
 @dataclass(frozen=True)
@@ -207,10 +209,6 @@ class Windows(Unary):
             "target_offset": shape.target_offset,
             "content": digest(layout.first_rows, layout.offsets),
         }
-
-    @property
-    def identity(self) -> Hashable:
-        return self.input.identity, repr(self.settings())
 
     @cached_property
     def length(self) -> Length:
@@ -289,6 +287,7 @@ class Windows(Unary):
         )
 
     @property
-    def footprints(self) -> tuple[Footprint, ...]:
+    def series(self) -> Series:
         overlapping = self.shape.span > self.layout.step
-        return (Footprint(self.label, self._cover, overlapping, self.grouped, self.layout.series),)
+        mark = Footprint(self.label, self._cover, overlapping, self.grouped, self.layout.series)
+        return Series(self.label, footprints=(mark,))

@@ -11,9 +11,9 @@ from feedline._core.arguments import flag, one_of
 from feedline._core.blocks import Block, zipped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
-from feedline._core.footprint import Footprint
+from feedline._core.footprint import Series, first_scrambled
 from feedline._core.length import Endless, Length, Unknown, length_text
-from feedline._core.node import Node
+from feedline._core.node import Node, call_of, unit_of, walk
 from feedline._core.origin import here, warn
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import IDENTITY
@@ -64,7 +64,9 @@ def zip(*datasets: Any, strict: bool = True, pair_by: str | None = None) -> Any:
         strict
         and len({part.length if isinstance(part.length, int) else None for part in known}) > 1
     ):
-        lengths = ", and ".join(f"{p.label} gives {length_text(p.length, p.unit)}" for p in known)
+        lengths = ", and ".join(
+            f"{p.label} gives {length_text(p.length, unit_of(p))}" for p in known
+        )
         raise PlanError(f"{here('zip')} got unequal lengths: {lengths}.\n  {_ADVICE}")
     return members[0]._then(node, *members[1:])
 
@@ -73,9 +75,9 @@ def _warn_of_equal_draws(node: Node) -> None:
     """Two views for contrastive learning should differ, and an autoencoder's should not."""
     seen = set()
     for part in node.inputs:
-        steps = list(part.walk())
+        steps = list(walk(part))
         draws = [step for step in steps if step.purpose is Purpose.DRAWS]
-        if draws and (key := (*draws, *(step.call for step in steps))) in seen:
+        if draws and (key := (*draws, *(call_of(step) for step in steps))) in seen:
             return warn(
                 f"{node.label} pairs {draws[0].label} with itself, so both sides are the same.\n"
                 f"  For two draws, call {draws[0].name} once for each side, with different seeds. "
@@ -139,18 +141,15 @@ class Zip(Node):
         return [(part, at) for part in self.inputs]
 
     @property
-    def scrambled_by(self) -> Node | None:
-        return next(filter(None, (part.scrambled_by for part in self.inputs)), None)
-
-    def seams(self, stop: int) -> Index:
-        return np.unique(np.concatenate([part.seams(stop) for part in self.inputs]))
-
-    @property
-    def footprints(self) -> tuple[Footprint, ...]:
-        marks = tuple(mark for part in self.inputs for mark in part.footprints)
+    def series(self) -> Series:
+        parts = [part.series for part in self.inputs]
+        marks = tuple(mark for part in parts for mark in part.footprints)
         if marks and self.indexed and isinstance(self.length, int) and self.length:
-            return (*marks, *joint_footprints(self, self.length))
-        return marks
+            marks += tuple(joint_footprints(self, self.length))
+        return Series(first_scrambled(parts), self._seams, marks)
+
+    def _seams(self, stop: int) -> Index:
+        return np.unique(np.concatenate([part.series.seams(stop) for part in self.inputs]))
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         return _ZipStage(self, run, epoch, state)
@@ -176,7 +175,7 @@ class _ZipStage(Stage):
             short, long = (self.node.inputs[sizes.index(n)] for n in (size, max(sizes)))
             raise DataError(
                 f"{self.node.label} got unequal lengths: {short.label} ended after "
-                f"{length_text(self.given + size, short.unit)}, and {long.label} has more.\n"
+                f"{length_text(self.given + size, unit_of(short))}, and {long.label} has more.\n"
                 f"  {_ADVICE}"
             )
         if leader is None or size == 0:

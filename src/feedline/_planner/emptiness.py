@@ -1,7 +1,7 @@
 """Explains why a plan gives nothing."""
 
 from feedline._core.length import length_text
-from feedline._core.node import Node
+from feedline._core.node import Node, unit_of, walk
 from feedline.errors import PlanError
 
 SPLIT_FIRST = "Split before shuffle, repeat and batch: train, validation = ds.split(validation={})"
@@ -19,13 +19,13 @@ def why_empty(plan: Node, name: str) -> tuple[str, str]:
     step = emptied_by(plan)
     count = step.inputs[0].length if step.inputs else 0
     if step.length != 0:
-        choosers = [node for node in plan.walk() if node.row_mapping.by_content or not node.inputs]
+        choosers = [node for node in walk(plan) if node.row_mapping.by_content or not node.inputs]
         chooser = choosers[-1]
         verb = "lets nothing through" if chooser.inputs else "gives nothing"
         return f"{name} is empty: {chooser.label} {verb}.", "Try that step on its own."
     if not step.inputs:
         return f"{name} is empty: {step.label} has no rows.", "Check what it was given."
-    unit, counted = step.inputs[0].unit, step.row_mapping.counted
+    unit, counted = unit_of(step.inputs[0]), step.row_mapping.counted
     if counted is None or not isinstance(count, int) or counted < count:
         found = length_text(count, unit)
         fix = "ds.explain() shows how many elements leave each step."
@@ -50,8 +50,6 @@ def empty_error(plan: Node) -> PlanError:
 
 def rows_before_batching(node: Node) -> int | None:
     """How many distinct rows the batches of `node` are made from, if that is known."""
-    while node.inputs and (
-        node.batch_depth or any(n.row_mapping.makes_epochs for n in node.walk())
-    ):
+    while node.inputs and (node.batch_depth or any(n.row_mapping.makes_epochs for n in walk(node))):
         node = node.inputs[0]
     return node.length if isinstance(node.length, int) else None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from feedline._core.length import length_text
-from feedline._core.node import Node
+from feedline._core.node import Node, call_of, unit_of, walk
 from feedline._core.structure import render
 from feedline._kernels.backend import has_native
 from feedline._planner.placement import places
@@ -16,14 +16,14 @@ def explain(plan: Node) -> str:
     numbers: dict[Node, int] = {}
     rows = [("", "step", "where", "gives", "element", "runs")]
     notes, place = [], places(plan)
-    for node in dict.fromkeys(plan.walk()):
+    for node in dict.fromkeys(walk(plan)):
         number = numbers[node] = len(numbers) + 1
         sources = [numbers[source] for source in node.inputs]
-        call = node.call
+        call = call_of(node)
         if sources and sources != [number - 1]:
             call += f" of {', '.join(map(str, sources))}"
         spec, spec_note = _spec_text(node)
-        gives = length_text(node.length, node.unit)
+        gives = length_text(node.length, unit_of(node))
         runs = f"{'indexed' if node.indexed else 'stream'}, {place[node]}"
         rows.append((str(number), call, node.origin, gives, spec, runs))
         drawn = ["The seed was drawn; pass it to repeat this run."] * bool(
@@ -60,13 +60,13 @@ def _spec_text(node: Node) -> tuple[str, list[str]]:
 def summary(plan: Node) -> str:
     """One line for `repr`. It runs no user's function."""
     spec = "" if plan.spec_is_observed else f" of {_spec_text(plan)[0]}"
-    return _one_line(f"<Dataset {_chain(plan)}: {length_text(plan.length, plan.unit)}{spec}>")
+    return _one_line(f"<Dataset {_chain(plan)}: {length_text(plan.length, unit_of(plan))}{spec}>")
 
 
 def _chain(node: Node) -> str:
     if len(node.inputs) == 1:
-        return f"{_chain(node.inputs[0])}.{node.call}"
+        return f"{_chain(node.inputs[0])}.{call_of(node)}"
     if not node.inputs:
-        return node.call
+        return call_of(node)
     shown = [_chain(source) for source in node.inputs[:3]] + ["..."] * (len(node.inputs) > 3)
     return f"{node.name}({', '.join(shown)})"

@@ -1,6 +1,6 @@
 """Says where each step of a plan runs."""
 
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._runtime.parallel.tuner import Tuner
 
 ON_RAY = "Ray tasks"
@@ -21,14 +21,14 @@ def tuner_of(node: Node) -> Tuner | None:
 
 
 def places(plan: Node) -> dict[Node, str]:
-    prefetched = {step for node in plan.walk() if is_prefetch(node) for step in node.walk()}
-    remote = {step for node in plan.walk() for step in getattr(node, "remote_steps", ())}
-    return {n: ON_RAY if n in remote else _place(n, n in prefetched) for n in plan.walk()}
+    prefetched = {step for node in walk(plan) if is_prefetch(node) for step in walk(node)}
+    remote = {step for node in walk(plan) for step in getattr(node, "remote_steps", ())}
+    return {n: ON_RAY if n in remote else _place(n, n in prefetched) for n in walk(plan)}
 
 
 def _place(node: Node, prefetched: bool) -> str:
     if (tuner := tuner_of(node)) is not None:
         return str(tuner)
-    if node.indexed and not any(step.calls_user_code or is_sender(step) for step in node.walk()):
+    if node.indexed and not any(step.calls_user_code or is_sender(step) for step in walk(node)):
         return "read ahead"
     return "background thread" if prefetched else "calling thread"

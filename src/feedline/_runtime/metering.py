@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from feedline._core.blocks import Block
 from feedline._core.listed import Listed
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.stage import Chunk, Stage, State, UnaryStage
 from feedline._core.structure import Index
 from feedline._runtime.run import Iteration
@@ -119,7 +119,7 @@ def metered(plan: Node) -> tuple[Node, dict[Node, Meter]]:
     """A plan that gives the same elements, and a meter for each step of the original."""
     meters: dict[Node, Meter] = {}
     copies: dict[Node, Node] = {}
-    for node in dict.fromkeys(plan.walk()):
+    for node in dict.fromkeys(walk(plan)):
         inputs = [copies[source] for source in node.inputs]
         meters[node] = Meter()
         copies[node] = with_meter(node.with_inputs(inputs) if inputs else node, meters[node])
@@ -132,15 +132,16 @@ def meter_of(node: Node) -> Meter | None:
 
 def with_meter(node: Node, meter: Meter) -> Node:
     """A copy of the same type, since steps look at what their inputs are."""
-    kind = type(node)
-    copy = object.__new__(kind)
+    kind: Any = type(node)
+    copy: Node = object.__new__(kind)
 
     def with_file_order(order: Any) -> Node | None:
         other = kind.with_file_order(copy, order)
         return None if other is None else with_meter(other, meter)
 
     def read_spans(*arguments: Any) -> Block:
-        return meter.timed(kind.read_spans, copy, *arguments)
+        block: Block = meter.timed(kind.read_spans, copy, *arguments)
+        return block
 
     vars(copy).update(
         vars(node),

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline._core.blocks import Block
-from feedline._core.node import Node, source_of
+from feedline._core.node import Node, source_of, walk
 from feedline._core.parallelism import stop_if_abandoned
 from feedline._core.positions import Positions
 from feedline._core.stage import Chunk, Run, Stage, State
@@ -48,7 +48,7 @@ class Iteration:
         self._helpers.close()
 
     def watch_for_stalls(self, plan: Node) -> None:
-        if any(node.calls_user_code for node in plan.walk()):
+        if any(node.calls_user_code for node in walk(plan)):
             self.team.join(watch := StallWatch())
             watch.start()
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from itertools import zip_longest
 from typing import Any
 
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.seeds import Seed
 from feedline._core.setting import fits
 from feedline._kernels.hashing import MASK
@@ -56,7 +56,7 @@ def _last_to_decide(plan: Node) -> Node:
 
 
 def _deciding_steps(plan: Node) -> list[Node]:
-    steps = _last_to_decide(plan).walk()
+    steps = walk(_last_to_decide(plan))
     return [node for node in steps if node.decides_order or node.length != node.inputs[0].length]
 
 
@@ -112,7 +112,12 @@ def _matching_seeds(saved: list[dict[str, Any]], nodes: list[Node]) -> dict[Seed
     for step, node in zip(saved, nodes, strict=True):
         described = _describe(node)
         now = json.loads(json.dumps(described))
-        if node.seed and node.seed.drawn and node.adopts_seed and _is_count(step.get("seed")):
+        if (
+            node.seed
+            and node.seed.drawn
+            and node.row_mapping.adopts_seed
+            and _is_count(step.get("seed"))
+        ):
             now["seed"] = seeds.setdefault(node.seed, step["seed"])
         step = without_credentials(step, now)
         keys = [key for key in {**now, **step} if step.get(key) != now.get(key)]

@@ -6,6 +6,7 @@ from time import monotonic
 from tqdm import tqdm
 
 from feedline._core.length import Unknown
+from feedline._core.node import walk
 from feedline._core.origin import warn
 from feedline._cursor import Cursor
 from feedline._planner.emptiness import empty_error
@@ -19,7 +20,7 @@ def count_batches(cursor: Cursor, step: str) -> int | None:
     plan, upcoming = cursor.upcoming()
     may_never_end = any(
         node.calls_user_code and not node.inputs and isinstance(node.length, Unknown)
-        for node in plan.walk()
+        for node in walk(plan)
     )
     count, deadline = 0, monotonic() + GENERATOR_SECONDS
     blocks = blocks_left(plan, Progress(plan, upcoming.epoch))

@@ -14,7 +14,7 @@ from feedline._adapters.ray.target import Memory, Target
 from feedline._adapters.ray.verdicts import Judged, by_verdicts
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import PASS_THROUGH
 from feedline._core.rowwise import RowByRow
@@ -33,12 +33,12 @@ Place = tuple[int, ...]
 
 
 def _is_portable(node: Node) -> bool:
-    return node.indexed and not any(isinstance(n, Cache) or is_sender(n) for n in node.walk())
+    return node.indexed and not any(isinstance(n, Cache) or is_sender(n) for n in walk(node))
 
 
 def _goes_whole(node: Node, place: Place) -> bool:
     """Rows that are only read are not worth the trip, unless that is all that was asked for."""
-    is_costly = any(n.calls_user_code or isinstance(n, ImageStep) for n in node.walk())
+    is_costly = any(n.calls_user_code or isinstance(n, ImageStep) for n in walk(node))
     return _is_portable(node) and (is_costly or not place)
 
 
@@ -56,12 +56,12 @@ def _is_left_alone(node: Node) -> bool:
 
 def remote_steps(node: Node, place: Place = ()) -> set[Node]:
     if _goes_whole(node, place):
-        return set(node.walk())
+        return set(walk(node))
     if _is_left_alone(node):
         return set()
     leaves_out = _skips(node) or isinstance(node, Filter)
     if leaves_out and _is_portable(node.inputs[0]):
-        return set(node.walk())
+        return set(walk(node))
     below = (remote_steps(source, (*place, i)) for i, source in enumerate(node.inputs))
     return ({node} if _is_sent_elements(node) or leaves_out else set()).union(*below)
 

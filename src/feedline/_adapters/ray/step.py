@@ -11,7 +11,7 @@ from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.durations import positive_seconds
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import PASS_THROUGH
@@ -89,7 +89,7 @@ class OnRay(RowByRow):
     def notes(self) -> list[str]:
         kept = [
             step.label
-            for step in dict.fromkeys(self.input.walk())
+            for step in dict.fromkeys(walk(self.input))
             if (step.calls_user_code or step.row_mapping.by_content)
             and step not in self.remote_steps
         ]

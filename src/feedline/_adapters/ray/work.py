@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from feedline._core.blocks import Block, Columns, Items
-from feedline._core.node import Node
+from feedline._core.node import Node, earlier_alike
 from feedline._core.positions import Positions
 from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.stage import Run
@@ -71,7 +71,7 @@ class _Absent(Node):
 
 def _detached(step: RowByRow) -> RowByRow:
     alone = replace(step, input=_Absent(step.input.batch_depth, origin=step.origin))
-    vars(alone)["earlier_alike"] = step.earlier_alike  # Its random draws depend on it.
+    vars(alone)["earlier_alike"] = earlier_alike(step)  # Its random draws depend on it.
     return alone
 
 

@@ -16,7 +16,7 @@ from feedline._adapters.torch.whole_blocks import OnDevice, layout_of
 from feedline._core.blocks import Block, Columns
 from feedline._core.cached import cached_property
 from feedline._core.length import Length
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.padded import Padded
 from feedline._core.positions import Positions
 from feedline._core.remap import Remap
@@ -55,7 +55,7 @@ class _RowNumbers(Node):
 def _is_fixed(node: Node) -> bool:
     """Whether it gives the same rows, once each, in every epoch."""
     return not any(
-        step.row_mapping.makes_epochs or step.row_mapping.by_epoch for step in node.walk()
+        step.row_mapping.makes_epochs or step.row_mapping.by_epoch for step in walk(node)
     )
 
 
@@ -63,7 +63,7 @@ class Resident:
     def __init__(self, plan: Node, device: Any, step: str) -> None:
         self.device, self.step = device, step
         self.rows = _rows_of(plan)
-        blocker = next((node for node in self.rows.walk() if node.calls_user_code), None)
+        blocker = next((node for node in walk(self.rows) if node.calls_user_code), None)
         if self.rows.batch_depth or not _is_fixed(self.rows) or not plan.indexed:
             blocker = self.rows
         if blocker is not None or not isinstance(self.rows.length, int):
@@ -157,7 +157,7 @@ class Resident:
 
 
 def _seeds(plan: Node) -> list[int]:
-    return [node.seed.value for node in plan.walk() if node.seed is not None]
+    return [node.seed.value for node in walk(plan) if node.seed is not None]
 
 
 def _rows_of(node: Node) -> Node:

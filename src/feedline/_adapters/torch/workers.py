@@ -3,7 +3,7 @@
 import os
 import sys
 
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline.errors import PlanError
 
 
@@ -13,10 +13,12 @@ def refuse_copies_in_workers(plan: Node) -> None:
     worker = None if data is None else data.get_worker_info()
     if data is None or worker is None or not isinstance(worker.dataset, data.IterableDataset):
         return
-    steps = list(plan.walk())
+    steps = list(walk(plan))
     inherited = any(node.process != os.getpid() for node in steps)
     # A rank that was looked up is the same in each of that rank's workers.
-    own = [n for n in steps if n.splits_among_ranks and not (n.world and n.world.told_by)]
+    own = [
+        n for n in steps if n.row_mapping.splits_among_ranks and not (n.world and n.world.told_by)
+    ]
     if inherited and not any(node.process == os.getpid() for node in own):
         raise PlanError(
             f"This dataset is being iterated in a DataLoader with {worker.num_workers} workers. "

@@ -11,7 +11,7 @@ from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.file_rows import FileRows
 from feedline._core.length import Length
-from feedline._core.node import Node
+from feedline._core.node import Node, Source
 from feedline._core.positions import Positions
 from feedline._core.spec import spec_text
 from feedline._core.stage import Run
@@ -22,7 +22,7 @@ from feedline._formats.arrow.reading import Locate, check_as_inferred, fitting_r
 from feedline._formats.file_columns import FileColumns
 from feedline._formats.file_stream import Damage, FileStream, Piece, ragged_paths
 from feedline._formats.parquet_files.file import ParquetFile, opened
-from feedline._formats.parquet_files.survey import Source
+from feedline._formats.parquet_files.survey import ParquetSource
 from feedline._storage.cached_columns import cached_columns
 from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.files import File, Unavailable
@@ -35,10 +35,10 @@ def _rows_from(reader: ParquetFile, first: int) -> Locate:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ParquetRows(Node):
+class ParquetRows(Source):
     """Length and spec come from the footers. A column is unpacked when it is first read."""
 
-    source: Source
+    source: ParquetSource
     schema: dict[str, Any]
 
     name = "read_parquet"
@@ -122,7 +122,7 @@ class ParquetRows(Node):
 class ParquetStream(FileStream):
     """A token is the number of a row in its file."""
 
-    source: Source
+    source: ParquetSource
 
     name = "read_parquet"
 

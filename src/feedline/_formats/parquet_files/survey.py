@@ -28,7 +28,7 @@ _SAMPLED_FILES = 16
 
 
 @dataclass(eq=False)
-class Source:
+class ParquetSource:
     """What is known of the files. Every plan that is made from one call shares it."""
 
     files: Files
@@ -73,8 +73,8 @@ def surveyed(
     chosen: Selection,
     in_order: bool,
     skips: bool,
-) -> Source:
-    source = Source(files, partitions, chosen)
+) -> ParquetSource:
+    source = ParquetSource(files, partitions, chosen)
     survey = _Survey(source, in_order)
     sample: Sequence[Any] = files
     if in_order and len(files) > _SAMPLED_FILES and not all(file.is_local for file in files):
@@ -97,7 +97,7 @@ def surveyed(
 
 
 class _Survey:
-    def __init__(self, source: Source, in_order: bool) -> None:
+    def __init__(self, source: ParquetSource, in_order: bool) -> None:
         self.source, self.in_order = source, in_order
         self.census = Census()
         self.files_with: dict[str, int] = {}

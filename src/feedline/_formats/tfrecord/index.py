@@ -17,7 +17,7 @@ from feedline._core.cached import cached_property
 from feedline._core.file_rows import FileRows
 from feedline._core.indexing import offsets_of
 from feedline._core.length import Length
-from feedline._core.node import Node
+from feedline._core.node import Node, Source
 from feedline._core.positions import Positions
 from feedline._core.spec import Spec, spec_text
 from feedline._core.stage import MOST_AT_ONCE, Run
@@ -131,7 +131,7 @@ def _build(files: Files, copies: Files, parse: bool, writer: ColumnWriter) -> St
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class IndexedRecords(Node):
+class IndexedRecords(Source):
     index: RecordIndex
     decoder: Decoder
     remarks: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,9 @@ import numpy as np
 from feedline._core.blocks import Block, Columns, Items, interleaved
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.footprint import Footprint
-from feedline._core.indexing import NO_ROWS
+from feedline._core.footprint import Series
 from feedline._core.length import LONGEST, Endless, Length
-from feedline._core.node import Node, Unary
+from feedline._core.node import Node, Unary, unit_of, walk
 from feedline._core.origin import here, warn
 from feedline._core.positions import Passes, Positions
 from feedline._core.row_mapping import IDENTITY, Kind
@@ -90,7 +89,7 @@ def _keeper(plan: Node, path: Any, version: Any, name: str) -> Keeper:
     home = Path(path).expanduser().absolute()
     if os.path.lexists(home) and not home.is_dir():
         raise PlanError(f"{step} needs a folder, but {path} is a file.\n  Choose another name.")
-    for node in plan.walk():
+    for node in walk(plan):
         if node.seed is not None and node.seed.drawn:
             raise PlanError(
                 f"{step} follows {node.name} at {node.origin}, which has no seed. Every run would "
@@ -114,20 +113,18 @@ class Cache(Unary):
         return "" if self.keeper.home is None else repr(self.keeper.home.name)
 
     def notes(self) -> list[str]:
-        steps = list(self.input.walk())
+        steps = list(walk(self.input))
         return [
             f"Keeps epoch 0 of {s.label} for every epoch." for s in steps if s.row_mapping.by_epoch
         ]
 
     @property
     def decides_order(self) -> bool:  # type: ignore[override]
-        return not self.input.indexed or any(
-            step.row_mapping.by_epoch for step in self.input.walk()
-        )
+        return not self.input.indexed or any(step.row_mapping.by_epoch for step in walk(self.input))
 
     @cached_property
     def _drawn_seeds(self) -> list[Seed]:
-        return [step.seed for step in self.input.walk() if step.seed and step.seed.drawn]
+        return [step.seed for step in walk(self.input) if step.seed and step.seed.drawn]
 
     @cached_property
     def _frozen_step(self) -> Node | None:
@@ -190,17 +187,13 @@ class Cache(Unary):
         return self.input.passes if self.input.indexed else None
 
     @property
-    def scrambled_by(self) -> Node | None:
+    def series(self) -> Series:
+        if self.input.indexed:
+            return self.input.series
         start = stream_start(self.input)
         is_counted = start.indexed or not start.inputs or isinstance(start, Cache)
-        return start.scrambled_by or (None if is_counted else self)
-
-    def seams(self, stop: int) -> Index:
-        return self.input.seams(stop) if self.input.indexed else NO_ROWS
-
-    @property
-    def footprints(self) -> tuple[Footprint, ...]:
-        return self.input.footprints if self.input.indexed else super().footprints
+        cause = start.series.scrambled_by or (None if is_counted else self.label)
+        return replace(super().series, scrambled_by=cause)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -217,18 +210,15 @@ class Materialize(Cache):
         return self.input.length if self.count is None else self.count
 
     @property
-    def scrambled_by(self) -> Node | None:
-        if (cause := super().scrambled_by) or self.input.indexed or self.count is None:
-            return cause
-        if self.stream_seams is None:
-            return self
-        if 0 < len(self.stream_seams) == self.count - 1:  # No row has a neighbour left.
-            return self.input.scrambled_by
-        return None
-
-    def seams(self, stop: int) -> Index:
-        seams = self.stream_seams
-        return super().seams(stop) if seams is None else seams[seams < stop]
+    def series(self) -> Series:
+        series, seams = super().series, self.stream_seams
+        if series.scrambled_by or self.input.indexed or self.count is None:
+            return series
+        if seams is None:
+            return replace(series, scrambled_by=self.label)
+        if 0 < len(seams) == self.count - 1:  # No row has a neighbour left.
+            series = replace(series, scrambled_by=self.input.series.scrambled_by)
+        return replace(series, seams=lambda stop: seams[seams < stop])
 
     def read(self, at: Positions, run: Run) -> Block:
         return self.whole(run).take(at.index)
@@ -245,7 +235,7 @@ class Materialize(Cache):
         assert rows is not None
         if self.count not in (None, len(rows)):
             raise DataError(
-                f"{self.label} had to be filled again, and got {len(rows):,} {self.unit} where it "
-                f"had {self.count:,}.\n  Seed the random steps before it, and build it again."
+                f"{self.label} had to be filled again, and got {len(rows):,} {unit_of(self)} where "
+                f"it had {self.count:,}.\n  Seed the random steps before it, and build it again."
             )
         return rows

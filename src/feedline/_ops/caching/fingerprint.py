@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.opened_files import stamp_of
 from feedline._core.positions import Positions
 from feedline._core.structure import fields
@@ -24,7 +24,7 @@ def fingerprint(
     """
     hasher = Hasher(thorough=thorough)
     hasher.add((version, plan))
-    sources = [node for node in dict.fromkeys(plan.walk()) if not node.inputs]
+    sources = [node for node in dict.fromkeys(walk(plan)) if not node.inputs]
     stamps = [stamp for node in sources for stamp in _stamps_of_listed_files(node, thorough)]
     hasher.add(np.array(stamps, np.int64))
     result = hasher.hexdigest()

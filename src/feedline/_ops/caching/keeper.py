@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from feedline._core.digest import digest
 from feedline._core.indexing import NO_ROWS
-from feedline._core.node import Node
+from feedline._core.node import Node, call_of, walk
 from feedline._core.opened_files import OpenedFiles, state_of
 from feedline._core.stage import Run
 from feedline._ops.caching.dependencies import Dependencies
@@ -64,7 +64,7 @@ class Keeper:
         return Keeper, (self.plan, self.step, self.home, self.version, self._contents)
 
     def _user_steps(self) -> set[str]:
-        return {node.label for node in self.plan.walk() if node.calls_user_code}
+        return {node.label for node in walk(self.plan) if node.calls_user_code}
 
     def content(self, node: Node, seeds: tuple[int, ...], run: Run) -> Content:
         """What is held for these seeds. It looks at the disk once for each iteration."""
@@ -117,7 +117,7 @@ class Keeper:
 
     def _new_entry(self, home: Path) -> Entry:
         digested, named = self.fingerprint(thorough=True)
-        earlier = [vars(node).get("keeper") for node in self.plan.walk()]
+        earlier = [vars(node).get("keeper") for node in walk(self.plan)]
         opened = [keeper.opened for keeper in (self, *earlier) if keeper is not None]
         # A function that keeps what it has read will not open it again.
         self.opened.read = {path: state_of(path) for path in list(self.opened.read)}
@@ -125,8 +125,8 @@ class Keeper:
 
     def _slot(self) -> str:
         """Tells apart datasets that share a folder, and outlasts an edit of a function."""
-        steps = [node for node in self.plan.walk() if not node.row_mapping.passes_through]
-        calls = [n.call if _tells_apart(n) else n.name for n in steps]
+        steps = [node for node in walk(self.plan) if not node.row_mapping.passes_through]
+        calls = [call_of(n) if _tells_apart(n) else n.name for n in steps]
         return digest(*calls, *(str(node.length) for node in steps if _is_sized_in_memory(node)))
 
     def fingerprint(self, *, thorough: bool) -> tuple[str, list[str]]:
@@ -145,7 +145,7 @@ class Keeper:
 
 def _tells_apart(node: Node) -> bool:
     """Ranks that shared a slot would each remove the others' caches."""
-    return (node.decides_order or node.splits_among_ranks) and not node.calls_user_code
+    return (node.decides_order or node.row_mapping.splits_among_ranks) and not node.calls_user_code
 
 
 def _is_sized_in_memory(node: Node) -> bool:

@@ -75,7 +75,7 @@ class Filler:
         self.filling = Filling(node, content.entry, None)
         self.run = _FillingRun(run)
         self.source = stream_start(node.inputs[0])
-        is_series = not node.inputs[0].indexed and node.scrambled_by is None
+        is_series = not node.inputs[0].indexed and node.series.scrambled_by is None
         self.rows = array("q") if is_series else None
         """The rows of `source` that have come."""
         self.upstream = self.run.open(optimised(node.inputs[0]), 0, None)
@@ -126,7 +126,7 @@ class Filler:
             return None
         rows, source = np.frombuffer(self.rows, np.int64), self.source
         if source.indexed or not source.inputs:
-            return seams_of_rows(rows, source.seams(int(rows.max(initial=0)) + 1))
+            return seams_of_rows(rows, source.series.seams(int(rows.max(initial=0)) + 1))
         content = getattr(source, "content", None)  # That of an earlier cache, if it is whole.
         theirs = content(self.run).about.get("seams") if content else None
         return None if theirs is None else seams_of_rows(rows, seams_from_json(theirs))

@@ -9,11 +9,11 @@ from feedline._core.blocks import Block, Mapped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import Length, length_text
-from feedline._core.node import Node, Unary, source_of
+from feedline._core.node import Node, Unary, source_of, unit_of, walk
 from feedline._core.origin import here
 from feedline._core.padded import Padded
 from feedline._core.positions import Positions
-from feedline._core.row_mapping import IDENTITY
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import Spec, reshaped
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Path, leaves, map_leaves
@@ -49,7 +49,7 @@ def distribute(
     share = Share(_world(rank, world_size, step), remainder)
     if not plan.batch_depth:
         raise PlanError(
-            f"{step} shares out the rows of each batch, but its input gives {plan.unit}.\n"
+            f"{step} shares out the rows of each batch, but its input gives {unit_of(plan)}.\n"
             "  Put batch(global_size) before it; for ready-made batches, "
             "unbatch().batch(global_size)."
         )
@@ -75,7 +75,7 @@ def _world(rank: Any, size: Any, step: str) -> World:
 
 
 def _refuse_sharing_twice(plan: Node, world: World, step: str) -> None:
-    for node in plan.walk():
+    for node in walk(plan):
         by_rank = isinstance(node, Shard) and (node.start, node.step) == (world.rank, world.size)
         if isinstance(node, Distribute) or (by_rank and world.size > 1):
             raise PlanError(
@@ -91,9 +91,7 @@ class Distribute(Unary):
     """Whether its input already gives just this rank's rows."""
 
     name = "distribute"
-    row_mapping = IDENTITY
     decides_order: ClassVar[bool] = False
-    splits_among_ranks: ClassVar[bool] = True
 
     @cached_property
     def batching(self) -> Batching:
@@ -104,8 +102,9 @@ class Distribute(Unary):
         return self.share.world
 
     @property
-    def needs_same_values(self) -> bool:
-        return self.batching.whole_step is not None
+    def row_mapping(self) -> RowMapping:
+        is_whole = self.batching.whole_step is not None
+        return RowMapping(Kind.IDENTITY, splits_among_ranks=True, needs_same_values=is_whole)
 
     def arguments(self) -> str:
         remainder = self.share.remainder
@@ -163,7 +162,7 @@ class Distribute(Unary):
         return frozenset((0, *path) for path in ragged) if self.share.pads else ragged
 
     def pushed_down(self) -> Node:
-        if self.is_cut or not self.indexed or self.needs_same_values:
+        if self.is_cut or not self.indexed or self.row_mapping.needs_same_values:
             return self
         return replace(self, input=on_own_rows(self.batching, self.share), is_cut=True)
 

@@ -6,7 +6,7 @@ from typing import Any
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.digest import digest
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.origin import here
 from feedline._core.remap import Remap
 from feedline._core.rowwise import RowByRow
@@ -128,13 +128,13 @@ class Encode(ColumnWise):
 
 def encoded_fields(plan: Node) -> frozenset[Any]:
     """The fields that the encoders of `plan` were fitted on, and do not drop."""
-    rules = (rule for node in plan.walk() if isinstance(node, Encode) for rule in node.rules)
+    rules = (rule for node in walk(plan) if isinstance(node, Encode) for rule in node.rules)
     return frozenset(r.path[0] for r in rules if r.path and not isinstance(r, Dropped))
 
 
 def encoded_targets(plan: Node) -> tuple[Any, ...]:
     """The fields that the encoders of `plan` know as targets."""
-    encodings = (node for node in plan.walk() if isinstance(node, Encode))
+    encodings = (node for node in walk(plan) if isinstance(node, Encode))
     return tuple(r.path[0] for node in encodings for r in node.rules if r.is_target and r.path)
 
 

@@ -90,7 +90,7 @@ def _rows_of(plan: Node, step: str) -> Node:
             f"{step} got the rows of {plan.world} alone, so each rank would learn another "
             "encoding.\n  Fit on the dataset from before distribute."
         )
-    if plan.footprints:
+    if plan.series.footprints:
         raise PlanError(
             f"{step} needs rows, but got windows.\n"
             "  Fit on the training part of the series: series.split(..., shuffle=False).train, or "

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from feedline._core.arguments import one_of, whole_number
-from feedline._core.node import Node
+from feedline._core.node import Node, sources_of
 from feedline._core.origin import here
 from feedline._core.ragged import Ragged
 from feedline._core.spec import describe
@@ -88,7 +88,9 @@ def preview(
     box_path = None
     if boxes is not None:
         (box_path,) = Parts.of(boxes, None, None, None, None, "preview").paths(taken[0], step)
-    panels = panels_for(rows, kind or ("images" if box_path else None), bool(plan.footprints), step)
+    panels = panels_for(
+        rows, kind or ("images" if box_path else None), bool(plan.series.footprints), step
+    )
     if isinstance(panels, ImagePanels) and box_path:
         panels.paths = [p for p in panels.paths if p != box_path]
         panels.corners = [_corners(r, box_path, panels.paths[0], box_format, step) for r in rows]
@@ -127,7 +129,7 @@ def _rows(element: Any, depth: int) -> Iterator[Any]:
 
 
 def _with_class_name(row: Row, plan: Node) -> Row:
-    known = {node.class_names for node in plan.walk() if node.class_names}
+    known = {node.class_names for node in sources_of(plan) if node.class_names}
     names = known.pop() if len(known) == 1 else ()
     for path in (("label",), (1,)) if len(row) == 2 else (("label",),):
         label = row.get(path)

@@ -10,6 +10,7 @@ from feedline._core.arguments import flag, function_name
 from feedline._core.blocks import Batches, Columns
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
+from feedline._core.node import walk
 from feedline._core.origin import here
 from feedline._core.spec import with_leading_axis
 from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, UnaryStage, resumed
@@ -220,7 +221,7 @@ class _BucketStage(UnaryStage):
         self.widths = None if widths is None else tuple(map(int, widths))
         self.upstream = run.open(node.input, epoch, mark)
         self.intake, self.ended = Intake(self.upstream), False
-        steps = node.input.walk()
+        steps = walk(node.input)
         self.has_function = callable(node.measure) or any(
             n.calls_user_code and n.inputs for n in steps
         )

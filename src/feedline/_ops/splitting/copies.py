@@ -6,14 +6,14 @@ from itertools import combinations
 
 import numpy as np
 
-from feedline._core.node import Node, source_of
+from feedline._core.node import Node, files_of, identity_of, source_of, sources_of, unit_of, walk
 from feedline._core.positions import Positions
 from feedline._core.remap import Pick
 from feedline._core.row_mapping import Kind
 from feedline._core.spec import Spec
 from feedline._core.structure import Index
 from feedline._kernels.hashing import MASK, Keys, combine_each
-from feedline._ops.tracing import Traced, sources_of, trace_rows
+from feedline._ops.tracing import Traced, trace_rows
 from feedline.errors import PlanError
 
 _MOST_TRACED = 1 << 27
@@ -47,10 +47,10 @@ def find_copies(plan: Node, count: int, is_grouped: bool, step: str) -> Copies |
         return None
     if count > _MOST_TRACED and not is_grouped:
         raise PlanError(
-            f"{step} follows steps that may give a row twice, and {count:,} {plan.unit} are too "
-            f"many to trace.\n  {_CURE}"
+            f"{step} follows steps that may give a row twice, and {count:,} {unit_of(plan)} are "
+            f"too many to trace.\n  {_CURE}"
         )
-    for node in () if is_grouped else plan.walk():
+    for node in () if is_grouped else walk(plan):
         if node.row_mapping.kind is not Kind.IDENTITY and (maker := _untraced_copies(node)):
             raise PlanError(
                 f"{step} follows {maker.label}, which gives copies of rows, and it cannot tell "
@@ -62,7 +62,7 @@ def find_copies(plan: Node, count: int, is_grouped: bool, step: str) -> Copies |
 
 def may_hold_copies(plan: Node) -> bool:
     """False if the plan's steps and sources show that it gives no row twice."""
-    steps = list(plan.walk())
+    steps = list(walk(plan))
     kinds = {node.row_mapping.kind for node in steps if node.inputs}
     if Kind.REPEAT in kinds:
         return True
@@ -77,9 +77,9 @@ def _joins(node: Node) -> bool:
 
 def _keys(source: Node, is_joined: bool) -> list[Hashable]:
     """One for each file, or for the whole. Alone, only a list of files can name one twice."""
-    files = source.file_rows
+    files = files_of(source)
     if files is None:
-        return [source.identity] if is_joined else []
+        return [identity_of(source)] if is_joined else []
     if not (is_joined or files.is_listed):
         return []
     # One file may hold several tables, and a reader may skip some of its rows.
@@ -101,7 +101,7 @@ def _row_ids(traced: Traced) -> Keys:
     is_numbers = not source.spec_is_observed and _is_integer(source.spec)
     loader = id(function) if is_numbers else 0
     keys = np.array([hash((key, loader)) & MASK for key in _keys(source, True)], np.uint64)
-    if (files := source.file_rows) is not None:
+    if (files := files_of(source)) is not None:
         numbers = files.file_of(rows)
         keys, rows = keys[numbers], rows - files.offsets[numbers]
     return combine_each(keys, rows.view(np.uint64))

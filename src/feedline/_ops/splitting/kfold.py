@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline._core.arguments import whole_number
 from feedline._core.chainable import D
-from feedline._core.node import Node
+from feedline._core.node import Node, unit_of
 from feedline._ops.row_values import FieldOrValues
 from feedline._ops.series_order import Order
 from feedline._ops.splitting.by_label import grouped_folds, stratified_folds
@@ -50,7 +50,7 @@ def kfold(
     )
     if k > request.total:
         raise PlanError(
-            f"{request.step} cannot make {k:,} folds of {request.total:,} {self._plan.unit}."
+            f"{request.step} cannot make {k:,} folds of {request.total:,} {unit_of(self._plan)}."
         )
     nodes_of = _folds(request, k)
     if request.copies is not None:  # Before the first fold is trained on.

@@ -1,6 +1,6 @@
 """The nodes of a split's parts. All keep their input's order."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,11 +8,13 @@ import numpy as np
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest
+from feedline._core.footprint import Series
 from feedline._core.indexing import changes, offsets_of
 from feedline._core.length import Length
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.remap import ListedRows, Pick
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.seeds import Purpose, Seed
 from feedline._core.stage import Run
 from feedline._core.structure import Index
@@ -83,8 +85,8 @@ class RandomPart(Part):
         return self.index.get(self.seed.value, self.holds, self._total)(index)
 
     @property
-    def scrambled_by(self) -> Node | None:
-        return self
+    def series(self) -> Series:
+        return replace(super().series, scrambled_by=self.label)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,18 +97,19 @@ class ListedPart(ListedRows, Part):
     """If the part is made of unbroken stretches of the input: each row's."""
 
     purpose: ClassVar[Purpose] = Purpose.SPLIT
-    adopts_seed: ClassVar[bool] = False
+    row_mapping = RowMapping(Kind.SUBSET, adopts_seed=False)
 
     def settings(self) -> dict[str, Any]:
         return {"part": self.title.part, **super().settings()}
 
     @property
-    def scrambled_by(self) -> Node | None:
-        return self if self.stretches is None else self.input.scrambled_by
+    def series(self) -> Series:
+        series = super().series
+        return replace(series, scrambled_by=self.label) if self.stretches is None else series
 
-    def seams(self, stop: int) -> Index:
+    def _seams(self, stop: int) -> Index:
         assert self.stretches is not None
-        return np.union1d(super().seams(stop), changes(self.stretches[:stop]))
+        return np.union1d(super()._seams(stop), changes(self.stretches[:stop]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -137,9 +140,9 @@ class RangesPart(Part):
         # A span never crosses a seam, so it lies within one range.
         return self.input.read_spans(self.input_positions(at), size, stride, run)
 
-    def seams(self, stop: int) -> Index:
+    def _seams(self, stop: int) -> Index:
         joins = self._offsets[1:-1]
-        return np.union1d(super().seams(stop), joins[joins < stop])
+        return np.union1d(super()._seams(stop), joins[joins < stop])
 
 
 def ranges_part(plan: Node, title: Title, starts: Index, stops: Index) -> RangesPart:

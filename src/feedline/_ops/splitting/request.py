@@ -8,7 +8,7 @@ import numpy as np
 from feedline._core.arguments import flag, whole_number
 from feedline._core.cached import cached_property
 from feedline._core.indexing import changes
-from feedline._core.node import Node
+from feedline._core.node import Node, unit_of, walk
 from feedline._core.origin import here
 from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Seed
@@ -47,15 +47,15 @@ class Request:
 
     @cached_property
     def timeline(self) -> Timeline:
-        return Timeline(self.total, self.plan.footprints, self.gap)
+        return Timeline(self.total, self.plan.series.footprints, self.gap)
 
     def title(self, part: str, left_out: int = 0) -> Title:
         kind = (
             "stratified" if self.classes is not None else "" if self.groups is None else "grouped"
         )
         how = f"{kind} in order".strip() if self.seed is None else kind or "random"
-        note = f"{left_out:,} of {self.total:,} {self.plan.unit} are in no part."
-        if self.gap or self.plan.footprints:
+        note = f"{left_out:,} of {self.total:,} {unit_of(self.plan)} are in no part."
+        if self.gap or self.plan.series.footprints:
             note += " That includes those left out to keep the parts apart."
         return Title(self.name, part, how, (note,) * bool(left_out))
 
@@ -68,8 +68,8 @@ class Request:
 
     def from_numbers(self, parts: Index, names: list[str], suffix: str = "") -> dict[str, Node]:
         """Where windows overlap, an earlier name keeps its own and a later one gives way."""
-        if any(mark.overlapping for mark in self.plan.footprints):
-            parts = drop_shared(parts, self.plan.footprints)
+        if any(mark.overlapping for mark in self.plan.series.footprints):
+            parts = drop_shared(parts, self.plan.series.footprints)
         left_out = int((parts == NO_PART).sum())
         unbroken = self.groups is not None and len(changes(self.groups)) == self.groups.max()
         nodes: dict[str, Node] = {}
@@ -83,8 +83,8 @@ class Request:
     def refuse_empty(self, part: str, node: Node) -> None:
         if node.length == 0:
             raise PlanError(
-                f"{self.step} leaves {part} empty: of {self.total:,} {self.plan.unit}, too many "
-                "are left out to keep the parts apart.\n"
+                f"{self.step} leaves {part} empty: of {self.total:,} {unit_of(self.plan)}, too "
+                "many are left out to keep the parts apart.\n"
                 "  Hold out less, or use a smaller gap or shorter windows."
             )
 
@@ -107,7 +107,7 @@ def checked_request(
     if total == 0:
         raise PlanError(f"{step} has no rows to split.\n  ds.explain() shows where they went.")
     gap, drawn = whole_number(gap, "gap", name, least=0), Seed.of(seed, name)
-    is_random = not plan.footprints if shuffle is None else flag(shuffle, "shuffle", name)
+    is_random = not plan.series.footprints if shuffle is None else flag(shuffle, "shuffle", name)
     if stratify is not None and groups is not None:
         raise PlanError(f"{step} takes stratify= or groups=, not both.\n  Groups matter more.")
     if gap and (is_random or stratify is not None or groups is not None):
@@ -115,7 +115,7 @@ def checked_request(
             f"{step} got gap={gap}, but a random, stratified or grouped split has no single "
             "border to leave it at.\n  Split in order, with shuffle=False alone."
         )
-    for mark in plan.footprints:
+    for mark in plan.series.footprints:
         if mark.overlapping and mark.cover is None:
             raise PlanError(
                 f"{step} cannot tell which windows share rows, after {mark.step}.\n"
@@ -130,7 +130,7 @@ def checked_request(
     classes, codes = (
         _codes(plan, v, n, step) for v, n in ((stratify, "stratify"), (groups, "groups"))
     )
-    if checked_order(order, name) is not None and (is_random or plan.footprints):
+    if checked_order(order, name) is not None and (is_random or plan.series.footprints):
         raise PlanError(
             f"{step} takes order= only for rows that it splits in order.\n"
             "  Add shuffle=False, or pass order= to windows."
@@ -138,7 +138,7 @@ def checked_request(
     if (rows := reordered(plan, total, order, step)) is not None:
         plan = Subset(plan, rows)
         classes, codes = (None if v is None else codes_of(v[rows]) for v in (classes, codes))
-    elif not (order or is_random or plan.footprints) and classes is None and codes is None:
+    elif not (order or is_random or plan.series.footprints) and classes is None and codes is None:
         # Folds train on both sides, so the order matters to them only for a gap.
         if name == "split" or gap:
             refuse_misordered_files(plan, total, step)
@@ -153,7 +153,7 @@ def checked_request(
 
 def _refuse_late_split(plan: Node, step: str) -> None:
     is_batched = plan.batch_depth > 0
-    for node in plan.walk():
+    for node in walk(plan):
         reason = None
         if node.row_mapping.kind is Kind.PERMUTATION:
             reason = "the parts would trade rows from one epoch to the next"
@@ -170,7 +170,7 @@ def _codes(plan: Node, given: Any, name: str, step: str) -> Index | None:
     if given is None:
         return None
     values = row_values(plan, given, name, step)
-    if name == "groups" and values.ndim > 1 and plan.footprints:
+    if name == "groups" and values.ndim > 1 and plan.series.footprints:
         steady = values.reshape(len(values), -1)
         if (steady != steady[:, :1]).any():
             raise PlanError(

@@ -1,7 +1,7 @@
 """`split`."""
 
 from feedline._core.chainable import D
-from feedline._core.node import Node
+from feedline._core.node import Node, unit_of
 from feedline._core.origin import warn
 from feedline._ops.row_values import FieldOrValues
 from feedline._ops.series_order import Order
@@ -61,7 +61,7 @@ def split(
         allow_overlap=allow_overlap,
     )
     asked = {"train": train, "validation": validation, "test": test}
-    sizes = part_sizes(asked, request.total, self._plan.unit, request.step)
+    sizes = part_sizes(asked, request.total, unit_of(self._plan), request.step)
     nodes = _parts(request, sizes)
     for name, count in sizes.counts.items():
         if count:
@@ -94,7 +94,7 @@ def _parts(request: Request, sizes: Sizes) -> dict[str, Node]:
 
 
 def _report_misses(request: Request, sizes: Sizes, nodes: dict[str, Node]) -> None:
-    unit = request.plan.unit
+    unit = unit_of(request.plan)
     by_ranges = request.groups is None and request.classes is None
     if by_ranges and sizes.train_is_count and nodes["train"].length != sizes.counts["train"]:
         raise PlanError(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Generic
 
 from feedline._core.chainable import D
+from feedline._core.node import unit_of
 
 
 class Splits(Generic[D]):
@@ -52,5 +53,7 @@ class Splits(Generic[D]):
 
     def __repr__(self) -> str:
         plans = {name: part._plan for name, part in self._parts.items()}
-        sizes = ", ".join(f"{name}: {plan.length:,} {plan.unit}" for name, plan in plans.items())
+        sizes = ", ".join(
+            f"{name}: {plan.length:,} {unit_of(plan)}" for name, plan in plans.items()
+        )
         return f"<Splits {sizes}>"
