@@ -34,8 +34,8 @@ api: .venv/.with-test
 	$(BIN)/python -m tests.package.surface
 
 fuzz: .venv/.with-test
-	$(BIN)/python -m tests.tfrecord.fuzz $(ROUNDS)
-	$(BIN)/python -m tests.text_tables.fuzz $(ROUNDS)
+	$(BIN)/python -m tests.formats.tfrecord.fuzz $(ROUNDS)
+	$(BIN)/python -m tests.formats.text_tables.fuzz $(ROUNDS)
 
 bench: .venv/.with-bench
 	$(BIN)/python -m benchmarks $(ONLY)

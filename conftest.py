@@ -13,7 +13,7 @@ from feedline._kernels import backend
 REAL_DATA = Path(__file__).parent.parent / "shared" / "data"
 
 # A script: importing it to look for docstring examples would start its cluster.
-collect_ignore = ["tests/on_ray/own_cluster.py"]
+collect_ignore = ["tests/ops/on_ray/own_cluster.py"]
 
 # No usage reports, update checks or cloud look-ups, here or in the processes that tests start.
 os.environ.update(

@@ -1,5 +1,5 @@
 // Runs the TFRecord kernels on cases from standard input, and prints a line of numbers for each.
-// tests/tfrecord/fuzz.py builds it with sanitizers, and compares the lines with the twins'.
+// tests/formats/tfrecord/fuzz.py builds it with sanitizers, and compares the lines with the twins'.
 #include <cstdio>
 #include <memory>
 #include <random>

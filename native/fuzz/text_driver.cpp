@@ -1,5 +1,5 @@
 // Runs the text kernels on random tables, whole and mutated, and compares each number that they
-// accept with the C library's. tests/text_tables/fuzz.py builds it with sanitizers.
+// accept with the C library's. tests/formats/text_tables/fuzz.py builds it with sanitizers.
 #include <cstdio>
 #include <memory>
 #include <random>

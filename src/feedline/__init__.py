@@ -25,10 +25,10 @@ from feedline._formats.tfrecord.read import read_tfrecord
 from feedline._formats.tfrecord.write import write_tfrecord
 from feedline._formats.webdataset import read_webdataset
 from feedline._kernels.backend import has_native
+from feedline._ops.combining.mix import mix
+from feedline._ops.combining.zip import zip
 from feedline._ops.encoding.encoder import Encoder
-from feedline._ops.mix import mix
-from feedline._ops.splitting.splits import Splits
-from feedline._ops.zip import zip
+from feedline._ops.splitting.split import Splits
 from feedline.errors import (
     CheckError,
     DataError,

@@ -19,12 +19,12 @@ from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable
 from feedline._core.node import Node, unit_of, walk
 from feedline._core.origin import warn
+from feedline._core.passes import optimised, pin_seeds, rewrite
 from feedline._core.randomness import random_steps_that_place_rows
 from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Seed
 from feedline._core.world import require_same_world
-from feedline._ops.cuts import refuse_traded_rows
-from feedline._planner.passes import optimised, pin_seeds, rewrite
+from feedline._ops.splitting.cuts import refuse_traded_rows
 from feedline._runtime import conversion, saved_state
 from feedline._runtime.conversion import Link, Place
 from feedline._runtime.run import Progress, blocks_left

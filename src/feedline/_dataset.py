@@ -5,41 +5,39 @@ from contextlib import closing
 from typing import Any, Self
 
 from feedline._adapters import entry
-from feedline._adapters.ray import step as ray_step
 from feedline._adapters.torch.workers import refuse_copies_in_workers
 from feedline._core.arguments import whole_number
 from feedline._core.chainable import Chainable
 from feedline._core.length import no_length_reason
 from feedline._core.node import Node, sources_of
 from feedline._cursor import Cursor, Positioned
+from feedline._inspect import profile
+from feedline._inspect.explain import explain, summary
+from feedline._inspect.preview import preview
 from feedline._ops import (
     batch,
-    concatenate,
     enumerate,
     filter,
-    interleave,
     map,
     next_batch,
     prefetch,
-    profile,
     repeat,
     select,
     shuffle,
     slicing,
     subset,
-    supervised,
     unbatch,
-    windows,
 )
 from feedline._ops.caching import cache
-from feedline._ops.cuts import refuse_traded_rows
+from feedline._ops.combining import concatenate, interleave
 from feedline._ops.distribution import distribute
-from feedline._ops.encoding import encode
+from feedline._ops.encoding import encode, supervised
 from feedline._ops.images import augment, decode
-from feedline._ops.preview import preview
+from feedline._ops.on_ray import step as ray_step
 from feedline._ops.sequences import bucket, pack, padded_batch
-from feedline._ops.splitting import kfold, split
-from feedline._planner.explain import explain, summary
+from feedline._ops.splitting import split
+from feedline._ops.splitting.cuts import refuse_traded_rows
+from feedline._ops.windowing import windows
 from feedline._runtime.looking import whole_epoch
 from feedline._runtime.run import Iteration, blocks_left
 from feedline.errors import PlanError
@@ -83,7 +81,7 @@ class Dataset(Positioned):
     filter = filter.filter
     flat_map = interleave.flat_map
     interleave = interleave.interleave
-    kfold = kfold.kfold
+    kfold = split.kfold
     random_map = map.random_map
     map = map.map
     on_ray = ray_step.on_ray

@@ -21,7 +21,7 @@ from feedline._formats.generator import from_generator
 from feedline._formats.idx import read_idx
 from feedline._formats.range import range as _range
 from feedline._formats.tfrecord.read import read_tfrecord
-from feedline._ops.zip import zip as _zip
+from feedline._ops.combining.zip import zip as _zip
 from feedline.errors import PlanError
 
 __all__ = ["AUTOTUNE", "Dataset", "TFRecordDataset", "read_data_sets"]

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from tests.contract.model import operator, total
-from tests.mixing import reference
+from tests.ops.combining import reference
 
 
 @operator

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from tests.contract.model import Of, operator, total
-from tests.sequences import reference
+from tests.ops.sequences import reference
 
 TOKENS = fl.Spec((None,), "int64")
 

@@ -80,7 +80,7 @@ def test_many_datasets_concatenate():
 
 
 def test_select_keeps_the_source_from_reading_other_fields():
-    from feedline._planner.passes import optimised
+    from feedline._core.passes import optimised
 
     def source_fields(ds):
         return list(next(walk(optimised(ds._plan))).spec)

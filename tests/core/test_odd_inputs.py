@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._ops import drought
+from feedline._ops import no_progress
 from tests.contract.checks import arrays_in, check_contract, values
 
 
@@ -83,13 +83,13 @@ def stream():
     ],
 )
 def test_an_endless_pipeline_that_gives_nothing_is_an_error(build, monkeypatch):
-    monkeypatch.setattr(drought, "HOPELESS_ELEMENTS", 50)
+    monkeypatch.setattr(no_progress, "HOPELESS_ELEMENTS", 50)
     with pytest.raises(fl.PlanError, match="would look for ever"):
         build().peek()
 
 
 def test_a_long_wait_within_one_pass_is_no_error(monkeypatch):
-    monkeypatch.setattr(drought, "HOPELESS_ELEMENTS", 50)
+    monkeypatch.setattr(no_progress, "HOPELESS_ELEMENTS", 50)
     rows = fl.from_generator(lambda: range(400)).repeat()
     assert rows.batch(2).map(lambda x: x[x == 399]).unbatch().peek() == 399
     assert rows.flat_map(lambda x: fl.range(x, x + 1)).filter(lambda x: x == 399).peek() == 399

@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any
 
 from feedline._adapters.ranks import in_step_with_other_ranks
+from feedline._core.bases import Locate, RowByRow
 from feedline._core.blocks import Block, Mapped
+from feedline._core.emptiness import empty_error
 from feedline._core.node import Node
 from feedline._core.positions import Positions
-from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.structure import Path, field_name, map_fields, map_leaves
 from feedline._core.values import UnfitValue
 from feedline._cursor import Cursor
-from feedline._planner.emptiness import empty_error
 from feedline.errors import DataError
 
 Convert = Callable[[Any], Any]

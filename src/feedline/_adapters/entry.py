@@ -4,9 +4,9 @@ import importlib
 from typing import Any
 
 from feedline._core.arguments import flag, whole_number
+from feedline._core.emptiness import empty_error
 from feedline._core.origin import here
 from feedline._cursor import Positioned
-from feedline._planner.emptiness import empty_error
 
 
 def to_keras(self: Positioned, *, steps_per_epoch: int | None = None) -> Any:

@@ -5,6 +5,7 @@ import numpy as np
 from feedline._checks.part import Part
 from feedline._checks.reach import Reach
 from feedline._checks.report import Ledger, share
+from feedline._core.emptiness import SPLIT_FIRST, rows_before_batching, why_empty
 from feedline._core.length import Endless, length_text
 from feedline._core.node import Node, walk
 from feedline._ops.distribution.distribute import Distribute
@@ -12,7 +13,6 @@ from feedline._ops.repeat import Repeat
 from feedline._ops.slicing import Shard, Take
 from feedline._ops.splitting.parts import Part as SplitPart
 from feedline._ops.subset import Subset
-from feedline._planner.emptiness import SPLIT_FIRST, rows_before_batching, why_empty
 
 _MUCH = 0.5
 

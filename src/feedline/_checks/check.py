@@ -17,7 +17,7 @@ from feedline._core.arguments import flag, whole_number
 from feedline._core.length import Endless
 from feedline._core.origin import here, warn
 from feedline._core.spec import declared
-from feedline._ops.splitting.splits import Splits
+from feedline._ops.splitting.split import Splits
 from feedline.errors import CheckError, FeedlineWarning, PlanError
 
 

@@ -10,10 +10,10 @@ from feedline._checks.overlap import holds_windows
 from feedline._checks.report import Ledger, share
 from feedline._checks.roles import content_fields
 from feedline._checks.scan import Scan
+from feedline._core.emptiness import SPLIT_FIRST
 from feedline._core.ragged import Ragged
 from feedline._core.structure import Array, leaves
 from feedline._kernels.hashing import Keys
-from feedline._planner.emptiness import SPLIT_FIRST
 
 _LEAST_SHARE = 0.005
 _FEW_ROWS = 20

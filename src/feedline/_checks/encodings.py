@@ -15,12 +15,12 @@ from feedline._checks.report import Ledger
 from feedline._checks.roles import input_fields
 from feedline._core.node import Node, walk
 from feedline._core.structure import Array, Path, field_name, fields
-from feedline._ops.columnwise import as_column
+from feedline._ops.encoding.columnwise import as_column
 from feedline._ops.encoding.encode import Encode
 from feedline._ops.encoding.rules import Categories, Numbers, as_words
+from feedline._ops.encoding.supervised import Supervised
 from feedline._ops.select import Select
-from feedline._ops.supervised import Supervised
-from feedline._ops.windows import Windows
+from feedline._ops.windowing.windows import Windows
 
 _CODE = "encoding-mismatch"
 _ONE_ENCODER = "Fit one encoder, on train, and encode every part with it."

@@ -21,7 +21,7 @@ from feedline._dataset import Dataset
 from feedline._formats.arrays import from_arrays
 from feedline._formats.generator import Generated
 from feedline._formats.sequence import from_sequence
-from feedline._ops.splitting.splits import Splits
+from feedline._ops.splitting.split import Splits
 from feedline.errors import PlanError
 
 _TURNS = ("train", "validation", "test")

@@ -8,11 +8,11 @@ from feedline._checks.part import Part
 from feedline._checks.ranks import unpadded
 from feedline._checks.report import Ledger
 from feedline._checks.roles import input_fields, targets_path
+from feedline._core.bases import RowByRow
 from feedline._core.node import Node, unit_of, walk
-from feedline._core.rowwise import RowByRow
 from feedline._core.spec import Spec
 from feedline._core.structure import Path, field_name, fields, render
-from feedline._ops.zip import Zip
+from feedline._ops.combining.zip import Zip
 from feedline.errors import FeedlineError
 
 Shape = tuple[int | None, ...]

@@ -6,19 +6,18 @@ from functools import partial
 import numpy as np
 
 from feedline._checks.clock import Clock, OutOfTime
+from feedline._core.bases import Locate, Pick, RowByRow
 from feedline._core.blocks import Block, Mapped
 from feedline._core.cached import cached_property
 from feedline._core.length import Length
 from feedline._core.node import Node
+from feedline._core.passes import optimised
 from feedline._core.positions import Positions
-from feedline._core.remap import Pick
 from feedline._core.row_mapping import IDENTITY
-from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import Index
 from feedline._ops.caching.cache import Cache, Materialize
 from feedline._ops.splitting.parts import RandomPart
-from feedline._planner.passes import optimised
 
 LARGEST_SOURCE = 1 << 26
 """Beyond this many rows, a check builds no mask and no index."""

@@ -8,6 +8,7 @@ from feedline._checks.randomness import live_steps
 from feedline._checks.reach import Reach, has_distinct_rows, reach_of
 from feedline._checks.report import Ledger, share
 from feedline._checks.window_leaks import report_overlap
+from feedline._core.emptiness import SPLIT_FIRST
 from feedline._core.node import Node, identity_of, walk
 from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Purpose
@@ -16,8 +17,7 @@ from feedline._ops.shuffle import Shuffle
 from feedline._ops.slicing import Skip, Take
 from feedline._ops.splitting.parts import Part as SplitPart
 from feedline._ops.splitting.parts import RandomPart
-from feedline._ops.windows import Windows
-from feedline._planner.emptiness import SPLIT_FIRST
+from feedline._ops.windowing.windows import Windows
 
 _CUT_FIRST = "Use take and skip before shuffle, or split before the step that makes a stream."
 

@@ -3,8 +3,8 @@
 from feedline._checks.part import Part
 from feedline._checks.report import Ledger
 from feedline._core.node import walk
-from feedline._ops.class_names import SAME_NAMES, label_conflict
-from feedline._ops.supervised import Supervised
+from feedline._ops.combining.meanings import SAME_NAMES, label_conflict
+from feedline._ops.encoding.supervised import Supervised
 
 
 def check_meanings(train: Part, held: Part, ledger: Ledger) -> None:

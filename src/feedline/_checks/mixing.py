@@ -8,9 +8,9 @@ from feedline._checks.randomness import live_steps
 from feedline._checks.report import Ledger
 from feedline._core.node import Node, walk
 from feedline._core.structure import Array, field_name
+from feedline._ops.combining.zip import Zip
 from feedline._ops.row_values import codes_of
 from feedline._ops.shuffle import Shuffle
-from feedline._ops.zip import Zip
 
 _SPREADING_STEPS = ("interleave", "flat_map", "unbatch", "windows")
 _UNBATCHED_RUN = 32

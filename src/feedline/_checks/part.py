@@ -14,13 +14,13 @@ from feedline._checks.roles import batch_size_of
 from feedline._checks.scan import Scan
 from feedline._core.length import Endless
 from feedline._core.node import Node, identity_of, unit_of, walk
+from feedline._core.passes import rewrite
 from feedline._core.seeds import Purpose
 from feedline._formats.generator import Generated
 from feedline._formats.sequence import Sequence
+from feedline._ops.combining.zip import Zip
 from feedline._ops.repeat import Repeat
 from feedline._ops.slicing import Skip, Take
-from feedline._ops.zip import Zip
-from feedline._planner.passes import rewrite
 
 
 @dataclass

@@ -5,9 +5,9 @@ from contextlib import suppress
 from feedline._checks.clock import OutOfTime
 from feedline._checks.part import Part
 from feedline._checks.report import Ledger
+from feedline._core.bases import RowByRow
 from feedline._core.digest import digest
 from feedline._core.node import Node, walk
-from feedline._core.rowwise import RowByRow
 from feedline._core.seeds import Purpose
 from feedline._formats.generator import Generated
 from feedline._formats.sequence import Sequence

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from feedline._core.bases import Remap, RowByRow
 from feedline._core.blocks import Block, Items
 from feedline._core.node import Node
 from feedline._core.padded import Padded
 from feedline._core.positions import Positions
 from feedline._core.ragged import take_rows
-from feedline._core.remap import Remap
-from feedline._core.rowwise import RowByRow
 from feedline._core.stage import Run
 from feedline._core.structure import map_leaves
 from feedline._core.world import World

@@ -14,9 +14,9 @@ from feedline._core.positions import Positions
 from feedline._core.row_mapping import Kind
 from feedline._formats.range import Range
 from feedline._ops.caching.cache import Cache
+from feedline._ops.combining.zip import Zip
 from feedline._ops.splitting.copies import may_hold_copies
-from feedline._ops.windows import Windows
-from feedline._ops.zip import Zip
+from feedline._ops.windowing.windows import Windows
 
 Mask = NDArray[np.bool_]
 

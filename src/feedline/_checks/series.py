@@ -11,13 +11,13 @@ from feedline._checks.clock import OutOfTime
 from feedline._checks.glance import elements_of
 from feedline._checks.part import Part
 from feedline._checks.report import Ledger
+from feedline._core.bases import RowByRow
 from feedline._core.node import Node
-from feedline._core.rowwise import RowByRow
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._ops.row_values import codes_of
 from feedline._ops.select import Select
-from feedline._ops.windows import Windows
+from feedline._ops.windowing.windows import Windows
 
 _MOST_ROWS = 3000
 _TIME_OF_DAY = re.compile(r"\d\d?[:.]\d\d([:.]\d\d)?")
@@ -101,7 +101,7 @@ def _time_kind(values: Any) -> str:
     # Codes such as "07" and "1001" would pass for hours and years.
     if not texts or (texts[0].isdigit() and len(texts[0]) < 8):
         return ""
-    from feedline._ops.dates import UnreadableDate, readings
+    from feedline._ops.windowing.dates import UnreadableDate, readings
 
     try:
         return str(readings(values)[0].times.dtype.kind)

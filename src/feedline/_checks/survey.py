@@ -25,8 +25,8 @@ from feedline._checks.roles import content_fields
 from feedline._checks.scan import Scan
 from feedline._checks.series import check_series
 from feedline._checks.zips import check_zips
+from feedline._core.bases import RowByRow
 from feedline._core.node import Node, walk
-from feedline._core.rowwise import RowByRow
 
 # Parts that trade rows do so from the second epoch on.
 _EPOCHS_TRACED = 3

@@ -10,7 +10,7 @@ from feedline._checks.reach import Mask, Reach, Reached, follow
 from feedline._checks.report import Ledger, share
 from feedline._core.node import Node, identity_of
 from feedline._core.positions import Positions
-from feedline._ops.windows import Windows
+from feedline._ops.windowing.windows import Windows
 
 # Validation windows that only reach back over the border for context are a common choice.
 BORDER_SHARE = 0.1

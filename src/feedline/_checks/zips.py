@@ -12,12 +12,12 @@ from feedline._core.structure import leaves
 from feedline._formats.generator import Generated
 from feedline._formats.range import Range
 from feedline._ops.caching.cache import Cache
-from feedline._ops.name_pairs import PairedByName
+from feedline._ops.combining.name_pairs import PairedByName
+from feedline._ops.combining.zip import Zip
 from feedline._ops.select import Select
 from feedline._ops.slicing import Shard
 from feedline._ops.splitting.parts import Part as SplitPart
 from feedline._ops.subset import Subset
-from feedline._ops.zip import Zip
 
 _FIX = "Zip first, and then shuffle, filter or split the pairs: fl.zip(x, y).shuffle()"
 

@@ -1,7 +1,9 @@
 """Checks of the arguments that many steps share."""
 
+import math
 import operator
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -50,3 +52,9 @@ def function(value: Any, step: str) -> Callable[..., Any]:
 def function_name(fn: Callable[..., Any]) -> str:
     inner = getattr(fn, "func", fn)
     return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+def positive_seconds(value: Any, name: str, step: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise PlanError(f"{here(step)} needs {name} to be a number above 0, not {value!r}.")
+    return float(value)

@@ -9,16 +9,27 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from feedline._core.indexing import expand_runs, offsets_of, sizes_of
-from feedline._core.ragged import Column, Ragged, as_ragged, column_bytes, join_columns, take_rows
+from feedline._core.positions import expand_runs, offsets_of, sizes_of
+from feedline._core.ragged import (
+    Column,
+    Ragged,
+    as_ragged,
+    column_bytes,
+    join_columns,
+    take_rows,
+    trusted_ragged,
+)
+from feedline._core.spec import Spec
 from feedline._core.stacking import stack
 from feedline._core.structure import (
+    Array,
     Index,
     Path,
     StructureMismatch,
@@ -28,6 +39,7 @@ from feedline._core.structure import (
     merge_leaves,
     transpose,
 )
+from feedline._kernels.rows import join_listed
 
 # Row numbers cost memory too, which bounds a block of very narrow rows.
 _BYTES_PER_ROW_AT_LEAST = 32
@@ -283,3 +295,84 @@ def folded(rows: Block, size: int, ragged: frozenset[Path], step: str) -> Block:
         if not any(isinstance(column, Ragged) for column in leaves(data)):
             return Columns(map_leaves(lambda c: c.reshape(count, size, *c.shape[1:]), data), count)
     return Batches(rows, np.arange(count + 1, dtype=np.int64) * size, ragged, step)
+
+
+def listed(block: Block, items: Any, rows: Index, spec: Any) -> Block:
+    """`block`, whose elements are copies of `items[row]` that fit `spec` if there is one."""
+    is_plain = type(items) in (list, tuple) and len(items) > 0 and type(items[0]) is np.ndarray
+    return Listed(block, items, rows, spec) if is_plain else block
+
+
+@dataclass(slots=True)
+class Listed(Block):
+    general: Block
+    """The same elements, fetched one by one."""
+    items: Sequence[Any]
+    rows: Index
+    spec: Any
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.general)
+
+    def take(self, rows: Index) -> Listed:
+        return Listed(self.general.take(rows), self.items, self.rows[rows], self.spec)
+
+    def slice(self, start: int, stop: int) -> Listed:
+        return Listed(self.general.slice(start, stop), self.items, self.rows[start:stop], self.spec)
+
+    def nbytes(self) -> int:
+        return self.general.nbytes()
+
+    def as_columns(self) -> Columns | None:
+        """The rows as one `Ragged`, or None if any of them needs converting or reporting."""
+        if len(self.rows) == 0 or self.rows[0] >= len(self.items):
+            return None
+        model = self.items[self.rows[0]]
+        if type(model) is not np.ndarray or not _needs_only_copying(model, self.spec):
+            return None
+        joined = join_listed(self.items, self.rows, model)
+        return None if joined is None else Columns(trusted_ragged(*joined), len(self.rows))
+
+
+def _needs_only_copying(model: Array, spec: Any) -> bool:
+    """Whether that holds for every array that differs from `model` in its length alone."""
+    if model.ndim == 0 or model.dtype.kind not in "biufc" or not model.dtype.isnative:
+        return False
+    if spec is None:
+        return True
+    return (
+        isinstance(spec, Spec)
+        and (spec.dtype, len(spec.shape), spec.shape[:1]) == (model.dtype, model.ndim, (None,))
+        and all(a in (None, b) for a, b in zip(spec.shape, model.shape, strict=True))
+    )
+
+
+class BlockTooLarge(BaseException):
+    """Makes the runtime ask for fewer rows. It is no failure, so no `except Exception` sees it."""
+
+
+@dataclass(slots=True)
+class BlockBudget:
+    limit: float
+    claimed: int = 0
+    files: int = 0
+
+
+current_budget: ContextVar[BlockBudget | None] = ContextVar("current_budget", default=None)
+
+
+def claim_bytes(count: int) -> None:
+    """Called within `read` before it copies so many bytes. A single element is never too large."""
+    if (budget := current_budget.get()) is not None:
+        budget.claimed += count
+        if budget.claimed > budget.limit:
+            raise BlockTooLarge
+
+
+def claim_files(count: int) -> None:
+    """Called within `read` for the files that it checks once each, whatever their rows."""
+    if (budget := current_budget.get()) is not None:
+        budget.files += count

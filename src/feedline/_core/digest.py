@@ -1,6 +1,7 @@
-"""Short digests of content, by which a saved state recognises its data."""
+"""Short digests and settings, by which a saved state recognises its data."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -47,3 +48,19 @@ def _add(hasher: hashlib.blake2b, value: Any) -> None:
             _add(hasher, records[name])
     else:
         hasher.update(np.asarray(value).astype(value.dtype.newbyteorder("<"), copy=False).tobytes())
+
+
+class LenientSetting(str):
+    """Saved as the text that it is. `also_fits` is asked about a saved value that differs."""
+
+    also_fits: Callable[[object], bool]
+
+    def __new__(cls, text: str, also_fits: Callable[[object], bool]) -> "LenientSetting":
+        setting = super().__new__(cls, text)
+        setting.also_fits = also_fits
+        return setting
+
+
+def fits(saved: object, setting: object) -> bool:
+    """Whether `setting`, which differs from `saved`, accepts it all the same."""
+    return isinstance(setting, LenientSetting) and setting.also_fits(saved)

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from feedline._core.digest import digest
-from feedline._core.watching import WATCHED
+from feedline._core.user_code import WATCHED
 
 Access = tuple[str, bool]
 """A path as the function gave it, and whether it was opened to be written."""

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from feedline._core.indexing import expand_runs, offsets_of, sizes_of
+from feedline._core.positions import expand_runs, offsets_of, sizes_of
 from feedline._core.structure import Array, Index
-from feedline._kernels.gather import gather
-from feedline._kernels.padding import take_runs
+from feedline._kernels.copying import gather, take_runs
 from feedline.errors import DataError
 
 

@@ -1,20 +1,58 @@
-"""The boundary to a user's function: results are copied, and errors gain their context."""
+"""The boundary to a user's function: results are copied, and errors gain their context.
+
+The watch reads their local variables from another thread, so the calls themselves pay nothing.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from feedline._core.blocks import Block
 from feedline._core.parallelism import Abandoned, stop_if_abandoned, this_thread
 from feedline._core.structure import Index
 from feedline._core.values import IMMUTABLE, UnfitValue, conform, own
-from feedline._core.watching import watched
 from feedline._kernels.rows import keeper
 from feedline.errors import DataError, printable
 
+F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
+
+
+class Watched(NamedTuple):
+    """Its functions get the marked function's local variables, as attributes."""
+
+    describe: Callable[[Any], tuple[str, str]]
+    """The step, and the source row."""
+    row: Callable[[Any], int | None]
+    """For a function that makes many calls: which one it is on, or None between two."""
+    place: str | None
+    """Where the call runs, if not on that thread."""
+
+
+WATCHED: dict[CodeType, Watched] = {}
+
+
+def watched(
+    describe: Callable[[Any], tuple[str, str]],
+    *,
+    row: Callable[[Any], int | None] = lambda _: 0,
+    place: str | None = None,
+) -> Callable[[F], F]:
+    def mark(function: F) -> F:
+        WATCHED[function.__code__] = Watched(describe, row, place)
+        return function
+
+    return mark
+
+
+def innermost_watched(frame: FrameType | None) -> FrameType | None:
+    """From the top of a thread's stack, the frame that has called a user's code, if any."""
+    while frame is not None and frame.f_code not in WATCHED:
+        frame = frame.f_back
+    return frame
 
 
 def raise_with_context(error: Exception, step: str, source: str) -> NoReturn:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from feedline._core.cached import cached_property
-from feedline._core.indexing import offsets_of
+from feedline._core.positions import offsets_of
 from feedline._core.ragged import Column
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index, leaves, map_leaves, merge_leaves, render

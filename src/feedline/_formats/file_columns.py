@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.file_rows import FileRows
-from feedline._core.indexing import offsets_of
+from feedline._core.positions import offsets_of
+from feedline._core.row_mapping import FileRows
 from feedline._core.structure import fields
 from feedline._formats.arrays import Arrays
 from feedline._storage.files import Files

@@ -13,8 +13,7 @@ from feedline._core.origin import here
 from feedline._core.parallelism import stop_if_abandoned
 from feedline._core.spec import declared
 from feedline._core.stage import Chunk, Run, Stage, State
-from feedline._core.user_code import as_element, raise_with_context
-from feedline._core.watching import watched
+from feedline._core.user_code import as_element, raise_with_context, watched
 from feedline._dataset import Dataset
 from feedline._formats.user_source import UserSource
 from feedline.errors import DataError, PlanError, StateError

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.block_budget import claim_bytes
+from feedline._core.blocks import claim_bytes
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest, sample_rows
-from feedline._core.indexing import offsets_of, sizes_of
+from feedline._core.positions import offsets_of, sizes_of
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._storage.files import Unavailable, reason_for, remote_stamp

@@ -10,8 +10,8 @@ import numpy as np
 
 from feedline._core.arguments import flag
 from feedline._core.digest import digest
-from feedline._core.file_rows import FileRows
 from feedline._core.origin import here, warn
+from feedline._core.row_mapping import FileRows
 from feedline._dataset import Dataset
 from feedline._formats.arrays import Arrays
 from feedline._formats.image_classes import composed, found_classes

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from feedline._core.blocks import Block, Columns
+from feedline._core.blocks import Block, Columns, listed
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest, sample_rows
 from feedline._core.length import Length
-from feedline._core.listed import listed
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.spec import declared
@@ -18,8 +17,8 @@ from feedline._core.user_code import Calls
 from feedline._core.values import is_instance, is_sparse
 from feedline._dataset import Dataset
 from feedline._formats.user_source import UserSource
-from feedline._runtime.parallel.lanes import worked_ahead
-from feedline._runtime.parallel.tuner import Tuner, tuner_for
+from feedline._runtime.executors.lanes import worked_ahead
+from feedline._runtime.executors.tuner import Tuner, tuner_for
 from feedline.errors import PlanError
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.block_budget import claim_bytes
+from feedline._core.blocks import claim_bytes
 from feedline._core.cached import cached_property
 from feedline._core.ragged import Column, Ragged, column_bytes, take_rows, trusted_ragged
 from feedline._core.spec import kind_of
@@ -22,7 +22,7 @@ from feedline._core.values import (
     plain,
     with_none_for_gaps,
 )
-from feedline._kernels.gather import gather
+from feedline._kernels.copying import gather
 from feedline._storage.stored import InMemory, Stored
 from feedline.errors import DataError
 

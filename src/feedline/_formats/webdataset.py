@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from feedline._core.arguments import flag, one_of
-from feedline._core.block_budget import claim_bytes, claim_files
+from feedline._core.blocks import claim_bytes, claim_files
 from feedline._core.cached import cached_property
-from feedline._core.indexing import offsets_of, sizes_of
 from feedline._core.origin import here
+from feedline._core.positions import offsets_of, sizes_of
 from feedline._core.ragged import Column, Ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index

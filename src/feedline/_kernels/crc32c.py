@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._kernels import backend
-from feedline._kernels.spans import Index, Memory, join_spans, scattered, views
+from feedline._kernels.copying import Index, Memory, join_spans, scattered, views
 
 Checksums = NDArray[np.uint32]
 

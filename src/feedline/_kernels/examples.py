@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._kernels import backend
+from feedline._kernels.copying import Index, Memory, scattered, views
 from feedline._kernels.crc32c import intact
 from feedline._kernels.example_wire import Feature, Kind, Unreadable, Verdict, entries, features
-from feedline._kernels.spans import Index, Memory, scattered, views
 
 ANY = -1
 NO_RANGE = (2**63 - 1, 0)

@@ -5,8 +5,8 @@ from enum import IntEnum
 import numpy as np
 
 from feedline._kernels import backend
+from feedline._kernels.copying import Buffer, Index
 from feedline._kernels.crc32c import intact
-from feedline._kernels.spans import Buffer, Index
 
 LENGTH, HEADER, FOOTER = 8, 12, 4
 FRAME = HEADER + FOOTER

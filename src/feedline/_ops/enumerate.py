@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from feedline._core.arguments import whole_number
+from feedline._core.bases import Locate, RowByRow
 from feedline._core.blocks import Block, Columns, zipped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import LONGEST
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import IDENTITY
-from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.spec import Spec
 from feedline._core.structure import Path
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from feedline._core.arguments import function, function_name
+from feedline._core.bases import ByContent
 from feedline._core.blocks import Block, Columns
 from feedline._core.chainable import D
 from feedline._core.node import most_at_once, unit_of
@@ -15,11 +16,9 @@ from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import describe
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import map_leaves
-from feedline._core.user_code import as_element, raise_with_context
+from feedline._core.user_code import as_element, raise_with_context, watched
 from feedline._core.values import UnfitValue, own
-from feedline._core.watching import watched
-from feedline._ops.by_content import ByContent
-from feedline._ops.drought import Drought
+from feedline._ops.no_progress import Drought
 from feedline.errors import PlanError
 
 

@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from feedline._core.arguments import whole_number
+from feedline._core.bases import RowByRow
 from feedline._core.blocks import Block
 from feedline._core.chainable import D
 from feedline._core.node import Node
 from feedline._core.parallelism import AUTOTUNE, is_autotune
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import PASS_THROUGH
-from feedline._core.rowwise import RowByRow
 from feedline._core.stage import Run, Stage, State
 from feedline._runtime.background import BackgroundStage
-from feedline._runtime.parallel.lanes import worked_ahead
-from feedline._runtime.parallel.tuner import THREADS, Tuner
+from feedline._runtime.executors.lanes import worked_ahead
+from feedline._runtime.executors.tuner import THREADS, Tuner
 
 
 def prefetch(self: D, buffer_size: int = AUTOTUNE) -> D:

@@ -6,20 +6,19 @@ from typing import Any
 import numpy as np
 
 from feedline._core.arguments import whole_number
+from feedline._core.bases import Remap
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.footprint import Series
+from feedline._core.emptiness import emptied_by
 from feedline._core.length import LONGEST, Endless, Length
 from feedline._core.node import walk
 from feedline._core.origin import here
 from feedline._core.positions import Passes, Positions, pass_epoch
-from feedline._core.remap import Remap
-from feedline._core.row_mapping import Kind, RowMapping
+from feedline._core.row_mapping import Kind, RowMapping, Series
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Index
 from feedline._kernels.hashing import combine
-from feedline._ops.drought import Drought
-from feedline._planner.emptiness import emptied_by
+from feedline._ops.no_progress import Drought
 from feedline.errors import PlanError
 
 

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from feedline._core.bases import Locate, RowByRow
 from feedline._core.blocks import Block, Columns, Mapped
 from feedline._core.cached import cached_property
 from feedline._core.node import Node, unit_of
+from feedline._core.passes import optimised
 from feedline._core.positions import Positions
-from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.spec import Spec, kind_of, reshaped
 from feedline._core.structure import Array, Index, Path, render
 from feedline._core.values import UnfitValue, as_array, is_instance, is_missing, plain
 from feedline._ops.field_choice import Field, is_field, resolve, resolve_column
 from feedline._ops.requirements import finite_length
-from feedline._planner.passes import optimised
 from feedline._runtime.looking import whole_epoch
 from feedline.errors import PlanError
 

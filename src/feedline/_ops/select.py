@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from feedline._core.bases import Locate, RowByRow
 from feedline._core.blocks import Block, Columns, Mapped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import PER_ROW
-from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.structure import Path
 from feedline._ops.field_choice import Field, choose, chosen_paths, is_field, resolve
 from feedline.errors import PlanError

@@ -6,14 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline._core.arguments import flag
+from feedline._core.bases import ListedRows
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.footprint import Series
-from feedline._core.indexing import NO_ROWS, changes
 from feedline._core.node import unit_of
 from feedline._core.origin import here
-from feedline._core.remap import ListedRows
-from feedline._core.row_mapping import Kind, RowMapping
+from feedline._core.positions import NO_ROWS, changes
+from feedline._core.row_mapping import Kind, RowMapping, Series
 from feedline._core.structure import Index
 from feedline._core.values import UnfitValue, as_array
 from feedline._ops.requirements import finite_length

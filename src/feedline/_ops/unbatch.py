@@ -9,18 +9,17 @@ import numpy as np
 from feedline._core.blocks import Block, Columns, interleaved, joined
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.footprint import Series
 from feedline._core.length import Endless, Length, Unknown
 from feedline._core.node import Node, Unary, walk
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.ragged import Ragged
-from feedline._core.row_mapping import Kind, RowMapping
+from feedline._core.row_mapping import Kind, RowMapping, Series
 from feedline._core.spec import describe, spec_of, without_leading_axis
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Path, fields, leaves, map_leaves, render
 from feedline._ops.batch import Batch
-from feedline._ops.drought import Drought
+from feedline._ops.no_progress import Drought
 from feedline.errors import DataError, PlanError
 
 _BYTES_AT_ONCE = 4 << 20

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from feedline._core.bases import RowByRow
 from feedline._core.node import Node
-from feedline._core.rowwise import RowByRow
 from feedline._core.stage import State
 from feedline._runtime.run import Progress
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, TypeVar
 
-from feedline._core.blocks import Block
-from feedline._core.listed import Listed
+from feedline._core.blocks import Block, Listed
 from feedline._core.node import Node, walk
 from feedline._core.stage import Chunk, Stage, State, UnaryStage
 from feedline._core.structure import Index

@@ -8,8 +8,7 @@ from math import ceil, inf
 from time import perf_counter
 from weakref import WeakSet
 
-from feedline._core.block_budget import BlockBudget, BlockTooLarge, current_budget
-from feedline._core.blocks import Block
+from feedline._core.blocks import Block, BlockBudget, BlockTooLarge, current_budget
 from feedline._core.length import LONGEST
 from feedline._core.node import Node
 from feedline._core.positions import Positions

@@ -6,9 +6,9 @@ from contextlib import closing
 from itertools import zip_longest
 from typing import Any
 
+from feedline._core.digest import fits
 from feedline._core.node import Node, walk
 from feedline._core.seeds import Seed
-from feedline._core.setting import fits
 from feedline._kernels.hashing import MASK
 from feedline._runtime.run import Iteration, Progress, checked_position
 from feedline._storage.files import without_credentials

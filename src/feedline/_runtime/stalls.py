@@ -13,7 +13,7 @@ from types import FrameType, SimpleNamespace
 from typing import NamedTuple
 
 from feedline._core.origin import warn
-from feedline._core.watching import WATCHED, innermost_watched
+from feedline._core.user_code import WATCHED, innermost_watched
 from feedline._runtime.limits import stall_seconds
 from feedline._runtime.team import Threads
 

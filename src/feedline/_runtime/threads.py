@@ -10,7 +10,7 @@ from time import monotonic
 from typing import TypeVar
 from weakref import ref
 
-from feedline._core.watching import innermost_watched
+from feedline._core.user_code import innermost_watched
 from feedline._runtime.team import Threads
 
 T = TypeVar("T")

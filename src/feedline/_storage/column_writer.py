@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.indexing import offsets_of, sizes_of
+from feedline._core.positions import offsets_of, sizes_of
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, StructureMismatch, field_name, map_leaves, merge_leaves

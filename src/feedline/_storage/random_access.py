@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from feedline._core.indexing import changes
+from feedline._core.positions import changes
 from feedline._core.structure import Array, Index
 from feedline._storage.cache_folder import Entry
 from feedline._storage.compression import compression_of, open_unpacked

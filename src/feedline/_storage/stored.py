@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from feedline._core.block_budget import claim_bytes
+from feedline._core.blocks import claim_bytes
 from feedline._core.cached import cached_property
-from feedline._core.indexing import expand_runs, offsets_of
+from feedline._core.positions import expand_runs, offsets_of
 from feedline._core.ragged import Column, trusted_ragged
 from feedline._core.spec import Spec, reshaped, spec_of
 from feedline._core.structure import Array, Index
 from feedline._core.values import plain
-from feedline._kernels.gather import gather
-from feedline._kernels.padding import take_runs
+from feedline._kernels.copying import gather, take_runs
 from feedline._storage.random_access import cut_out
 
 

@@ -5,11 +5,11 @@ from time import monotonic
 
 from tqdm import tqdm
 
+from feedline._core.emptiness import empty_error
 from feedline._core.length import Unknown
 from feedline._core.node import walk
 from feedline._core.origin import warn
 from feedline._cursor import Cursor
-from feedline._planner.emptiness import empty_error
 from feedline._runtime.run import Progress, blocks_left
 
 GENERATOR_SECONDS = 5.0

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedline._core.block_budget import claim_bytes
+from feedline._core.blocks import claim_bytes
 from feedline._core.cached import cached_property
-from feedline._core.indexing import changes, offsets_of, sizes_of
+from feedline._core.positions import changes, offsets_of, sizes_of
 from feedline._core.ragged import Column, take_rows
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index, Path, map_fields

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline._core.indexing import offsets_of
+from feedline._core.positions import offsets_of
 from feedline._core.ragged import Column, Ragged, join_columns, trusted_ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Path, field_name, map_fields

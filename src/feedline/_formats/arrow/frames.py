@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedline._core.indexing import offsets_of
+from feedline._core.positions import offsets_of
 from feedline._core.spec import Spec, kind_of
 from feedline._core.structure import Array
 from feedline._core.values import (

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedline._core.indexing import offsets_of
+from feedline._core.positions import offsets_of
 from feedline._core.spec import Spec
 from feedline._core.structure import Path, field_name, leaves
 from feedline._formats.arrow import layouts

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from feedline._core.cached import cached_property
-from feedline._core.indexing import changes, offsets_of
+from feedline._core.positions import changes, offsets_of
 from feedline._core.structure import Index, fields
 from feedline._formats.arrow import layouts, metadata
 from feedline._formats.arrow.census import spec_of_table

@@ -9,10 +9,10 @@ from typing import Any
 
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
-from feedline._core.file_rows import FileRows
 from feedline._core.length import Length
 from feedline._core.node import Node, Source
 from feedline._core.positions import Positions
+from feedline._core.row_mapping import FileRows
 from feedline._core.spec import spec_text
 from feedline._core.stage import Run
 from feedline._core.structure import Path

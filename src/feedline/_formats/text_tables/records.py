@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from feedline._core.cached import cached_property
-from feedline._core.indexing import NO_ROWS
+from feedline._core.positions import NO_ROWS
 from feedline._core.structure import Array, Index
 from feedline._formats.text_tables.options import ALIGNED, SPACES
 from feedline._kernels.text import line_ends

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.digest import digest
+from feedline._core.digest import LenientSetting, digest
 from feedline._core.node import Node
-from feedline._core.setting import LenientSetting
 from feedline._core.structure import map_leaves
 from feedline._formats.arrow.scalars import scalars
 from feedline._formats.file_stream import Damage, FileStream, Piece, are_counts

@@ -13,10 +13,10 @@ from feedline._core.spec import Spec
 from feedline._core.structure import Index
 from feedline._formats.tfrecord.feature import Feature
 from feedline._formats.tfrecord.layout import KIND_NAMES, Layout, UnfitValues
+from feedline._kernels.copying import Memory, spans_as_bytes
 from feedline._kernels.crc32c import intact
 from feedline._kernels.example_wire import DEEPEST, Kind, Verdict
 from feedline._kernels.examples import ANY, Failure, Field, parse_examples
-from feedline._kernels.spans import Memory, spans_as_bytes
 
 MOST_NAMES = 100_000
 READ_RAW = "If the file holds other payloads, read their bytes with parse=False."

@@ -11,14 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.block_budget import claim_bytes, claim_files
-from feedline._core.blocks import Block, Columns
+from feedline._core.blocks import Block, Columns, claim_bytes, claim_files
 from feedline._core.cached import cached_property
-from feedline._core.file_rows import FileRows
-from feedline._core.indexing import offsets_of
 from feedline._core.length import Length
 from feedline._core.node import Node, Source
-from feedline._core.positions import Positions
+from feedline._core.positions import Positions, offsets_of
+from feedline._core.row_mapping import FileRows
 from feedline._core.spec import Spec, spec_text
 from feedline._core.stage import MOST_AT_ONCE, Run
 from feedline._core.structure import Index, Path
@@ -27,9 +25,9 @@ from feedline._formats.file_stream import ragged_paths
 from feedline._formats.tfrecord.census import Census
 from feedline._formats.tfrecord.decode import UNREADABLE, Decoder, Records
 from feedline._formats.tfrecord.scan import Stretch, record_error, records_compression, scan
+from feedline._kernels.copying import Scattered
 from feedline._kernels.crc32c import intact
 from feedline._kernels.example_wire import Verdict
-from feedline._kernels.spans import Scattered
 from feedline._storage.cache_folder import cached_folder
 from feedline._storage.column_store import Store, open_store
 from feedline._storage.column_writer import ColumnWriter

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline._core.cached import cached_property
-from feedline._core.indexing import offsets_of
+from feedline._core.positions import offsets_of
 from feedline._core.ragged import Column, trusted_ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._formats.tfrecord.feature import Feature, checked_cast
 from feedline._formats.tfrecord.tensor_proto import Tensor, tensors_in
+from feedline._kernels.copying import Memory, join_spans, spans_as_bytes
 from feedline._kernels.example_wire import Kind
 from feedline._kernels.examples import ANY, Field, Parsed
-from feedline._kernels.spans import Memory, join_spans, spans_as_bytes
 from feedline.errors import PlanError
 
 KIND_NAMES: dict[int, str] = {Kind.BYTES: "bytes", Kind.FLOAT: "float", Kind.INT: "int64"}

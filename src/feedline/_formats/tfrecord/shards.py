@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from feedline._kernels.spans import Buffer
+from feedline._kernels.copying import Buffer
 from feedline._storage.files import reason_for
 from feedline._storage.listing import open_url
 from feedline.errors import DataError, FeedlineError, PlanError

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline._core.indexing import offsets_of
+from feedline._core.positions import offsets_of
 from feedline._core.structure import Array, Index
 
 _VARINT = rb"[\x80-\xff]{0,8}[\0-\x7f]"

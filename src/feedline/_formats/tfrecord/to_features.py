@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from feedline._core.indexing import offsets_of, sizes_of
+from feedline._core.positions import offsets_of, sizes_of
 from feedline._core.ragged import Column, Ragged, as_ragged
 from feedline._core.structure import Array, Index
 from feedline._core.values import UnfitValue, as_array

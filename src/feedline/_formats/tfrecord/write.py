@@ -22,7 +22,7 @@ from feedline._formats.tfrecord.encode import Strings, examples, framed
 from feedline._formats.tfrecord.scan import LONGEST_RECORD
 from feedline._formats.tfrecord.shards import Shards
 from feedline._formats.tfrecord.to_features import Converter
-from feedline._kernels.spans import Buffer
+from feedline._kernels.copying import Buffer
 from feedline._runtime.looking import large_blocks
 from feedline.errors import DataError, PlanError
 

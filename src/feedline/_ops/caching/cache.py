@@ -13,12 +13,11 @@ import numpy as np
 from feedline._core.blocks import Block, Columns, Items, interleaved
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.footprint import Series
 from feedline._core.length import LONGEST, Endless, Length
 from feedline._core.node import Node, Unary, unit_of, walk
 from feedline._core.origin import here, warn
 from feedline._core.positions import Passes, Positions
-from feedline._core.row_mapping import IDENTITY, Kind
+from feedline._core.row_mapping import IDENTITY, Kind, Series
 from feedline._core.seeds import Seed
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Index

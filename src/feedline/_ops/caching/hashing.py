@@ -29,9 +29,14 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.bytecode import environment_names, facts_of
 from feedline._core.chainable import Chainable
-from feedline._core.libraries import is_library_file, is_library_module, library_version
+from feedline._core.introspection import (
+    environment_names,
+    facts_of,
+    is_library_file,
+    is_library_module,
+    library_version,
+)
 from feedline._core.node import Node
 from feedline._core.opened_files import stamp_of
 from feedline._core.values import is_instance

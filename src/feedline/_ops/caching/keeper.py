@@ -10,9 +10,9 @@ from typing import Any
 from weakref import WeakSet
 
 from feedline._core.digest import digest
-from feedline._core.indexing import NO_ROWS
 from feedline._core.node import Node, call_of, walk
 from feedline._core.opened_files import OpenedFiles, state_of
+from feedline._core.positions import NO_ROWS
 from feedline._core.stage import Run
 from feedline._ops.caching.dependencies import Dependencies
 from feedline._ops.caching.filling import Filling

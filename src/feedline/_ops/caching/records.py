@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.indexing import offsets_of
+from feedline._core.positions import offsets_of
 from feedline._core.ragged import Ragged, trusted_ragged
 from feedline._core.structure import Array, Path, field_name
 from feedline._core.values import UnfitValue

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline._core.blocks import Block, Columns, Items, interleaved
-from feedline._core.indexing import offsets_of, sizes_of
+from feedline._core.positions import offsets_of, sizes_of
 from feedline._core.ragged import Column, Ragged, as_ragged, join_columns, take_rows, trusted_ragged
 from feedline._core.stacking import stack
 from feedline._core.structure import (

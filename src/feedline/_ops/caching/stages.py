@@ -8,15 +8,14 @@ import numpy as np
 
 from feedline._core.blocks import Block, Items
 from feedline._core.node import Node
+from feedline._core.passes import optimised
 from feedline._core.stage import Chunk, Run, Stage, State
 from feedline._core.structure import Index
 from feedline._ops.caching.filling import Filling
 from feedline._ops.caching.keeper import Content
 from feedline._ops.caching.rows import next_count
 from feedline._ops.caching.seams import seams_from_json, seams_of_rows, seams_to_json, stream_start
-from feedline._ops.inner_run import InnerRun
-from feedline._ops.replaying import stream_is_shorter
-from feedline._planner.passes import optimised
+from feedline._ops.streams import InnerRun, stream_is_shorter
 from feedline._runtime.read_ahead import BLOCK_BYTES
 from feedline._runtime.run import checked_position
 from feedline.errors import DataError, FeedlineError, printable

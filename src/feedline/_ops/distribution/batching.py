@@ -7,10 +7,10 @@ from itertools import takewhile
 
 import numpy as np
 
+from feedline._core.bases import ListedRows, Pick, Remap
 from feedline._core.cached import cached_property
 from feedline._core.length import length_text
 from feedline._core.node import Node, Unary
-from feedline._core.remap import ListedRows, Pick, Remap
 from feedline._ops.batch import Batch
 from feedline._ops.distribution.share import Share
 from feedline._ops.sequences.padded_batch import PaddedBatch

@@ -19,7 +19,7 @@ from feedline._core.stage import Chunk, Run, Stage, UnaryStage
 from feedline._core.structure import leaves, map_leaves
 from feedline._ops.distribution.batching import FOR_A_SHORT_BATCH
 from feedline._ops.distribution.share import Share
-from feedline._ops.drought import Drought
+from feedline._ops.no_progress import Drought
 from feedline.errors import DataError
 
 Where = Callable[[], str]

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline._core.blocks import Batches, Block, Columns, zipped
-from feedline._core.indexing import offsets_of
 from feedline._core.node import Node
 from feedline._core.padded import Padded
-from feedline._core.positions import Positions
+from feedline._core.positions import Positions, offsets_of
 from feedline._core.structure import Index
 from feedline._ops.batch import Batch
 from feedline._ops.distribution.batching import Batching

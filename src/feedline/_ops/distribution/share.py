@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from feedline._core.indexing import expand_runs
+from feedline._core.positions import expand_runs
 from feedline._core.structure import Array, Index
 from feedline._core.world import World
 

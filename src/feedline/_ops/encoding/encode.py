@@ -3,17 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from feedline._core.bases import Remap, RowByRow
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.digest import digest
 from feedline._core.node import Node, walk
 from feedline._core.origin import here
-from feedline._core.remap import Remap
-from feedline._core.rowwise import RowByRow
 from feedline._core.spec import Spec
 from feedline._core.structure import Path, field_name, fields, like, render
 from feedline._ops.batch import Batch
-from feedline._ops.columnwise import ColumnWise, as_column
+from feedline._ops.encoding.columnwise import ColumnWise, as_column
 from feedline._ops.encoding.encoder import Encoder
 from feedline._ops.encoding.rules import Dropped, Rule
 from feedline._ops.encoding.stored_form import to_text

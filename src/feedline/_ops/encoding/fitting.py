@@ -15,10 +15,12 @@ from feedline._core.chainable import Chainable
 from feedline._core.length import Endless
 from feedline._core.node import Node
 from feedline._core.origin import warn
+from feedline._core.passes import optimised
 from feedline._core.spec import Spec, kind_of
 from feedline._core.stacking import stack
 from feedline._core.structure import Path, field_name, fields
-from feedline._ops.columnwise import RefusedValue, as_column
+from feedline._ops.encoding.columnwise import RefusedValue, as_column
+from feedline._ops.encoding.row_labels import row_labels
 from feedline._ops.encoding.rules import (
     DTYPE_KINDS,
     Categories,
@@ -29,9 +31,7 @@ from feedline._ops.encoding.rules import (
 )
 from feedline._ops.encoding.tallies import CategoryTally, NumberTally
 from feedline._ops.field_choice import is_field, resolve
-from feedline._ops.row_labels import row_labels
 from feedline._ops.unbatch import unbatch
-from feedline._planner.passes import optimised
 from feedline._runtime.run import Iteration
 from feedline._runtime.skips import Skips
 from feedline.errors import PlanError

@@ -12,7 +12,7 @@ import numpy as np
 from feedline._core.cached import cached_property
 from feedline._core.spec import Spec, kind_of
 from feedline._core.structure import Array, Path
-from feedline._ops.columnwise import RefusedValue
+from feedline._ops.encoding.columnwise import RefusedValue
 
 NO_TARGET = (
     "and a target is never filled in.\n"

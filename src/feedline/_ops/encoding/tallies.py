@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline._core.structure import Array, Path
 from feedline._kernels.hashing import mix
-from feedline._ops.columnwise import RefusedValue
+from feedline._ops.encoding.columnwise import RefusedValue
 from feedline._ops.encoding.rules import NO_TARGET, as_floats, as_words, composed
 
 MEDIAN_SAMPLE = 50_000

@@ -29,7 +29,7 @@ from feedline._ops.images.resizing import Size, resize_image
 from feedline._ops.images.scene import DTYPES, FITS, Fill, Scene
 from feedline._ops.images.step import ImageStep
 from feedline._ops.images.unfit import Unfit, kind_of
-from feedline._ops.skipping import SkippingStage
+from feedline._ops.streams import SkippingStage
 from feedline.errors import PlanError
 
 MAX_PIXELS = 80_000_000

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from feedline._core.node import Node
 from feedline._core.structure import Path, field_name
+from feedline._ops.encoding.supervised import Supervised
 from feedline._ops.images.parts import Parts
 from feedline._ops.images.step import ImageStep
-from feedline._ops.supervised import Supervised
 from feedline.errors import PlanError
 
 Step = TypeVar("Step", bound=ImageStep)

@@ -11,16 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.block_budget import claim_bytes
-from feedline._core.blocks import Block, Columns, Items, Mapped
+from feedline._core.bases import Locate
+from feedline._core.blocks import Block, Columns, Items, Mapped, claim_bytes
 from feedline._core.ragged import Column, Ragged, column_bytes, ragged_from_rows
-from feedline._core.rowwise import Locate
+from feedline._core.randomness import generator_for
 from feedline._core.spec import describe
 from feedline._core.stacking import stack
 from feedline._core.stage import Run
 from feedline._kernels.hashing import Keys, combine_each
 from feedline._kernels.memory import allocate
-from feedline._ops.generators import generator_for
 from feedline._ops.images.parts import Parts, replaced, values_at
 from feedline._ops.images.resampled import Resampled, owned
 from feedline.errors import DataError

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from feedline._core.bases import Locate, RowByRow
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.randomness import draw_keys
-from feedline._core.rowwise import Locate, RowByRow
 from feedline._core.spec import Spec, reshaped
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Path

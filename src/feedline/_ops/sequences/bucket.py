@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from feedline._core.arguments import flag, function_name
+from feedline._core.bases import ByContent
 from feedline._core.blocks import Batches, Columns
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
@@ -15,9 +16,7 @@ from feedline._core.origin import here
 from feedline._core.spec import with_leading_axis
 from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Path, render
-from feedline._ops.by_content import ByContent
-from feedline._ops.drought import Drought
-from feedline._ops.replaying import stream_is_shorter
+from feedline._ops.no_progress import Drought
 from feedline._ops.sequences.bucket_lengths import Ruler
 from feedline._ops.sequences.bucket_queues import Queues
 from feedline._ops.sequences.bucket_rules import STEP, Bucket, Rules, checked_rules
@@ -26,6 +25,7 @@ from feedline._ops.sequences.intake import Intake
 from feedline._ops.sequences.layout import NO_SEQUENCE, Options
 from feedline._ops.sequences.padded_batch import padded_chunk
 from feedline._ops.sequences.padder import Padder
+from feedline._ops.streams import stream_is_shorter
 from feedline.errors import DataError, PlanError
 
 

@@ -13,9 +13,8 @@ from feedline._core.ragged import Ragged
 from feedline._core.spec import describe
 from feedline._core.stage import Chunk, Run
 from feedline._core.structure import Index, Path, field_name, fields
-from feedline._core.user_code import as_element, raise_with_context
+from feedline._core.user_code import as_element, raise_with_context, watched
 from feedline._core.values import UnfitValue
-from feedline._core.watching import watched
 from feedline._ops.sequences.bucket_rules import LONGEST_ROW
 from feedline._ops.sequences.bucket_widths import SAMPLED_ROWS
 from feedline._ops.sequences.columns import extents

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.blocks import Block, Columns
-from feedline._core.listed import Listed
+from feedline._core.bases import Locate
+from feedline._core.blocks import Block, Columns, Listed
 from feedline._core.ragged import Column, Ragged, ragged_from_rows
-from feedline._core.rowwise import Locate
 from feedline._core.spec import describe, spec_of
 from feedline._core.structure import Index, Path, StructureMismatch, field_name, merge_leaves
 from feedline.errors import DataError

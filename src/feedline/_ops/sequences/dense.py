@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline._core.ragged import Column, Ragged, as_ragged, trusted_ragged
 from feedline._core.structure import Array, Index
-from feedline._kernels.padding import pad_runs
+from feedline._kernels.copying import pad_runs
 from feedline._ops.sequences.columns import Rows
 
 

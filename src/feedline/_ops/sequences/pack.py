@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from feedline._core.arguments import flag, whole_number
+from feedline._core.bases import ByContent
 from feedline._core.blocks import Columns
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
@@ -20,9 +21,7 @@ from feedline._core.origin import here
 from feedline._core.spec import Spec, reshaped
 from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Path, fields, map_leaves
-from feedline._ops.by_content import ByContent
-from feedline._ops.drought import Drought
-from feedline._ops.replaying import stream_is_shorter
+from feedline._ops.no_progress import Drought
 from feedline._ops.requirements import require_rows
 from feedline._ops.sequences.columns import columns_of
 from feedline._ops.sequences.fills import Fills
@@ -40,6 +39,7 @@ from feedline._ops.sequences.pack_examples import (
 )
 from feedline._ops.sequences.pack_order import cut_examples, whole_examples
 from feedline._ops.sequences.padded_batch import source_in
+from feedline._ops.streams import stream_is_shorter
 from feedline.errors import DataError, PlanError
 
 _HAS_TOKENS = (

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from feedline._core.bases import Locate
 from feedline._core.blocks import Columns
-from feedline._core.indexing import expand_runs, offsets_of
+from feedline._core.positions import expand_runs, offsets_of
 from feedline._core.ragged import Ragged, as_ragged
-from feedline._core.rowwise import Locate
 from feedline._core.spec import Spec, describe, spec_of
 from feedline._core.stage import Chunk
 from feedline._core.structure import (
@@ -27,7 +27,7 @@ from feedline._core.structure import (
     merge_leaves,
     render,
 )
-from feedline._kernels.padding import pad_runs
+from feedline._kernels.copying import pad_runs
 from feedline._ops.sequences.columns import Rows, extents, form_of, unlike_rows
 from feedline._ops.sequences.fills import Fills
 from feedline._ops.sequences.layout import NO_SEQUENCE

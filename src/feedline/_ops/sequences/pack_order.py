@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline._core.indexing import offsets_of
+from feedline._core.positions import offsets_of
 from feedline._core.structure import Index
 
 

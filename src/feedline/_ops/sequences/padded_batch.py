@@ -11,16 +11,15 @@ from typing import Any
 import numpy as np
 
 from feedline._core.arguments import flag, whole_number
+from feedline._core.bases import Locate
 from feedline._core.blocks import Batches, Block, Items
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.indexing import expand_runs, offsets_of
 from feedline._core.length import Length
 from feedline._core.node import Node, Unary, source_of
 from feedline._core.origin import here
-from feedline._core.positions import Positions
+from feedline._core.positions import Positions, expand_runs, offsets_of
 from feedline._core.row_mapping import GROUP
-from feedline._core.rowwise import Locate
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import Index, Path
 from feedline._ops.batch import Batch

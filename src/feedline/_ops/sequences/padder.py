@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline._core.bases import Locate
 from feedline._core.cached import cached_property
 from feedline._core.node import Node
-from feedline._core.rowwise import Locate
 from feedline._core.spec import Spec, reshaped
 from feedline._core.structure import (
     Array,

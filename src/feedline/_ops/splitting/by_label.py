@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from feedline._core.footprint import Footprint
-from feedline._core.indexing import offsets_of
+from feedline._core.positions import offsets_of
+from feedline._core.row_mapping import Footprint
 from feedline._core.seeds import Seed
 from feedline._core.structure import Index
 from feedline._ops.splitting.parts import ranks

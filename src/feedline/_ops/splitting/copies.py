@@ -6,14 +6,14 @@ from itertools import combinations
 
 import numpy as np
 
+from feedline._core.bases import Pick
 from feedline._core.node import Node, files_of, identity_of, source_of, sources_of, unit_of, walk
 from feedline._core.positions import Positions
-from feedline._core.remap import Pick
 from feedline._core.row_mapping import Kind
 from feedline._core.spec import Spec
 from feedline._core.structure import Index
 from feedline._kernels.hashing import MASK, Keys, combine_each
-from feedline._ops.tracing import Traced, trace_rows
+from feedline._ops.combining.tracing import Traced, trace_rows
 from feedline.errors import PlanError
 
 _MOST_TRACED = 1 << 27

@@ -7,28 +7,28 @@ import numpy as np
 
 from feedline._core.arguments import flag, whole_number
 from feedline._core.cached import cached_property
-from feedline._core.indexing import changes
+from feedline._core.emptiness import SPLIT_FIRST
 from feedline._core.node import Node, unit_of, walk
 from feedline._core.origin import here
+from feedline._core.positions import changes
 from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Seed
 from feedline._core.structure import Index
 from feedline._ops.repeat import Repeat
 from feedline._ops.requirements import finite_length
 from feedline._ops.row_values import FieldOrValues, codes_of, row_values
-from feedline._ops.series_order import (
+from feedline._ops.splitting.by_label import NO_PART, drop_shared
+from feedline._ops.splitting.copies import Copies, find_copies
+from feedline._ops.splitting.parts import ListedPart, Title, ranges_part
+from feedline._ops.splitting.sizes import Ranges, Timeline
+from feedline._ops.subset import Subset
+from feedline._ops.windowing.order import (
     Order,
     checked_order,
     refuse_disordered_dates,
     refuse_misordered_files,
     reordered,
 )
-from feedline._ops.splitting.by_label import NO_PART, drop_shared
-from feedline._ops.splitting.copies import Copies, find_copies
-from feedline._ops.splitting.in_order import Ranges, Timeline
-from feedline._ops.splitting.parts import ListedPart, Title, ranges_part
-from feedline._ops.subset import Subset
-from feedline._planner.emptiness import SPLIT_FIRST
 from feedline.errors import PlanError
 
 

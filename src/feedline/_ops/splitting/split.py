@@ -1,19 +1,76 @@
-"""`split`."""
+"""`split` and `kfold`."""
 
+from collections.abc import Callable, Iterator
+from typing import Generic
+
+import numpy as np
+
+from feedline._core.arguments import whole_number
 from feedline._core.chainable import D
 from feedline._core.node import Node, unit_of
 from feedline._core.origin import warn
 from feedline._ops.row_values import FieldOrValues
-from feedline._ops.series_order import Order
-from feedline._ops.splitting.by_label import grouped, stratified
+from feedline._ops.splitting.by_label import grouped, grouped_folds, stratified, stratified_folds
 from feedline._ops.splitting.parts import RandomPart
 from feedline._ops.splitting.request import Request, checked_request
-from feedline._ops.splitting.sizes import Sizes, part_sizes
-from feedline._ops.splitting.splits import Splits
+from feedline._ops.splitting.sizes import Sizes, fold_start, part_sizes
+from feedline._ops.windowing.order import Order
 from feedline.errors import PlanError
 
 # A held-out part may miss its size by this share of that size before a warning.
 _WIDE_MISS = 0.5
+
+
+class Splits(Generic[D]):
+    """What `split` and `kfold` give. It unpacks into train and the parts that were asked for.
+
+    >>> parts = fl.range(10).split(test=0.2)
+    >>> train, test = parts
+    >>> len(train), len(parts.test)
+    (8, 2)
+    """
+
+    def __init__(self, parts: dict[str, D]) -> None:
+        self._parts = parts
+
+    @property
+    def train(self) -> D:
+        """The rows to learn from."""
+        return self._part("train")
+
+    @property
+    def validation(self) -> D:
+        """The rows to tune on. An `AttributeError` unless this part was asked for."""
+        return self._part("validation")
+
+    @property
+    def test(self) -> D:
+        """The rows for the final score. An `AttributeError` unless this part was asked for."""
+        return self._part("test")
+
+    def _part(self, name: str) -> D:
+        if name not in self._parts:
+            raise AttributeError(
+                f"This split has no {name} part, only {' and '.join(self._parts)}. "
+                f"Ask for one with split({name}=0.1)."
+            )
+        return self._parts[name]
+
+    def __iter__(self) -> Iterator[D]:
+        return iter(self._parts.values())
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getitem__(self, position: int) -> D:
+        return list(self._parts.values())[position]
+
+    def __repr__(self) -> str:
+        plans = {name: part._plan for name, part in self._parts.items()}
+        sizes = ", ".join(
+            f"{name}: {plan.length:,} {unit_of(plan)}" for name, plan in plans.items()
+        )
+        return f"<Splits {sizes}>"
 
 
 def split(
@@ -109,3 +166,77 @@ def _report_misses(request: Request, sizes: Sizes, nodes: dict[str, Node]) -> No
             if request.groups is None:
                 cause = "windows that share rows with another part are left out"
             warn(f"{request.step} gives {name} {found:,} {unit}, not {wanted:,}: {cause}.")
+
+
+def kfold(
+    self: D,
+    k: int,
+    *,
+    seed: int | None = 0,
+    shuffle: bool | None = None,
+    stratify: FieldOrValues | None = None,
+    groups: FieldOrValues | None = None,
+    gap: int = 0,
+    order: Order = None,
+    allow_overlap: bool = False,
+) -> Iterator[Splits[D]]:
+    """Yields `k` splits into train and validation. Each row is in validation once.
+
+    The options are those of `split`. In order, train lies on both sides of validation.
+
+    >>> [fold.validation.to_numpy().tolist() for fold in fl.range(5).kfold(2, shuffle=False)]
+    [[0, 1, 2], [3, 4]]
+    """
+    k = whole_number(k, "k", "kfold", least=2)
+    request = checked_request(
+        "kfold",
+        self._plan,
+        seed=seed,
+        shuffle=shuffle,
+        stratify=stratify,
+        groups=groups,
+        gap=gap,
+        order=order,
+        allow_overlap=allow_overlap,
+    )
+    if k > request.total:
+        raise PlanError(
+            f"{request.step} cannot make {k:,} folds of {request.total:,} {unit_of(self._plan)}."
+        )
+    nodes_of = _folds(request, k)
+    if request.copies is not None:  # Before the first fold is trained on.
+        for number in range(k):
+            request.copies.refuse_apart(nodes_of(number, "").values(), request.step)
+
+    def fold(number: int) -> Splits[D]:
+        nodes = nodes_of(number, f" {number + 1} of {k}")
+        for name, node in nodes.items():
+            request.refuse_empty(f"{name} of fold {number + 1}", node)
+        return Splits({name: self._then(nodes[name]) for name in ("train", "validation")})
+
+    return map(fold, range(k))
+
+
+def _folds(request: Request, k: int) -> Callable[[int, str], dict[str, Node]]:
+    starts = [int(fold_start(np.array(request.total), number, k)) for number in range(k + 1)]
+    if request.classes is not None:
+        folds = stratified_folds(request.classes, k, request.seed)
+    elif request.groups is not None:
+        folds = grouped_folds(request.groups, k, request.seed, request.step)
+    elif request.seed is None:
+        timeline = request.timeline
+        return lambda number, suffix: request.from_ranges(timeline.fold(number, k), suffix)
+    else:
+        return lambda number, suffix: {
+            name: RandomPart(
+                request.plan,
+                request.title(name + suffix),
+                range(starts[number], starts[number + 1]),
+                inverted=name == "train",
+                seed=request.seed,
+            )
+            for name in ("train", "validation")
+        }
+    return lambda number, suffix: request.from_numbers(
+        (folds != number).astype(np.int64), ["validation", "train"], suffix
+    )

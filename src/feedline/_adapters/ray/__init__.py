@@ -1,1 +1,0 @@
-"""`on_ray`. Ray is imported inside functions, when the first task is wanted."""

@@ -1,0 +1,1 @@
+"""Shows a pipeline to its user: `explain`, `profile` and `preview`."""

@@ -1,0 +1,195 @@
+"""Rows as tiles: a panel for each image or series, over a caption of the other fields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+
+from feedline._core.structure import Array, Path
+from feedline._inspect.preview.drawing import (
+    FAINT,
+    LETTER_WIDTH,
+    LINE_HEIGHT,
+    RULE,
+    Drawing,
+    Picture,
+)
+from feedline._inspect.preview.words import Row, name_of, shortened, value_text
+
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e6a000", "#56b4e9", "#7a4fbf", "#808000")
+_BOX_COLOUR = "#00ff40"
+_PAGE_WIDTH = 920
+_GAP, _TILE_GAP = 4, 16
+_MOST_CAPTIONS = 4
+_MOST_LINES = 16
+_MOST_POINTS = 1000
+_MOST_CLASSES = 64
+_SIDE = 160
+_PLOT_WIDTH, _PLOT_HEIGHT = 200, 96
+
+
+@dataclass
+class Panels:
+    """A kind of panel, for these fields of these rows."""
+
+    rows: Sequence[Row]
+    paths: Sequence[Path]
+
+    width = height = _SIDE
+
+    def remarks(self) -> list[str]:
+        return []
+
+    def draw_one(self, drawing: Drawing, number: int, path: Path, x: float, y: float) -> None:
+        raise NotImplementedError
+
+    def draw(self, drawing: Drawing) -> None:
+        for remark in self.remarks():
+            drawing.write(remark, 0, drawing.height, FAINT)
+        step = len(self.paths) * (self.width + _GAP) + _TILE_GAP
+        across, letters = max(1, _PAGE_WIDTH // step), int((step - _TILE_GAP) / LETTER_WIDTH)
+        for first in range(0, len(self.rows), across):
+            top = drawing.height + _TILE_GAP / 2
+            for number in range(first, min(first + across, len(self.rows))):
+                left = (number - first) * step
+                for place, path in enumerate(self.paths):
+                    self.draw_one(drawing, number, path, left + place * (self.width + _GAP), top)
+                for line, text in enumerate(self._captions(self.rows[number], letters)):
+                    drawing.write(text, left, top + self.height + 2 + line * LINE_HEIGHT)
+
+    def _captions(self, row: Row, letters: int) -> list[str]:
+        captions = []
+        # Labels first, for there may be room for only some.
+        others = sorted((p for p in row if p not in self.paths), key=lambda p: "label" not in p)
+        for path in others[:_MOST_CAPTIONS]:
+            name = shortened(name_of(path), letters // 2, keep_end=True)
+            prefix = f"{name}: " if len(others) > 1 or isinstance(path[-1], str) else ""
+            text = value_text(row[path])
+            captions.append(prefix + shortened(text, letters - len(prefix), keep_end="/" in text))
+        return captions + ["..."] * (len(others) > _MOST_CAPTIONS)
+
+
+def as_image(value: Array) -> Array | None:
+    """With channels last, if the shape can be that of an image."""
+    if value.ndim == 2:
+        return value[..., None]
+    if value.ndim == 3 and value.shape[2] in (1, 3, 4):
+        return value
+    return np.moveaxis(value, 0, 2) if value.ndim == 3 and len(value) in (1, 3, 4) else None
+
+
+@dataclass
+class ImagePanels(Panels):
+    corners: Sequence[Array] = ()
+    """Each row's boxes, in pixels of the first field."""
+
+    def __post_init__(self) -> None:
+        self._ranges = {path: _range([row[path] for row in self.rows]) for path in self.paths}
+
+    def _is_mask(self, path: Path) -> bool:
+        value, (low, high) = self.rows[0][path], self._ranges[path]
+        if value.dtype.kind not in "iu" or value.squeeze().ndim > 2:
+            return False
+        return path != self.paths[0] or 0 <= low <= high < 8
+
+    def remarks(self) -> list[str]:
+        remarks = []
+        for path, (low, high) in self._ranges.items():
+            how = ", stretched from black to white" * (self.rows[0][path].dtype != np.uint8)
+            how = ", a colour for each number" if self._shows_classes(path) else how
+            bad = sum(int((~np.isfinite(row[path])).sum()) for row in self.rows)
+            how += f"; {bad:,} values are not finite, in magenta" * bool(bad)
+            remarks.append(f"{name_of(path)}: from {low:.4g} to {high:.4g}{how}")
+        return remarks
+
+    def _shows_classes(self, path: Path) -> bool:
+        return self._is_mask(path) and len(np.unique(self.rows[0][path])) <= _MOST_CLASSES
+
+    def draw_one(self, drawing: Drawing, number: int, path: Path, x: float, y: float) -> None:
+        image = as_image(self.rows[number][path])
+        assert image is not None
+        scale = _SIDE / max(image.shape[:2])
+        height, width = (max(1, round(side * scale)) for side in image.shape[:2])
+        y += _SIDE - height
+        drawing.paste(Picture(x, y, _reduced(self._rgb(image, path)), width, height))
+        if self.corners and path == self.paths[0]:
+            boxes = self.corners[number][~np.isnan(self.corners[number]).any(axis=1)]
+            for box in (boxes * scale).clip(0, [width, height] * 2) + np.array([x, y] * 2):
+                left, top, right, bottom = box.tolist()
+                drawing.frame(left, top, right, bottom, _BOX_COLOUR)
+
+    def _rgb(self, image: Array, path: Path) -> Array:
+        if self._shows_classes(path):
+            palette = np.array([list(bytes.fromhex(c[1:])) for c in _COLOURS], np.uint8)
+            classes = image[..., 0].astype(np.int64)
+            return np.where(classes[..., None] == 0, 0, palette[(classes - 1) % len(palette)])
+        rgb = np.broadcast_to(image[..., :3], (*image.shape[:2], 3))
+        if rgb.dtype == np.uint8:
+            return rgb
+        (low, high), finite = self._ranges[path], np.isfinite(rgb).all(axis=2, keepdims=True)
+        levels = (np.where(finite, rgb, low).astype(np.float64) - low) * 255 / (high - low or 1)
+        return np.where(finite, levels.round(), [255, 0, 255]).astype(np.uint8)
+
+
+def _reduced(pixels: Array) -> Array:
+    """Averages a large image down, which keeps a notebook small."""
+    factor = max(pixels.shape[:2]) // (2 * _SIDE)
+    for axis in (0, 1) if factor > 1 else ():
+        starts = np.arange(0, pixels.shape[axis], factor)
+        sizes = np.diff(starts, append=pixels.shape[axis]).reshape((-1, 1, 1)[: 3 - axis])
+        pixels = np.add.reduceat(pixels, starts, axis, np.uint32) // sizes
+    return np.ascontiguousarray(pixels, np.uint8)
+
+
+def _range(values: Sequence[Array]) -> tuple[float, float]:
+    finite = [kept for value in values if (kept := value[np.isfinite(value)]).size]
+    if not finite:
+        return 0, 0
+    return min(float(v.min()) for v in finite), max(float(v.max()) for v in finite)
+
+
+class SeriesPanels(Panels):
+    """The panels of a row share their vertical scale, so that targets continue their inputs."""
+
+    width, height = _PLOT_WIDTH, _PLOT_HEIGHT + LINE_HEIGHT
+
+    def remarks(self) -> list[str]:
+        widest = max(row[path][:1].size for row in self.rows for path in self.paths)
+        return [f"The first {_MOST_LINES} of {widest:,} columns are drawn."] * (
+            widest > _MOST_LINES
+        )
+
+    def draw_one(self, drawing: Drawing, number: int, path: Path, x: float, y: float) -> None:
+        row = self.rows[number]
+        low, high = _range([_lines(row[p]) for p in self.paths])
+        own = "{:.4g} to {:.4g}".format(*_range([_lines(row[path])]))
+        name = f"{shortened(name_of(path), 9)}: " if len(self.paths) > 1 else ""
+        drawing.write(shortened(name + own, int(_PLOT_WIDTH / LETTER_WIDTH)), x, y, FAINT)
+        top = y + LINE_HEIGHT
+        drawing.frame(x, top, x + _PLOT_WIDTH, top + _PLOT_HEIGHT, RULE)
+        for values, colour in zip(_lines(row[path]).T, cycle(_COLOURS), strict=False):
+            steps = _telling_steps(values)
+            xs = x + 3 + (_PLOT_WIDTH - 6) * (steps + 0.5) / len(values)
+            shares = (values[steps] - low) / (high - low) if high > low else values[steps] * 0 + 0.5
+            points = np.column_stack([xs, top + 3 + (_PLOT_HEIGHT - 6) * (1 - shares)])
+            # A missing value is a gap in its line, and a value on its own is a dash.
+            for run in np.split(points, np.flatnonzero(np.isnan(shares))):
+                run = run[~np.isnan(run[:, 1])]
+                run = run + np.array([[-2, 0], [2, 0]]) if len(run) == 1 else run
+                if len(run):
+                    drawing.line(list(map(tuple, run.tolist())), colour)
+
+
+def _lines(value: Array) -> Array:
+    lines = (value if value.ndim == 2 else value[:, None])[:, :_MOST_LINES].astype(np.float64)
+    return np.where(np.isfinite(lines), lines, np.nan) if len(lines) else np.empty((0, 0))
+
+
+def _telling_steps(values: Array) -> Array:
+    """All steps of a short series. Of a long one, each stretch's extremes, so that spikes show."""
+    steps = np.arange(len(values))
+    if len(values) <= _MOST_POINTS:
+        return steps
+    stretches = np.array_split(steps, _MOST_POINTS // 2)
+    return np.unique([s[pick(values[s])] for s in stretches for pick in (np.argmin, np.argmax)])

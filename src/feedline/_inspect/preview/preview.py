@@ -1,0 +1,147 @@
+"""`preview`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path as FilePath
+from typing import Any, Protocol
+
+import numpy as np
+
+from feedline._core.arguments import one_of, whole_number
+from feedline._core.node import Node, sources_of
+from feedline._core.origin import here
+from feedline._core.ragged import Ragged
+from feedline._core.spec import describe
+from feedline._core.structure import Array, Path, fields, leaves, transpose
+from feedline._inspect.preview.drawing import Drawing, as_png, as_svg
+from feedline._inspect.preview.guessing import panels_for
+from feedline._inspect.preview.panels import ImagePanels, as_image
+from feedline._inspect.preview.words import Row, cells, draw_table, name_of, shortened, table_text
+from feedline._ops.images.boxes import checked_format, to_corners
+from feedline._ops.images.libraries import require
+from feedline._ops.images.parts import Parts, Place
+from feedline._ops.images.unfit import Unfit
+from feedline._runtime.run import blocks_left
+from feedline.errors import DataError, PlanError
+
+_ENDINGS = (".png", ".svg", ".html")
+
+
+class _Previewable(Protocol):
+    @property
+    def _cursor(self) -> Any: ...
+
+
+@dataclass(frozen=True, repr=False)
+class Preview:
+    """A notebook shows the drawing, and a terminal the rows as a table."""
+
+    _text: str
+    _svg: str
+
+    def _repr_html_(self) -> str:
+        return f'<div style="overflow-x:auto">{self._svg}</div>'
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def preview(
+    self: _Previewable,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    count: int = 10,
+    kind: str | None = None,
+    boxes: Place = None,
+    box_format: str | None = None,
+) -> Preview:
+    """Draws the first `count` rows that the next iteration would give. It moves nothing.
+
+    Images come with their labels and masks, series as lines, and other rows as a table. `kind`
+    overrules the guess: `"images"`, `"series"` or `"table"`. `boxes` names a field to draw on the
+    images. A notebook shows the result; a `path` in .png, .svg or .html is written as well.
+
+    >>> fl.from_arrays({"name": ["Ada", "Bo"], "age": [36, 7]}).batch(2).preview()
+    2 rows of {name: str, age: int64}
+    name  age
+    Ada   36
+    Bo    7
+    """
+    step, count = here("preview"), whole_number(count, "count", "preview", most=1000)
+    if kind is not None:
+        one_of(kind, "kind", "preview", "images", "series", "table")
+    box_format = checked_format(box_format, boxes is not None, "preview")
+    ending = "" if path is None else _checked_ending(path, step)
+    plan, progress = self._cursor.upcoming()
+    with closing(blocks_left(plan, progress)) as blocks:
+        elements = (element for block in blocks for element in block)
+        taken = list(islice((r for e in elements for r in _rows(e, plan.batch_depth)), count))
+    if not taken:
+        raise PlanError(f"{step} found no element to show.\n  See ds.explain().")
+    rows = [_with_class_name(dict(fields(row)), plan) for row in taken]
+    title = shortened(f"{len(rows)} row{'s' * (len(rows) > 1)} of {describe(taken[0])}", 125)
+    columns, drawing = cells(rows), Drawing()
+    drawing.write(title, 0, 0)
+    box_path = None
+    if boxes is not None:
+        (box_path,) = Parts.of(boxes, None, None, None, None, "preview").paths(taken[0], step)
+    panels = panels_for(
+        rows, kind or ("images" if box_path else None), bool(plan.series.footprints), step
+    )
+    if isinstance(panels, ImagePanels) and box_path:
+        panels.paths = [p for p in panels.paths if p != box_path]
+        panels.corners = [_corners(r, box_path, panels.paths[0], box_format, step) for r in rows]
+    if panels is None:
+        draw_table(drawing, columns)
+    else:
+        panels.draw(drawing)
+    result = Preview(f"{title}\n{table_text(columns)}", as_svg(drawing))
+    if path is not None:
+        page = '<!doctype html>\n<meta charset="utf-8">\n<title>Preview</title>\n'
+        text = (page if ending == ".html" else "") + result._svg
+        FilePath(path).write_bytes(as_png(drawing) if ending == ".png" else text.encode())
+    return result
+
+
+def _checked_ending(path: Any, step: str) -> str:
+    ending = FilePath(path).suffix.lower() if isinstance(path, (str, os.PathLike)) else ""
+    if ending not in _ENDINGS:
+        raise PlanError(
+            f"{step} needs a file name that ends in .png, .svg or .html, not {path!r}.\n"
+            "  The number of rows is count=."
+        )
+    if ending == ".png":
+        require(f"{step}, to write a .png rather than an .svg,", "PIL.Image")
+    return ending
+
+
+def _rows(element: Any, depth: int) -> Iterator[Any]:
+    sizes = {len(v) if isinstance(v, Ragged) or np.ndim(v) else 0 for v in leaves(element)}
+    # A function may have reduced the batch, and then it is shown as it is.
+    if not depth or len(sizes) > 1 or not sizes.pop():
+        yield element
+        return
+    for row in transpose(element):
+        yield from _rows(row, depth - 1)
+
+
+def _with_class_name(row: Row, plan: Node) -> Row:
+    known = {node.class_names for node in sources_of(plan) if node.class_names}
+    names = known.pop() if len(known) == 1 else ()
+    for path in (("label",), (1,)) if len(row) == 2 else (("label",),):
+        label = row.get(path)
+        if isinstance(label, np.integer) and 0 <= label < len(names):
+            row[path] = f"{label} ({names[label]})"
+    return row
+
+
+def _corners(row: Row, boxes: Path, image: Path, box_format: str, step: str) -> Array:
+    pixels = as_image(row[image])
+    assert pixels is not None
+    try:
+        return to_corners(row[boxes], box_format, pixels.shape[:2])
+    except Unfit as unfit:
+        raise DataError(f"{step}: field {name_of(boxes)!r} {unfit.why}") from None

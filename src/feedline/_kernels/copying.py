@@ -1,0 +1,133 @@
+"""Copies chosen rows, runs of rows and runs of bytes into new arrays."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._kernels import backend
+from feedline._kernels.memory import allocate
+
+Array = NDArray[Any]
+Index = NDArray[np.int64]
+Buffer = NDArray[np.uint8]
+
+
+def gather(source: Array, rows: NDArray[np.int64]) -> Array:
+    """`source[rows]`, C-contiguous. Reads only those rows, whatever the source's strides."""
+    if len(rows) == 0 or source.size == 0 or not _has_dense_rows(source):
+        _check_rows(rows, len(source))
+        return np.ascontiguousarray(source[rows])
+    out = allocate((len(rows), *source.shape[1:]), source.dtype)
+    row_bytes = source.reshape(len(source), -1).view(np.uint8)
+    if backend.native is not None:
+        backend.native.gather(row_bytes, rows, out.reshape(-1).view(np.uint8))
+        return out
+    _check_rows(rows, len(source))
+    if source.flags.c_contiguous and source.flags.aligned:
+        return source.take(rows, 0, out, "clip")
+    # `take` would first copy all of a strided source. As one opaque item, a row is one memcpy.
+    items = row_bytes.view(np.dtype((np.void, row_bytes.shape[1])))[:, 0]
+    return items[rows].view(source.dtype).reshape(out.shape)
+
+
+def _has_dense_rows(source: Array) -> bool:
+    return not source.dtype.hasobject and source[:1].flags.c_contiguous
+
+
+def _check_rows(rows: NDArray[np.int64], count: int) -> None:
+    if len(rows) and rows.view(np.uint64).max() >= count:
+        raise IndexError("a row lies outside the source")
+
+
+def pad_runs(
+    values: Array, starts: Index, sizes: Index, widths: Index, fill: Array, *, left: bool = False
+) -> Array:
+    """Slots of `widths` rows, one after another. Slot `i` holds `sizes[i]` rows from `starts[i]`.
+
+    The rest of a slot, after the rows or `left` of them, is `fill`: one item of the values' dtype.
+    """
+    if not len(starts) == len(sizes) == len(widths):
+        raise ValueError("each start needs one size and one width")
+    if len(widths) and widths.min() < 0:
+        raise IndexError("a run lies outside the values or its slot")
+    out = allocate((int(widths.sum()), *values.shape[1:]), values.dtype)
+    if backend.native is not None and out.nbytes and not values.dtype.hasobject:
+        row_bytes = out.nbytes // len(out)
+        source, item = _bytes(values), _bytes(fill.astype(values.dtype, copy=False))
+        backend.native.pad_runs(source, row_bytes, starts, sizes, widths, item, left, _bytes(out))
+        return out
+    if ((starts < 0) | (sizes < 0) | (sizes > widths) | (sizes > len(values) - starts)).any():
+        raise IndexError("a run lies outside the values or its slot")
+    counts = np.stack([widths - sizes, sizes] if left else [sizes, widths - sizes], axis=1)
+    is_value = np.repeat(np.tile([not left, left], len(sizes)), counts.reshape(-1))
+    out[...] = fill
+    out[is_value] = _runs(values, starts, sizes)
+    return out
+
+
+def take_runs(values: Array, starts: Index, sizes: Index) -> Array:
+    """A copy of `sizes[i]` rows from each of `starts`, one run after another."""
+    if backend.native is not None and values.flags.c_contiguous and not values.dtype.hasobject:
+        return pad_runs(values, starts, sizes, sizes, np.zeros((), values.dtype))
+    shifts = starts - (np.cumsum(sizes) - sizes)
+    return gather(values, np.repeat(shifts, sizes) + np.arange(sizes.sum()))
+
+
+def _bytes(array: Array) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _runs(values: Array, starts: Index, sizes: Index) -> Array:
+    total = int(sizes.sum())
+    shifts = starts - (np.cumsum(sizes) - sizes)
+    if total and (shifts == shifts[0]).all():
+        return values[shifts[0] : shifts[0] + total]
+    chosen: Array = values.take(np.repeat(shifts, sizes) + np.arange(total), axis=0)
+    return chosen
+
+
+class Scattered(NamedTuple):
+    """Buffers that count as one, so that a block may draw on many files without a copy."""
+
+    parts: Sequence[Buffer]
+    bases: Sequence[int]
+    """The position of each part's first byte. They rise."""
+
+
+Memory = Buffer | Scattered
+
+
+def scattered(buffer: Memory) -> Scattered:
+    return buffer if isinstance(buffer, Scattered) else Scattered([buffer], [0])
+
+
+def join_spans(buffer: Memory, starts: Index, sizes: Index) -> Buffer:
+    """The spans, one after another, in new memory."""
+    if backend.native is None:
+        return np.frombuffer(bytearray().join(views(buffer, starts, sizes)), np.uint8)
+    joined: Buffer = backend.native.join_spans(scattered(buffer), starts, sizes)
+    return joined
+
+
+def spans_as_bytes(buffer: Memory, starts: Index, sizes: Index) -> list[bytes]:
+    if backend.native is None:
+        return list(map(bytes, views(buffer, starts, sizes)))
+    values: list[bytes] = backend.native.spans_as_bytes(scattered(buffer), starts, sizes)
+    return values
+
+
+def views(buffer: Memory, starts: Index, sizes: Index) -> Iterator[memoryview]:
+    if len(starts) != len(sizes):
+        raise ValueError("each start needs one size")
+    parts, bases = scattered(buffer)
+    which = np.searchsorted(bases, starts, "right") - 1
+    # A start before the first base picks the last entries, which hold nothing.
+    within = starts - np.array([*bases, 0], np.int64)[which]
+    room = np.array([*map(len, parts), -1], np.int64)[which]
+    if ((which < 0) | (sizes < 0) | (sizes > room - within)).any():
+        raise IndexError("a span lies outside the buffer")
+    chosen = map([part.data for part in parts].__getitem__, which.tolist())
+    cut: Callable[[memoryview, slice], memoryview] = memoryview.__getitem__
+    return map(cut, chosen, map(slice, within.tolist(), (within + sizes).tolist()))

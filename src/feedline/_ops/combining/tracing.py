@@ -1,0 +1,43 @@
+"""Follows the elements of an indexed plan back to their rows, without reading any."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline._core.node import Node
+from feedline._core.positions import Positions
+from feedline._core.row_mapping import Kind
+from feedline._core.structure import Index
+from feedline._ops.combining.joining import Joined
+
+
+class Traced(NamedTuple):
+    """The elements at `places`, which rise, are made from these rows of `source`."""
+
+    source: Node
+    """A source, or the step beyond which an element is no longer one row, such as `windows`."""
+    places: Index
+    rows: Index
+    function: Any
+    """The first function of the user's that the rows go through, if any."""
+
+
+def trace_rows(plan: Node, count: int) -> Iterator[Traced]:
+    """For the first `count` elements of epoch 0. After `zip`, a place is in several results."""
+    at = Positions.between(0, count)
+    return _trace(plan, at, at.index, None)
+
+
+def _trace(node: Node, at: Positions, places: Index, function: Any) -> Iterator[Traced]:
+    inputs = [] if node.row_mapping.kind in (Kind.GROUP, Kind.UNKNOWN) else node.trace(at)
+    if not inputs:
+        yield Traced(node, places, at.index, function)
+    shares = node.divided(at, places) if isinstance(node, Joined) else [places] * len(inputs)
+    for (source, rows), share in zip(inputs, shares, strict=True):
+        yield from _trace(source, rows, share, getattr(node, "fn", function))
+
+
+def neighbours(traced: Traced, continues: Any) -> Any:
+    """For each of its rows but the last, whether the next one continues it in the plan."""
+    return (np.diff(traced.places) == 1) & continues[traced.places[:-1]]

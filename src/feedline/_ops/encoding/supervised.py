@@ -1,0 +1,336 @@
+"""`as_supervised`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from feedline._core.cached import cached_property
+from feedline._core.chainable import D
+from feedline._core.node import walk
+from feedline._core.origin import here
+from feedline._core.spec import Spec, kind_of, reshaped
+from feedline._core.structure import Array, Path, field_name, fields, render
+from feedline._ops.encoding.columnwise import ColumnWise, RefusedValue, as_column
+from feedline._ops.encoding.encode import (
+    FittedFields,
+    encoded_fields,
+    encoded_targets,
+    sparing_targets,
+)
+from feedline._ops.encoding.row_labels import row_labels
+from feedline._ops.field_choice import Field, is_field, resolve, resolve_column
+from feedline.errors import PlanError
+
+Choice = Field | tuple[Field, ...]
+"""One field, which is given as it is, or several, which become a matrix."""
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+def as_supervised(
+    self: D,
+    target: Field | Iterable[Field] | None,
+    *,
+    features: Field | Iterable[Field] | None = None,
+    dtype: DTypeLike | None = None,
+) -> D:
+    """Turns each element into `(x, y)`, before or after `batch`.
+
+    `target` and `features` are each one field, which is given as it is, or a list of numeric
+    fields, which become the columns of one float32 matrix. By default the features are all the
+    other fields, in their order, without the row labels that pandas and R save in a first column
+    with no name. Where rows are flat arrays, positions name their columns.
+
+    To predict, pass `None` for the target. Each element is then `x` alone, which by default leaves
+    out what an encoder knows as its target. After `encode`, a field that the encoder was not
+    fitted on is an error, unless `features` is given.
+
+    A number above 16,777,216 that float32 would change is an error. `dtype="float64"` keeps it,
+    up to 2**53, and `dtype="float32"` accepts the rounding.
+
+    >>> table = fl.from_arrays({"a": [1, 2], "b": [0.5, 1.5], "label": [0, 1]})
+    >>> x, y = table.as_supervised("label").to_numpy()
+    >>> x.tolist(), x.dtype, y
+    ([[1.0, 0.5], [2.0, 1.5]], dtype('float32'), array([0, 1]))
+    """
+    step, plan = here("as_supervised"), self._plan
+    y = None if target is None else _choice(target, "target", step)
+    x = None if features is None else _choice(features, "features", step)
+    names: list[Any] = list(_listed(y))
+    if not plan.spec_is_observed and isinstance(plan.spec, tuple):
+        names = [resolve(name, plan.spec, step) for name in names]
+    whole_rows = [()] if names and not plan.spec_is_observed and isinstance(plan.spec, Spec) else []
+    plan = sparing_targets(plan, [*((name,) for name in names), *whole_rows], step)
+    labels = row_labels(plan) - encoded_fields(plan)
+    node = Supervised(plan, y, x, _float_dtype(dtype, step), labels, FittedFields.of(plan))
+    if not node.spec_is_observed:
+        node.spec  # noqa: B018 (a field that does not fit is refused at this line)
+    return self._then(node)
+
+
+def _listed(choice: Choice | None) -> tuple[Field, ...]:
+    return () if choice is None else choice if isinstance(choice, tuple) else (choice,)
+
+
+def _choice(given: Any, name: str, step: str) -> Choice:
+    if is_field(given):
+        return given  # type: ignore[no-any-return]
+    # A set has no order, so the columns would differ from one process to the next.
+    is_list = isinstance(given, Iterable) and not isinstance(given, (set, frozenset, bytes))
+    if not is_list or not (names := tuple(given)) or not all(map(is_field, names)):
+        raise PlanError(f"{step} needs {name} to be a field or a list of fields, not {given!r}.")
+    return names
+
+
+def _float_dtype(dtype: Any, step: str) -> np.dtype[Any] | None:
+    try:
+        if dtype is None or kind_of(np.dtype(dtype)) == "f":
+            return None if dtype is None else np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        pass
+    raise PlanError(f'{step} needs dtype to be a float type such as "float64", not {dtype!r}.')
+
+
+@dataclass(frozen=True)
+class _Side:
+    """x or y: the keys that it is made from, and whether they become a matrix."""
+
+    keys: tuple[Any, ...]
+    is_matrix: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Supervised(ColumnWise):
+    target: Choice | None
+    features: Choice | None
+    dtype: np.dtype[Any] | None
+    labels: frozenset[str] = frozenset()
+    """Row labels, which are features only where `features` names them."""
+    fitted: FittedFields | None = field(default=None, metadata={"affects_results": False})
+
+    name = "as_supervised"
+
+    def arguments(self) -> str:
+        return repr(list(self.target) if isinstance(self.target, tuple) else self.target)[:60]
+
+    def settings(self) -> dict[str, Any]:
+        return {"target": repr(self.target), "x": repr(self.features), "dtype": str(self.dtype)}
+
+    @property
+    def feature_keys(self) -> tuple[Any, ...]:
+        return self._sides[0].keys
+
+    def notes(self) -> list[str]:
+        keys = self.feature_keys
+        more = f" and {len(keys) - 30:,} more" if len(keys) > 30 else ""
+        unused = sorted(self.labels.difference(*(side.keys for side in self._sides)))
+        return [
+            f"x is made from {', '.join(map(repr, keys[:30]))}{more}.",
+            *(f"{name!r} is left out as row labels. features= can name it." for name in unused),
+        ]
+
+    @cached_property
+    def _array_row(self) -> Spec | None:
+        """The spec of one row, if that is a single array."""
+        spec = self.input.spec
+        if not isinstance(spec, Spec):
+            return None
+        row = reshaped(spec, spec.shape[self.batch_depth :])
+        if len(row.shape) != 1:
+            raise PlanError(f"{self.label} needs fields, or flat rows, but the rows are {row}.")
+        return row
+
+    def _keys(self, choice: Choice | None) -> tuple[Any, ...]:
+        if self._array_row is None:
+            keys = [resolve(name, self.input.spec, self.label) for name in _listed(choice)]
+        else:
+            keys = [resolve_column(f, self._array_row, self.label) for f in _listed(choice)]
+        if len(set(keys)) < len(keys):
+            raise PlanError(f"{self.label} names a field twice: {list(_listed(choice))!r}.")
+        return tuple(keys)
+
+    @cached_property
+    def _sides(self) -> tuple[_Side, ...]:
+        """x, and y if there is a target."""
+        if self.target is None and self.features is None:
+            return (self._rest(encoded_targets(self.input)),)
+        if self.target is None:
+            return (_Side(self._keys(self.features), isinstance(self.features, tuple)),)
+        try:
+            y = _Side(self._keys(self.target), isinstance(self.target, tuple))
+        except PlanError as error:
+            if self.target not in encoded_targets(self.input):
+                raise
+            raise PlanError(f"{error}\n  For rows without it: as_supervised(None).") from None
+        if self.features is None:
+            return self._rest(y.keys), y
+        x = _Side(self._keys(self.features), isinstance(self.features, tuple))
+        if both := [key for key in y.keys if key in x.keys]:
+            raise PlanError(
+                f"{self.label} has the target {both[0]!r} among the features, so a model would "
+                "be handed the answer.\n  Take it out of features=."
+            )
+        return x, y
+
+    def _rest(self, targets: tuple[Any, ...]) -> _Side:
+        spec, row = self.input.spec, self._array_row
+        count = len(spec) if row is None else row.shape[0] or 0
+        every = spec if isinstance(spec, dict) else range(count)
+        keys = tuple(key for key in every if key not in targets)
+        keys = tuple(key for key in keys if key not in self.labels) or keys
+        if not keys:
+            raise PlanError(f"{self.label} has no field left for the features.")
+        if self.fitted is not None and isinstance(spec, dict):
+            self.fitted.check(keys, self.label, predicts=self.target is None)
+        if len(keys) > 1 or row is not None or not isinstance(only := spec[keys[0]], Spec):
+            return _Side(keys, True)
+        # A lone image or text is the input itself, and a lone number is a matrix of one column.
+        return _Side(keys, only.dtype.kind != "O" and len(only.shape) == self.batch_depth)
+
+    def _leaves(self, side: _Side) -> list[tuple[Path, Spec]]:
+        spec = self.input.spec
+        return [pair for key in side.keys for pair in fields(spec[key], (key,))]
+
+    @cached_property
+    def _layouts(self) -> list[list[tuple[Path, int]]]:
+        """For each side that is a matrix of fields: each leaf, and how many columns it takes."""
+        return [
+            [(path, self._width(path, spec)) for path, spec in self._leaves(side)]
+            if side.is_matrix and self._array_row is None
+            else []
+            for side in self._sides
+        ]
+
+    def _width(self, path: Path, spec: Spec) -> int:
+        row = spec.shape[self.batch_depth :]
+        start = f"{self.label} joins numbers into a matrix, but {field_name(path)} is"
+        if spec.holds is bytes or (spec.dtype.hasobject and row == (None,)):
+            raise PlanError(
+                f"{start} {reshaped(spec, row)}, which an encoder passes on as it is.\n"
+                "  If it is a category, read it as one str, as read_tfrecord does for "
+                'fl.Feature((), str, default="") in schema=. Or list the other fields in features=.'
+            )
+        if kind_of(spec.dtype) in "cV":
+            raise PlanError(
+                f"{start} {reshaped(spec, row)}.\n  Take its parts as fields in a map, pass "
+                f"features={path[0]!r} to get it alone, or list the other fields."
+            )
+        if kind_of(spec.dtype) not in "biuf":
+            what = "text" if spec.holds is str else render(reshaped(spec, row))
+            raise PlanError(
+                f"{start} {what}.\n  Encode it first, with ds.encode(fl.Encoder.fit(train, "
+                f"target={self.arguments()})),\n  or list the fields to use in features=."
+            )
+        if len(row) > 1 or None in row:
+            raise PlanError(
+                f"{start} {reshaped(spec, row)}, not one number or a flat row of fixed size.\n"
+                f"  Pass features={path[0]!r} to get it alone, as it is, or list the other fields."
+            )
+        if row and self.series.footprints and not any(node.calls_user_code for node in walk(self)):
+            raise PlanError(
+                f"{start} a window, whose steps would pass for columns.\n"
+                "  Call as_supervised before windows, or use windows(..., horizon=, target=)."
+            )
+        return prod(size or 0 for size in row)
+
+    @cached_property
+    def spec(self) -> Any:
+        return self._element(map(self._side_spec, self._sides, self._layouts))
+
+    def _element(self, sides: Iterable[Any]) -> Any:
+        return next(iter(sides)) if self.target is None else tuple(sides)
+
+    def _side_spec(self, side: _Side, layout: list[tuple[Path, int]]) -> Any:
+        spec, dtype = self.input.spec, self.dtype or np.float32
+        if self._array_row is not None:
+            if not side.is_matrix:
+                return reshaped(spec, spec.shape[:-1])
+            self._width((), spec)
+            return Spec((*spec.shape[:-1], len(side.keys)), dtype)
+        if not side.is_matrix:
+            return spec[side.keys[0]]
+        batch = self._leaves(side)[0][1].shape[: self.batch_depth]
+        return Spec((*batch, sum(width for _, width in layout)), dtype)
+
+    @property
+    def ragged_fields(self) -> frozenset[Path]:
+        return frozenset(
+            path[1:] if self.target is None else (position, *path[1:])
+            for path in self.input.ragged_fields
+            for position, side in enumerate(self._sides)
+            if not side.is_matrix and path[:1] == side.keys
+        )
+
+    @property
+    def fields_needed(self) -> frozenset[str] | None:
+        names = (*_listed(self.target), *_listed(self.features))
+        if self.features is None:
+            if self.target is not None or self.spec_is_observed or self.fitted is None:
+                return None
+            names = self.feature_keys  # To predict, the target is not read: it may be missing.
+        keys = frozenset(name for name in names if isinstance(name, str))
+        return keys if len(keys) == len(names) else None
+
+    def transform(self, data: Any, leading: int) -> Any:
+        pairs = zip(self._sides, self._layouts, strict=True)
+        return self._element(self._side(side, layout, data, leading) for side, layout in pairs)
+
+    def _side(self, side: _Side, layout: list[tuple[Path, int]], data: Any, leading: int) -> Any:
+        if self._array_row is not None:
+            values = data.take(side.keys if side.is_matrix else side.keys[0], axis=-1)
+            return (
+                self._matrix([((), values, len(side.keys))], leading) if side.is_matrix else values
+            )
+        if not side.is_matrix:
+            return data[side.keys[0]]
+        columns = []
+        for path, width in layout:
+            values = data
+            for key in path:
+                values = values[key]
+            columns.append((path, as_column(values), width))
+        return self._matrix(columns, leading)
+
+    def _matrix(self, columns: list[tuple[Path, Array, int]], leading: int) -> Array:
+        rows = columns[0][1].shape[:leading]
+        for path, values, width in columns:
+            if kind_of(values.dtype) not in "biuf" or values.size != prod(rows) * width:
+                why = "unlike the elements before it.\n  Declare what the map gives with spec=."
+                found = np.array(f"{values.dtype} of shape {values.shape}", object)
+                raise RefusedValue(path, found, np.array(True), why)
+        # Fields are laid down as rows and transposed once, which is kinder to the cache.
+        flipped = np.empty((sum(c[2] for c in columns), prod(rows)), self.dtype or np.float32)
+        start = 0
+        with np.errstate(over="ignore"):
+            for _, values, width in columns:
+                flipped[start : start + width] = values.reshape(prod(rows), width).T
+                start += width
+        high = np.fmax.reduce(flipped, axis=None, initial=0)
+        low = np.fmin.reduce(flipped, axis=None, initial=0)
+        # Some floats of one byte have no infinity, and overflow to NaN.
+        if max(float(high), -float(low)) >= _EXACT_IN_FLOAT32 or flipped.itemsize == 1:
+            for path, values, _ in columns:
+                self._check_large(path, values)
+        return np.ascontiguousarray(flipped.T).reshape(*rows, len(flipped))
+
+    def _check_large(self, path: Path, values: Array) -> None:
+        with np.errstate(all="ignore"):
+            cast = values.astype(self.dtype or np.float32)
+            damaged = ~np.isfinite(cast) & np.isfinite(values)
+            if self.dtype is None:
+                damaged |= (np.abs(cast) >= _EXACT_IN_FLOAT32) & (
+                    cast.astype(values.dtype) != values
+                )
+        if damaged.any():
+            first = values[damaged].flat[0].item()
+            wider = ', pass dtype="float64"' if float(first) == first else ""
+            why = (
+                f"which {cast.dtype} would turn into {float(cast[damaged].flat[0]):.17g}.\n"
+                f"  Scale it first with fl.Encoder, leave it out of features={wider}, or accept "
+                'rounding with dtype="float32".'
+            )
+            raise RefusedValue(path, values, np.asarray(damaged), why)

@@ -1,0 +1,209 @@
+"""Joins or starts a cluster. A process has one connection to Ray, which all datasets share."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import threading
+import time
+import weakref
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
+from importlib.util import find_spec
+from typing import Any
+from urllib.parse import urlsplit
+
+from feedline._core.introspection import environment_names
+from feedline._ops.on_ray import local
+from feedline.errors import FeedlineError, PlanError
+
+LINGER_SECONDS = 10.0
+"""How long a cluster of ours outlives its datasets, for a loop that builds one each epoch."""
+
+_START_SECONDS = 120.0
+# A gRPC server answers this greeting of HTTP/2 with a frame whose fourth byte is 4.
+_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+
+_lock = threading.Lock()
+_users: weakref.WeakSet[Any] = weakref.WeakSet()
+_connected_in: int | None = None
+_ever_set: set[str] = set()
+
+
+def require_ray(step: str) -> None:
+    if find_spec("ray") is None:
+        raise ImportError(f"{step} needs Ray, which is the `ray` extra.\n  pip install ray")
+
+
+def host_and_port(address: str) -> tuple[str, int] | None:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and not parts.path:
+            return parts.hostname, parts.port
+    return None
+
+
+def connect(address: str | None, timeout: float, step: str, user: object) -> str:
+    """The name of the connection. A cluster that this starts lasts as long as any `user`."""
+    global _connected_in
+    import ray
+
+    if _connected_in not in (None, os.getpid()):
+        raise FeedlineError(
+            f"{step} cannot run in a forked process: the connection to Ray stayed in the parent."
+            "\n  Iterate in the parent, or start this process with spawn."
+        )
+    with _lock:
+        _users.add(user)
+        if ray.is_initialized():
+            _require_same(address, step)
+        elif (found := _running_cluster(address, step)) is None:
+            _initialise("local", _START_SECONDS, step)
+        else:
+            _require_answer(found, timeout, step)
+            _initialise(found, max(timeout, _START_SECONDS), step)
+        _connected_in = os.getpid()
+        context = ray.get_runtime_context()
+        return f"{context.get_node_id()}-{context.get_job_id()}"
+
+
+def environment_for(
+    words: set[str], texts: set[str], task_options: dict[str, Any]
+) -> dict[str, str | None]:
+    """The variables that the code names and no `runtime_env` sets. None is for a removed one."""
+    import ray
+
+    _ever_set.update(os.environ)
+    names = set(environment_names(words, texts, list(_ever_set)))
+    for runtime_env in (task_options.get("runtime_env"), ray.get_runtime_context().runtime_env):
+        names -= set((runtime_env or {}).get("env_vars") or ())
+    return {name: os.environ.get(name) for name in sorted(names)}
+
+
+def current_node() -> Any:
+    """Another object for each connection. Unlike Ray's public calls, it never starts a cluster."""
+    import ray
+
+    try:
+        worker = ray._private.worker.global_worker
+        return worker.node if worker.connected else None
+    except AttributeError:  # A later Ray, in which connections cannot be told apart.
+        return ray.is_initialized() or None
+
+
+def _require_same(address: str | None, step: str) -> None:
+    import ray
+
+    current = ray.get_runtime_context().gcs_address
+    wanted, joined = host_and_port(address or ""), host_and_port(current)
+    if wanted is None or joined is None or wanted == joined:
+        return
+    # Ray swaps a loopback address for the machine's own.
+    here = ray.util.get_node_ip_address()
+    hosts = {here if _is_loopback(host) else _number_of(host) for host, _ in (wanted, joined)}
+    if wanted[1] != joined[1] or len(hosts) > 1:
+        raise PlanError(
+            f"{step} asks for the cluster at {address}, but this process has joined the one at "
+            f"{current}, and Ray allows one at a time.\n"
+            "  Leave the address out, or call ray.shutdown() first."
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "127.0.0.1", "::1")
+
+
+def _number_of(host: str) -> str:
+    with suppress(OSError):
+        return socket.gethostbyname(host)
+    return host
+
+
+def _running_cluster(address: str | None, step: str) -> str | None:
+    """Where Ray itself would look: RAY_ADDRESS, then the last `ray start` on this machine."""
+    import ray
+
+    if address in (None, "auto"):
+        try:
+            address = ray._private.services.get_ray_address_from_environment(address, None)
+        except (AttributeError, TypeError) as error:
+            raise FeedlineError(
+                f"{step} cannot look for a cluster with Ray {ray.__version__}.\n"
+                "  Call ray.init yourself first."
+            ) from error
+        except ConnectionError:
+            raise FeedlineError(
+                f"{step} finds no running Ray cluster on this machine, and RAY_ADDRESS is not set."
+                "\n  Start one with `ray start`, or leave the address out to get a local one."
+            ) from None
+    return None if address == "local" else address
+
+
+def _require_answer(address: str, timeout: float, step: str) -> None:
+    """`ray.init` has no timeout: it tries twenty times, and cannot be interrupted."""
+    if (place := host_and_port(address)) is None:
+        raise PlanError(f"{step} needs RAY_ADDRESS to be host:port, not {address!r}.")
+    deadline, reason = time.monotonic() + timeout, "no reply"
+    while (left := deadline - time.monotonic()) > 0:
+        try:
+            with socket.create_connection(place, left) as link:
+                if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+                    return
+                link.settimeout(max(0.01, deadline - time.monotonic()))
+                link.sendall(_GREETING)
+                if link.recv(9)[3:4] == b"\x04":
+                    return
+                reason = "what listens there is not Ray's head"
+        except OSError as error:
+            reason = error.strerror or "no reply"
+        time.sleep(max(0, min(0.5, deadline - time.monotonic())))
+    raise FeedlineError(
+        f"{step} got no answer from a Ray cluster at {address} in {timeout:g} s: {reason}.\n"
+        "  Check the address with `ray status`: it is the one that `ray start --head` prints, not "
+        "the dashboard's. For a slow start, raise timeout=; for one of your own, pass 'local'."
+    )
+
+
+def _initialise(address: str, seconds: float, step: str) -> None:
+    started: Future[None] = Future()
+    threading.Thread(target=_own, args=(address, started), name="ray-owner", daemon=True).start()
+    try:
+        started.result(seconds)
+    except Exception as error:
+        what = "start a local cluster" if address == "local" else f"join the cluster at {address}"
+        raise FeedlineError(
+            f"{step} could not {what}: {str(error) or f'Ray took more than {seconds:g} s'}\n"
+            "  A machine joins with `ray start --address`, and with the cluster's versions of Ray "
+            "and Python. For other settings, call ray.init yourself first."
+        ) from error
+
+
+def _own(address: str, started: Future[None]) -> None:
+    """Linux ends Ray's processes with the thread that started them, so this one stays."""
+    import ray
+
+    place = host_and_port(address)
+    options = local.node_options() if place is None else {}
+    try:
+        with (
+            local.private() if place is None or _is_loopback(place[0]) else nullcontext(),
+            local.without_upload() if place is None else nullcontext(),
+        ):
+            ray.init(address, logging_level=logging.ERROR, **options)
+        ours = current_node()
+    except Exception as error:
+        started.set_exception(error)
+        return
+    started.set_result(None)
+    needed = time.monotonic()
+    while place is None:
+        time.sleep(LINGER_SECONDS / 10)
+        with _lock:
+            if current_node() is not ours:
+                return
+            if _users:
+                needed = time.monotonic()
+            elif time.monotonic() - needed > LINGER_SECONDS:
+                ray.shutdown()
+                return

@@ -1,1 +1,0 @@
-"""Draws the first rows of a dataset."""

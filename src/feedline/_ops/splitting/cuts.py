@@ -1,0 +1,98 @@
+"""Refuses to read two cuts, such as `take` and `skip`, of an order that changes every epoch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from feedline._core.emptiness import SPLIT_FIRST
+from feedline._core.length import LONGEST
+from feedline._core.node import Node
+from feedline._core.row_mapping import Kind
+from feedline._core.structure import Index
+from feedline._ops.batch import Batch
+from feedline._ops.caching.cache import Cache
+from feedline._ops.slicing import Skip, Take
+from feedline._ops.subset import Subset
+from feedline.errors import PlanError
+
+# `take(1)`, or one this many times shorter than the `skip`, is a look at the data before resuming.
+_LOOK = 10
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """The positions of a step that a plan reads."""
+
+    start: int = 0
+    stop: int = LONGEST
+    label: str = ""
+    """The `take` or `skip` that chose them."""
+    listed: Index | None = field(default=None, compare=False)
+    """Those of a `subset`, which may lie among another's."""
+    is_one: bool = False
+    """Whether they make one element."""
+    is_cached: bool = False
+    """Whether they are read for one pass of epoch 0 alone."""
+
+    def trades_with(self, other: "_Cut") -> bool:
+        first, second = sorted((self, other), key=lambda cut: cut.start)
+        if self.listed is not None and other.listed is not None:
+            is_apart = not np.isin(self.listed, other.listed).any()
+            return is_apart and not (self.is_cached and other.is_cached)
+        is_look = (1 if first.is_one else _LOOK) * first.stop < second.start
+        return first.stop <= second.start and not (is_look or (self.is_cached and other.is_cached))
+
+
+# By the shuffled input and the seed, since the same shuffle may be written twice.
+_read: WeakKeyDictionary[Node, dict[int, set[_Cut]]] = WeakKeyDictionary()
+
+
+def refuse_traded_rows(plan: Node) -> None:
+    """Notes that `plan` is being read. Cuts within one plan are read in the same epoch."""
+    found: dict[Node, list[_Cut]] = {}
+    for shuffle, cut in _cuts(plan, _Cut()):
+        found.setdefault(shuffle, []).append(cut)
+    for shuffle, (cut, *others) in found.items():
+        if others or not cut.label:
+            continue
+        assert shuffle.seed is not None
+        earlier = _read.setdefault(shuffle.inputs[0], {}).setdefault(shuffle.seed.value, set())
+        if (other := next(filter(cut.trades_with, earlier), None)) is not None:
+            raise PlanError(
+                f"{cut.label} and {other.label} both cut {shuffle.label}, which gives a new order "
+                "in every epoch, so the two would trade rows.\n"
+                f"  {SPLIT_FIRST.format(0.2)}\n"
+                "  If they may share rows, pass allow_overlap=True to either."
+            )
+        earlier.add(cut)
+
+
+def _cuts(node: Node, cut: _Cut) -> Iterator[tuple[Node, _Cut]]:
+    """Each step that reshuffles, with the positions of it that are read."""
+    mapping = node.row_mapping
+    if isinstance(node, (Take, Skip)):
+        stop = cut.stop if node.limit is None else min(cut.stop, node.limit)
+        cut = replace(cut, start=node.start + cut.start, stop=node.start + stop, listed=None)
+        cut = replace(cut, label=cut.label or node.label, is_one=cut.is_one or node.limit == 1)
+        if cut.start >= cut.stop or node.allow_overlap:
+            return
+    elif isinstance(node, Subset):
+        rows = node.chosen[cut.start : cut.stop]
+        if not len(rows) or node.allow_overlap:
+            return
+        start, stop = int(rows.min()), int(rows.max()) + 1
+        cut = _Cut(start, stop, node.label, rows, len(rows) == 1, cut.is_cached)
+    elif isinstance(node, Batch):
+        cut = replace(cut, start=cut.start * node.size, stop=cut.stop * node.size, listed=None)
+    elif isinstance(node, Cache):
+        cut = _Cut(is_cached=True)  # It keeps one order for good, so later cuts do not move.
+    elif mapping.kind is Kind.REPEAT and cut.label:
+        cut = replace(cut, is_cached=False)
+    elif mapping.kind in (Kind.PERMUTATION, Kind.JOIN):
+        if mapping.by_epoch:
+            yield node, cut
+        cut = _Cut(is_cached=cut.is_cached)
+    for source in node.inputs:
+        yield from _cuts(source, cut)

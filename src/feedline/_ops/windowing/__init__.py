@@ -1,0 +1,1 @@
+"""`windows`, and what it must know of a series."""

@@ -1,0 +1,191 @@
+"""Where each window starts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline._core.node import Node
+from feedline._core.origin import warn
+from feedline._core.positions import NO_ROWS, changes, offsets_of
+from feedline._core.structure import Array, Index
+from feedline._ops.row_values import FieldOrValues, codes_of, row_values
+from feedline._ops.subset import Subset
+from feedline._ops.windowing.order import (
+    AS_IS,
+    Order,
+    origin_breaks,
+    refuse_disordered_dates,
+    refuse_misordered_files,
+    reordered,
+)
+from feedline._ops.windowing.times import time_breaks
+from feedline.errors import PlanError
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The unbroken stretches of a series that hold a window, and their windows' positions."""
+
+    first_rows: Index
+    groups: Index
+    offsets: Index
+    step: int
+    series: Index | range
+    notes: tuple[str, ...]
+
+    def stretch_of(self, index: Index) -> Index:
+        return np.searchsorted(self.offsets, index, side="right") - 1
+
+    def starts(self, index: Index) -> Index:
+        if len(self.first_rows) == 1:
+            first = int(self.first_rows[0])
+            return index if (first, self.step) == (0, 1) else first + index * self.step
+        stretch = self.stretch_of(index)
+        return self.first_rows[stretch] + (index - self.offsets[stretch]) * self.step
+
+
+def lay_out(
+    plan: Node,
+    count: int,
+    *,
+    span: int,
+    step: int,
+    groups: FieldOrValues | None,
+    time: FieldOrValues | None,
+    max_gap: Any,
+    order: Order,
+    where: str,
+) -> tuple[Node, Layout]:
+    """Windows of `span` rows. The plan comes back reordered if its groups or files need it."""
+    codes = None if groups is None else codes_of(row_values(plan, groups, "groups", where))
+    times = None if time is None else _times(plan, time, where)
+    rows = reordered(plan, count, order, where)
+    if codes is not None:
+        in_order = codes if rows is None else codes_of(codes[rows])
+        if (np.diff(in_order) < 0).any() and times is None:
+            _refuse_turns(in_order, span, where)
+        elif (np.diff(in_order) < 0).any():
+            gathered = np.argsort(in_order, kind="stable")
+            rows = gathered if rows is None else rows[gathered]
+    written, series = plan, range(count) if rows is None else rows
+    if rows is not None:
+        plan = Subset(plan, rows)
+        codes, times = (None if values is None else values[rows] for values in (codes, times))
+    seams = plan.series.seams(count)
+    group_starts = NO_ROWS if codes is None else changes(codes)
+    bounds = certain = np.unique(np.concatenate([[0, count], seams, group_starts]))
+    notes: list[str] = []
+    if times is not None:
+        try:
+            gaps = time_breaks(times, codes, seams, series, max_gap, where)
+        except PlanError:
+            if order is None:  # That is the likelier cause of times that go back.
+                refuse_misordered_files(written, count, where)
+                refuse_disordered_dates(written, count, where)
+            raise
+        bounds, notes = np.union1d(bounds, gaps.rows), [gaps.note] * bool(gaps.note)
+        if gaps.guess and _loses_most(certain, bounds, span, gaps.is_uneven):
+            raise PlanError(
+                f"{where} {_loss(certain, bounds, span, step)}. {gaps.note}\n"
+                "  Pass the longest step that a window may cross as max_gap=. The guess was "
+                f"max_gap={gaps.guess}."
+            )
+    elif order != "as_is" and span > 1:
+        bounds, notes = _with_origin_breaks(plan, certain, span, step, order, where)
+
+    sizes = np.diff(bounds)
+    fits = sizes >= span
+    if not fits.any():
+        raise PlanError(_no_window(where, span, sizes, notes if times is not None else []))
+    if unused := int(sizes[~fits].sum()):
+        notes.append(
+            f"Leaves out {unused:,} of {count:,} rows, in {int((~fits).sum()):,} stretches "
+            f"shorter than the {span:,} rows that a window spans."
+        )
+        if 2 * unused > count:
+            warn(f"{where}: {' '.join(notes)}")
+    first_rows = bounds[:-1][fits]
+    return plan, Layout(
+        first_rows,
+        np.searchsorted(group_starts, first_rows, side="right"),
+        offsets_of((sizes[fits] - span) // step + 1),
+        step,
+        series,
+        tuple(notes),
+    )
+
+
+def _times(plan: Node, time: Any, where: str) -> Array:
+    """A day and a time of day may come as two fields of text."""
+    is_pair = isinstance(time, (list, tuple)) and len(time) == 2 != plan.length
+    if not is_pair or not all(isinstance(name, str) for name in time):
+        return row_values(plan, time, "time", where)
+    days, hours = (row_values(plan, name, "time", where).tolist() for name in time)
+    if not set(map(type, days + hours)) <= {str, type(None)}:
+        raise PlanError(f"{where} can join time={time!r} only if both fields are text.")
+    joined = (day and hour and f"{day} {hour}" for day, hour in zip(days, hours, strict=True))
+    return np.fromiter(joined, object, len(days))
+
+
+def _with_origin_breaks(
+    plan: Node, certain: Index, span: int, step: int, order: Order, where: str
+) -> tuple[Index, list[str]]:
+    """The bounds of the stretches, with those that the rows' origin shows, and a note on them."""
+    found = [
+        (cause, rows)
+        for cause, rows in origin_breaks(plan, int(certain[-1]), certain[1:-1], order, where)
+        if len(rows)
+    ]
+    if not found:
+        return certain, []
+    bounds = np.unique(np.concatenate([certain, *(rows for _, rows in found)]))
+    causes = " or ".join(dict.fromkeys(cause for cause, _ in found))
+    places = f"{len(bounds) - len(certain):,} places where {causes}"
+    if _loses_most(certain, bounds, span, False):
+        raise PlanError(
+            f"{where} {_loss(certain, bounds, span, step)}, by stopping at the {places}.\n"
+            "  Pass time= and max_gap= to say which steps a window may cross, or "
+            f"{AS_IS} to cross them all."
+        )
+    return bounds, [f"Windows stop at the {places}. To cross those, pass {AS_IS}."]
+
+
+def _loses_most(certain: Index, bounds: Index, span: int, is_uneven: bool) -> bool:
+    """Whether breaks that were only inferred cost too much to go unmentioned."""
+    before, after = (sizes[sizes >= span] for sizes in map(np.diff, (certain, bounds)))
+    if is_uneven:
+        return bool((after - span + 1).sum() < 0.9 * (before - span + 1).sum())
+    return bool(2 * after.sum() < before.sum())
+
+
+def _loss(certain: Index, bounds: Index, span: int, step: int) -> str:
+    before, after = (
+        int(((sizes[sizes >= span] - span) // step + 1).sum())
+        for sizes in map(np.diff, (certain, bounds))
+    )
+    if after:
+        return f"would keep only {after:,} of {before:,} windows"
+    return f"gives no window of {span:,} rows"
+
+
+def _refuse_turns(codes: Index, span: int, where: str) -> None:
+    """Without times, a group that comes back is a new series, unless groups clearly take turns."""
+    sizes = np.diff(np.concatenate([[0], changes(codes), [len(codes)]]))
+    if 2 * sizes[sizes < span].sum() > len(codes):
+        raise PlanError(
+            f"{where} got groups that take turns from row to row, so their rows are not "
+            "consecutive.\n  Sort the rows by group, or pass time= as well, to have each "
+            "group's rows gathered."
+        )
+
+
+def _no_window(where: str, span: int, sizes: Index, notes: list[str]) -> str:
+    found = f"the series has only {int(sizes.sum()):,}"
+    if len(sizes) > 1:
+        found = f"the longest of the {len(sizes):,} unbroken stretches has {int(sizes.max()):,}"
+    fix = f"{notes[0]} Allow longer ones with max_gap=." if notes and len(sizes) > 1 else ""
+    return (
+        f"{where} gives no window: each spans {span:,} rows, its targets included, and {found}.\n"
+        f"  {fix or 'Shorten the window, or check that time runs along the first axis.'}"
+    )

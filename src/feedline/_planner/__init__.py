@@ -1,1 +1,0 @@
-"""Turns the plan as written into the plan that runs, and describes it."""

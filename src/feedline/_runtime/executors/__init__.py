@@ -1,0 +1,1 @@
+"""Runs users' functions on threads, in processes and on Ray."""
