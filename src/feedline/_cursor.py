@@ -38,7 +38,7 @@ _request_numbers = count(1)
 
 
 @dataclass
-class _Request:
+class _Seek:
     """What `set_epoch` or `load_state_dict` asked of a dataset, and so of those derived from it."""
 
     number: int
@@ -72,6 +72,8 @@ class _Reader:
 
 
 class Cursor:
+    """The epoch and position of one dataset."""
+
     _latest_request: ClassVar[int] = 0
     """The number of the last request to any dataset, which saves looking for a new one."""
 
@@ -87,8 +89,8 @@ class Cursor:
         self._delivered: Progress | None = None
         self._started: Progress | None = None
         self._prepared: tuple[list[int], Node, Node] | None = None
-        self._request: _Request | None = None
-        self._inherited: tuple[_Request, int | None] | None = None
+        self._request: _Seek | None = None
+        self._inherited: tuple[_Seek, int | None] | None = None
         """An ancestor's request that the next iteration starts from, and the steps added since."""
         self._requests_seen = 0
         self._readers: dict[_Reader, int | None] = {}
@@ -180,7 +182,7 @@ class Cursor:
     def _ask(self, epoch: int, loaded: Progress | None, *, is_load: bool) -> None:
         self._move_to(epoch, loaded)
         number, place = next(_request_numbers), loaded and loaded.position and Place.of(loaded)
-        self._request = _Request(number, self.written.label, is_load, epoch, place or None)
+        self._request = _Seek(number, self.written.label, is_load, epoch, place or None)
         self._requests_seen = Cursor._latest_request = number
 
     def _move_to(self, epoch: int, loaded: Progress | None, begun: Progress | None = None) -> None:

@@ -110,6 +110,8 @@ class MnistPart(Dataset):
 
 
 class MnistParts(NamedTuple):
+    """The train, validation and test parts of MNIST, as the old tutorials name them."""
+
     train: MnistPart
     validation: MnistPart
     test: MnistPart

@@ -35,10 +35,6 @@ class Remap(Unary):
     def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
         return [(self.input, self.input_positions(at))]
 
-    def narrowed(self, keys: frozenset[str]) -> Node | None:
-        narrow = self.input.narrowed(keys)
-        return None if narrow is None else self.with_inputs([narrow])
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pick(Remap):
@@ -128,6 +124,8 @@ class RowByRow(Unary):
 
 
 class _RowByRowStage(UnaryStage):
+    """Applies a `RowByRow` step to each chunk of a stream."""
+
     def __init__(self, node: RowByRow, run: Run, epoch: int, state: State) -> None:
         self.node, self.run, self.epoch = node, run, epoch
         self.position, inner = resumed(state, 0, None) if node.decides_order else (0, state)
@@ -153,6 +151,8 @@ class _RowByRowStage(UnaryStage):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ByContent(Unary):
+    """A step that looks at values to decide what leaves it, and so makes a stream."""
+
     indexed = False
     row_mapping = RowMapping(Kind.GROUP, by_content=True)
 

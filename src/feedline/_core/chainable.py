@@ -12,6 +12,8 @@ _MOST_STEPS = 128
 
 
 class Chainable:
+    """A plan to which an operator can add a step. `Dataset` is the only subclass."""
+
     _plan: Node
 
     def __init__(self, plan: Node) -> None:

@@ -7,11 +7,15 @@ LONGEST = 2**63 - 1
 
 @dataclass(frozen=True)
 class Unknown:
+    """The length of a finite stream, which cannot be known from the named step on."""
+
     step: str
 
 
 @dataclass(frozen=True)
 class Endless:
+    """The length of a plan that the named step makes endless."""
+
     step: str
 
 

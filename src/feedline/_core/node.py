@@ -29,6 +29,8 @@ _MOST_CALLS_AT_ONCE = 128
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
+    """One step of a plan: what it gives, how it is read, and where its rows come from."""
+
     origin: str = field(default_factory=user_line, kw_only=True)
     process: int = field(default_factory=os.getpid, kw_only=True)
     """With `origin`, where the step was built. Neither has any bearing on its results."""
@@ -162,11 +164,16 @@ class Node:
 
     def narrowed(self, keys: frozenset[str]) -> Node | None:
         """The same elements with just these keys, if that is less work."""
-        return None
+        if not self.row_mapping.keeps_fields:
+            return None
+        inputs = [narrow for node in self.inputs if (narrow := node.narrowed(keys)) is not None]
+        return self.with_inputs(inputs) if len(inputs) == len(self.inputs) else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Unary(Node):
+    """A step with one input, whose length and spec it has unless it says otherwise."""
+
     input: Node
 
     @property

@@ -55,6 +55,14 @@ class RowMapping:
     """False if it used its seed when it was built, so that a loaded one comes too late."""
     counted: int | None = None
     """The number of elements that the user asked it to take or to skip."""
+    batch_size: int | None = None
+    """How many consecutive elements it stacks into one, as they are."""
+
+    @property
+    def keeps_fields(self) -> bool:
+        """Whether it neither reads nor changes the fields of its input."""
+        moves_rows = self.kind in (Kind.SUBSET, Kind.PERMUTATION, Kind.JOIN, Kind.REPEAT)
+        return (moves_rows and not self.by_content) or self.passes_through or bool(self.batch_size)
 
     @property
     def makes_epochs(self) -> bool:
@@ -79,6 +87,8 @@ class Cover(NamedTuple):
 
 @dataclass(frozen=True)
 class Footprint:
+    """Which rows of a series each window covers, so that a split can keep its parts apart."""
+
     step: str
     """The `windows` step, or the later step that lost their order if `cover` is None."""
     cover: Callable[[Index], Cover] | None

@@ -19,6 +19,8 @@ _SPECIAL_STEPS = 0xFFFFFFF0
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank, and the number of ranks."""
+
     rank: int
     size: int
     told_by: str | None = field(default=None, compare=False)

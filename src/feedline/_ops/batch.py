@@ -12,7 +12,7 @@ from feedline._core.chainable import D
 from feedline._core.length import Length
 from feedline._core.node import Node, Unary, unit_of
 from feedline._core.positions import Positions, expand_runs, offsets_of
-from feedline._core.row_mapping import GROUP
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import with_leading_axis
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import Index
@@ -33,11 +33,12 @@ def batch(self: D, batch_size: int, drop_remainder: bool = False) -> D:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch(Unary):
+    """Stacks each `size` consecutive elements into one."""
+
     size: int
     drop_remainder: bool
 
     name = "batch"
-    row_mapping = GROUP
 
     def arguments(self) -> str:
         return f"{self.size}, drop_remainder=True" if self.drop_remainder else str(self.size)
@@ -91,15 +92,17 @@ class Batch(Unary):
     def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
         return [(self.input, self.rows(at)[0])]
 
-    def narrowed(self, keys: frozenset[str]) -> Node | None:
-        narrow = self.input.narrowed(keys)
-        return None if narrow is None else self.with_inputs([narrow])
+    @property
+    def row_mapping(self) -> RowMapping:
+        return RowMapping(Kind.GROUP, batch_size=self.size)
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         return _BatchStage(self, run.open(self.input, epoch, state))
 
 
 class _BatchStage(UnaryStage):
+    """Cuts a stream into batches."""
+
     def __init__(self, node: Batch, upstream: Stage) -> None:
         self.node, self.upstream = node, upstream
         upstream.expect_groups_of(node.size)

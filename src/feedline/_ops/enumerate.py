@@ -27,6 +27,8 @@ def enumerate(self: D, start: int = 0) -> D:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Enumerate(RowByRow):
+    """Pairs each element with its position."""
+
     start: int
 
     name = "enumerate"

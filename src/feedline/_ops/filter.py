@@ -36,6 +36,8 @@ def filter(self: D, predicate: Callable[..., Any]) -> D:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Filter(ByContent):
+    """Keeps the elements that pass a user's test."""
+
     predicate: Callable[..., Any]
 
     name = "filter"
@@ -50,6 +52,8 @@ class Filter(ByContent):
 
 
 class _FilterStage(UnaryStage):
+    """Reads on until an element passes."""
+
     def __init__(self, node: Filter, run: Run, upstream: Stage) -> None:
         self.node, self.run, self.upstream = node, run, upstream
         self.most = most_at_once(node.input)

@@ -35,6 +35,8 @@ from feedline.errors import PlanError
 
 @dataclass(frozen=True)
 class Observation:
+    """What a function was seen to return for a few elements."""
+
     node: Unary
     results: list[Any]
     """The spec of each result."""
@@ -187,6 +189,8 @@ def _call_with_rng(fn: Callable[..., Any], element: Any, key: Any) -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Map(RowByRow):
+    """Calls a user's function on each element."""
+
     fn: Callable[..., Any]
     declared_spec: Any
     tuner: Tuner | None = field(default=None, metadata={"affects_results": False})
@@ -244,6 +248,8 @@ class Map(RowByRow):
 
 
 class RandomMap(Map):
+    """A `Map` whose function gets a generator that is seeded by the element's position."""
+
     name = "random_map"
     purpose: ClassVar[Purpose] = Purpose.DRAWS
     decides_order: ClassVar[bool] = True
@@ -292,4 +298,6 @@ class _SkippingMap(Map):
 
 
 class _SkippingRandomMap(_SkippingMap, RandomMap):
+    """A `RandomMap` that leaves out the elements on which it fails."""
+
     marking_kind: ClassVar[type[Map]] = RandomMap

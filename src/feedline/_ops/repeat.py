@@ -52,6 +52,8 @@ def _nothing_to_repeat(step: str, cause: str) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Repeat(Remap):
+    """Its input `count` times, or without end. Each pass reads another epoch of it."""
+
     count: int | None
 
     name = "repeat"
@@ -107,6 +109,8 @@ class Repeat(Remap):
 
 
 class _RepeatStage(UnaryStage):
+    """Opens a stream again whenever a pass ends."""
+
     def __init__(self, node: Repeat, run: Run, epoch: int, state: State) -> None:
         self.node, self.run, self.epoch = node, run, epoch
         self.number, self.has_given, inner = resumed(state, 0, False, None)

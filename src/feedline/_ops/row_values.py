@@ -106,6 +106,8 @@ def _locate(plan: Node, field: Any, step: str) -> Node:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _OneField(RowByRow):
+    """One field of each element, or one column of that field."""
+
     path: Path
     column: int | None
     axis: int = 0

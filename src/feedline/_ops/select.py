@@ -38,6 +38,8 @@ def select(self: D, *fields: Field) -> D:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Select(RowByRow):
+    """Keeps the named fields of each element."""
+
     fields: tuple[Field, ...]
 
     name = "select"

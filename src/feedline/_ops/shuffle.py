@@ -43,6 +43,8 @@ _LOST = -1
 
 
 class BufferStage(UnaryStage):
+    """Shuffles a stream within a buffer, a round at a time."""
+
     def __init__(
         self, open_input: Callable[[State], Stage], size: int, key: int, state: State
     ) -> None:
@@ -168,6 +170,8 @@ def shuffle(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Shuffle(Remap):
+    """Permutes an indexed input, or puts a stream through a buffer."""
+
     buffer_size: int | None
     reshuffle: bool
 

@@ -69,6 +69,8 @@ def shard(self: D, num_shards: int, index: int) -> D:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Slice(Pick):
+    """Every `step`-th element from `start` on, and at most `limit` of them."""
+
     start: int
     step: int
     limit: int | None
@@ -114,6 +116,8 @@ class _Slice(Pick):
 
 
 class Take(_Slice):
+    """The first elements."""
+
     name = "take"
 
     @property
@@ -122,6 +126,8 @@ class Take(_Slice):
 
 
 class Skip(_Slice):
+    """All but the first elements."""
+
     name = "skip"
 
     @property
@@ -130,11 +136,15 @@ class Skip(_Slice):
 
 
 class Shard(_Slice):
+    """One process's share of the elements."""
+
     name = "shard"
     row_mapping = RowMapping(Kind.SUBSET, splits_among_ranks=True)
 
 
 class _SliceStage(UnaryStage):
+    """Counts a stream's elements, and gives those of the slice."""
+
     def __init__(self, node: _Slice, run: Run, epoch: int, state: State) -> None:
         self.node = node
         self.seen, inner = resumed(state, 0, None)

@@ -57,6 +57,8 @@ def subset(self: D, indices_or_mask: ArrayLike, *, allow_overlap: bool = False) 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Subset(ListedRows):
+    """The elements at the positions that the user listed."""
+
     allow_overlap: bool = field(default=False, metadata={"affects_results": False})
 
     name = "subset"

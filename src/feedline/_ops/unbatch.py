@@ -48,6 +48,8 @@ def unbatch(self: D) -> D:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Unbatch(Unary):
+    """Takes each element apart along its first axis."""
+
     size: int | None
     """The size of the first axis, if it is known and always the same."""
 

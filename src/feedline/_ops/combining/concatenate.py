@@ -58,6 +58,8 @@ def concatenate(self: D, dataset: Chainable, *, check_names: bool = True) -> D:
 
 
 class Concatenate(Joined):
+    """The elements of each part in turn."""
+
     name = "concatenate"
     row_mapping = RowMapping(Kind.JOIN)
 
@@ -146,6 +148,8 @@ def _cover(mark: Footprint | None, index: Index) -> Cover:
 
 
 class _ConcatenateStage(UnaryStage):
+    """Reads one part after another, where some are streams."""
+
     def __init__(self, node: Concatenate, run: Run, epoch: int, state: State) -> None:
         self.node, self.run, self.epoch = node, run, epoch
         self.number, inner = resumed(state, 0, None)
@@ -158,7 +162,7 @@ class _ConcatenateStage(UnaryStage):
             self.upstream.close()
             self.number += 1
             self.upstream = self.run.open(self.node.parts[self.number], self.epoch, None)
-        return Chunk(self.node.watches[self.number](chunk.block), chunk.origins)
+        return Chunk(self.node.spec_checks[self.number](chunk.block), chunk.origins)
 
     def state(self) -> State:
         return (self.number, self.upstream.state())

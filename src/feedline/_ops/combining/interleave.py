@@ -34,8 +34,8 @@ from feedline._core.structure import Index, Path
 from feedline._core.user_code import raise_with_context, watched
 from feedline._core.values import own
 from feedline._kernels.hashing import combine
-from feedline._ops.combining.joining import Likeness, Watch
-from feedline._ops.combining.reserve import Reserve
+from feedline._ops.combining.joining import CommonSpec, SpecCheck
+from feedline._ops.combining.reserve import BufferedInput
 from feedline._ops.no_progress import Drought
 from feedline._ops.streams import InnerRun, stream_is_shorter
 from feedline._runtime.background import BackgroundStage
@@ -51,6 +51,8 @@ _OBSERVED, _SEARCHED = 2, 64
 
 
 class InnerPlans:
+    """Calls the user's function for an element, and makes the dataset that it returns resumable."""
+
     def __init__(self, fn: Callable[..., Any], step: str) -> None:
         self.fn, self.step = fn, step
         self._drawn_inside: set[str] = set()
@@ -130,8 +132,8 @@ class _Inner:
         self.signature, self.run = signature(plan), InnerRun(stage.run, len(stage.slots))
         self.step, self.outer = stage.node.label, stage.run
         opener = partial(self._open, optimised(plan), stage.epoch, bool(stage.calls))
-        self.rows, self.most = Reserve(opener, state), most_at_once(plan)
-        self.watch = Watch(stage.likeness, partial(_dataset_from, stage.run, self.origin))
+        self.rows, self.most = BufferedInput(opener, state), most_at_once(plan)
+        self.watch = SpecCheck(stage.common, partial(_dataset_from, stage.run, self.origin))
 
     def _open(self, plan: Node, epoch: int, parallel: bool, state: State) -> Stage:
         if not parallel or (plan.indexed and not any(n.calls_user_code for n in walk(plan))):
@@ -165,6 +167,8 @@ def _dataset_from(run: Run, origin: Index) -> str:
 
 
 class InterleaveStage(Stage):
+    """Keeps several inner datasets open, and takes a block from each in turn."""
+
     def __init__(
         self,
         node: Unary,
@@ -178,7 +182,7 @@ class InterleaveStage(Stage):
     ) -> None:
         self.node, self.plans, self.run, self.epoch = node, plans, run, epoch
         self.block_length, self.calls = block_length, calls
-        self.likeness = Likeness(node.label)
+        self.common = CommonSpec(node.label)
         start = (0, None, 0, 0, [None] * cycle_length)
         self.number, self.mark, self.turn, self.used, slots = resumed(state, *start)
         self.states: list[State] = [None if slot is None else tuple(slot) for slot in slots]
@@ -361,6 +365,8 @@ def interleave(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Interleave(ByContent):
+    """Makes a dataset of each element, and gives their elements in turns."""
+
     fn: Callable[..., Any]
     cycle_length: int
     block_length: int
@@ -420,6 +426,8 @@ class Interleave(ByContent):
 
 
 class FlatMap(Interleave):
+    """An `Interleave` that reads one inner dataset at a time."""
+
     name = "flat_map"
 
     def arguments(self) -> str:

@@ -28,7 +28,7 @@ Name = Callable[[], str]
 """Names a dataset, should a message need it."""
 
 
-class Likeness:
+class CommonSpec:
     """The spec that covers the datasets so far."""
 
     def __init__(self, step: str) -> None:
@@ -51,11 +51,11 @@ class Likeness:
             ) from None
 
 
-class Watch:
+class SpecCheck:
     """Lets the blocks of one dataset through, and costs nothing once it has been admitted."""
 
-    def __init__(self, likeness: Likeness, name: Name) -> None:
-        self.likeness, self.name = likeness, name
+    def __init__(self, common: CommonSpec, name: Name) -> None:
+        self.common, self.name = common, name
         self.is_admitted = False
 
     def __call__(self, block: Block) -> Block:
@@ -67,7 +67,7 @@ class Watch:
         return Mapped(block, self._look_at, range(len(block)))
 
     def admit(self, spec: Any) -> None:
-        self.likeness.admit(spec, self.name)
+        self.common.admit(spec, self.name)
         self.is_admitted = True
 
     def _look_at(self, element: Any, _: int) -> Any:
@@ -81,6 +81,8 @@ class Watch:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Joined(Node):
+    """A step whose every element is an element of one of its `parts`."""
+
     parts: tuple[Node, ...]
 
     @property
@@ -90,10 +92,6 @@ class Joined(Node):
     def with_inputs(self, inputs: Sequence[Node]) -> Node:
         return replace(self, parts=tuple(inputs))
 
-    def narrowed(self, keys: frozenset[str]) -> Node | None:
-        parts = [narrow for part in self.parts if (narrow := part.narrowed(keys)) is not None]
-        return self.with_inputs(parts) if len(parts) == len(self.parts) else None
-
     @property
     def giving(self) -> dict[int, Node]:
         """The parts that may give an element, by number."""
@@ -102,10 +100,10 @@ class Joined(Node):
     def _common_spec(self, parts: dict[int, Node], step: str) -> Any:
         with suppress(SpecMismatch, StructureMismatch):
             return common_spec([part.spec for part in parts.values()]) if parts else None
-        likeness = Likeness(step)  # It is slower, and says which ones differ.
+        common = CommonSpec(step)  # It is slower, and says which ones differ.
         for number, part in parts.items():
-            likeness.admit(part.spec, partial(_name, number))
-        return likeness.spec
+            common.admit(part.spec, partial(_name, number))
+        return common.spec
 
     @property
     def _known(self) -> dict[int, Node]:
@@ -135,14 +133,16 @@ class Joined(Node):
         return self._common_spec(parts or dict(enumerate(self.parts)), self.label)
 
     @cached_property
-    def watches(self) -> list[Watch]:
+    def spec_checks(self) -> list[SpecCheck]:
         """Each part's blocks go through its own."""
-        likeness = Likeness(self.label)
-        watches = [Watch(likeness, partial(_name, number)) for number in range(len(self.parts))]
+        common = CommonSpec(self.label)
+        spec_checks = [
+            SpecCheck(common, partial(_name, number)) for number in range(len(self.parts))
+        ]
         for number, part in self.giving.items():
             if not part.spec_is_observed:
-                watches[number].admit(part.spec)
-        return watches
+                spec_checks[number].admit(part.spec)
+        return spec_checks
 
     def _locate(self, at: Positions) -> tuple[Index, list[tuple[int, Positions]]]:
         """Each position's part; and for each part that is used, its own positions."""
@@ -157,7 +157,9 @@ class Joined(Node):
 
     def read(self, at: Positions, run: Run) -> Block:
         which, wanted = self._locate(at)
-        blocks = [self.watches[n](self.parts[n].read(rows, run)) for n, rows in wanted or [(0, at)]]
+        blocks = [
+            self.spec_checks[n](self.parts[n].read(rows, run)) for n, rows in wanted or [(0, at)]
+        ]
         return interleaved(blocks, which)
 
     def check(self, after: str, check_names: bool) -> None:

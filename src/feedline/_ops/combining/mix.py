@@ -24,7 +24,7 @@ from feedline._core.structure import Index
 from feedline._kernels.hashing import combine, combine_each
 from feedline._ops.combining.joining import Joined, by_part
 from feedline._ops.combining.mix_order import WINDOW, AllPhases, Phases, Shares
-from feedline._ops.combining.reserve import Reserve
+from feedline._ops.combining.reserve import BufferedInput
 from feedline._ops.repeat import Repeat
 from feedline.errors import PlanError
 
@@ -61,7 +61,7 @@ class MixStage(Stage):
         self.phase_start, self.position, states = self.mark
         self.states, self.weights = list(states), np.array(weights, np.float64)
         self.sources = {
-            number: Reserve(partial(run.open, part, epoch), inner)
+            number: BufferedInput(partial(run.open, part, epoch), inner)
             for number, (part, inner) in enumerate(zip(node.inputs, states, strict=True))
             if inner is not None
         }
@@ -109,7 +109,7 @@ class MixStage(Stage):
         chunks = []
         for number, count in _tally(turns):
             chunk = self.sources[number].take(count)
-            chunks.append(chunk.holding(self.node.watches[number](chunk.block)))
+            chunks.append(chunk.holding(self.node.spec_checks[number](chunk.block)))
             self.states[number] = self.sources[number].state()
             self.counts[number] += count
         self.position += len(turns)
@@ -251,6 +251,8 @@ class _Restart(Repeat):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Mix(Joined):
+    """Draws each element from one of its parts, in proportion to their weights."""
+
     weights: tuple[float, ...]
     stop: str
 

@@ -8,7 +8,7 @@ from feedline._ops.streams import stream_is_shorter
 from feedline.errors import StateError
 
 
-class Reserve:
+class BufferedInput:
     """Its state: the input's before the oldest chunk that it holds, and what is used of that."""
 
     def __init__(self, open_input: Callable[[State], Stage], state: State) -> None:

@@ -141,6 +141,8 @@ def _warn_of_equal_draws(node: Node) -> None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Zip(Node):
+    """Pairs the elements at the same position of its inputs."""
+
     parts: Any
     strict: bool
 
@@ -209,6 +211,8 @@ class Zip(Node):
 
 
 class _ZipStage(Stage):
+    """Reads its inputs in step, where some are streams."""
+
     def __init__(self, node: Zip, run: Run, epoch: int, state: State) -> None:
         self.node = node
         self.given, states = resumed(state, 0, [None] * len(node.inputs))

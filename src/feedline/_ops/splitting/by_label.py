@@ -60,23 +60,23 @@ def stratified_folds(classes: Index, count: int, seed: Seed | None) -> Index:
 def grouped(groups: Index, sizes: Sizes, seed: Seed | None, step: str) -> Index:
     """Whole groups, as near to the sizes as they come. Numbers the parts as `stratified` does."""
     wanted = [sizes.counts[name] for name in (*sizes.held_out, "train")]
-    dealer = _Dealer(groups, sum(count > 0 for count in wanted), seed, step)
+    assigner = _GroupAssigner(groups, sum(count > 0 for count in wanted), seed, step)
     for number, count in enumerate(wanted):
         if count:
             is_rest = sizes.train_is_rest and number == len(wanted) - 1
-            dealer.deal(number, dealer.rows_left if is_rest else count)
-    return dealer.parts[groups]
+            assigner.assign(number, assigner.rows_left if is_rest else count)
+    return assigner.parts[groups]
 
 
 def grouped_folds(groups: Index, count: int, seed: Seed | None, step: str) -> Index:
-    dealer = _Dealer(groups, count, seed, step)
+    assigner = _GroupAssigner(groups, count, seed, step)
     # Without a seed the last groups are dealt first, and belong to the last fold.
     for number in reversed(range(count)):
-        dealer.deal(number, dealer.rows_left // (number + 1))
-    return dealer.parts[groups]
+        assigner.assign(number, assigner.rows_left // (number + 1))
+    return assigner.parts[groups]
 
 
-class _Dealer:
+class _GroupAssigner:
     """Gives groups to parts, and keeps one back for each part that is still to come."""
 
     def __init__(self, groups: Index, part_count: int, seed: Seed | None, step: str) -> None:
@@ -94,7 +94,7 @@ class _Dealer:
     def rows_left(self) -> int:
         return int(self.members[self.waiting].sum())
 
-    def deal(self, number: int, wanted: int) -> None:
+    def assign(self, number: int, wanted: int) -> None:
         self.to_come -= 1
         chosen = _nearest(self.members[self.waiting], wanted, skip=self.may_skip)
         chosen = chosen[: len(self.waiting) - self.to_come]

@@ -11,7 +11,6 @@ from feedline._core.length import LONGEST
 from feedline._core.node import Node
 from feedline._core.row_mapping import Kind
 from feedline._core.structure import Index
-from feedline._ops.batch import Batch
 from feedline._ops.caching.cache import Cache
 from feedline._ops.slicing import Skip, Take
 from feedline._ops.subset import Subset
@@ -84,8 +83,8 @@ def _cuts(node: Node, cut: _Cut) -> Iterator[tuple[Node, _Cut]]:
             return
         start, stop = int(rows.min()), int(rows.max()) + 1
         cut = _Cut(start, stop, node.label, rows, len(rows) == 1, cut.is_cached)
-    elif isinstance(node, Batch):
-        cut = replace(cut, start=cut.start * node.size, stop=cut.stop * node.size, listed=None)
+    elif size := mapping.batch_size:
+        cut = replace(cut, start=cut.start * size, stop=cut.stop * size, listed=None)
     elif isinstance(node, Cache):
         cut = _Cut(is_cached=True)  # It keeps one order for good, so later cuts do not move.
     elif mapping.kind is Kind.REPEAT and cut.label:

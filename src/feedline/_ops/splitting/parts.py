@@ -93,6 +93,8 @@ class Title:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Part(Pick):
+    """One part of a split or a fold."""
+
     title: Title
 
     @property

@@ -33,7 +33,9 @@ from feedline.errors import PlanError
 
 
 @dataclass(frozen=True)
-class Request:
+class SplitPlan:
+    """The checked arguments of `split` or `kfold`, from which it makes the parts' nodes."""
+
     name: str
     step: str
     plan: Node
@@ -89,7 +91,7 @@ class Request:
             )
 
 
-def checked_request(
+def checked_split(
     name: str,
     plan: Node,
     *,
@@ -100,7 +102,7 @@ def checked_request(
     gap: int,
     order: Order,
     allow_overlap: bool,
-) -> Request:
+) -> SplitPlan:
     step = here(name)
     _refuse_late_split(plan, step)
     total = finite_length(plan, step)
@@ -148,7 +150,7 @@ def checked_request(
     if not flag(allow_overlap, "allow_overlap", name):
         copies = find_copies(plan, total, codes is not None, step)
     chosen_seed = drawn if is_random else None
-    return Request(name, step, plan, total, chosen_seed, classes, codes, gap, copies)
+    return SplitPlan(name, step, plan, total, chosen_seed, classes, codes, gap, copies)
 
 
 def _refuse_late_split(plan: Node, step: str) -> None:

@@ -22,6 +22,8 @@ _ROWS_AT_ONCE = 1 << 18
 
 @dataclass(frozen=True)
 class Sizes:
+    """How many rows each part of a split is to have."""
+
     counts: dict[str, int]
     """Train first, and then the parts that were asked for."""
     train_is_rest: bool

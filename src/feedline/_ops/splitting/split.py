@@ -12,7 +12,7 @@ from feedline._core.origin import warn
 from feedline._ops.row_values import FieldOrValues
 from feedline._ops.splitting.by_label import grouped, grouped_folds, stratified, stratified_folds
 from feedline._ops.splitting.parts import RandomPart
-from feedline._ops.splitting.request import Request, checked_request
+from feedline._ops.splitting.request import SplitPlan, checked_split
 from feedline._ops.splitting.sizes import Sizes, fold_start, part_sizes
 from feedline._ops.windowing.order import Order
 from feedline.errors import PlanError
@@ -106,7 +106,7 @@ def split(
     >>> train.to_numpy(), validation.to_numpy()
     (array([0, 1, 2, 3, 4, 5, 6]), array([8, 9]))
     """
-    request = checked_request(
+    request = checked_split(
         "split",
         self._plan,
         seed=seed,
@@ -129,7 +129,7 @@ def split(
     return Splits({name: self._then(nodes[name]) for name in sizes.counts})
 
 
-def _parts(request: Request, sizes: Sizes) -> dict[str, Node]:
+def _parts(request: SplitPlan, sizes: Sizes) -> dict[str, Node]:
     names = [*sizes.held_out, "train"]
     if request.classes is not None:
         parts = stratified(request.classes, sizes, request.seed, request.step)
@@ -150,7 +150,7 @@ def _parts(request: Request, sizes: Sizes) -> dict[str, Node]:
     return nodes
 
 
-def _report_misses(request: Request, sizes: Sizes, nodes: dict[str, Node]) -> None:
+def _report_misses(request: SplitPlan, sizes: Sizes, nodes: dict[str, Node]) -> None:
     unit = unit_of(request.plan)
     by_ranges = request.groups is None and request.classes is None
     if by_ranges and sizes.train_is_count and nodes["train"].length != sizes.counts["train"]:
@@ -188,7 +188,7 @@ def kfold(
     [[0, 1, 2], [3, 4]]
     """
     k = whole_number(k, "k", "kfold", least=2)
-    request = checked_request(
+    request = checked_split(
         "kfold",
         self._plan,
         seed=seed,
@@ -217,7 +217,7 @@ def kfold(
     return map(fold, range(k))
 
 
-def _folds(request: Request, k: int) -> Callable[[int, str], dict[str, Node]]:
+def _folds(request: SplitPlan, k: int) -> Callable[[int, str], dict[str, Node]]:
     starts = [int(fold_start(np.array(request.total), number, k)) for number in range(k + 1)]
     if request.classes is not None:
         folds = stratified_folds(request.classes, k, request.seed)

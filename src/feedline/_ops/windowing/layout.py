@@ -24,7 +24,7 @@ from feedline.errors import PlanError
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class WindowStarts:
     """The unbroken stretches of a series that hold a window, and their windows' positions."""
 
     first_rows: Index
@@ -56,7 +56,7 @@ def lay_out(
     max_gap: Any,
     order: Order,
     where: str,
-) -> tuple[Node, Layout]:
+) -> tuple[Node, WindowStarts]:
     """Windows of `span` rows. The plan comes back reordered if its groups or files need it."""
     codes = None if groups is None else codes_of(row_values(plan, groups, "groups", where))
     times = None if time is None else _times(plan, time, where)
@@ -106,7 +106,7 @@ def lay_out(
         if 2 * unused > count:
             warn(f"{where}: {' '.join(notes)}")
     first_rows = bounds[:-1][fits]
-    return plan, Layout(
+    return plan, WindowStarts(
         first_rows,
         np.searchsorted(group_starts, first_rows, side="right"),
         offsets_of((sizes[fits] - span) // step + 1),

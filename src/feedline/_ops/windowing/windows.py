@@ -26,7 +26,7 @@ from feedline._ops.field_choice import Field, choose, is_field, resolve, resolve
 from feedline._ops.repeat import Repeat
 from feedline._ops.requirements import finite_length, require_rows
 from feedline._ops.row_values import FieldOrValues
-from feedline._ops.windowing.layout import Layout, lay_out
+from feedline._ops.windowing.layout import WindowStarts, lay_out
 from feedline._ops.windowing.order import Order, checked_order
 from feedline.errors import PlanError
 
@@ -170,6 +170,8 @@ class _Features(Supervised):
 
 @dataclass(frozen=True)
 class _Shape:
+    """Which rows, counted from its first, a window's inputs and targets are."""
+
     length: int
     dilation: int
     horizon: int
@@ -180,8 +182,10 @@ class _Shape:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Windows(Unary):
+    """Cuts each window from its input when it is read."""
+
     shape: _Shape
-    layout: Layout
+    layout: WindowStarts
     target: Any
     features: tuple[Field, ...] | None
     grouped: bool
