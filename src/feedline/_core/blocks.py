@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -129,30 +130,45 @@ class Items(Block):
 
 
 @dataclass(slots=True)
-class Mapped(Block):
-    """`fn(element, tag)` of each element, once it is asked for.
+class Lazy(Block):
+    """Elements that are made only when the block is iterated, by `compute(inner, rows)`.
 
-    The tag tells `fn` which element it has, however the block was cut in the meantime.
+    `take` and `slice` cut `inner` and `rows` alike, so `rows` tells `compute` which elements of
+    the original block it has.
     """
 
-    inner: Block
-    fn: Callable[[Any, int], Any]
-    tags: Sequence[int]
+    inner: Block | None
+    """One input for each element, or None if the inputs are held elsewhere, as by a worker."""
+    rows: Sequence[int]
+    compute: Callable[[Any, Sequence[int]], Iterator[Any]]
+    row_bytes: int = 0
+    """The memory that each element holds outside `inner`."""
 
     def __len__(self) -> int:
-        return len(self.tags)
+        return len(self.rows)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.fn, self.inner, self.tags)
+        return self.compute(self.inner, self.rows)
 
-    def take(self, rows: Index) -> Mapped:
-        return Mapped(self.inner.take(rows), self.fn, [self.tags[row] for row in rows.tolist()])
+    def take(self, rows: Index) -> Lazy:
+        inner = None if self.inner is None else self.inner.take(rows)
+        return Lazy(inner, [self.rows[i] for i in rows.tolist()], self.compute, self.row_bytes)
 
-    def slice(self, start: int, stop: int) -> Mapped:
-        return Mapped(self.inner.slice(start, stop), self.fn, self.tags[start:stop])
+    def slice(self, start: int, stop: int) -> Lazy:
+        inner = None if self.inner is None else self.inner.slice(start, stop)
+        return Lazy(inner, self.rows[start:stop], self.compute, self.row_bytes)
 
     def nbytes(self) -> int:
-        return self.inner.nbytes()
+        return self.row_bytes * len(self) + (0 if self.inner is None else self.inner.nbytes())
+
+
+def mapped(block: Block, fn: Callable[[Any, int], Any]) -> Lazy:
+    """`fn(element, i)` of each element, once it is asked for. `i` is its place in `block`."""
+    return Lazy(block, range(len(block)), partial(map, fn))
+
+
+def Mapped(inner: Block, fn: Callable[[Any, int], Any], tags: Sequence[int]) -> Lazy:  # RENAMED
+    return Lazy(inner, tags, partial(map, fn))
 
 
 @dataclass(slots=True)

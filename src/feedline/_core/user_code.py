@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from feedline._core.blocks import Block
+from feedline._core.blocks import Block, Lazy
 from feedline._core.parallelism import Abandoned, stop_if_abandoned, this_thread
-from feedline._core.structure import Index
 from feedline._core.values import IMMUTABLE, UnfitValue, conform, own
 from feedline._kernels.rows import keeper
 from feedline.errors import DataError, printable
@@ -99,8 +98,9 @@ class Calls:
     locate: Callable[[int], str]
     skips: bool = False
 
-    def on(self, block: Block) -> Block:
-        return Called(block, self, range(len(block)))
+    def on(self, block: Block, start: int = 0) -> Block:
+        """The results for `block`, whose first element is number `start` of the bound block."""
+        return Lazy(block, range(start, start + len(block)), self.results)
 
     @watched(lambda at: (at.self.step, at.self.locate(at.i)), row=lambda at: at.i)
     def results(self, elements: Iterable[Any], rows: Iterable[int]) -> Iterator[Any]:
@@ -146,25 +146,5 @@ class Calls:
         return reply()
 
 
-@dataclass(slots=True)
-class Called(Block):
-    """The result for each of `inputs`, once it is asked for. They are these `rows` of `calls`."""
-
-    inputs: Block
-    calls: Calls
-    rows: Sequence[int]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.calls.results(self.inputs, self.rows)
-
-    def take(self, rows: Index) -> Block:
-        return Called(self.inputs.take(rows), self.calls, [self.rows[i] for i in rows.tolist()])
-
-    def slice(self, start: int, stop: int) -> Block:
-        return Called(self.inputs.slice(start, stop), self.calls, self.rows[start:stop])
-
-    def nbytes(self) -> int:
-        return self.inputs.nbytes()
+def Called(inputs: Block, calls: Calls, rows: Sequence[int]) -> Block:  # RENAMED
+    return calls.on(inputs, rows[0] if rows else 0)

@@ -35,7 +35,18 @@ _PLAIN_ITEMS = IMMUTABLE | {np.ndarray}
 
 
 class UnfitValue(Exception):
-    """A value that cannot be an element. Whoever catches it adds the step and the row."""
+    """A value that does not fit where it is used. Its text is `reason`.
+
+    It never reaches the user: whoever catches it adds the step and the source, and raises a
+    `DataError` or a `PlanError`. `row` counts from the start of the values that the raiser was
+    given, `field` is the value's path within its element, and `cure` is what would make it fit.
+    """
+
+    def __init__(
+        self, reason: str, *, row: int = 0, field: Path = (), cure: str | None = None
+    ) -> None:
+        super().__init__(reason)
+        self.reason, self.row, self.field, self.cure = reason, row, field, cure
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
