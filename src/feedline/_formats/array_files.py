@@ -17,7 +17,7 @@ from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index, leaves, map_leaves, merge_leaves, render
 from feedline._core.values import plain
 from feedline._dataset import Dataset
-from feedline._formats.file_columns import FileColumns
+from feedline._formats.file_format import FileColumns
 from feedline._formats.file_stream import FileStream, Piece
 from feedline._formats.reader_arguments import reads_in_order
 from feedline._storage.compression import open_unpacked, read_up_to, skip_to

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from feedline._core.blocks import Columns
 from feedline._core.cached import cached_property
@@ -23,6 +23,8 @@ from feedline.errors import DataError, StateError
 
 # An origin holds one number: the file's in its high bits, and the row's in these.
 _ROW_BITS = 40
+
+T = TypeVar("T")
 
 
 def are_counts(values: Any, size: int) -> bool:
@@ -50,6 +52,27 @@ class Damage(NamedTuple):
 
     error: DataError
     records: int = 1
+    ends_file: bool = False
+
+    @staticmethod
+    def of(error: DataError, records: int = 1) -> Damage:
+        """For an error that was caught. A file that is `Unavailable` is raised, never skipped."""
+        if isinstance(error, Unavailable):
+            raise error
+        return Damage(error, records)
+
+
+def until_damage(
+    file: File, scan: Callable[[], Iterable[T | Damage]]
+) -> Generator[T | Damage, None, None]:
+    """What `scan` yields, and as `Damage` the error that ends it, unless the file has changed."""
+    try:
+        yield from scan()
+    except DataError as error:
+        damage = Damage.of(error)
+        file.check_unchanged()
+        yield damage._replace(ends_file=True)
+    file.check_unchanged()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -133,18 +156,11 @@ def _events(
 ) -> Generator[_Event, None, None]:
     for place in range(start, len(order)):
         file = node.files[order[place]]
-        try:
-            for item in node.read_file(file, token if place == start else None):
+        scan = partial(node.read_file, file, token if place == start else None)
+        with closing(until_damage(file, scan)) as items:
+            for item in items:
                 file.check_unchanged()
                 yield place, item
-        except Unavailable:
-            raise
-        except DataError as error:
-            file.check_unchanged()
-            if node.on_error == "skip":
-                error.add_note("The rest of that file was skipped with it.")
-            yield place, Damage(error)
-        file.check_unchanged()
 
 
 class _FileStage(Stage):
@@ -187,6 +203,8 @@ class _FileStage(Stage):
         if isinstance(item, Damage):
             if self.node.on_error != "skip":
                 raise item.error
+            if item.ends_file:
+                item.error.add_note("The rest of that file was skipped with it.")
             if not self.to_drop:  # Otherwise it was counted before the state was saved.
                 self.run.skipped(self.node, item.error, item.records)
             self.row += item.records

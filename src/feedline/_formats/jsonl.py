@@ -6,7 +6,7 @@ from typing import Any
 from feedline._core.origin import here
 from feedline._dataset import Dataset
 from feedline._formats.arrow.selection import selection
-from feedline._formats.reader_arguments import reads_in_order
+from feedline._formats.file_format import read_files
 from feedline._storage.paths import Paths, resolve_paths
 
 
@@ -30,10 +30,8 @@ def read_jsonl(
     `streaming=True` reads in order, with types from a sample. `on_error="skip"` does so too, and
     leaves out the lines that are damaged or unfit, which it counts.
     """
-    from feedline._formats.json_lines.nodes import indexed, streamed
+    from feedline._formats.json_lines.nodes import JsonLines
 
     chosen = selection("read_jsonl", columns, schema, types)
     files = resolve_paths(paths, here("read_jsonl"), kind="jsonl", storage_options=storage_options)
-    if reads_in_order(files, streaming, on_error, "read_jsonl"):
-        return Dataset(streamed(files, chosen, on_error))
-    return Dataset(indexed(files, chosen))
+    return read_files(JsonLines(chosen), files, streaming, on_error)

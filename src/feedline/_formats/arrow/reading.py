@@ -14,7 +14,7 @@ from feedline._formats.arrow.census import natural_dtype
 from feedline._formats.arrow.convert import UnfitRow, to_columns, unfit_row
 from feedline._formats.arrow.layouts import ArrowArray, ArrowTable
 from feedline._formats.arrow.scalars import first_value
-from feedline._formats.file_stream import Damage
+from feedline._formats.file_stream import Damage, Piece
 from feedline._storage.stored import PackedText
 
 Locate = Callable[[int], str]
@@ -92,10 +92,13 @@ def _surprise(array: ArrowArray, spec: Any, path: Path) -> tuple[int, Path, str,
     return cell.position, path, cell.what, spec
 
 
-def fitting_runs(
-    table: ArrowTable, convert: Callable[[ArrowTable, Locate], Any], locate: Locate
-) -> Iterator[tuple[int, Any] | Damage]:
-    """Runs of converted rows, each with its first row, and `Damage` for each row that is unfit."""
+def fitting_pieces(
+    table: ArrowTable,
+    convert: Callable[[ArrowTable, Locate], Any],
+    locate: Locate,
+    token_at: Callable[[int], Any],
+) -> Iterator[Piece | Damage]:
+    """Runs of converted rows, and `Damage` for each row that is unfit."""
     pending: list[tuple[int, int] | Damage] = [(0, table.num_rows)]
     while pending:
         if isinstance(item := pending.pop(), Damage):
@@ -112,7 +115,7 @@ def fitting_runs(
             middle = (bad + 1 + stop) // 2
             pending += [(middle, stop), (bad + 1, middle), Damage(error), (start, bad)]
         else:
-            yield start, data
+            yield Piece(data, token_at(start))
 
 
 def _shifted(locate: Locate, start: int) -> Locate:

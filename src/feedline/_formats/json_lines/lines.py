@@ -12,9 +12,10 @@ import numpy as np
 
 from feedline._core.cached import cached_property
 from feedline._core.structure import Index
+from feedline._formats.file_stream import Damage
 from feedline._formats.text_tables.encoding import unicode_encoding
 from feedline._storage.compression import compression_of, open_unpacked, skip_to
-from feedline._storage.files import File, Unavailable
+from feedline._storage.files import File
 from feedline._storage.progress import Advance, ignore
 from feedline.errors import DataError
 
@@ -38,10 +39,9 @@ class Chunk:
         """Where each line starts, and where the last one ends."""
         return np.concatenate([[0], np.flatnonzero(np.frombuffer(self.data, np.uint8) == 10) + 1])
 
-    def place_of(self, line: int) -> list[int] | None:
-        if self.offset is None:
-            return None
-        return [self.offset + int(self.starts[line - self.first_line]), line]
+    def offsets_of(self, lines: Index) -> Index | None:
+        """Of lines that are counted from the chunk's first."""
+        return None if self.offset is None else self.offset + self.starts[lines]
 
 
 def chunks_of(
@@ -80,10 +80,9 @@ def chunks_of(
                 f"Line {line:,} of {file.path} is longer than {LONGEST_LINE >> 20} MB.\n"
                 "  JSON Lines has one object a line. Is this another kind of file?"
             ) from None
-        except Unavailable:
-            raise
         except DataError as error:
-            raise DataError(f"Reading stopped at line {line:,}: {error}") from None
+            cause = Damage.of(error).error
+            raise DataError(f"Reading stopped at line {line:,}: {cause}") from None
 
 
 class _TooLong(Exception):

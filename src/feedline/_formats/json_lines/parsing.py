@@ -29,11 +29,19 @@ _NULL_ITEM = re.compile(rb"\[\s*null")
 
 
 class Records(NamedTuple):
+    """Consecutive records, with the types that pyarrow found in them alone."""
+
     table: ArrowTable
     lines: Index
     """The number of each row's line."""
+    offsets: Index | None
+    """Where each of those lines starts in the unpacked file, if reading can start there."""
     size: int
     """The bytes of those lines."""
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.table.get_total_buffer_size() + 2 * self.lines.nbytes)
 
 
 class _Refused(Exception):
@@ -48,7 +56,9 @@ def parsed(chunk: Chunk, path: str, chosen: Selection) -> Iterator[Records | Dam
         try:
             if len(lines):
                 table = _table(chunk.data, len(lines), chosen)
-                yield Records(table, lines + chunk.first_line, len(chunk.data))
+                yield Records(
+                    table, lines + chunk.first_line, chunk.offsets_of(lines), len(chunk.data)
+                )
             return
         except _Refused:
             pass
@@ -60,10 +70,10 @@ def parsed(chunk: Chunk, path: str, chosen: Selection) -> Iterator[Records | Dam
             if text := text.removeprefix(b"\xef\xbb\xbf").rstrip():
                 good.append((number, _tidied(text, depth, chosen)))
         except _Refused as why:
-            yield from _largest_tables(good, path, chosen)
+            yield from _largest_tables(good, chunk, path, chosen)
             yield _damage(number, path, why)
             good = []
-    yield from _largest_tables(good, path, chosen)
+    yield from _largest_tables(good, chunk, path, chosen)
 
 
 def _damage(line: int, path: str, why: _Refused) -> Damage:
@@ -71,7 +81,7 @@ def _damage(line: int, path: str, why: _Refused) -> Damage:
 
 
 def _largest_tables(
-    lines: list[tuple[int, bytes]], path: str, chosen: Selection
+    lines: list[tuple[int, bytes]], chunk: Chunk, path: str, chosen: Selection
 ) -> Iterator[Records | Damage]:
     if not lines:
         return
@@ -82,10 +92,13 @@ def _largest_tables(
         if len(lines) == 1:
             yield _damage(numbers[0], path, why)
         else:
-            yield from _largest_tables(lines[: len(lines) // 2], path, chosen)
-            yield from _largest_tables(lines[len(lines) // 2 :], path, chosen)
+            yield from _largest_tables(lines[: len(lines) // 2], chunk, path, chosen)
+            yield from _largest_tables(lines[len(lines) // 2 :], chunk, path, chosen)
     else:
-        yield Records(table, np.array(numbers, np.int64), sum(map(len, texts)))
+        found = np.array(numbers, np.int64)
+        yield Records(
+            table, found, chunk.offsets_of(found - chunk.first_line), sum(map(len, texts))
+        )
 
 
 def _object_lines(chunk: Chunk) -> Index | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from operator import add
 from typing import Any
 
 from feedline._core.blocks import Block
@@ -18,14 +20,14 @@ from feedline._core.stage import Run
 from feedline._core.structure import Path
 from feedline._formats.arrow.convert import to_columns
 from feedline._formats.arrow.layouts import ArrowTable
-from feedline._formats.arrow.reading import Locate, check_as_inferred, fitting_runs, storable
-from feedline._formats.file_columns import FileColumns
+from feedline._formats.arrow.reading import Locate, check_as_inferred, fitting_pieces, storable
+from feedline._formats.file_format import FileColumns
 from feedline._formats.file_stream import Damage, FileStream, Piece, ragged_paths
 from feedline._formats.parquet_files.file import ParquetFile, opened
 from feedline._formats.parquet_files.survey import ParquetSource
 from feedline._storage.cached_columns import cached_columns
 from feedline._storage.column_writer import ColumnWriter
-from feedline._storage.files import File, Unavailable
+from feedline._storage.files import File
 from feedline._storage.progress import progress_bar
 from feedline.errors import DataError, StateError
 
@@ -152,12 +154,10 @@ class ParquetStream(FileStream):
                     continue
                 table = self.source.completed(batch, reader, first).slice(max(0, start - first))
                 first = max(first, start)
-                for run in fitting_runs(table, self._converted, _rows_from(reader, first)):
-                    yield run if isinstance(run, Damage) else Piece(run[1], first + run[0])
-        except Unavailable:
-            raise
+                locate = _rows_from(reader, first)
+                yield from fitting_pieces(table, self._converted, locate, partial(add, first))
         except DataError as error:
-            yield Damage(error, max(1, stop - row))
+            yield Damage.of(error, max(1, stop - row))
 
     def _converted(self, table: ArrowTable, locate: Locate) -> Any:
         inferred = list(filter(self.source.infers, table.schema.names))

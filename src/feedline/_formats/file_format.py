@@ -1,0 +1,331 @@
+"""The contract of a file format, and the sources that are built from one.
+
+A format subclasses `FileFormat` with a scan of one file and a `SchemaAccumulator`, and its reader
+returns `read_files(format, files, streaming, on_error)`. Sampling, skipping, progress, the cache
+folder and resuming are then done here.
+
+A format that is not stored as columns in one pass builds its own source from the parts:
+`scan_files` for the loop, and `IndexedFiles`, `FileColumns` or `FileStream` for the node.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from feedline._core.cached import cached_property
+from feedline._core.length import Length
+from feedline._core.node import Source
+from feedline._core.origin import here, warn
+from feedline._core.positions import offsets_of
+from feedline._core.row_mapping import FileRows
+from feedline._core.spec import spec_text
+from feedline._core.structure import Path, fields
+from feedline._dataset import Dataset
+from feedline._formats.arrays import Arrays
+from feedline._formats.file_stream import (
+    Damage,
+    FileStream,
+    Piece,
+    are_counts,
+    ragged_paths,
+    until_damage,
+)
+from feedline._formats.reader_arguments import reads_in_order
+from feedline._storage.cached_columns import cached_columns
+from feedline._storage.column_writer import ColumnWriter
+from feedline._storage.files import File, Files
+from feedline._storage.limits import memory_budget
+from feedline._storage.progress import Advance, ignore, progress_bar
+from feedline.errors import DataError
+
+_SAMPLED_FILES, _SAMPLED_PARTS = 4, 4
+_BYTES_PER_PART = 4096  # What holding a part costs, besides its rows.
+
+
+class Part(Protocol):
+    """Consecutive records as a scan parsed them, before their types are known."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+P = TypeVar("P", bound=Part)
+T = TypeVar("T")
+
+
+class Schema(NamedTuple):
+    """What an accumulator concludes."""
+
+    spec: Any
+    remarks: Sequence[str] = ()
+    """For `explain`: what was guessed, and what was left out."""
+    warnings: Sequence[str] = ()
+    """Each goes on from the reader's call: "finds no ..."."""
+    details: Any = None
+    """Whatever else `convert` needs."""
+
+
+class SchemaAccumulator(ABC, Generic[P]):
+    """Sees parts one by one, and then decides the types of all the files."""
+
+    @abstractmethod
+    def add(self, part: P, file: File) -> None: ...
+
+    @abstractmethod
+    def is_empty(self) -> bool:
+        """Whether it has seen no field yet, so that a sample must go on to the next file."""
+
+    @abstractmethod
+    def finish(self, *, is_sample: bool) -> Schema:
+        """Raises `DataError` if the parts leave the types open."""
+
+
+class FileFormat(ABC, Generic[P]):
+    """How to read one kind of file. A subclass is a frozen dataclass of the reader's arguments."""
+
+    name: ClassVar[str]
+    """The function that the user calls."""
+    row_word: ClassVar[str] = "row"
+    cache_kind: ClassVar[str]
+    """Such as "csv1". The number rises whenever a file could be read differently than before."""
+
+    @abstractmethod
+    def scan(self, file: File, token: Any, advance: Advance) -> Iterator[P | Damage]:
+        """A generator of the file's parts, of a few MB each, from `token` on or from the start.
+
+        It yields `Damage` for a record that it can step over, and raises a `DataError` where it
+        cannot. It tells `advance` how many bytes of the file it has read.
+        """
+
+    @abstractmethod
+    def accumulator(self, files: Files) -> SchemaAccumulator[P]: ...
+
+    @abstractmethod
+    def convert(self, part: P, file: File, schema: Schema) -> Iterator[Piece | Damage]:
+        """The part's rows in the types of `schema.spec`, with `Damage` for each that is unfit."""
+
+    def stored(self, part: P, file: File, schema: Schema) -> Iterator[Any]:
+        """As `convert`, for a `ColumnWriter`. Raises for the first row that is unfit."""
+        for item in self.convert(part, file, schema):
+            if isinstance(item, Damage):
+                raise item.error
+            yield item.data
+
+    def sample(self, file: File) -> Iterator[P | Damage]:
+        """The start of a file, from which a stream takes its types."""
+        return islice(self.scan(file, None, ignore), _SAMPLED_PARTS)
+
+    def cache_key(self) -> Any:
+        """What the rows depend on besides the files, as values with a stable `repr`."""
+        return self
+
+    def settings(self) -> dict[str, Any]:
+        """JSON values that must be the same when a state is loaded, besides schema and content."""
+        return {}
+
+    def is_token(self, token: Any) -> bool:
+        """Whether a piece could have had it, for a saved state may be damaged."""
+        return are_counts([token], 1)
+
+
+def read_files(
+    form: FileFormat[Any], files: Files, streaming: bool | None, on_error: str
+) -> Dataset:
+    """A stream with the types of a sample, or stored columns with the types of every record."""
+    source: Source
+    if reads_in_order(files, streaming, on_error, form.name):
+        schema = _sampled_schema(form, files)
+        remarks, warnings = tuple(schema.remarks), schema.warnings
+        source = FormatStream(files, schema.spec, form, schema, on_error=on_error, remarks=remarks)
+    else:
+        store = cached_columns(
+            files, form.cache_kind, form.cache_key(), partial(_fill, form, files)
+        )
+        rows, remarks, warnings = store.metadata
+        source = FileColumns(
+            store.columns, form.name, files, rows, remarks, form.settings(), form.row_word
+        )
+    for warning in warnings:
+        warn(f"{here(form.name)} {warning}")
+    return Dataset(source)
+
+
+def scan_files(
+    files: Sequence[File],
+    scan: Callable[[File, Advance], Iterable[T | Damage]],
+    title: str | None = None,
+    on_damage: Callable[[DataError], object] | None = None,
+) -> Generator[tuple[int, T], None, None]:
+    """What `scan` yields for each file, with the file's number. With a `title`, it shows progress.
+
+    Damage is raised, or given to `on_damage` and stepped over. `Unavailable` is always raised.
+    """
+    with progress_bar(title or "", sum(file.size for file in files) if title else 0) as advance:
+        for number, file in enumerate(files):
+            for item in until_damage(file, partial(scan, file, advance)):
+                if not isinstance(item, Damage):
+                    yield number, item
+                elif on_damage is None:
+                    raise item.error
+                else:
+                    on_damage(item.error)
+
+
+def evenly_spread(count: int, most: int) -> list[int]:
+    """The numbers of some files to sample, with the first and the last."""
+    return sorted(set(np.linspace(0, count - 1, most, dtype=int).tolist()))
+
+
+def _sampled_schema(form: FileFormat[Any], files: Files) -> Schema:
+    accumulator, failure = form.accumulator(files), None
+    chosen = evenly_spread(len(files), _SAMPLED_FILES)
+    for number, file in enumerate(files):
+        if number in chosen or accumulator.is_empty():
+            for item in until_damage(file, partial(form.sample, file)):
+                if isinstance(item, Damage):
+                    failure = failure or item.error
+                else:
+                    accumulator.add(item, file)
+    try:
+        return accumulator.finish(is_sample=True)
+    except DataError:
+        # Damage that leaves some records to judge by is met in its turn, after the rows before it.
+        if failure is not None and accumulator.is_empty():
+            raise failure from None
+        raise
+
+
+def _fill(form: FileFormat[P], files: Files, writer: ColumnWriter) -> list[Any]:
+    """Types come from every record, so what is too large to hold is scanned twice."""
+
+    def parts(title: str) -> Iterator[tuple[int, P]]:
+        return scan_files(files, lambda file, advance: form.scan(file, None, advance), title)
+
+    accumulator, room = form.accumulator(files), memory_budget()
+    held = deque[tuple[int, P]]()
+    for number, part in parts("Finding the types"):
+        accumulator.add(part, files[number])
+        room -= part.nbytes + _BYTES_PER_PART
+        held.append((number, part))
+        if room < 0:
+            held.clear()
+    schema, rows = accumulator.finish(is_sample=False), [0] * len(files)
+    writer.declare(schema.spec)
+    kept = (held.popleft() for _ in range(len(held)))
+    for number, part in kept if room >= 0 else parts("Reading"):
+        before = writer.rows
+        for data in form.stored(part, files[number], schema):
+            writer.append(data)
+        rows[number] += writer.rows - before
+    return [rows, schema.remarks, schema.warnings]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FormatStream(FileStream):
+    """The stream of a `FileFormat`."""
+
+    form: FileFormat[Any]
+    sampled: Schema
+    """With the fields that no later step uses, too."""
+
+    @property
+    def name(self) -> str:
+        return self.form.name
+
+    @property
+    def row_word(self) -> str:  # type: ignore[override]
+        return self.form.row_word
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), **self.form.settings()}
+
+    def is_token(self, token: Any) -> bool:
+        return self.form.is_token(token)
+
+    def read_file(self, file: File, token: Any) -> Iterator[Piece | Damage]:
+        schema = self.sampled._replace(spec=self.schema)
+        for item in self.form.scan(file, token, ignore):
+            yield from [item] if isinstance(item, Damage) else self.form.convert(item, file, schema)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IndexedFiles(Source):
+    """The base of every indexed source of files. A subclass gives `spec` and `read`."""
+
+    reader: str
+    """The function that the user called."""
+    files: Files
+    rows_per_file: Sequence[int]
+    remarks: Sequence[str] = ()
+    """For `explain`: what was guessed, and what was left out."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values that must be the same when a state is loaded, besides schema and content."""
+    row_word: str = "row"
+
+    may_be_series: ClassVar[bool] = True
+    """Whether `explain` says that windows run from one file into the next."""
+
+    @property
+    def name(self) -> str:
+        return self.reader
+
+    def arguments(self) -> str:
+        return self.files.arguments()
+
+    def notes(self) -> list[str]:
+        # The samples of tar shards are no series.
+        is_series = self.may_be_series and self.row_word != "sample"
+        series = self.files.series_notes() if is_series else []
+        return [*self.files.notes(), *self.remarks, *series]
+
+    def settings(self) -> dict[str, Any]:
+        return {**self.files.settings(), "schema": spec_text(self.spec), **self.options}
+
+    @cached_property
+    def length(self) -> Length:
+        return sum(self.rows_per_file)
+
+    @cached_property
+    def ragged_fields(self) -> frozenset[Path]:
+        return ragged_paths(self.spec)
+
+    @property
+    def file_rows(self) -> FileRows:
+        return file_rows(self.files, self.rows_per_file)
+
+    def row_name(self, row: int) -> str:
+        files = self.file_rows
+        (number,) = files.file_of(np.array([row]))
+        return f"{self.row_word} {row - files.offsets[number]:,} of {self.files[number].path}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FileColumns(IndexedFiles, Arrays):  # type: ignore[override]
+    """The indexed source of every reader that can give its rows as stored columns."""
+
+    def settings(self) -> dict[str, Any]:
+        return {**self.files.listing, **self.options, **Arrays.settings(self)}
+
+    @property
+    def identity(self) -> Hashable:
+        # One `.npz` may hold an array for each part.
+        arrays = tuple(dict(fields(self.spec))) if self.reader == "read_numpy" else ()
+        return super().identity, arrays
+
+
+def file_rows(files: Files, rows_per_file: Sequence[int]) -> FileRows:
+    """For `Source.file_rows`."""
+    return FileRows(
+        lambda: [file.path for file in files],
+        lambda: [file.location for file in files],
+        offsets_of(np.array(rows_per_file, np.int64)),
+        getattr(files, "is_listed", False),
+    )
