@@ -12,9 +12,8 @@ import feedline as fl
 from feedline._core.blocks import Columns, joined
 from feedline._core.structure import map_leaves
 from feedline._storage import column_writer
-from feedline._storage.column_store import open_store
+from feedline._storage.column_store import PackedText, open_store
 from feedline._storage.column_writer import ColumnWriter
-from feedline._storage.stored import PackedText
 from tests.contract.checks import plain
 
 

@@ -24,11 +24,10 @@ from feedline._formats.text_tables.matrix import read_matrix
 from feedline._formats.tfrecord.read import read_tfrecord
 from feedline._formats.tfrecord.scan import is_tfrecord
 from feedline._formats.webdataset import read_webdataset
-from feedline._storage.compression import compression_of, open_unpacked
+from feedline._storage.compression import UntilDamage, compression_of, open_unpacked
 from feedline._storage.file_names import Kind
 from feedline._storage.files import File, Files
 from feedline._storage.paths import resolve_paths
-from feedline._storage.until_damage import UntilDamage
 from feedline.errors import DataError, PlanError, redacted
 
 READERS: dict[str, Callable[..., Dataset]] = {

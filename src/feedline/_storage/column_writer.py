@@ -1,10 +1,11 @@
-"""Writes a column store a block at a time, in memory for as long as it is small."""
+"""Writes a column store a block at a time: in memory while it is small, else to a folder."""
 
 from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import repeat
 from operator import is_
 from pathlib import Path
@@ -18,17 +19,21 @@ from feedline._core.spec import Spec
 from feedline._core.structure import Array, StructureMismatch, field_name, map_leaves, merge_leaves
 from feedline._core.structure import Path as FieldPath
 from feedline._core.values import plain
+from feedline._storage.cache_folder import Entry
 from feedline._storage.column_store import (
     FORMAT,
     MANIFEST,
     VERSION,
+    PackedRagged,
+    PackedText,
     Store,
     column_of,
+    dtype_to_json,
     from_layout,
     open_store,
 )
-from feedline._storage.dtypes import dtype_to_json
-from feedline._storage.stored import PackedRagged, PackedText
+from feedline._storage.files import File
+from feedline._storage.limits import memory_budget
 from feedline.errors import DataError
 
 _HELD_ONCE_ON_DISK = 16 << 20
@@ -193,6 +198,8 @@ def _kind_of(column: Any) -> object:
 
 
 class _ArrayColumn:
+    """Writes rows of one dtype and shape to one buffer."""
+
     def __init__(self, writer: ColumnWriter, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         self.writer, self.dtype, self.shape = writer, dtype, shape
         self.data, self.rows = writer.new_buffer(), 0
@@ -214,6 +221,8 @@ class _ArrayColumn:
 
 
 class _Offsets:
+    """Writes where each value ends, counting on from block to block."""
+
     def __init__(self, writer: ColumnWriter) -> None:
         self.writer, self.number, self.end = writer, writer.new_buffer(), 0
         writer.write(self.number, np.zeros(1, "<i8"))
@@ -224,6 +233,8 @@ class _Offsets:
 
 
 class _TextColumn:
+    """Writes str or bytes values: their bytes, their offsets, and which are None."""
+
     def __init__(self, writer: ColumnWriter, shape: tuple[int, ...]) -> None:
         self.writer, self.shape, self.offsets = writer, shape, _Offsets(writer)
         self.data, self.missing = writer.new_buffer(), writer.new_buffer()
@@ -271,6 +282,8 @@ class _TextColumn:
 
 
 class _RaggedColumn:
+    """Writes rows of variable length: their values as another column, and their offsets."""
+
     def __init__(self, writer: ColumnWriter, values: _Column) -> None:
         self.offsets, self.values = _Offsets(writer), values
 
@@ -286,3 +299,38 @@ class _RaggedColumn:
 
 
 _Column = _ArrayColumn | _TextColumn | _RaggedColumn
+
+
+class _BuiltMeanwhile(BaseException):
+    """Ends our pass, through any handler in the reader, once another process has the result."""
+
+
+def cached_columns(
+    files: Sequence[File], kind: str, options: Any, fill: Callable[[ColumnWriter], Any]
+) -> Store:
+    """What `fill(writer)` appends, with the JSON values that it returns as the metadata.
+
+    `fill` is not called if the cache has the result, so whatever it learns (guesses, rows in each
+    file) belongs in the metadata. `kind` and `options` are as for `cached_folder`.
+    """
+    with Entry(files, kind, (VERSION, options)) as entry:
+        if entry.is_whole():
+            try:
+                return open_store(entry.folder)
+            except DataError:
+                entry.discard()
+
+        def folder() -> Path:
+            if (started := entry.start()) is None:
+                raise _BuiltMeanwhile
+            return started
+
+        with suppress(_BuiltMeanwhile):
+            writer = ColumnWriter(folder, memory_budget())
+            store = writer.finish(fill(writer))
+            if store.folder is None:
+                for file in files:
+                    file.check_unchanged()
+                return store
+            entry.publish()
+        return open_store(entry.folder)

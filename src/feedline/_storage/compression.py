@@ -140,6 +140,8 @@ class _Counted(io.RawIOBase):
 
 
 class _Unpacked(io.RawIOBase):
+    """A compressed file's content. Damage, a cut and too high a ratio are a `DataError`."""
+
     def __init__(
         self, file: File, source: _Counted, compression: str, member: str | None, declared: int
     ) -> None:
@@ -284,3 +286,29 @@ def _zip_member(file: File, source: _Counted, member: str | None) -> Pieces:
             )
         with archive.open(member or names[0]) as stream:
             yield from iter(partial(stream.read, _PACKED_AT_ONCE), b"")
+
+
+class UntilDamage:
+    """Reads a stream from `open_unpacked` up to its damage, which it keeps as `failure`.
+
+    The caller hands over the records before the damage, and then raises it.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+        self.ended = False
+        self.failure: DataError | None = None
+
+    def read(self, amount: int, *, after: bytes = b"") -> bytes:
+        """So many more bytes, or fewer once it has ended, joined to those that they come after."""
+        parts = [after] if after else []
+        while amount > 0 and not self.ended:
+            try:
+                parts.append(self.stream.read1(amount))
+            except Unavailable:
+                raise
+            except DataError as error:
+                self.ended, self.failure = True, error
+            else:
+                amount, self.ended = amount - len(parts[-1]), not parts[-1]
+        return b"".join(parts)

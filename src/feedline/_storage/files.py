@@ -1,12 +1,15 @@
-"""A file as it was when a dataset was built, and the list of a source's files."""
+"""A file as it was when a dataset was built, on a disk or behind a URL, and lists of files."""
 
 from __future__ import annotations
 
 import io
 import os
+import pickle
 import platform
 import re
+import threading
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, BinaryIO, cast
@@ -15,9 +18,11 @@ from feedline._core.cached import cached_property
 from feedline._core.digest import digest
 from feedline._core.length import length_text
 from feedline._storage.file_names import is_litter
-from feedline._storage.sharing import using
 from feedline.errors import DataError, redacted
 
+_shared_position = threading.RLock()
+_remade: dict[int, tuple[Any, Any]] | None = None
+"""In a forked child: each file system, which is kept so that its id is, and the child's own."""
 _SAMPLE_BYTES = 4096
 _NAMED_IN_STATE = 6
 _REMOTE_BLOCK = 8 << 20
@@ -44,12 +49,42 @@ _REMOTE_STAMPS = (
 )
 
 
+def _after_fork() -> None:
+    global _shared_position, _remade
+    _shared_position, _remade = threading.RLock(), {}
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextmanager
+def _using(filesystem: Any) -> Iterator[Any]:
+    """The file system to call within the block.
+
+    The members of an archive share its position, as do the readers of a file in memory, so threads
+    take turns at those. A forked child would share positions and connections with its parent.
+    """
+    has_one_position = hasattr(filesystem, "fo") or filesystem.protocol == "memory"
+    with _shared_position if has_one_position else nullcontext():
+        if _remade is not None:
+            if id(filesystem) not in _remade:
+                _remade[id(filesystem)] = (
+                    filesystem,
+                    pickle.loads(pickle.dumps(filesystem)),
+                )
+            filesystem = _remade[id(filesystem)][1]
+        yield filesystem
+
+
 class Unavailable(DataError):
     """A file that is gone, changed or forbidden. It is not damage, so it is never skipped."""
 
 
 @dataclass(frozen=True)
 class File:
+    """One file, local or remote, with what tells whether it has changed since it was found."""
+
     path: str
     """For messages: as the user would write it, but without credentials."""
     name: str
@@ -93,7 +128,7 @@ class File:
             if self.filesystem is None:
                 self.check_unchanged()
                 return open(self.location, "rb")
-            with using(self.filesystem) as filesystem:
+            with _using(self.filesystem) as filesystem:
                 stream = filesystem.open(self.location, "rb", cache_type="none")
             return cast(BinaryIO, io.BufferedReader(_Remote(self, stream), 1 << 16))
         except Unavailable:
@@ -115,7 +150,7 @@ class File:
                 with open(self.location, "rb", buffering=0) as stream:
                     stream.seek(start)
                     return stream.read(stop - start)
-            with using(self.filesystem) as filesystem:
+            with _using(self.filesystem) as filesystem:
                 return bytes(filesystem.cat_file(self.location, start=start, end=stop)[:size])
         except Exception as error:
             raise self.unreadable(error) from None
@@ -143,7 +178,7 @@ class File:
         if self.archive is not None:
             self.archive.check_unchanged()
         try:
-            with using(self.filesystem) as filesystem:
+            with _using(self.filesystem) as filesystem:
                 filesystem.invalidate_cache(self.location)
                 info = filesystem.info(self.location)
         except Exception as error:
@@ -208,7 +243,7 @@ class _Remote(io.RawIOBase):
     def _fetch(self) -> bytes:
         left = self.file.size - self.position
         try:
-            with using(self.file.filesystem):
+            with _using(self.file.filesystem):
                 self.stream.seek(self.position)
                 # A short rest joins this block, so that a small file takes one request.
                 block: bytes = self.stream.read(

@@ -153,6 +153,8 @@ class _NoMatch(PlanError):
 
 @dataclass
 class _Search:
+    """Finds the files behind one reader's paths, and notes what it left out."""
+
     step: str
     kind: Kind | None
     storage_options: Mapping[str, Any] | None

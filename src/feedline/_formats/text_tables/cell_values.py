@@ -16,7 +16,7 @@ from feedline._core.structure import Array
 from feedline._formats.arrow.scalars import UnfitCell, scalars
 from feedline._formats.text_tables.cells import MISSING_MARKS, grouping_pattern, number_pattern
 from feedline._formats.text_tables.options import Options
-from feedline._storage.stored import PackedText
+from feedline._storage.column_store import PackedText
 
 _EXACT_IN_FLOAT32, _EXACT_IN_FLOAT64 = 2**24, 2**53
 _FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)

@@ -22,10 +22,9 @@ from feedline._formats.text_tables.conversion import Converted, converted, group
 from feedline._formats.text_tables.remarks import Remarks
 from feedline._formats.text_tables.table import Part, ReaderCall, Table, worked_on
 from feedline._kernels.memory import allocate
-from feedline._storage.cached_columns import cached_columns
-from feedline._storage.column_writer import ColumnWriter
+from feedline._storage.column_store import Stored
+from feedline._storage.column_writer import ColumnWriter, cached_columns
 from feedline._storage.progress import progress_bar
-from feedline._storage.stored import Stored
 from feedline.errors import DataError
 
 _CACHE_KIND = "text4"

@@ -14,10 +14,9 @@ from feedline._formats.text_tables.layout import TableLayout, layout_of
 from feedline._formats.text_tables.options import Options
 from feedline._formats.text_tables.records import Dialect, quoted_stretches
 from feedline._kernels.text import line_count, line_ends
-from feedline._storage.compression import open_unpacked, skip_to
+from feedline._storage.compression import UntilDamage, open_unpacked, skip_to
 from feedline._storage.files import File
 from feedline._storage.progress import Advance, ignore
-from feedline._storage.until_damage import UntilDamage
 from feedline.errors import DataError
 
 PIECE_BYTES = 4 << 20
