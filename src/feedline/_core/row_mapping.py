@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -57,6 +57,37 @@ class RowMapping:
     """The number of elements that the user asked it to take or to skip."""
     batch_size: int | None = None
     """How many consecutive elements it stacks into one, as they are."""
+    keeps: Literal["first", "last", "chosen", "matching"] | None = None
+    """Which elements it keeps by position. "matching" is all, in the order of another dataset."""
+    stride: int | None = None
+    """It keeps one element in this many."""
+    predicate: object = None
+    """The test by which it keeps elements, which it leaves as they are."""
+    operation: object = None
+    """Equal for two steps that are known to change each element alike, such as one function."""
+    pairs_inputs: bool = False
+    """Each input gives a field of its elements, as in `zip`."""
+    unstacks: bool = False
+    """It gives the rows of each element one by one."""
+    cuts_windows: bool = False
+    """Its elements are stretches of its input, which may overlap."""
+    keeps_first_epoch: bool = False
+    """Every epoch gives what its input gave in epoch 0, as after `cache`."""
+    is_stored: bool = False
+    """Its elements were computed when it was built, so reading it runs no earlier step."""
+
+    @property
+    def transforms_rows(self) -> bool:
+        """Whether it works on each element in turn, as `map`, even if it skips those that fail."""
+        if self.kind is Kind.SUBSET:
+            return self.by_content and self.predicate is None
+        only_moves = self.pairs_inputs or self.keeps_first_epoch or self.splits_among_ranks
+        return self.kind is Kind.IDENTITY and not only_moves
+
+    @property
+    def repeats_passes(self) -> bool:
+        """Whether it goes through all of its input again, as `repeat`."""
+        return self.kind is Kind.REPEAT and self.keeps is None
 
     @property
     def keeps_fields(self) -> bool:

@@ -41,8 +41,13 @@ class Filter(ByContent):
     predicate: Callable[..., Any]
 
     name = "filter"
-    row_mapping = RowMapping(Kind.SUBSET, by_content=True, ignores_order=True)
     calls_user_code: ClassVar[bool] = True
+
+    @property
+    def row_mapping(self) -> RowMapping:
+        return RowMapping(
+            Kind.SUBSET, by_content=True, ignores_order=True, predicate=self.predicate
+        )
 
     def arguments(self) -> str:
         return function_name(self.predicate)

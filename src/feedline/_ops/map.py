@@ -200,6 +200,11 @@ class Map(RowByRow):
     name = "map"
     calls_user_code: ClassVar[bool] = True
 
+    @property
+    def row_mapping(self) -> RowMapping:
+        by_epoch = self.seed is not None
+        return RowMapping(Kind.IDENTITY, by_epoch=by_epoch, ignores_order=True, operation=self.fn)
+
     def arguments(self) -> str:
         return function_name(self.fn) + (f", {self.seed}" if self.seed else "")
 

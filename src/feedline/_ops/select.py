@@ -1,6 +1,6 @@
 """`select`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline._core.bases import Locate, RowByRow
@@ -9,7 +9,7 @@ from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.origin import here
 from feedline._core.positions import Positions
-from feedline._core.row_mapping import PER_ROW
+from feedline._core.row_mapping import PER_ROW, RowMapping
 from feedline._core.structure import Path
 from feedline._ops.field_choice import Field, choose, chosen_paths, is_field, resolve
 from feedline.errors import PlanError
@@ -43,7 +43,10 @@ class Select(RowByRow):
     fields: tuple[Field, ...]
 
     name = "select"
-    row_mapping = PER_ROW
+
+    @property
+    def row_mapping(self) -> RowMapping:
+        return replace(PER_ROW, operation=self.fields)
 
     def arguments(self) -> str:
         shown = ", ".join(map(repr, self.fields[:4]))

@@ -122,7 +122,7 @@ class Take(_Slice):
 
     @property
     def row_mapping(self) -> RowMapping:
-        return RowMapping(Kind.SUBSET, counted=self.limit)
+        return RowMapping(Kind.SUBSET, counted=self.limit, keeps="first")
 
 
 class Skip(_Slice):
@@ -132,14 +132,17 @@ class Skip(_Slice):
 
     @property
     def row_mapping(self) -> RowMapping:
-        return RowMapping(Kind.SUBSET, counted=self.start)
+        return RowMapping(Kind.SUBSET, counted=self.start, keeps="last")
 
 
 class Shard(_Slice):
     """One process's share of the elements."""
 
     name = "shard"
-    row_mapping = RowMapping(Kind.SUBSET, splits_among_ranks=True)
+
+    @property
+    def row_mapping(self) -> RowMapping:
+        return RowMapping(Kind.SUBSET, splits_among_ranks=True, keeps="chosen", stride=self.step)
 
 
 class _SliceStage(UnaryStage):

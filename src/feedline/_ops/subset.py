@@ -73,7 +73,8 @@ class Subset(ListedRows):
     @cached_property
     def row_mapping(self) -> RowMapping:
         rows = self.chosen if self.keeps_order else np.sort(self.chosen)
-        return RowMapping(Kind.REPEAT if (rows[1:] == rows[:-1]).any() else Kind.SUBSET)
+        kind = Kind.REPEAT if (rows[1:] == rows[:-1]).any() else Kind.SUBSET
+        return RowMapping(kind, keeps="chosen")
 
     def _seams(self, stop: int) -> Index:
         if stop == 0:

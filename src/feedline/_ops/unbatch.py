@@ -54,7 +54,7 @@ class Unbatch(Unary):
     """The size of the first axis, if it is known and always the same."""
 
     name = "unbatch"
-    row_mapping = RowMapping(Kind.GROUP, ignores_order=True)
+    row_mapping = RowMapping(Kind.GROUP, ignores_order=True, unstacks=True)
 
     @property
     def _rows_before_batch(self) -> Node | None:

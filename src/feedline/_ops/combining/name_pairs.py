@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline._core.node import Node, files_of, sources_of
 from feedline._core.positions import expand_runs
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._ops.combining.tracing import Traced, trace_rows
 from feedline._ops.requirements import finite_length
 from feedline._ops.subset import Subset
@@ -18,6 +19,7 @@ class PairedByName(Subset):
     """All of its input, in the order that makes it match another."""
 
     name = "pair_by_name"
+    row_mapping = RowMapping(Kind.SUBSET, keeps="matching")
 
 
 def refuse_mispaired(parts: Sequence[Node], step: str) -> None:

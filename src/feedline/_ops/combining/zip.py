@@ -17,7 +17,14 @@ from feedline._core.length import Endless, Length, Unknown, length_text
 from feedline._core.node import Node, call_of, unit_of, walk
 from feedline._core.origin import here, warn
 from feedline._core.positions import Positions
-from feedline._core.row_mapping import IDENTITY, Cover, Footprint, Series, first_scrambled
+from feedline._core.row_mapping import (
+    Cover,
+    Footprint,
+    Kind,
+    RowMapping,
+    Series,
+    first_scrambled,
+)
 from feedline._core.seeds import Purpose
 from feedline._core.stage import Chunk, Run, Stage, State, resumed
 from feedline._core.structure import Index, Path, fields, leaves, map_leaves
@@ -147,7 +154,7 @@ class Zip(Node):
     strict: bool
 
     name = "zip"
-    row_mapping = IDENTITY
+    row_mapping = RowMapping(Kind.IDENTITY, pairs_inputs=True)
 
     def arguments(self) -> str:
         return "" if self.strict else "strict=False"

@@ -97,6 +97,8 @@ class Part(Pick):
 
     title: Title
 
+    row_mapping = RowMapping(Kind.SUBSET, keeps="chosen")
+
     @property
     def name(self) -> str:
         return self.title.step
@@ -153,7 +155,7 @@ class ListedPart(ListedRows, Part):
     """If the part is made of unbroken stretches of the input: each row's."""
 
     purpose: ClassVar[Purpose] = Purpose.SPLIT
-    row_mapping = RowMapping(Kind.SUBSET, adopts_seed=False)
+    row_mapping = RowMapping(Kind.SUBSET, adopts_seed=False, keeps="chosen")
 
     def settings(self) -> dict[str, Any]:
         return {"part": self.title.part, **super().settings()}

@@ -16,7 +16,7 @@ from feedline._core.node import Node, Unary
 from feedline._core.origin import here, warn
 from feedline._core.passes import optimised
 from feedline._core.positions import Positions
-from feedline._core.row_mapping import GROUP, Cover, Footprint, Series
+from feedline._core.row_mapping import Cover, Footprint, Kind, RowMapping, Series
 from feedline._core.spec import Spec, reshaped, with_leading_axis
 from feedline._core.stage import Run
 from feedline._core.structure import Index, Path
@@ -191,7 +191,7 @@ class Windows(Unary):
     grouped: bool
 
     name = "windows"
-    row_mapping = GROUP
+    row_mapping = RowMapping(Kind.GROUP, cuts_windows=True)
 
     def arguments(self) -> str:
         options = (
