@@ -30,12 +30,16 @@ class Abandoned(BaseException):
     """Unwinds a background thread whose iterator has been closed."""
 
 
-class Halt:
+class StopFlag:
+    """Set when the threads that share it are to stop."""
+
     requested = False
 
 
 class _ThisThread(threading.local):
-    halt = Halt()
+    """The current thread's stop flag. That of a user's thread is never set."""
+
+    halt = StopFlag()
 
 
 this_thread = _ThisThread()

@@ -1,7 +1,8 @@
-"""A stream that is computed on a thread of its own."""
+"""Reads a stream ahead of its caller, on the caller's thread or on one of its own."""
 
 from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from time import perf_counter
 
@@ -10,15 +11,56 @@ from feedline._core.node import Node
 from feedline._core.parallelism import AUTOTUNE, Abandoned, stop_if_abandoned
 from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, joined_chunks
 from feedline._runtime.executors.task import block_of, outcomes
-from feedline._runtime.lookahead import Held, Lookahead
-from feedline._runtime.run import iteration_of
-from feedline._runtime.team import Threads
+from feedline._runtime.run import Skip, iteration_of
+from feedline._runtime.threads import ThreadGroup
 from feedline.errors import FeedlineError
 
 _TUNED_ELEMENTS, _TUNED_SECONDS = 4, 0.02
 
 
-class BackgroundStage(Threads, Stage):
+@dataclass(slots=True)
+class Fetched:
+    """One read of a stream; or, without a chunk, its end or the error that ended it."""
+
+    chunk: Chunk | None
+    state: State
+    skips: list[Skip]
+    error: BaseException | None = None
+
+
+class Lookahead:
+    """Reads a stream ahead of its caller, without letting that show in states, errors or counts.
+
+    `fetch` may run on another thread than `deliver`.
+    """
+
+    def __init__(self, run: Run, node: Node, epoch: int, state: State) -> None:
+        self._run, self._skips = run, list[Skip]()
+        self._upstream = iteration_of(run).deferring(self._skips).open(node, epoch, state)
+        self.state: State = self._upstream.state()
+        """The state after the last element that was delivered."""
+        self.close = self._upstream.close
+        self.expect_groups_of = self._upstream.expect_groups_of
+
+    def fetch(self, count: int = 1, caught: type[BaseException] = Exception) -> Fetched:
+        """The caller must take all `count` elements at once: there is no state between them."""
+        try:
+            held = Fetched(self._upstream.read(count), self._upstream.state(), [])
+        except caught as error:
+            held = Fetched(None, None, [], error)
+        if self._skips:
+            held.skips, self._skips[:] = self._skips[:], []
+        return held
+
+    def deliver(self, held: Fetched) -> None:
+        while held.skips:
+            self._run.skipped(*held.skips.pop(0))
+        if held.error is not None:
+            raise held.error
+        self.state = held.state
+
+
+class BackgroundStage(ThreadGroup, Stage):
     """As `run.open(node, epoch, state)`, with up to `ahead` elements made before they are read.
 
     The state counts only what was read from it, and an error waits for its place.
@@ -28,16 +70,16 @@ class BackgroundStage(Threads, Stage):
         self, run: Run, node: Node, epoch: int, state: State, *, ahead: int = AUTOTUNE
     ) -> None:
         self._source = Lookahead(run, node, epoch, state)
-        self._step, self._team = node.label, iteration_of(run).team
+        self._step, self._resources = node.label, iteration_of(run).resources
         self._tuned, self._most = ahead == AUTOTUNE, max(ahead, 1)
         self._most_read, self._given = 1, 0
-        self._held: deque[Held] = deque()
+        self._held: deque[Fetched] = deque()
         # Queues serve as signals, since Ctrl-C can leave a condition locked.
         self._taken: SimpleQueue[None] = SimpleQueue()
         self._made: SimpleQueue[None] = SimpleQueue()
         self._started = False
         super().__init__()
-        self._team.join(self)
+        self._resources.add(self)
 
     def start(self) -> None:
         """Begins the work now, and not at the first read."""
@@ -58,7 +100,9 @@ class BackgroundStage(Threads, Stage):
                 if held.chunk is not None and (made % 16 == 0 or size > 1 << 16):
                     size = max(held.chunk.block.nbytes(), 0.9 * size, 1)
                     seconds = perf_counter() - began
-                    room = max(1, min(self._wanted(seconds), int(self._team.bytes_each() / size)))
+                    room = max(
+                        1, min(self._wanted(seconds), int(self._resources.bytes_each() / size))
+                    )
                 made += 1
                 self._held.append(held)
                 _signal(self._made)
@@ -75,7 +119,7 @@ class BackgroundStage(Threads, Stage):
         quick = min(int(_TUNED_SECONDS / max(seconds, 1e-9)), MOST_AT_ONCE, self._given)
         return max(_TUNED_ELEMENTS, 2 * self._most_read, quick)
 
-    def _computed(self) -> Held:
+    def _computed(self) -> Fetched:
         held = self._source.fetch(caught=BaseException)
         if isinstance(held.error, Abandoned):
             held.error = None  # Its traceback holds `held`, a cycle that would keep every result.

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from weakref import WeakKeyDictionary, finalize
 
-from feedline._runtime.cores import usable_cores
-from feedline._runtime.foresight import current_reading
+from feedline._runtime.limits import usable_cores
+from feedline._runtime.read_ahead import current_read
 from feedline._runtime.threads import Workers
 
 # Rows differ in cost, so a thread takes only this part of its share of what is left.
@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 1
 _turns: WeakKeyDictionary[Workers, threading.Lock] = WeakKeyDictionary()
 
 
-class Helpers:
+class FanOut:
     """One iteration's threads for `fan_out`. Most iterations need none, so they are made late."""
 
     def __init__(self) -> None:
@@ -68,8 +68,8 @@ def fan_out(fn: Callable[[int, int], object], count: int, helpers: Workers, thre
 
     # Blocks that are read ahead take turns. Side by side they would crowd the cores, and all come
     # late together. Work that the consumer is waiting for does not queue, nor does a nested loop.
-    queues = threads > 1 and current_reading.get() is not None
-    reading = current_reading.set(None)
+    queues = threads > 1 and current_read.get() is not None
+    outer = current_read.set(None)
     try:
         if queues:
             _wait_for_turn(helpers, turn)
@@ -81,7 +81,7 @@ def fan_out(fn: Callable[[int, int], object], count: int, helpers: Workers, thre
     finally:
         with lock:
             turn.close()
-        current_reading.reset(reading)
+        current_read.reset(outer)
     for future in [future for future in futures if not future.cancel()]:
         future.result()
     if failures:

@@ -23,8 +23,7 @@ from feedline._core.structure import (
     merge_leaves,
     render,
 )
-from feedline._runtime.run import Iteration, Progress, blocks_left
-from feedline._runtime.skips import Skips
+from feedline._runtime.run import Iteration, Progress, Skips, blocks_left
 from feedline.errors import DataError, PlanError
 
 

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class _Nesting(threading.local):
+    """The time that this thread has spent in meters within the current one."""
+
     inner_seconds = 0.0
 
 
@@ -69,6 +71,8 @@ class Meter:
 
 @dataclass(slots=True)
 class _MeteredBlock(Block):
+    """A lazy block whose elements are timed and counted as they are computed."""
+
     inner: Block
     meters: tuple[Meter, ...]
     """That of the step that made the block, then those of the steps that only passed it on."""
@@ -96,6 +100,8 @@ class _MeteredBlock(Block):
 
 
 class _MeteredStage(UnaryStage):
+    """A stream whose reads are timed."""
+
     def __init__(self, upstream: Stage, meter: Meter) -> None:
         self.upstream, self.meter = upstream, meter
 
@@ -108,6 +114,8 @@ class _MeteredStage(UnaryStage):
 
 
 class MeteredIteration(Iteration):
+    """The run of a profile."""
+
     def open(self, node: Node, epoch: int, state: State) -> Stage:
         stage = super().open(node, epoch, state)
         # Waiting for the threads that read ahead is no work of the step that waits.

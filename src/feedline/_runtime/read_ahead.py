@@ -1,11 +1,14 @@
 """Reads an indexed plan in order, a block at a time, ahead of the caller."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Sized
 from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from math import ceil, inf
 from time import perf_counter
+from typing import Any
 from weakref import WeakSet
 
 from feedline._core.blocks import Block, BlockBudget, BlockTooLarge, current_budget
@@ -13,10 +16,11 @@ from feedline._core.length import LONGEST
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.stage import Run
-from feedline._runtime.cores import usable_cores
-from feedline._runtime.foresight import Lanes, Reading, current_reading
+from feedline._runtime.limits import usable_cores
 from feedline._runtime.threads import Workers
 
+Schedulers = dict[tuple[Any, int], Any]
+"""Those of the steps that work ahead, shared by all blocks of one pass over a plan."""
 BLOCK_BYTES = 6 << 20
 BLOCK_SECONDS = 0.02
 # Several times what checking a file takes, so that blocks grow until their rows share that cost.
@@ -36,17 +40,41 @@ _TINY_SECONDS, _TINY_BYTES = 0.002, 256 << 10
 _tiny: WeakSet[Node] = WeakSet()
 
 
+@dataclass(slots=True)
+class BlockRead:
+    """Tells a step's `read` that it serves elements `start` to `stop` of the epoch.
+
+    A step with workers can then work on into the next block.
+    """
+
+    schedulers: Schedulers
+    start: int
+    stop: int
+    visits: Counter[Any] | None = None
+
+    def visit(self, step: Any) -> tuple[Any, int]:
+        """A key for this read of `step`, which a plan may hold more than once."""
+        self.visits = self.visits or Counter()
+        self.visits[step] += 1
+        return step, self.visits[step]
+
+
+current_read: ContextVar[BlockRead | None] = ContextVar("current_read", default=None)
+
+
 class _Oversized(Exception):
     """A block was not read. Its argument is about how many of its elements would have fitted."""
 
 
 class _Reader:
+    """Reads blocks of a plan, and sizes the next by the time and the memory that they took."""
+
     def __init__(self, node: Node, run: Run, epoch: int) -> None:
         self.node, self.run, self.epoch = node, run, epoch
         self.block_size = LONGEST if node in _tiny else 1
         self.seconds, self.bytes, self.quickest = 0.0, 0, inf
         self.settled = self.has_read = False
-        self.lanes: Lanes = {}
+        self.schedulers: Schedulers = {}
         self.block_bytes = 1
         self.share = 1.0
         """The part of `BLOCK_BYTES` that a block may have, which falls as more are read ahead."""
@@ -54,15 +82,15 @@ class _Reader:
     def read(self, start: int, stop: int) -> Block:
         began = perf_counter()
         budget = BlockBudget(_MOST_EXCESS * BLOCK_BYTES * self.share if stop - start > 1 else inf)
-        outer, outer_budget = current_reading.get(), current_budget.get()
+        outer, outer_budget = current_read.get(), current_budget.get()
         try:
-            current_reading.set(Reading(self.lanes, start, stop))
+            current_read.set(BlockRead(self.schedulers, start, stop))
             current_budget.set(budget)
             block = self.node.read(Positions.between(start, stop, self.epoch), self.run)
         except BlockTooLarge:
             raise _Oversized((stop - start) * budget.limit / budget.claimed) from None
         finally:
-            current_reading.set(outer)
+            current_read.set(outer)
             current_budget.set(outer_budget)
         seconds, size = perf_counter() - began, max(block.nbytes(), budget.claimed, 1)
         self.block_bytes = size
@@ -82,7 +110,7 @@ class _Reader:
         if (
             self.seconds < _TINY_SECONDS
             and self.bytes < min(_TINY_BYTES, BLOCK_BYTES)
-            and not self.lanes
+            and not self.schedulers
         ):
             _tiny.add(self.node)
         else:
@@ -124,9 +152,9 @@ def read_blocks(
 
     def keep_ahead() -> None:
         nonlocal workers, depth
-        if len(readers) > _MOST_READERS and not reader.lanes:
+        if len(readers) > _MOST_READERS and not reader.schedulers:
             return
-        if sum(lane.has_starved() for lane in list(reader.lanes.values())):
+        if sum(scheduler.has_starved() for scheduler in list(reader.schedulers.values())):
             most = min(_MOST_BYTES_AHEAD // reader.block_bytes, _MOST_BLOCKS_AHEAD)
             depth = max(threads + 1, min(2 * depth, most))
         workers = workers or Workers(threads)
@@ -164,7 +192,7 @@ def read_blocks(
                 block = None
             future, is_retry = None, False
             is_long = reader.settled and start > first and end - planned > reader.block_size
-            if planned < end and (reader.lanes or is_long):
+            if planned < end and (reader.schedulers or is_long):
                 keep_ahead()
             if block is None:
                 yield from reader.up_to_error(start, stop)

@@ -1,7 +1,8 @@
 """One iteration over a plan."""
 
 import copy
-from collections import defaultdict
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -12,18 +13,42 @@ import numpy as np
 
 from feedline._core.blocks import Block
 from feedline._core.node import Node, source_of, walk
+from feedline._core.origin import warn
 from feedline._core.parallelism import stop_if_abandoned
 from feedline._core.positions import Positions
 from feedline._core.stage import Chunk, Run, Stage, State
 from feedline._core.structure import Index
-from feedline._runtime.fan_out import Helpers
+from feedline._runtime.fan_out import FanOut
 from feedline._runtime.read_ahead import read_blocks
-from feedline._runtime.skips import Skips
-from feedline._runtime.stalls import StallWatch
-from feedline._runtime.team import Team
+from feedline._runtime.stalls import StallMonitor
+from feedline._runtime.threads import SharedResources
 from feedline.errors import StateError
 
+_counting = threading.Lock()
 Skip = tuple[Node, Exception, int]
+
+
+@dataclass
+class Skips:
+    """How many elements each step has left out under `on_error="skip"`, and why the first."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    first_causes: dict[str, str] = field(default_factory=dict)
+
+    def add(self, step: str, error: Exception, count: int) -> None:
+        cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        with _counting:
+            self.counts[step] += count
+            self.first_causes.setdefault(step, cause)
+
+    @property
+    def total(self) -> int:
+        with _counting:
+            return self.counts.total()
+
+    def report(self) -> None:
+        for step, cause in self.first_causes.items():
+            warn(f"{step} skipped {self.counts[step]:,} in this epoch. The first: {cause}")
 
 
 class Iteration:
@@ -32,7 +57,8 @@ class Iteration:
     def __init__(self, skips: Skips | None = None, *, only_looks: bool = False) -> None:
         self.only_looks = only_looks
         """Whether so few elements are wanted that workers would not pay."""
-        self.team = Team()
+        self.resources = SharedResources()
+        self.team = self.resources  # RENAMED
         self._deferred: list[Skip] | None = None
         self._whole: Iteration | None = None
         self._sources: dict[int, Node] = {}
@@ -41,16 +67,16 @@ class Iteration:
         self.readers: set[int] = set()
         """The indexed plans that are being read, which share the memory for reading ahead."""
         self._skips = skips or Skips()
-        self._helpers = Helpers()
+        self._fan_out = FanOut()
 
     def close(self) -> None:
-        self.team.close()
-        self._helpers.close()
+        self.resources.close()
+        self._fan_out.close()
 
     def watch_for_stalls(self, plan: Node) -> None:
         if any(node.calls_user_code for node in walk(plan)):
-            self.team.join(watch := StallWatch())
-            watch.start()
+            self.resources.add(monitor := StallMonitor())
+            monitor.start()
 
     def deferring(self, skips: list[Skip]) -> "Iteration":
         """The same run, for steps that work ahead: what they skip is listed, not yet counted."""
@@ -59,7 +85,7 @@ class Iteration:
         return view
 
     def each(self, fn: Callable[[int, int], object], count: int) -> None:
-        self._helpers.each(fn, count)
+        self._fan_out.each(fn, count)
 
     def skipped(self, node: Node, error: Exception, count: int = 1) -> None:
         if self._deferred is None:
@@ -169,10 +195,13 @@ def blocks_left(
         run.watch_for_stalls(plan)
         if plan.indexed:
             blocks = read_blocks(plan, run, progress.epoch, progress.position)
-            with closing(blocks), closing(run.team):
+            with closing(blocks), closing(run.resources):
                 yield from chain(blocks)  # Alone, `yield from` would close `blocks` first.
             return
-        with closing(run.open(plan, progress.epoch, progress.stream)) as stage, closing(run.team):
+        with (
+            closing(run.open(plan, progress.epoch, progress.stream)) as stage,
+            closing(run.resources),
+        ):
             while (chunk := stage.read(1)) is not None:
                 # A function may still fail here, and the state must not count that element.
                 block = chunk.block.computed()

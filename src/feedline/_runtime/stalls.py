@@ -15,19 +15,23 @@ from typing import NamedTuple
 from feedline._core.origin import warn
 from feedline._core.user_code import WATCHED, innermost_watched
 from feedline._runtime.limits import stall_seconds
-from feedline._runtime.team import Threads
+from feedline._runtime.threads import ThreadGroup
 
 _Call = tuple[FrameType, int]
 _reported: dict[_Call, object] = {}
-"""Every iteration's watch sees every thread, and only one may speak."""
+"""Every iteration's monitor sees every thread, and only one may speak."""
 
 
 class _Seen(NamedTuple):
+    """A call in progress: what gives its step and row, and where it stands."""
+
     describe: Callable[[], tuple[str, str]]
     place: str
 
 
-class StallWatch(Threads):
+class StallMonitor(ThreadGroup):
+    """Warns of each call of a user's function that takes longer than `stall_seconds`."""
+
     holds_elements = False
 
     def __init__(self) -> None:

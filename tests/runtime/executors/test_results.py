@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline._runtime.lookahead import Lookahead
+from feedline._runtime.background import Lookahead
 from tests.contract import steps_core, steps_parallel
 from tests.contract.checks import block_bytes, check_contract, plain, through_json, values
 from tests.contract.model import pipelines

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 import feedline as fl
-from feedline._runtime import cores
+from feedline._runtime import limits
 from feedline._runtime.executors import tuner as tuning
-from feedline._runtime.executors.tuner import INLINE, PROCESSES, THREADS, Setting, Spell, Tuner
+from feedline._runtime.executors.tuner import INLINE, PROCESSES, THREADS, CallStats, Setting, Tuner
 from feedline._runtime.run import Iteration
 
 
@@ -30,7 +30,7 @@ def simulated(tuner, *, held=0.0, released=0.0, waits=0.0, share=8, consumer=0.0
             continue
         pace = max((cpu + waits) / count, cpu / 8, held if kind == THREADS else 0)
         rows, elapsed = 10, max(pace, consumer)
-        task = Spell(1, rows, rows * pace * count, rows * cpu, rows * elapsed)
+        task = CallStats(1, rows, rows * pace * count, rows * cpu, rows * elapsed)
         task.waited = rows * (elapsed - consumer)
         spent[setting] += task.elapsed
         tuner.weighed(size)
@@ -92,7 +92,7 @@ def test_one_slow_call_starts_no_workers(tuner):
 
 def test_one_busy_moment_starts_no_processes(tuner):
     simulated(tuner, released=1e-3)
-    held_back = Spell(24, 50, seconds=0.4, cpu_seconds=0.05, elapsed=0.05, waited=0.05)
+    held_back = CallStats(24, 50, seconds=0.4, cpu_seconds=0.05, elapsed=0.05, waited=0.05)
     tuner.review(held_back, 8)
     assert tuner.setting == Setting(THREADS, 8)
     tuner.review(held_back, 8)
@@ -166,7 +166,7 @@ def test_a_setting_of_a_library_that_changes_results_keeps_the_function_here(mon
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(cores.usable_cores() < 2, reason="needs two cores")
+@pytest.mark.skipif(limits.usable_cores() < 2, reason="needs two cores")
 def test_pure_python_is_tried_in_processes_without_a_change_in_results():
     ds = fl.range(10**9).map(lambda x: sum(i * i for i in range(5000)) + x, fl.AUTOTUNE).batch(50)
     tuner, base = ds._plan.input.tuner, sum(i * i for i in range(5000))
@@ -231,7 +231,7 @@ def test_a_containers_quota_is_found(tmp_path, membership, files, expected):
     for name, text in {"self": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert cores.quota(tmp_path / "self", tmp_path) == expected
+    assert limits.quota(tmp_path / "self", tmp_path) == expected
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity")

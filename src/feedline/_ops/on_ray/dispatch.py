@@ -27,7 +27,7 @@ from feedline._ops.on_ray.worker import Reply, run_task
 from feedline._runtime.executors.task import Failure
 from feedline._runtime.limits import stall_seconds
 from feedline._runtime.metering import Meter
-from feedline._runtime.team import Team, Threads
+from feedline._runtime.threads import SharedResources, ThreadGroup
 from feedline.errors import FeedlineError, PlanError
 
 _TRIES = 3
@@ -67,10 +67,12 @@ def _remote_function() -> Any:
     return ray.remote(max_retries=0)(run_task)
 
 
-class Dispatcher(Threads):
+class Dispatcher(ThreadGroup):
     """It has no thread, but shares the end and the memory budget of those that have."""
 
-    def __init__(self, target: Target, memory: Memory, work: Callable[[], Work], team: Team):
+    def __init__(
+        self, target: Target, memory: Memory, work: Callable[[], Work], resources: SharedResources
+    ):
         super().__init__()
         self.target, self.memory, self.step = target, memory, target.step
         self.slots = 0
@@ -86,7 +88,7 @@ class Dispatcher(Threads):
         self._counted = self._longest_wait = 0.0
         self._failure: Exception | None = None
         self._starting = threading.Lock()
-        team.join(self)
+        resources.add(self)
 
     @property
     def side_by_side(self) -> int:
@@ -120,7 +122,7 @@ class Dispatcher(Threads):
             function = _remote_function().options(**target.task_options)
         except (TypeError, ValueError) as error:
             raise PlanError(f"{self.step} got task_options that Ray refuses: {error}") from None
-        environment = environment_for(packed.reach.words, packed.reach.texts, target.task_options)
+        environment = environment_for(packed.scan.words, packed.scan.texts, target.task_options)
         contents = packed.contents(environment)
         self.memory.parcels = [parcel_of(parts, connection) for parts in contents]
         self._parcels = [parcel.reference for parcel in self.memory.parcels]

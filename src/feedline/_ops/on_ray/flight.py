@@ -14,7 +14,7 @@ from feedline._core.blocks import Block, Columns, Items
 from feedline._core.positions import Positions
 from feedline._ops.on_ray.dispatch import Dispatcher, Order
 from feedline._runtime.executors.task import Failure, block_of, outcomes
-from feedline._runtime.team import Team
+from feedline._runtime.threads import SharedResources
 
 # A task costs some milliseconds of its own. The first are short, so that results come soon.
 TASK_SECONDS, _LONG_TASK_SECONDS = 0.05, 0.5
@@ -58,8 +58,8 @@ P = TypeVar("P", bound=Piece)
 class Flight(Generic[P]):
     """It moves on only when its reader visits, so steps on the driver stay on that thread."""
 
-    def __init__(self, dispatcher: Dispatcher, team: Team) -> None:
-        self.dispatcher, self._budget = dispatcher, team.bytes_each
+    def __init__(self, dispatcher: Dispatcher, resources: SharedResources) -> None:
+        self.dispatcher, self._budget = dispatcher, resources.bytes_each
         self.pieces: deque[P] = deque()
         self.wanted_rows = 0
         """What the reader takes between two visits, twice over."""

@@ -21,7 +21,7 @@ from feedline._core.positions import Positions, consecutive_runs
 from feedline._core.stage import Run
 from feedline._core.structure import Index
 from feedline._ops.on_ray.flight import Flight, Piece
-from feedline._runtime.foresight import Reading, current_reading
+from feedline._runtime.read_ahead import BlockRead, current_read
 
 # Besides its input, an element that has not been made costs its position, a few times over.
 _BYTES_PER_POSITION = 64
@@ -31,17 +31,17 @@ def promised(
     step: Node, below: Node | None, at: Positions, run: Run, flight: Callable[[], Flight[Any]]
 ) -> Block:
     """The elements of `step`. If tasks cannot read their input, it comes from `below`."""
-    reading = current_reading.get() or Reading({}, 0, 1)
+    reading = current_read.get() or BlockRead({}, 0, 1)
     request = _Request(step, below, at, run, reading)
     key = reading.visit(step)
-    route = reading.lanes.get(key) or reading.lanes.setdefault(key, _Route(flight()))
+    route = reading.schedulers.get(key) or reading.schedulers.setdefault(key, _Route(flight()))
     route.requests[reading.start] = request
     return _Promised(route, request, np.arange(len(at), dtype=np.int64))
 
 
 class _Request:
     def __init__(
-        self, step: Node, below: Node | None, at: Positions, run: Run, reading: Reading
+        self, step: Node, below: Node | None, at: Positions, run: Run, reading: BlockRead
     ) -> None:
         self.step, self.below, self.at, self.run = step, below, at, run
         self.inputs = None if below is None else below.read(at, run)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from feedline._runtime.cores import usable_cores
+from feedline._runtime.limits import usable_cores
 
 # Despite its name, "0" makes every node's address the loopback one, on Linux too. Otherwise Ray
 # listens on all interfaces, and finds its address by a route to a public name server.

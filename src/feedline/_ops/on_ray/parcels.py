@@ -21,7 +21,7 @@ from feedline._core.node import Node
 from feedline._core.opened_files import is_recorded
 from feedline._core.structure import Array
 from feedline._ops.on_ray.own_modules import own_module_of, version_of
-from feedline._ops.on_ray.verdicts import Judged
+from feedline._ops.on_ray.verdicts import WithVerdicts
 from feedline._ops.on_ray.work import Work
 from feedline._runtime.executors.shipping import Packer, mapped_again
 from feedline._runtime.metering import Meter, meter_of, with_meter
@@ -72,7 +72,7 @@ class Packed(Packer):
             self.meters.append(value)
             return Meter, ()
         if isinstance(value, Node) and value.calls_user_code:
-            self.steps.add(value.step if isinstance(value, Judged) else value.label)
+            self.steps.add(value.step if isinstance(value, WithVerdicts) else value.label)
         if isinstance(value, Node) and (meter := meter_of(value)) is not None:
             return with_meter, (replace(value), meter)
         if (module := own_module_of(value)) is not None:
@@ -97,7 +97,7 @@ class Packed(Packer):
             os.getcwd(),
             list(search_path),
             self.maps,
-            {name: version_of(sys.modules[name]) for name in sorted(self.reach.modules)},
+            {name: version_of(sys.modules[name]) for name in sorted(self.scan.modules)},
             sorted(self.named),
             is_recorded(self.steps),
             socket.gethostname(),
@@ -109,17 +109,17 @@ class Packed(Packer):
 
 
 @dataclass(eq=False)
-class Parcel:
+class StoredObject:
     connection: str
     sizes: list[int]
     reference: Any
 
 
-_stored: WeakSet[Parcel] = WeakSet()
+_stored: WeakSet[StoredObject] = WeakSet()
 _storing = threading.Lock()
 
 
-def parcel_of(parts: list[Array], connection: str) -> Parcel:
+def parcel_of(parts: list[Array], connection: str) -> StoredObject:
     import ray
 
     sizes = list(map(len, parts))
@@ -128,7 +128,7 @@ def parcel_of(parts: list[Array], connection: str) -> Parcel:
             is_alike = (parcel.connection, parcel.sizes) == (connection, sizes)
             if is_alike and all(map(_same, parts, ray.get(parcel.reference))):
                 return parcel
-        parcel = Parcel(connection, sizes, ray.put(parts))
+        parcel = StoredObject(connection, sizes, ray.put(parts))
         _stored.add(parcel)
     return parcel
 

@@ -22,7 +22,7 @@ from feedline._ops.filter import Filter
 from feedline._ops.images.step import ImageStep
 from feedline._ops.map import Map
 from feedline._ops.on_ray.target import Memory, Target
-from feedline._ops.on_ray.verdicts import Judged, by_verdicts
+from feedline._ops.on_ray.verdicts import WithVerdicts, by_verdicts
 from feedline._ops.streams import SkippingStage
 from feedline._runtime.metering import meter_of, with_meter
 from feedline._runtime.placement import is_sender
@@ -43,7 +43,7 @@ def _goes_whole(node: Node, place: Place) -> bool:
 
 
 def _is_sent_elements(node: Node) -> bool:
-    return isinstance(node, (Map, ImageStep, Judged)) and not node.row_mapping.by_content
+    return isinstance(node, (Map, ImageStep, WithVerdicts)) and not node.row_mapping.by_content
 
 
 def _skips(node: Node) -> bool:
@@ -73,7 +73,7 @@ def placed(node: Node, target: Target, place: Place = ()) -> Node:
     if _skips(node):
         return _SentSkipping(node, target, place, 0)
     if isinstance(node, Filter):
-        judged = Judged(node.input, node.predicate, node.label, origin=node.origin)
+        judged = WithVerdicts(node.input, node.predicate, node.label, origin=node.origin)
         return by_verdicts(node, placed(_metered_as(node, judged), target, place))
     if _is_left_alone(node):
         return node
@@ -116,8 +116,14 @@ class Sent(RowByRow):
         def work() -> Work:
             return Applies.of(self._steps) if self.count else Reads(self.input)
 
-        team, memory = iteration_of(run).team, self.target.memories.setdefault(self.place, Memory())
-        return Flight(team.one_for(self, lambda: Dispatcher(self.target, memory, work, team)), team)
+        resources, memory = (
+            iteration_of(run).resources,
+            self.target.memories.setdefault(self.place, Memory()),
+        )
+        return Flight(
+            resources.one_for(self, lambda: Dispatcher(self.target, memory, work, resources)),
+            resources,
+        )
 
     def read(self, at: Positions, run: Run) -> Block:
         from feedline._ops.on_ray.indexed import promised

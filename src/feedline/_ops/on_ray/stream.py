@@ -9,7 +9,7 @@ from feedline._core.bases import RowByRow
 from feedline._core.positions import Positions
 from feedline._core.stage import Chunk, Run, Stage, State, joined_chunks, resumed
 from feedline._ops.on_ray.flight import TASK_SECONDS, Flight, Piece
-from feedline._runtime.lookahead import Held, Lookahead
+from feedline._runtime.background import Fetched, Lookahead
 
 
 class _Sent(Piece):
@@ -33,9 +33,9 @@ class SentStage(Stage):
             self.position, state = resumed(state, 0, None)
         self.source = Lookahead(run, steps[0].input, epoch, state)
         self.began = self.sent = self.position
-        self.ahead: deque[tuple[int, int, Held]] = deque()
+        self.ahead: deque[tuple[int, int, Fetched]] = deque()
         """For each read of the input: the position after it, its pass, and its state."""
-        self.end: Held | None = None
+        self.end: Fetched | None = None
         self.group = 1
 
     def expect_groups_of(self, size: int) -> None:

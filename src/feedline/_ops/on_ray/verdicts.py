@@ -19,7 +19,7 @@ from feedline._ops.filter import Filter
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Judged(RowByRow):
+class WithVerdicts(RowByRow):
     """Gives `(verdict, element)`. The filter sees to verdicts that are not plain truth values."""
 
     predicate: Callable[..., Any]
@@ -49,7 +49,7 @@ class _WithoutVerdicts(RowByRow):
 
 
 def by_verdicts(step: Filter, judged: Node) -> Node:
-    """The elements and states of `step`, from a plan that gives what `Judged` does."""
+    """The elements and states of `step`, from a plan that gives what `WithVerdicts` does."""
 
     def verdict(verdict: Any, _: Any) -> Any:
         return verdict

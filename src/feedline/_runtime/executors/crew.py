@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from feedline._core.blocks import Block, Items, Mapped
 from feedline._core.parallelism import Abandoned
 from feedline._core.user_code import Calls
-from feedline._runtime.cores import usable_cores
 from feedline._runtime.executors.task import Task, block_of, outcomes
-from feedline._runtime.executors.tuner import INLINE, PROCESSES, Spell, Tuner
-from feedline._runtime.team import Team, Threads
+from feedline._runtime.executors.tuner import INLINE, PROCESSES, CallStats, Tuner
+from feedline._runtime.limits import usable_cores
+from feedline._runtime.threads import SharedResources, ThreadGroup
 from feedline.errors import FeedlineError
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _UNTIMED_ROWS = 512
 
 
-class _Pool(Threads):
+class _Pool(ThreadGroup):
     """Holds no reference to its crew, so that a crew that is dropped ends its threads."""
 
     def __init__(self, tuner: Tuner, step: str) -> None:
@@ -94,14 +94,14 @@ class _Pool(Threads):
 
 
 class Crew:
-    def __init__(self, team: Team, tuner: Tuner, step: str) -> None:
+    def __init__(self, resources: SharedResources, tuner: Tuner, step: str) -> None:
         self.tuner, self.step = tuner, step
         self._pool = _Pool(tuner, step)
-        self._team, self._loads = weakref.ref(team), team.loads
+        self._resources, self._loads = weakref.ref(resources), resources.loads
         self._last_received = self._next_share = 0.0
-        self._budget = team.bytes_each()
-        team.join(self._pool)
-        weakref.finalize(self, _disband, self._pool, team.loads, id(self)).atexit = False
+        self._budget = resources.bytes_each()
+        resources.add(self._pool)
+        weakref.finalize(self, _disband, self._pool, resources.loads, id(self)).atexit = False
 
     @property
     def inline(self) -> bool:
@@ -115,8 +115,10 @@ class Crew:
 
     @property
     def budget(self) -> int:
-        if (now := perf_counter()) > self._next_share and (team := self._team()) is not None:
-            self._budget, self._next_share = team.bytes_each(), now + 0.01
+        if (now := perf_counter()) > self._next_share and (
+            resources := self._resources()
+        ) is not None:
+            self._budget, self._next_share = resources.bytes_each(), now + 0.01
         return self._budget
 
     def refuse_if_inherited(self) -> None:
@@ -133,12 +135,12 @@ class Crew:
         elapsed, self._last_received = now - self._last_received, now
         made = Items(task.results[task.last_start - task.start :])
         tuner.weighed(task.input_bytes / len(task) + made.nbytes() / len(made))
-        cost = Spell(1, len(made), task.seconds, task.cpu_seconds, elapsed, waited)
+        cost = CallStats(1, len(made), task.seconds, task.cpu_seconds, elapsed, waited)
         cost.occupied = task.seconds / (task.setting or tuner.setting).workers
-        if (spell := tuner.record(cost, task.setting)) is not None:
-            self._loads[id(self)] = load = max(spell.load, 1e-6)
+        if (stats := tuner.record(cost, task.setting)) is not None:
+            self._loads[id(self)] = load = max(stats.load, 1e-6)
             share = load / sum(list(self._loads.values()))
-            tuner.review(spell, math.ceil(usable_cores() * share))
+            tuner.review(stats, math.ceil(usable_cores() * share))
 
     @property
     def untimed_rows(self) -> int:
@@ -176,5 +178,5 @@ def _disband(pool: _Pool, loads: dict[int, float], key: int) -> None:
     pool.close()
 
 
-def crew_of(team: Team, tuner: Tuner, step: str) -> Crew:
-    return team.one_for(tuner, lambda: Crew(team, tuner, step))
+def crew_of(resources: SharedResources, tuner: Tuner, step: str) -> Crew:
+    return resources.one_for(tuner, lambda: Crew(resources, tuner, step))

@@ -24,7 +24,7 @@ from feedline._runtime.executors.crew import Crew, crew_of
 from feedline._runtime.executors.task import Task
 from feedline._runtime.executors.tuner import Tuner
 from feedline._runtime.executors.window import Window
-from feedline._runtime.foresight import Reading, current_reading
+from feedline._runtime.read_ahead import BlockRead, current_read
 from feedline._runtime.run import iteration_of
 
 
@@ -43,9 +43,9 @@ def worked_ahead(
     inputs, iteration = read(slice(None)), iteration_of(run)
     if iteration.only_looks or (calls is None and inputs.is_computed):
         return inputs if calls is None else calls.on(inputs)
-    crew = crew_of(iteration.team, tuner, step)
-    reading = current_reading.get() or Reading({}, 0, 1)
-    lanes, key = reading.lanes, reading.visit(tuner)
+    crew = crew_of(iteration.resources, tuner, step)
+    reading = current_read.get() or BlockRead({}, 0, 1)
+    lanes, key = reading.schedulers, reading.visit(tuner)
     lane = lanes.get(key) or lanes.setdefault(key, _Lane(crew, most_rows))
     job = lane.jobs[reading.start] = _Job(inputs, read, calls, reading.start, reading.stop)
     return _Awaited(lane, job, range(len(inputs)))

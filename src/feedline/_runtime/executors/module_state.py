@@ -35,6 +35,8 @@ _LIBRARY_SETTINGS = (("PIL.Image", "MAX_IMAGE_PIXELS"), ("PIL.ImageFile", "LOAD_
 
 
 class Variable(NamedTuple):
+    """A pickled variable, function or class member of one of the user's modules."""
+
     place: Place
     digest: bytes
     pickled: Any
@@ -73,7 +75,7 @@ def _value_at(place: Place) -> Any:
     return value
 
 
-class Reach:
+class ModuleScan:
     """Finds what the pickled code can reach in the user's modules."""
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ from typing import Any
 
 from feedline._core.introspection import is_library_file
 from feedline._runtime.executors import channel
-from feedline._runtime.executors.shipping import Shipment
+from feedline._runtime.executors.shipping import SharedPickle
 
 _PROGRAM = (
     "import json, sys; sys.path[:], arguments = json.loads(sys.argv.pop());"
@@ -87,7 +87,7 @@ class Process:
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         _all.add(self)
 
-    def load(self, shipment: Shipment) -> None:
+    def load(self, shipment: SharedPickle) -> None:
         """Does not wait: `load_error` does. That is also where a dead worker shows."""
         world = os.getcwd(), list(sys.path), {**os.environ, **_ENVIRONMENT}, set(self.imports)
         order = pickle.dumps(("load", shipment.number, shipment.spans, world))

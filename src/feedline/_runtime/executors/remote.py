@@ -22,7 +22,7 @@ from feedline._runtime.executors.channel import CANCEL, ROW
 from feedline._runtime.executors.module_state import own_module
 from feedline._runtime.executors.processes import Process, borrow, why_no_processes
 from feedline._runtime.executors.remote_errors import PackedError
-from feedline._runtime.executors.shipping import Shipment, TooLarge, packed
+from feedline._runtime.executors.shipping import SharedPickle, TooLarge, packed
 from feedline._runtime.executors.task import Failure, Task
 from feedline._runtime.executors.tuner import Tuner
 from feedline.errors import FeedlineError, PlanError
@@ -46,7 +46,7 @@ class Remote:
 
     def __init__(self, tuner: Tuner) -> None:
         self._tuner, self._forced = tuner, tuner.kind is not None
-        self._shipment: Shipment | None = None
+        self._shipment: SharedPickle | None = None
         self._ready: list[Process] = []
         self._loading: list[Process] = []
         self._patient_until = monotonic() + _WARM_START_SECONDS
@@ -93,7 +93,7 @@ class Remote:
                 return False
         return True
 
-    def _packed(self, calls: Calls, inputs: Block) -> Shipment:
+    def _packed(self, calls: Calls, inputs: Block) -> SharedPickle:
         if reason := why_no_processes():
             raise _Unsuited(reason)
         limits = (math.inf, math.inf) if self._forced else (_MOST_PICKLED, _MOST_SHARED)

@@ -21,7 +21,7 @@ import numpy as np
 
 from feedline._core.values import is_instance
 from feedline._runtime.executors.channel import nameless_file
-from feedline._runtime.executors.module_state import Place, Reach, Variable, install
+from feedline._runtime.executors.module_state import ModuleScan, Place, Variable, install
 
 _ALIGNMENT = 64
 _COMPARED_AT_ONCE = 4 << 20
@@ -58,13 +58,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.file.most = most
         self.buffers: list[pickle.PickleBuffer] = []
         self.classes: dict[int, type] = outer.classes if outer else {}
-        self.reach: Reach = outer.reach if outer else Reach()
+        self.scan: ModuleScan = outer.scan if outer else ModuleScan()
         super().__init__(self.file, protocol=5, buffer_callback=self.buffers.append)
 
     def parts(self, work: Any) -> list[memoryview]:
         """A pickle and its buffers, from which `Unpacked` gets the work."""
         self.dump(work)
-        variables = self.reach.variables(self.variable)
+        variables = self.scan.variables(self.variable)
         self.dump(dict(self.classes))
         self.dump(self.extras())
         whole = variables, _Pickled(self.file.getvalue(), self.buffers), _torch_dtype()
@@ -89,8 +89,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return Variable(place, digest.digest(), _Pickled(stream, packer.buffers))
 
     def reducer_override(self, value: Any) -> Any:
-        self.reach.note(value)
-        if self.place and (reduced := self.reach.reduced(value, self.place)):
+        self.scan.note(value)
+        if self.place and (reduced := self.scan.reduced(value, self.place)):
             return reduced
         if isinstance(value, type):
             if value.__module__ == "__main__" or "<locals>" in value.__qualname__:
@@ -156,7 +156,7 @@ def original_class(key: int) -> type:
     return _classes[key]
 
 
-class Shipment:
+class SharedPickle:
     def __init__(self, parts: list[Any]) -> None:
         self.number = next(_numbers)
         self.spans, size = [], 0
@@ -182,13 +182,13 @@ class Shipment:
 
 
 def packed(
-    value: Any, earlier: Shipment | None, most_pickled: float, most_shared: float
-) -> Shipment:
+    value: Any, earlier: SharedPickle | None, most_pickled: float, most_shared: float
+) -> SharedPickle:
     """`value` as it is now: `earlier`, if it has not changed since then."""
     parts = Packer(most_pickled).parts(value)
     if (shared := sum(map(len, parts[1:]))) > most_shared:
         raise TooLarge(f"it holds {shared / 2**20:,.0f} MB of arrays, which would be copied once")
-    return earlier if earlier is not None and earlier.holds(parts) else Shipment(parts)
+    return earlier if earlier is not None and earlier.holds(parts) else SharedPickle(parts)
 
 
 def mapped_parts(descriptor: int, spans: list[tuple[int, int]]) -> list[memoryview]:

@@ -14,11 +14,11 @@ from feedline._core.positions import Positions
 from feedline._core.stage import Chunk, Run, Stage, State, resumed
 from feedline._core.structure import Index
 from feedline._core.user_code import Calls
+from feedline._runtime.background import Fetched, Lookahead
 from feedline._runtime.executors.crew import crew_of
 from feedline._runtime.executors.task import Task
 from feedline._runtime.executors.tuner import Tuner
 from feedline._runtime.executors.window import FEEDING_SECONDS, Window
-from feedline._runtime.lookahead import Held, Lookahead
 from feedline._runtime.run import iteration_of
 
 
@@ -28,13 +28,13 @@ class _StreamTask(Task):
         self.origins, self.given = origins, 0
 
 
-class _Fetched(NamedTuple):
+class _InputRead(NamedTuple):
     """One read of the input, whose elements have gone into a task."""
 
     stop: int
     """Where they end in that task."""
     pass_id: int
-    held: Held
+    held: Fetched
 
 
 class ParallelStage(Stage):
@@ -53,10 +53,10 @@ class ParallelStage(Stage):
         self.position, inner = resumed(state, 0, None) if self.counts else (0, state)
         self.fetched = self.position
         self.source = Lookahead(run, node.input, epoch, inner)
-        self.crew = crew_of(iteration_of(run).team, tuner, node.label)
+        self.crew = crew_of(iteration_of(run).resources, tuner, node.label)
         self.window: Window[_StreamTask] = Window(self.crew)
-        self.reads: deque[_Fetched] = deque()
-        self.last: Held | None = None
+        self.reads: deque[_InputRead] = deque()
+        self.last: Fetched | None = None
         self.group, self.first = 1, self.position
 
     def expect_groups_of(self, size: int) -> None:
@@ -109,7 +109,7 @@ class ParallelStage(Stage):
             else:
                 chunks.append(chunk)
                 size, held.chunk = size + len(chunk), None
-                self.reads.append(_Fetched(size, chunk.pass_id, held))
+                self.reads.append(_InputRead(size, chunk.pass_id, held))
         if not chunks:
             return None
         origins = np.concatenate([chunk.origins for chunk in chunks])
