@@ -34,6 +34,7 @@ Slot slots[kSlots];
 std::atomic<size_t> used;
 std::vector<size_t> free_slots;  // The GIL protects it.
 struct sigaction earlier;
+std::atomic<bool> has_passed_on;
 
 bool replace_with_zeros(uintptr_t address) {
     for (size_t i = 0; i < used; ++i) {
@@ -53,23 +54,29 @@ void on_bus_error(int number, siginfo_t* info, void* context) {
     const bool is_ours = is_fault && replace_with_zeros(reinterpret_cast<uintptr_t>(info->si_addr));
     errno = saved_errno;
     if (is_ours) return;
-    if (earlier.sa_flags & SA_SIGINFO) {
-        earlier.sa_sigaction(number, info, context);
-    } else if (earlier.sa_handler != SIG_DFL && earlier.sa_handler != SIG_IGN) {
-        earlier.sa_handler(number);
-    } else if (is_fault || earlier.sa_handler == SIG_DFL) {
+    // The earlier handler may have had ours before it, and would pass the signal back for ever.
+    const bool is_back = has_passed_on.exchange(true);
+    if (is_back || (!(earlier.sa_flags & SA_SIGINFO) && earlier.sa_handler == SIG_DFL)) {
         signal(number, SIG_DFL);
         raise(number);
+    } else if (earlier.sa_flags & SA_SIGINFO) {
+        earlier.sa_sigaction(number, info, context);
+    } else if (earlier.sa_handler != SIG_IGN) {
+        earlier.sa_handler(number);
     }
 }
 
-// Only once: a later handler passes on to ours, and the two would call each other for ever.
+// Frameworks and faulthandler put theirs in front when they start, so this is done at each use.
 void install() {
     struct sigaction action = {};
+    sigaction(SIGBUS, nullptr, &action);
+    if ((action.sa_flags & SA_SIGINFO) && action.sa_sigaction == on_bus_error) return;
+    earlier = action;
+    action = {};
     action.sa_sigaction = on_bus_error;
     action.sa_flags = SA_SIGINFO | SA_ONSTACK;
     sigemptyset(&action.sa_mask);
-    sigaction(SIGBUS, &action, &earlier);
+    sigaction(SIGBUS, &action, nullptr);
 }
 
 Slot& slot_at(size_t number) {
@@ -78,7 +85,7 @@ Slot& slot_at(size_t number) {
 }
 
 size_t guard_map(uintptr_t start, size_t size) {
-    if (!used) install();
+    install();
     if (free_slots.empty()) {
         if (used == kSlots) throw std::bad_alloc();
         free_slots.push_back(used++);
@@ -95,7 +102,10 @@ void release_guard(size_t number) {
     if (slot_at(number).start.exchange(0)) free_slots.push_back(number);
 }
 
-bool has_faulted(size_t number) { return slot_at(number).faulted; }
+bool has_faulted(size_t number) {
+    install();
+    return slot_at(number).faulted;
+}
 
 }  // namespace
 
