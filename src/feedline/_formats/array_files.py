@@ -181,6 +181,8 @@ class _Joined(Stored):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ArrayStream(FileStream):
+    """The stream of raw arrays. A token is the number of a row in its file."""
+
     reader: str
     arrays_in: Callable[[File], Any]
     all_fields: Any
@@ -198,15 +200,19 @@ class ArrayStream(FileStream):
         first, count = token or 0, leaves(arrays)[0].shape[0]
         at_once = max(1, PIECE_BYTES // max(8, sum(a.row_bytes for a in leaves(arrays))))
         with ExitStack() as stack:
-            cursors = map_leaves(lambda a: _Cursor(a, stack.enter_context(a.open()), first), arrays)
+            readers = map_leaves(
+                lambda a: _RowReader(a, stack.enter_context(a.open()), first), arrays
+            )
             for row in range(first, count, at_once):
                 size = min(at_once, count - row)
-                yield Piece(map_leaves(lambda cursor: cursor.next(size), cursors), row)  # noqa: B023
-            for cursor in leaves(cursors):
-                cursor.check_end()
+                yield Piece(map_leaves(lambda reader: reader.next(size), readers), row)  # noqa: B023
+            for reader in leaves(readers):
+                reader.check_end()
 
 
-class _Cursor:
+class _RowReader:
+    """Reads the rows of one array in order, from `row` on."""
+
     def __init__(self, array: RawArray, stream: BinaryIO, row: int) -> None:
         if array.by_column:
             raise PlanError(

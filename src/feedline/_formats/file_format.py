@@ -112,7 +112,7 @@ class FileFormat(ABC, Generic[P]):
     def convert(self, part: P, file: File, schema: Schema) -> Iterator[Piece | Damage]:
         """The part's rows in the types of `schema.spec`, with `Damage` for each that is unfit."""
 
-    def stored(self, part: P, file: File, schema: Schema) -> Iterator[Any]:
+    def stored(self, part: P, file: File, schema: Schema) -> Iterable[Any]:
         """As `convert`, for a `ColumnWriter`. Raises for the first row that is unfit."""
         for item in self.convert(part, file, schema):
             if isinstance(item, Damage):

@@ -38,6 +38,8 @@ def range(start: int, stop: int | None = None, step: int = 1, /) -> Dataset:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Range(Source):
+    """The source of `fl.range`."""
+
     numbers: builtins.range
 
     name = "range"

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline._formats.json_lines import lines
+from feedline._formats.arrow import json_parsing
 from tests.contract.checks import check_contract, values
 
 BOTH = pytest.mark.parametrize("streaming", [False, True])
@@ -28,8 +28,8 @@ def saved(tmp_path):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(lines, "_FIRST_CHUNK", 50)
-    monkeypatch.setattr(lines, "_CHUNK", 50)
+    monkeypatch.setattr(json_parsing, "_FIRST_CHUNK", 50)
+    monkeypatch.setattr(json_parsing, "_CHUNK", 50)
 
 
 def rows(path, **options):
@@ -184,7 +184,7 @@ def test_a_cut_archive_gives_its_whole_lines_first(saved):
 def test_long_lines(saved, monkeypatch):
     path = saved([{"t": "a"}, {"t": "x" * 5_000_000}, {"t": "b"}])
     assert [len(row["t"]) for row in rows(path)] == [1, 5_000_000, 1]
-    monkeypatch.setattr(lines, "LONGEST_LINE", 1 << 20)
+    monkeypatch.setattr(json_parsing, "LONGEST_LINE", 1 << 20)
     with pytest.raises(fl.DataError, match=r"Line 2 of .* longer than 1 MB"):
         fl.read_jsonl(path)
 
@@ -244,7 +244,7 @@ def test_python_s_parser_agrees(tmp_path_factory, records, chunk):
     path = tmp_path_factory.getbasetemp() / "drawn.jsonl"
     path.write_text("\n".join(map(json.dumps, records)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "_FIRST_CHUNK", chunk)
+        patch.setattr(json_parsing, "_FIRST_CHUNK", chunk)
         assert list(map(by_field, rows(path))) == list(map(by_field, records))
 
 
@@ -289,7 +289,7 @@ def test_wide_records_make_no_more_chunks_than_narrow_ones(saved):
     def chunks(width):
         path = saved([{f"k{i:05}": row for i in range(width)} for row in range(60)])
         (file,) = fl.read_jsonl(path, columns=["k00000"])._plan.files
-        return sum(1 for _ in lines.chunks_of(file))
+        return sum(1 for _ in json_parsing.chunks_of(file))
 
     assert chunks(5120) <= chunks(512)
 
@@ -308,3 +308,21 @@ def test_half_a_character_can_be_skipped(saved):
         fl.read_jsonl(path)
     with pytest.warns(fl.FeedlineWarning):
         assert rows(path, on_error="skip") == [{"t": "\U0001f600"}]
+
+
+@BOTH
+def test_nan_is_missing_as_a_value_and_stays_in_text(saved, streaming):
+    texts = ['a": NaN', ": NaN", "NaN"]
+    records = [{"x": np.nan, "t": np.nan, "l": texts}, {"x": 1, "t": texts[0], "l": texts[::-1]}]
+    data = fl.read_jsonl(saved(records), streaming=streaming).to_numpy()
+    np.testing.assert_array_equal(data["x"], [np.nan, 1])
+    assert data["t"].tolist() == [None, texts[0]]
+    assert [row.tolist() for row in data["l"]] == [texts, texts[::-1]]
+
+
+@BOTH
+def test_integers_beyond_64_bits_are_floats_if_that_is_exact(saved, streaming):
+    records = [{"x": 10**20, "id": 2**62 + 1}, {"x": -(2**70), "id": 1}]
+    assert rows(saved(records), streaming=streaming) == records
+    with pytest.raises(fl.DataError, match=f"field 'x' has the integer {10**20 + 1}, of which"):
+        rows(saved([{"x": 10**20 + 1}], "inexact.jsonl"), streaming=streaming)

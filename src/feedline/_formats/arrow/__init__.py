@@ -1,1 +1,1 @@
-"""From Arrow's arrays to our columns. The modules here load pyarrow, so import them late."""
+"""Parquet, JSON Lines and tables in memory. These modules load pyarrow, so import them late."""

@@ -1,6 +1,9 @@
-"""Arrow tables as our columns, in a spec that was decided for the whole source."""
+"""Arrow tables as our columns, in a given spec. No value changes, but for rounded fractions."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,68 +14,121 @@ import pyarrow.compute as pc
 from feedline._core.positions import offsets_of
 from feedline._core.ragged import Column, Ragged, join_columns, trusted_ragged
 from feedline._core.spec import Spec
-from feedline._core.structure import Path, field_name, map_fields
+from feedline._core.structure import Array, Path, field_name, map_fields
+from feedline._core.values import UnfitValue
 from feedline._formats.arrow import layouts
-from feedline._formats.arrow.layouts import ArrowArray, ArrowTable
-from feedline._formats.arrow.scalars import UnfitCell, first_value, scalars
+from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType, natural_dtype
+from feedline._formats.file_stream import Damage, Piece
+from feedline._storage.stored import PackedText
 from feedline.errors import DataError
 
-
-class UnfitRow(DataError):
-    """A row that contradicts the spec. `row` counts from the start of the table converted."""
-
-    row: int = 0
+Locate = Callable[[int], str]
+"""Names a row of a table, for messages."""
 
 
-def unfit_row(row: int, message: str) -> UnfitRow:
-    error = UnfitRow(message)
-    error.row = row
-    return error
-
-
-def to_columns(table: ArrowTable, spec: dict[str, Any], locate: Callable[[int], str]) -> Any:
+def to_columns(table: ArrowTable, spec: dict[str, Any]) -> Any:
     """The spec's structure with a column at each leaf, in writable memory of its own.
 
-    A field that the table lacks is missing in every row. `locate` names a row of the table.
+    A field that the table lacks is missing in every row. Raises `UnfitValue`: see `naming_rows`.
     """
     columns = dict(zip(table.schema.names, table.columns, strict=True))
     data = {}
     for name, wanted in spec.items():
         column = columns[name] if name in columns else pa.nulls(table.num_rows)
-        data[name] = map_fields(partial(to_column, column, name, wanted, locate), wanted)
+        data[name] = map_fields(partial(to_column, column, name, wanted), wanted)
     return data
 
 
-def to_column(
-    column: ArrowArray,
-    name: str,
-    wanted: Any,
-    locate: Callable[[int], str],
-    within: Path,
-    leaf: Spec,
-) -> Column:
+def to_column(column: ArrowArray, name: str, wanted: Any, within: Path, leaf: Spec) -> Column:
     """One leaf of the field `name`, whose whole spec is `wanted`."""
     parts, start = [], 0
     for chunk in layouts.chunks_of(column):
         try:
             parts.append(_column(chunk, within, leaf.shape, leaf))
-        except UnfitCell as cell:
-            row, cure = (
-                start + cell.position,
-                "Mend the data, or give that field another type with types=",
-            )
-            if cell.cure is not None:
-                types = types_text(name, wanted, {within: cell.cure})
+        except UnfitValue as unfit:
+            cure = "Mend the data, or give that field another type with types="
+            if unfit.cure is not None:
+                types = types_text(name, wanted, {within: unfit.cure})
                 cure = f"To read it as it is, pass types={types}"
-            if cell.may_round and not within:
+            if wanted == Spec((), np.float64) and _has_fractions(chunk):
                 cure += f', or to round it, types={{{name!r}: "float64"}}'
-            raise unfit_row(
-                row,
-                f"{field_name((name, *within))} is {cell.what} in {locate(row)}, which {leaf} "
-                f"cannot hold.\n  {cure}.",
-            ) from None
+            unfit.row, unfit.field = start + unfit.row, (name, *within)
+            unfit.cure = f"which {leaf} cannot hold.\n  {cure}"
+            raise
         start += len(chunk)
     return parts[0] if len(parts) == 1 else join_columns(parts)
+
+
+def _has_fractions(array: ArrowArray) -> bool:
+    """Whether it holds decimals that `as_asked` would let be rounded."""
+    kind = layouts.decoded(array).type
+    return bool(pa.types.is_decimal(kind) and kind.scale > 0)
+
+
+@contextmanager
+def naming_rows(locate: Locate) -> Iterator[None]:
+    """Turns the `UnfitValue` of a table's conversion or check into the user's `DataError`."""
+    try:
+        yield
+    except UnfitValue as unfit:
+        raise _data_error(unfit, locate(unfit.row)) from None
+
+
+def _data_error(unfit: UnfitValue, where: str) -> DataError:
+    return DataError(f"{field_name(unfit.field)} is {unfit.reason} in {where}, {unfit.cure}.")
+
+
+def fitting_pieces(
+    table: ArrowTable,
+    convert: Callable[[ArrowTable], Any],
+    locate: Locate,
+    token_at: Callable[[int], Any],
+) -> Iterator[Piece | Damage]:
+    """Runs of converted rows, and `Damage` for each row that is unfit."""
+    pending: list[tuple[int, int] | Damage] = [(0, table.num_rows)]
+    while pending:
+        if isinstance(item := pending.pop(), Damage):
+            yield item
+            continue
+        start, stop = item
+        if start == stop:
+            continue
+        try:
+            data = convert(table.slice(start, stop - start))
+        except UnfitValue as unfit:
+            # Halving what is left keeps the work small when many rows are unfit.
+            bad = start + unfit.row
+            middle = (bad + 1 + stop) // 2
+            damage = Damage(_data_error(unfit, locate(bad)))
+            pending += [(middle, stop), (bad + 1, middle), damage, (start, bad)]
+        else:
+            yield Piece(data, token_at(start))
+
+
+def storable(table: ArrowTable, spec: dict[str, Any]) -> dict[str, Any]:
+    """As `to_columns`, for a `ColumnWriter`, which takes text without Python objects."""
+    columns = dict(zip(table.schema.names, table.columns, strict=True))
+    packed = {name: _packed(columns.get(name), wanted) for name, wanted in spec.items()}
+    rest = to_columns(table, {k: v for k, v in spec.items() if packed[k] is None})
+    return {name: rest[name] if text is None else text for name, text in packed.items()}
+
+
+def _packed(column: ArrowArray, spec: Any) -> PackedText | None:
+    if not isinstance(spec, Spec) or spec.shape or spec.holds is None or column is None:
+        return None
+    array, *more = layouts.chunks_of(column)
+    is_alike = layouts.is_text if spec.holds is str else layouts.is_binary
+    if more or not len(array) or not is_alike(array.type):
+        return None
+    try:
+        array.validate(full=True)
+    except pa.ArrowInvalid:
+        return None  # The conversion names the row.
+    array = array.cast(pa.large_binary())
+    _, offsets, data = array.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(array) + 1, array.offset * 8)
+    content = np.frombuffer(data or b"", np.uint8)
+    return PackedText(content, bounds, spec.holds, layouts.missing_mask(array))
 
 
 def types_text(name: str, wanted: Any, dtypes: dict[Path, str]) -> str:
@@ -136,7 +192,7 @@ def _lists(array: ArrowArray, within: Path, shape: tuple[int | None, ...], spec:
         missing = layouts.missing_mask(array)
         if (odd := (lengths != size) & ~missing).any():
             row = int(odd.argmax())
-            raise UnfitCell(row, f"a list of {lengths[row]:,} values")
+            raise UnfitValue(f"a list of {lengths[row]:,} values", row=row)
         if missing.any():
             gaps = np.repeat(missing, size)
             items = layouts.takeable(items).take(pa.array(np.cumsum(~gaps) - 1, mask=gaps))
@@ -144,9 +200,157 @@ def _lists(array: ArrowArray, within: Path, shape: tuple[int | None, ...], spec:
     offsets = offsets_of(lengths)
     try:
         values = _column(items, within, shape[1:], spec)
-    except UnfitCell as cell:
-        row = int(np.searchsorted(offsets, cell.position, side="right")) - 1
-        raise UnfitCell(row, cell.what, cell.cure) from None
+    except UnfitValue as unfit:
+        unfit.row = int(np.searchsorted(offsets, unfit.row, side="right")) - 1
+        raise
     if size is None or isinstance(values, Ragged):
         return trusted_ragged(values, offsets)
     return values.reshape(count, size, *values.shape[1:])
+
+
+def scalars(array: ArrowArray, spec: Spec) -> Array:
+    """A flat array in the dtype of `spec`, in writable memory of its own.
+
+    Raises `UnfitValue`, whose reason is the value, and whose cure is a dtype as source text.
+    """
+    dtype = spec.dtype
+    if array.null_count and dtype.kind in "biu":
+        raise UnfitValue("missing", row=int(layouts.missing_mask(array).argmax()), cure='"float64"')
+    if array.null_count == len(array):
+        return np.full(len(array), _missing_value(dtype), dtype)
+    natural = natural_dtype(array.type)
+    if natural is None:
+        raise first_value(array)
+    if dtype.hasobject:
+        return _objects(array, spec.holds or (bytes if natural.kind == "S" else str))
+    if natural.kind == "U" or pa.types.is_decimal(array.type):
+        array = _parsed(array, dtype)
+        natural = natural_dtype(array.type) or natural
+    if natural.kind in "mM" and dtype.kind == natural.kind:
+        return _times(array, natural, dtype)
+    if natural.kind in "biuf" and dtype.kind in "biuf":
+        return _numbers(array, dtype)
+    raise first_value(array)
+
+
+def first_value(array: ArrowArray) -> UnfitValue:
+    """The complaint about an array whose type is wrong, at its first value."""
+    return _unfit(array, int(layouts.missing_mask(array).argmin()))
+
+
+def _unfit(array: ArrowArray, position: int, cure: str | None = None) -> UnfitValue:
+    try:
+        value = array[position].as_py()
+        shown = repr(value) if isinstance(value, (str, bytes)) else str(value)
+    except (ValueError, OverflowError):
+        shown = f"a value of type {array.type}"
+    return UnfitValue(shown if len(shown) <= 60 else shown[:57] + "...", row=position, cure=cure)
+
+
+def _missing_value(dtype: np.dtype[Any]) -> Any:
+    return {"O": None, "m": "NaT", "M": "NaT", "f": np.nan}.get(dtype.kind, 0)
+
+
+def _objects(array: ArrowArray, holds: type) -> Array:
+    if holds is bytes and not (layouts.is_text(array.type) or layouts.is_binary(array.type)):
+        raise first_value(array)
+    array = _cast(array, pa.large_binary() if holds is bytes else pa.large_string(), "bytes")
+    try:
+        return np.array(array.to_numpy(zero_copy_only=False), dtype=object)
+    except (pa.ArrowException, UnicodeDecodeError):
+        position = _first_failure(array, lambda part: part.to_numpy(zero_copy_only=False))
+        raise UnfitValue("not UTF-8", row=position, cure="bytes") from None
+
+
+def _parsed(array: ArrowArray, dtype: np.dtype[Any]) -> ArrowArray:
+    """Text or decimals as numbers or times. Arrow rounds a decimal best by way of its digits."""
+    is_decimal = pa.types.is_decimal(array.type)
+    if dtype.kind in "iu" or (is_decimal and array.type.scale <= 0):
+        return _cast(array, pa.uint64() if dtype.kind == "u" else pa.int64(), "str")
+    text = array.cast(pa.large_string())
+    if dtype.kind == "M" and not is_decimal:
+        unit = np.datetime_data(dtype)[0]
+        # An offset is applied, so that times are in UTC, as those of a Parquet file are.
+        zoned = pc.any(pc.match_substring_regex(text, r"[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)$")).as_py()
+        # Arrow refuses more decimals than the unit has, even if they are zeros.
+        text = pc.replace_substring_regex(text, r"(:\d\d)(?:\.0+|(\.\d*[1-9])0+)(\D|$)", r"\1\2\3")
+        unit = unit if unit in ("ms", "us", "ns") else "s"
+        return _cast(text, pa.timestamp(unit, "UTC" if zoned else None), "str")
+    parsed = _cast(text, pa.bool_() if dtype.kind == "b" else pa.float64(), "str")
+    if is_decimal and dtype == np.float64:
+        _check_whole_decimals(array, parsed.to_numpy(zero_copy_only=False))
+    return parsed
+
+
+def _check_whole_decimals(array: ArrowArray, floats: Array) -> None:
+    """Some databases export every number, a long key too, with a fraction of zeros."""
+    for position in np.flatnonzero(np.abs(floats) >= 2**53).tolist():
+        value = array[position].as_py()
+        if value == int(value) != int(floats[position]):
+            fits = not array.null_count and abs(value) < 2**63
+            cure = '"int64"' if fits else "str"
+            raise UnfitValue(str(int(value)), row=position, cure=cure)
+
+
+def _cast(array: ArrowArray, kind: ArrowType, cure: str) -> ArrowArray:
+    try:
+        return array.cast(kind)
+    except pa.ArrowNotImplementedError:
+        raise first_value(array) from None
+    except pa.ArrowInvalid:
+        raise _unfit(array, _first_failure(array, lambda part: part.cast(kind)), cure) from None
+
+
+def _first_failure(array: ArrowArray, attempt: Callable[[ArrowArray], Any]) -> int:
+    """Arrow does not say which value it refused, so halve the array until one is left."""
+    low, high = 0, len(array)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            attempt(array.slice(low, middle - low))
+            low = middle
+        except (pa.ArrowException, UnicodeDecodeError):
+            high = middle
+    return low
+
+
+def _times(array: ArrowArray, natural: np.dtype[Any], dtype: np.dtype[Any]) -> Array:
+    ticks = array.view(pa.int32() if array.type.bit_width == 32 else pa.int64()).cast(pa.int64())
+    values = ticks.fill_null(np.iinfo(np.int64).min).to_numpy().view(natural)
+    if dtype == natural:
+        return np.array(values)
+    try:
+        cast: Array = values.astype(dtype)
+        changed = cast.astype(natural).view(np.int64) != values.view(np.int64)
+    except OverflowError:
+        changed = np.abs(values.view(np.int64)) == np.abs(values.view(np.int64)).max()
+    if changed.any():
+        raise _unfit(array, int(changed.argmax()), f'"{natural}"')
+    return cast
+
+
+def _numbers(array: ArrowArray, dtype: np.dtype[Any]) -> Array:
+    filled = array
+    if array.null_count and not pa.types.is_floating(array.type):
+        filled = array.fill_null(False if pa.types.is_boolean(array.type) else 0)
+    values = filled.to_numpy(zero_copy_only=False)
+    with np.errstate(all="ignore"):
+        cast: Array = values.astype(dtype)
+        changed = None if values.dtype == dtype else _changed(values, cast)
+    if changed is not None and changed.any():
+        whole = values.dtype.kind in "iu" and dtype == np.float64
+        raise _unfit(array, int(changed.argmax()), "str" if whole else f'"{values.dtype}"')
+    if filled is not array:
+        cast[layouts.missing_mask(array)] = np.nan
+    return cast
+
+
+def _changed(values: Array, cast: Array) -> Array:
+    if values.dtype.kind == cast.dtype.kind == "f":
+        return np.isinf(cast) & ~np.isinf(values)
+    changed: Array = (cast.astype(values.dtype) != values) | ((cast < 0) != (values < 0))
+    floats, whole = (cast, values) if cast.dtype.kind == "f" else (values, cast)
+    if floats.dtype.kind == "f" and whole.dtype.kind in "iu":
+        # Some processors saturate, so that a number just out of range would come back the same.
+        changed |= floats.astype(np.float64) >= float(np.iinfo(whole.dtype).max + 1)
+    return changed

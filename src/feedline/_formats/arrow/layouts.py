@@ -19,6 +19,8 @@ ArrowSchema = Any
 ArrowTable = Any
 """A `pyarrow.Table` or `RecordBatch`."""
 
+_PLAIN = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+_PLAIN_DTYPES = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, _PLAIN)}
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _WITHOUT_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 
@@ -165,3 +167,22 @@ def list_lengths(array: ArrowArray) -> Index:
 def missing_mask(array: ArrowArray) -> Array:
     mask: Array = array.is_null().to_numpy(zero_copy_only=False)
     return mask
+
+
+def natural_dtype(kind: ArrowType) -> np.dtype[Any] | None:
+    """The dtype for a scalar type when no value is missing; None if there is no such dtype."""
+    if (dtype := _PLAIN_DTYPES.get(kind.id)) is not None:
+        return dtype
+    types = pa.types
+    if is_text(kind) or is_binary(kind):
+        return np.dtype("U" if is_text(kind) else "S")
+    if types.is_decimal(kind):
+        # Databases export their keys as decimals without a fraction.
+        return np.dtype(np.float64 if kind.scale > 0 else np.int64)
+    if types.is_timestamp(kind):
+        return np.dtype(f"datetime64[{kind.unit}]")
+    if types.is_date(kind):
+        return np.dtype("datetime64[D]" if types.is_date32(kind) else "datetime64[ms]")
+    if types.is_duration(kind) or types.is_time(kind):
+        return np.dtype(f"timedelta64[{kind.unit}]")
+    return None

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from feedline._formats.arrow import layouts
 from feedline._formats.arrow.layouts import ArrowField, ArrowSchema, ArrowType
-from feedline._formats.arrow.selection import Selection
+from feedline._formats.reader_arguments import Selection
 
 LEFT_OUT = "Left out as the row labels of pandas, unless columns= names them"
 FROM_INDEX = "The index of pandas, which columns= can leave out"

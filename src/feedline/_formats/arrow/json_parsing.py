@@ -1,31 +1,150 @@
-"""Parses lines with pyarrow, and finds the ones that it refuses or would misread."""
+"""Cuts a file into lines, parses them with pyarrow, and finds those it refuses or misreads."""
 
 from __future__ import annotations
 
+import codecs
 import json
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from feedline._core.cached import cached_property
 from feedline._core.spec import Spec
 from feedline._core.structure import Index
 from feedline._formats.arrow.layouts import ArrowTable, ArrowType, flat_arrays
-from feedline._formats.arrow.selection import Selection
 from feedline._formats.file_stream import Damage
-from feedline._formats.json_lines.lines import Chunk
+from feedline._formats.reader_arguments import Selection
+from feedline._formats.text_tables.encoding import unicode_encoding
+from feedline._storage.compression import compression_of, open_unpacked, skip_to
+from feedline._storage.files import File
+from feedline._storage.progress import Advance, ignore
 from feedline.errors import DataError
 
+LONGEST_LINE = 256 << 20
+_FIRST_CHUNK, _CHUNK = 64 << 10, 1 << 20
+_KEYS_IN_PLAIN_CHUNK, _MOST_TIMES_LARGER = 256, 64
+_ARRAY_OF_RECORDS = re.compile(rb"\s*\[\s*[{\n]")
 DEEPEST = 64
-_LONG_LINE = 500_000  # Some releases of pyarrow refuse a record of more than 1 MB.
+_LONG_LINE = 500_000  # pyarrow 27 refuses a record of more than 1 MB.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}\n'))
 _LONG_INTEGER = re.compile(rb"[:,\[]\s*(-?\d{16,308})\s*(?=[,\]}])")
-# Python writes these, though JSON has none, and some releases of pyarrow refuse them.
+# Python writes these, though JSON has none, and pyarrow 27 refuses them.
 _CONSTANTS = {"NaN": None, "Infinity": np.inf, "-Infinity": -np.inf}
+# After a letter or digit, a quote can only end a text. So this NaN is a key's value, not in a text.
+_NAN_VALUE = re.compile(rb'NaN(?:(?<=\w": NaN)|(?<=\w":NaN))')
 _NULL_ITEM = re.compile(rb"\[\s*null")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Whole lines of a file."""
+
+    data: bytes
+    """UTF-8, in which every line ends with a line feed."""
+    first_line: int
+    """Counted from 1, as an editor does."""
+    offset: int | None
+    """In the unpacked file, if reading can start there."""
+
+    @cached_property
+    def starts(self) -> Index:
+        """Where each line starts, and where the last one ends."""
+        return np.concatenate([[0], np.flatnonzero(np.frombuffer(self.data, np.uint8) == 10) + 1])
+
+    def offsets_of(self, lines: Index) -> Index | None:
+        """Of lines that are counted from the chunk's first."""
+        return None if self.offset is None else self.offset + self.starts[lines]
+
+
+def chunks_of(
+    file: File, place: list[int] | None = None, advance: Advance = ignore, *, widens: bool = True
+) -> Generator[Chunk, None, None]:
+    """The lines from `place` on. Those before a cut or other damage come first, then the error.
+
+    Each column of a chunk costs time. If it `widens`, records of many keys make larger chunks.
+    """
+    compression = compression_of(file)
+    with open_unpacked(file, compression=compression) as stream:
+        head = stream.read1(_FIRST_CHUNK) if compression else stream.read(_FIRST_CHUNK)  # type: ignore[attr-defined]
+    found = unicode_encoding(head)
+    encoding = None if found.startswith("utf-8") else found
+    offset, line = place or (len(codecs.BOM_UTF8) * (found == "utf-8-sig"), 1)
+    ends_in_return = b"\r" in head[:-4] and b"\n" not in head
+    with open_unpacked(file, compression=compression, advance=advance) as stream:
+        skip_to(stream, offset)
+        pieces = _pieces(stream, file, encoding)
+        if ends_in_return:
+            pieces = (piece.replace(b"\r", b"\n") for piece in pieces)
+        try:
+            for data in _whole_lines(pieces, widens):
+                if line == 1 and _ARRAY_OF_RECORDS.match(data):
+                    raise _OneArray
+                yield Chunk(data, line, None if encoding else offset)
+                offset, line = offset + len(data), line + data.count(b"\n")
+        except _OneArray:
+            raise DataError(
+                f"{file.path} holds one JSON array from line 1 on, where JSON Lines has one "
+                "object a line.\n  Read it with fl.from_table(pandas.read_json(path)), or convert "
+                "it with: jq -c '.[]'"
+            ) from None
+        except _TooLong:
+            raise DataError(
+                f"Line {line:,} of {file.path} is longer than {LONGEST_LINE >> 20} MB.\n"
+                "  JSON Lines has one object a line. Is this another kind of file?"
+            ) from None
+        except DataError as error:
+            cause = Damage.of(error).error
+            raise DataError(f"Reading stopped at line {line:,}: {cause}") from None
+
+
+class _TooLong(Exception):
+    """A line is longer than `LONGEST_LINE`."""
+
+
+class _OneArray(Exception):
+    """The file holds one JSON array of all its records."""
+
+
+def _pieces(stream: BinaryIO, file: File, encoding: str | None) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+    read = getattr(stream, "read1", stream.read)
+    try:
+        while piece := read(_FIRST_CHUNK):
+            yield decoder.decode(piece).encode() if decoder else piece
+        if decoder:
+            decoder.decode(b"", final=True)
+    except UnicodeError as error:
+        raise DataError(f"{file.path} starts as {encoding}, but is damaged: {error}.") from None
+
+
+def _whole_lines(pieces: Iterator[bytes], widens: bool) -> Iterator[bytes]:
+    held, whole, wanted = bytearray(), 0, _FIRST_CHUNK
+    scale = 0 if widens else 1
+    try:
+        for piece in pieces:
+            if (end := piece.rfind(b"\n")) >= 0:
+                whole = len(held) + end + 1
+            held += piece
+            if len(held) - whole > LONGEST_LINE:
+                raise _TooLong
+            if whole and not scale:
+                keys = held.count(b'":', 0, held.find(b"\n"))
+                scale = min(max(1, keys // _KEYS_IN_PLAIN_CHUNK), _MOST_TIMES_LARGER)
+            if whole and whole >= wanted * scale:
+                yield bytes(held[:whole])
+                del held[:whole]
+                whole, wanted = 0, min(_CHUNK, 4 * wanted)
+    except (DataError, _TooLong):
+        if whole:
+            yield bytes(held[:whole])
+        raise
+    if held:
+        yield bytes(held if whole == len(held) else held + b"\n")
 
 
 class Records(NamedTuple):
@@ -190,6 +309,7 @@ def _as_asked(value: Any, spec: Any, depth: int = 0) -> Any:
 def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
     try:
         data.isascii() or data.decode()
+        data = _NAN_VALUE.sub(b"null", data) if b"NaN" in data else data
         table = _read(data, None)
         wanted = [field for field in table.schema if chosen.wants(field.name)]
         schema = pa.schema([field.with_type(_without_times(field.type)) for field in wanted])
@@ -201,7 +321,9 @@ def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
     except (ValueError, TypeError, OverflowError, pa.ArrowNotImplementedError) as error:
         cause = str(error).removeprefix("JSON parse error: ").removesuffix(" in row 0").rstrip(".")
         cure = "To read a field as JSON text, give it the type str in types=."
-        if "surrogate" in cause:
+        # pyarrow 27 names no cause, but it is the only fault of a text that Python has read.
+        if "surrogate" in cause or "STRING_ERROR" in cause:
+            cause = "The surrogate pair in string is invalid"
             cure = 'Half of a character was cut off. To leave out such lines, pass on_error="skip".'
         raise _Refused(f"{cause}.\n  {cure}") from None
     if table.num_rows != rows:
@@ -217,9 +339,27 @@ def _read(data: bytes, schema: Any) -> ArrowTable:
     is_hard_line = b"\n" not in data.strip() and (len(data) > _LONG_LINE or b"Infinity" in data)
     # pyarrow 25 miscounts the items of lists that hold nothing but nulls.
     if is_hard_line or any(_lists_nulls(field.type) for field in schema or ()):
-        lines = filter(bytes.strip, data.split(b"\n"))
-        records = [json.loads(line, object_pairs_hook=_without_repeats) for line in lines]
-        return pa.Table.from_pylist(records, schema)
+        return pa.Table.from_pylist(_loaded(data), schema)
+    try:
+        return _read_json(data, schema)
+    except pa.ArrowInvalid as error:
+        if "BIGINT_ERROR" not in str(error):
+            raise
+    # pyarrow 27 refuses integers beyond 64 bits, even those that a float holds exactly.
+    records = _loaded(data, lambda text: int(text) if _fits_64_bits(text) else float(text))
+    return _read_json("\n".join(map(json.dumps, records)).encode(), schema)
+
+
+def _fits_64_bits(digits: str) -> bool:
+    return -(2**63) <= int(digits) < 2**63
+
+
+def _loaded(data: bytes, parse_int: Callable[[str], Any] = int) -> list[Any]:
+    lines = filter(bytes.strip, data.split(b"\n"))
+    return [json.loads(x, object_pairs_hook=_without_repeats, parse_int=parse_int) for x in lines]
+
+
+def _read_json(data: bytes, schema: Any) -> ArrowTable:
     return pyarrow.json.read_json(
         pa.BufferReader(data),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),

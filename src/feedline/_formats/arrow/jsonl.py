@@ -11,15 +11,19 @@ from functools import partial
 from typing import Any
 
 from feedline._core.structure import Index, Path, leaves
-from feedline._formats.arrow.census import Census
-from feedline._formats.arrow.convert import to_columns
+from feedline._formats.arrow.convert import (
+    Locate,
+    fitting_pieces,
+    naming_rows,
+    storable,
+    to_columns,
+)
+from feedline._formats.arrow.json_parsing import Records, chunks_of, parsed
 from feedline._formats.arrow.layouts import ArrowTable, ArrowType
-from feedline._formats.arrow.reading import Locate, check_as_inferred, fitting_pieces, storable
-from feedline._formats.arrow.selection import CLOSE_NAMES, Selection
+from feedline._formats.arrow.schema import TypeAccumulator, check_as_inferred
 from feedline._formats.file_format import FileFormat, Schema, SchemaAccumulator
 from feedline._formats.file_stream import Damage, Piece, are_counts, until_damage
-from feedline._formats.json_lines.lines import chunks_of
-from feedline._formats.json_lines.parsing import Records, parsed
+from feedline._formats.reader_arguments import CLOSE_NAMES, Selection
 from feedline._storage.files import File, Files, listed
 from feedline._storage.progress import Advance
 from feedline.errors import DataError
@@ -60,19 +64,19 @@ class JsonLines(FileFormat[Records]):
         return _KeyAccumulator(self.chosen, files)
 
     def convert(self, part: Records, file: File, schema: Schema) -> Iterator[Piece | Damage]:
-        def converted(table: ArrowTable, locate: Locate) -> Any:
-            check_as_inferred(_inferred_part(table, self.chosen), schema.details, locate)
-            return to_columns(table, schema.spec, locate)
+        def converted(table: ArrowTable) -> Any:
+            check_as_inferred(_inferred_part(table, self.chosen), schema.details)
+            return to_columns(table, schema.spec)
 
         def token_at(row: int) -> list[int] | None:
             return None if part.offsets is None else [int(part.offsets[row]), int(part.lines[row])]
 
         return fitting_pieces(part.table, converted, _lines_of(file, part.lines), token_at)
 
-    def stored(self, part: Records, file: File, schema: Schema) -> Iterator[Any]:
-        locate = _lines_of(file, part.lines)
-        check_as_inferred(_inferred_part(part.table, self.chosen), schema.details, locate)
-        yield storable(part.table, schema.spec, locate)
+    def stored(self, part: Records, file: File, schema: Schema) -> list[Any]:
+        with naming_rows(_lines_of(file, part.lines)):
+            check_as_inferred(_inferred_part(part.table, self.chosen), schema.details)
+            return [storable(part.table, schema.spec)]
 
 
 def _lines_of(file: File, lines: Index) -> Locate:
@@ -87,7 +91,7 @@ class _KeyAccumulator(SchemaAccumulator[Records]):
     """Collects the keys of the records, and the types of those that were given none."""
 
     def __init__(self, chosen: Selection, files: Files) -> None:
-        self.chosen, self.files, self.types = chosen, files, Census(first_wins=True)
+        self.chosen, self.files, self.types = chosen, files, TypeAccumulator(first_wins=True)
         self.found: dict[str, None] = {}
         self.keys: set[Path] = set()
         self.rows = self.size = 0

@@ -19,9 +19,9 @@ from feedline._core.cached import cached_property
 from feedline._core.positions import changes, offsets_of
 from feedline._core.structure import Index, fields
 from feedline._formats.arrow import layouts, metadata
-from feedline._formats.arrow.census import spec_of_table
 from feedline._formats.arrow.convert import types_text
 from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType
+from feedline._formats.arrow.schema import spec_of_table
 from feedline._storage.files import File
 from feedline.errors import DataError
 
@@ -35,6 +35,8 @@ _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 class ParquetFile:
+    """An open file: what its footer says, and its row groups as Arrow batches."""
+
     def __init__(self, file: File, stream: Any, int96_unit: str) -> None:
         self.file, self._stream, self._int96_unit = file, stream, int96_unit
         self._readers: dict[tuple[Any, ...], Any] = {}

@@ -10,18 +10,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from feedline._core.positions import offsets_of
 from feedline._core.spec import Spec
-from feedline._core.structure import Path, field_name
+from feedline._core.structure import Path, field_name, leaves
+from feedline._core.values import UnfitValue
 from feedline._formats.arrow import layouts
-from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType
+from feedline._formats.arrow.convert import first_value
+from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, natural_dtype
 from feedline.errors import DataError
 
-_PLAIN = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
-_PLAIN_DTYPES = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, _PLAIN)}
+_FAMILIES = {"i": "f", "u": "f"}
 
 
 @dataclass(frozen=True)
 class _Scalar:
+    """The type of single values, and whether any is missing."""
+
     dtype: np.dtype[Any] | None
     """None while no value has been seen. Text is `U`, and binary is `S`."""
     missing: bool = False
@@ -29,6 +33,8 @@ class _Scalar:
 
 @dataclass(frozen=True)
 class _List:
+    """The type of lists. `size` is None if their lengths may vary."""
+
     size: int | None
     item: _Kind
 
@@ -43,7 +49,7 @@ class _Unusable:
 _Kind = _Scalar | _List | _Unusable | dict[str, Any]
 
 
-class Census:
+class TypeAccumulator:
     """Sees the parts of a source one by one, and then gives the spec that covers them all."""
 
     def __init__(self, *, first_wins: bool = False) -> None:
@@ -75,9 +81,9 @@ class Census:
 
 
 def spec_of_table(table: ArrowTable, where: str) -> dict[str, Any]:
-    census = Census()
-    census.add(table, where)
-    return census.spec()
+    types = TypeAccumulator()
+    types.add(table, where)
+    return types.spec()
 
 
 def check_names(names: list[str], where: str) -> None:
@@ -87,25 +93,6 @@ def check_names(names: list[str], where: str) -> None:
             f"{where} has {count} columns named {name!r}, and a row is a dict.\n"
             "  Give each column a name of its own."
         )
-
-
-def natural_dtype(kind: ArrowType) -> np.dtype[Any] | None:
-    """The dtype for a scalar type when no value is missing; None if there is no such dtype."""
-    if (dtype := _PLAIN_DTYPES.get(kind.id)) is not None:
-        return dtype
-    types = pa.types
-    if layouts.is_text(kind) or layouts.is_binary(kind):
-        return np.dtype("U" if layouts.is_text(kind) else "S")
-    if types.is_decimal(kind):
-        # Databases export their keys as decimals without a fraction.
-        return np.dtype(np.float64 if kind.scale > 0 else np.int64)
-    if types.is_timestamp(kind):
-        return np.dtype(f"datetime64[{kind.unit}]")
-    if types.is_date(kind):
-        return np.dtype("datetime64[D]" if types.is_date32(kind) else "datetime64[ms]")
-    if types.is_duration(kind) or types.is_time(kind):
-        return np.dtype(f"timedelta64[{kind.unit}]")
-    return None
 
 
 def _column_kind(column: ArrowArray, path: Path, where: str) -> _Kind:
@@ -196,3 +183,45 @@ def _spec(kind: _Kind, shape: tuple[int | None, ...], widen: bool) -> Any:
     if kind.dtype is None or (widen and kind.missing and kind.dtype.kind in "biu"):
         return Spec(shape, np.float64)
     return Spec(shape, kind.dtype)
+
+
+def check_as_inferred(table: ArrowTable, inferred: dict[str, Any]) -> None:
+    """Raises `UnfitValue` for a field that was not foreseen, or a value of another sort.
+
+    The conversion would drop the first, and turn "12" into 12, as it does for a given schema.
+    `inferred` is from `TypeAccumulator.as_found`.
+    """
+    for name, column in zip(table.schema.names, table.columns, strict=True):
+        start = 0
+        for chunk in layouts.chunks_of(column):
+            if (unfit := _first_unforeseen(chunk, inferred.get(name), (name,))) is not None:
+                unfit.row += start
+                raise unfit
+            start += len(chunk)
+
+
+def _first_unforeseen(array: ArrowArray, spec: Any, path: Path) -> UnfitValue | None:
+    array = layouts.decoded(array)
+    if array.null_count == len(array):
+        return None
+    if spec is not None and layouts.is_list(array.type) and all(s.shape for s in leaves(spec)):
+        if (unfit := _first_unforeseen(array.flatten(), spec, path)) is not None:
+            offsets = offsets_of(layouts.list_lengths(array))
+            unfit.row = int(np.searchsorted(offsets, unfit.row, side="right")) - 1
+        return unfit
+    if isinstance(spec, dict) and pa.types.is_struct(array.type):
+        children = zip((field.name for field in array.type), array.flatten(), strict=True)
+        found = (_first_unforeseen(child, spec.get(key), (*path, key)) for key, child in children)
+        return next(filter(None, found), None)
+    if isinstance(spec, Spec) and (dtype := natural_dtype(array.type)) is not None:
+        kinds = (dtype.kind, np.dtype(spec.holds or spec.dtype).kind)
+        if len({_FAMILIES.get(k, k) for k in kinds}) == 1:
+            return None
+    seen = "the sample that the schema came from has no such field"
+    cure = "Name it in types=, or list the fields to read in columns="
+    if spec is not None:
+        seen = f"it was {spec if isinstance(spec, Spec) else 'a group of fields'} before"
+        cure = f"Mend the data, or read it as text with types={{{path[0]!r}: str}}"
+    unfit = first_value(array)
+    unfit.field, unfit.cure = path, f"but {seen}.\n  {cure}"
+    return unfit

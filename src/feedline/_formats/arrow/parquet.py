@@ -1,0 +1,348 @@
+"""The indexed and the streaming source of Parquet files, and their spec from the footers."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from operator import add
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+
+from feedline._core.blocks import Block
+from feedline._core.node import Node, Source
+from feedline._core.positions import Positions
+from feedline._core.stage import Run
+from feedline._core.structure import leaves
+from feedline._formats.arrow import metadata
+from feedline._formats.arrow.convert import (
+    Locate,
+    as_asked,
+    fitting_pieces,
+    naming_rows,
+    storable,
+    to_columns,
+)
+from feedline._formats.arrow.layouts import ArrowTable, is_period
+from feedline._formats.arrow.parquet_file import ParquetFile, opened
+from feedline._formats.arrow.schema import (
+    TypeAccumulator,
+    check_as_inferred,
+    check_names,
+    spec_of_table,
+)
+from feedline._formats.file_format import FileColumns, IndexedFiles, evenly_spread, scan_files
+from feedline._formats.file_stream import Damage, FileStream, Piece
+from feedline._formats.reader_arguments import Selection
+from feedline._storage.cached_columns import cached_columns
+from feedline._storage.column_writer import ColumnWriter
+from feedline._storage.files import File, Files, listed
+from feedline._storage.progress import Advance
+from feedline.errors import DataError, StateError
+
+_SAMPLED_FILES = 16
+_PATTERN = r"[*?[{]"
+_MISSING = "__HIVE_DEFAULT_PARTITION__"
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+def parquet_source(
+    files: Files, paths: Any, chosen: Selection, in_order: bool, on_error: str
+) -> Source:
+    """A stream if it reads `in_order`. The spec, and otherwise the length, come from footers."""
+    source = ParquetSource(partition_values(files, paths), chosen)
+    footers, failures = _FooterAccumulator(source, in_order), list[DataError]()
+
+    def scan(file: File, advance: Advance) -> Iterator[File]:
+        with opened(file) as reader:
+            footers.add(reader)
+        advance(file.size)
+        yield file
+
+    sample: Sequence[File] = files
+    if in_order and not all(file.is_local for file in files):
+        sample = [files[number] for number in evenly_spread(len(files), _SAMPLED_FILES)]
+    on_damage = failures.append if on_error == "skip" else None
+    if not list(scan_files(sample, scan, "Reading footers", on_damage)) and not chosen.schema:
+        raise failures[0]
+    remarks = footers.finish()
+    if in_order:
+        return ParquetStream(files, source.spec, source, on_error=on_error, remarks=remarks)
+    rows = footers.rows_per_file
+    return ParquetRows("read_parquet", files, rows, remarks, source=source, schema=source.spec)
+
+
+@dataclass(eq=False)
+class ParquetSource:
+    """What is known of the files. Every plan that is made from one call shares it."""
+
+    partitions: dict[str, dict[str, Any]]
+    chosen: Selection
+    spec: dict[str, Any] = field(default_factory=dict)
+    as_found: dict[str, Any] = field(default_factory=dict)
+    class_names: tuple[str, ...] | None = None
+    int96_unit: str = "ns"
+    loaded: dict[str, Any] = field(default_factory=dict)
+    """The stored columns of the fields that some plan has read."""
+    _locks: dict[int, threading.Lock] = field(default_factory=dict)
+
+    def lock(self) -> threading.Lock:
+        """One for each process, as a fork may copy a lock that is held."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_locks": {}, "loaded": {}}
+
+    def infers(self, name: str) -> bool:
+        return self.chosen.infers(name) and not metadata.is_row_label(name, self.chosen)
+
+    def completed(self, batch: ArrowTable, reader: ParquetFile, first: int) -> ArrowTable:
+        """The rows from `first` on, with the fields that the footer and the folders' names hold."""
+        pairs, count = zip(batch.schema.names, batch.columns, strict=True), batch.num_rows
+        columns = {name: as_asked(column, self.chosen.schema.get(name)) for name, column in pairs}
+        for name, numbers in reader.named_range.items():
+            part = numbers[first : first + count]
+            columns[name] = pa.array(np.arange(part.start, part.stop, part.step))
+        for key, value in self.partitions[reader.file.path].items():
+            if key not in reader.leaves:
+                columns[key] = pa.repeat(value, count)
+        return pa.table(columns) if columns else pa.Table.from_batches([batch])
+
+
+class _FooterAccumulator:
+    """Sees the files one by one, and then completes `source` with their types."""
+
+    def __init__(self, source: ParquetSource, in_order: bool) -> None:
+        self.source, self.in_order = source, in_order
+        self.types = TypeAccumulator()
+        self.rows_per_file: list[int] = []
+        self.files_with: dict[str, int] = {}
+        self.outlines: set[Any] = set()
+        self.exact_types: dict[Any, bool] = {}
+        self.int96: set[str] = set()
+        self.ranges: set[str] = set()
+        self.periods: set[str] = set()
+        self.labels: dict[str, dict[tuple[str, ...], str]] = {}
+        """For each class column, each list of names and the first file that has it."""
+
+    def add(self, reader: ParquetFile) -> None:
+        source, path = self.source, reader.file.path
+        check_names(reader.names, path)
+        self.rows_per_file.append(reader.starts[-1])
+        folders = {name: numbers.start for name, numbers in reader.named_range.items()}
+        folders |= {k: v for k, v in source.partitions[path].items() if k not in reader.leaves}
+        for name, classes in metadata.class_labels(reader.schema, source.chosen).items():
+            self.labels.setdefault(name, {}).setdefault(classes, path)
+        for name in (*reader.names, *folders):
+            self.files_with[name] = self.files_with.get(name, 0) + 1
+        self.int96.update(reader.int96_names)
+        self.ranges.update(reader.named_range)
+        types = {f.name: f.type for f in reader.schema if source.infers(f.name)}
+        self.periods.update(name for name, kind in types.items() if is_period(kind))
+        nulls = {n: self._minds_nulls(kind) and reader.has_nulls(n) for n, kind in types.items()}
+        folders = {key: value for key, value in folders.items() if source.infers(key)}
+        # A column of no rows stands for its type, and one null for the nulls that it has.
+        outline = {name: pa.nulls(int(bool(nulls[name])), kind) for name, kind in types.items()}
+        outline |= {key: pa.array([value]) for key, value in folders.items()}
+        key = tuple((name, str(array.type), array.null_count) for name, array in outline.items())
+        if key not in self.outlines and (reader.starts[-1] or outline):
+            self.outlines.add(key)
+            self.types.add_columns(outline, path)
+        for batch in self._undecided(reader, [name for name in nulls if nulls[name] is None]):
+            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+            self.types.add_columns(outline | {n: columns[n] for n in types if n in columns}, path)
+
+    def _minds_nulls(self, kind: Any) -> bool:
+        """Whether a null would change the dtype."""
+        if (name := str(kind)) not in self.exact_types:
+            self.exact_types[name] = False
+            with suppress(DataError):
+                spec = spec_of_table(pa.table({"": pa.nulls(0, kind)}), "")
+                self.exact_types[name] = any(leaf.dtype.kind in "biu" for leaf in leaves(spec))
+        return self.exact_types[name]
+
+    def _undecided(self, reader: ParquetFile, names: list[str]) -> Iterator[ArrowTable]:
+        """The data of the columns whose nulls the footer leaves open. A stream takes a sample."""
+        if not names or (self.in_order and len(self.rows_per_file) > _SAMPLED_FILES):
+            return
+        batches = (b for n in range(len(reader.groups)) for _, b in reader.batches(n, names))
+        if not self.in_order:
+            yield from batches
+            return
+        with suppress(DataError):  # A stream meets damage in its turn.
+            yield from islice(batches, 4)
+
+    def finish(self) -> tuple[str, ...]:
+        """Returns the remarks for `explain`."""
+        source, chosen, count = self.source, self.source.chosen, len(self.rows_per_file)
+        found = [name for name in self.files_with if not metadata.is_row_label(name, chosen)]
+        names = chosen.names(found or list(chosen.schema))
+        source.spec = chosen.spec(names, self.types.spec(list(filter(chosen.infers, names))))
+        source.as_found = self.types.as_found()
+        source.class_names = metadata.class_names({n: self._classes(n) for n in self.labels})
+        given = [leaves(chosen.schema[name]) for name in self.int96 if name in chosen.schema]
+        if any(all(leaf.dtype != np.dtype("datetime64[ns]") for leaf in one) for one in given):
+            source.int96_unit = "us"
+        in_folders = {key for values in source.partitions.values() for key in values}
+        remarks = {
+            metadata.LEFT_OUT: sorted(self.files_with.keys() - set(found)),
+            metadata.FROM_INDEX: [name for name in names if name in self.ranges],
+            'Periods, given as their starts unless types= has them as "int64"': [
+                name for name in names if name in self.periods
+            ],
+            "From the names of folders": [name for name in names if name in in_folders],
+            "Missing in the rows of files that lack them": [
+                name for name in names if self.files_with.get(name, 0) < count
+            ],
+        }
+        lines = [f"{what}: {listed(n)}." for what, n in remarks.items() if n]
+        return (*lines, *chosen.lacking(names))
+
+    def _classes(self, name: str) -> tuple[str, ...]:
+        """A file may know more classes than another, but each number must mean one thing."""
+        files = self.labels[name]
+        longest = max(files, key=len)
+        for classes, path in files.items():
+            for label, (ours, theirs) in enumerate(zip(longest, classes, strict=False)):
+                if ours != theirs:
+                    raise DataError(
+                        f"Class {label} of field {name!r} is {ours!r} in {files[longest]}, but "
+                        f"{theirs!r} in {path}.\n  Read the files apart and renumber one, or take "
+                        f'the numbers as they are with types={{{name!r}: "int64"}}.'
+                    )
+        return longest
+
+
+def _rows_from(reader: ParquetFile, first: int) -> Locate:
+    return lambda row: reader.locate(first + row)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ParquetRows(IndexedFiles):
+    """The indexed source of Parquet files. A column is unpacked when it is first read."""
+
+    source: ParquetSource
+    schema: dict[str, Any]
+
+    @property
+    def spec(self) -> Any:
+        return self.schema
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.source.class_names
+
+    def narrowed(self, keys: frozenset[str]) -> Node | None:
+        if not keys <= self.schema.keys():
+            return None
+        return replace(self, schema={k: v for k, v in self.schema.items() if k in keys})
+
+    def read(self, at: Positions, run: Run) -> Block:
+        return self._stored().read(at, run)
+
+    def read_spans(self, at: Positions, size: int, stride: int, run: Run) -> Block:
+        return self._stored().read_spans(at, size, stride, run)
+
+    def _stored(self) -> FileColumns:
+        source = self.source
+        with source.lock():
+            if spec := {k: v for k, v in self.schema.items() if k not in source.loaded}:
+                keys = sorted({key for found in source.partitions.values() for key in found})
+                options = (spec, source.int96_unit, keys)
+                store = cached_columns(self.files, "parquet2", options, partial(self._fill, spec))
+                source.loaded.update(store.columns)
+        columns = {name: source.loaded[name] for name in self.schema}
+        return FileColumns(columns, self.name, self.files, self.rows_per_file, origin=self.origin)
+
+    def _fill(self, spec: dict[str, Any], writer: ColumnWriter) -> None:
+        def scan(file: File, advance: Advance) -> Iterator[Any]:
+            with opened(file, self.source.int96_unit) as reader:
+                for number in range(len(reader.groups)):
+                    for first, batch in reader.batches(number, list(spec)):
+                        with naming_rows(_rows_from(reader, first)):
+                            yield storable(self.source.completed(batch, reader, first), spec)
+                        advance(file.size * batch.num_rows // reader.starts[-1])
+
+        writer.declare(spec)
+        for _, data in scan_files(self.files, scan, "Reading Parquet"):
+            writer.append(data)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ParquetStream(FileStream):
+    """The stream of Parquet files. A token is the number of a row in its file."""
+
+    source: ParquetSource
+
+    name = "read_parquet"
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.source.class_names
+
+    def read_file(self, file: File, token: Any) -> Iterator[Piece | Damage]:
+        with opened(file, self.source.int96_unit) as reader:
+            start = token or 0
+            if start > reader.starts[-1]:
+                raise StateError(f"The state is damaged: {file.path} has no row {token!r}.")
+            held = (*reader.names, *reader.named_range, *self.source.partitions[file.path])
+            unknown = [n for n in held if self.source.infers(n) and n not in self.source.spec]
+            first = bisect_right(reader.starts, start) - 1
+            for number in range(first, len(reader.groups)):
+                yield from self._group(reader, number, start, [*self.schema, *unknown])
+
+    def _group(
+        self, reader: ParquetFile, number: int, start: int, names: list[str]
+    ) -> Iterator[Piece | Damage]:
+        row, stop = reader.starts[number : number + 2]
+        try:
+            for first, batch in reader.batches(number, names):
+                row = first + batch.num_rows
+                if row <= start:
+                    continue
+                table = self.source.completed(batch, reader, first).slice(max(0, start - first))
+                first = max(first, start)
+                locate = _rows_from(reader, first)
+                yield from fitting_pieces(table, self._converted, locate, partial(add, first))
+        except DataError as error:
+            yield Damage.of(error, max(1, stop - row))
+
+    def _converted(self, table: ArrowTable) -> Any:
+        inferred = list(filter(self.source.infers, table.schema.names))
+        check_as_inferred(table.select(inferred), self.source.as_found)
+        return to_columns(table, self.schema)
+
+
+def partition_values(files: Files, paths: Any) -> dict[str, dict[str, Any]]:
+    """For each file's path, its values. A key is a whole number if all its values are."""
+    if isinstance(paths, (str, os.PathLike)):
+        # The folders that the user spelt out say where the data is, not what it holds.
+        given = os.fspath(paths)
+        spelt = re.split(_PATTERN, given)[0] if re.search(_PATTERN, given) else given + "/"
+        found = {file.path: dict(_pairs(file.path)[len(_pairs(spelt)) :]) for file in files}
+    else:
+        found = {file.path: dict(_pairs(file.name)) for file in files}
+    for key in {key for values in found.values() for key in values}:
+        known = [values for values in found.values() if values.get(key) is not None]
+        if all(_WHOLE_NUMBER.fullmatch(values[key]) for values in known):
+            for values in known:
+                values[key] = int(values[key])
+    return found
+
+
+def _pairs(path: str) -> list[tuple[str, Any]]:
+    parts = (folder.partition("=") for folder in path.replace(os.sep, "/").split("/")[:-1])
+    return [
+        (unquote(key), None if value == _MISSING else unquote(value))
+        for key, equals, value in parts
+        if key and equals
+    ]

@@ -1,1 +1,0 @@
-"""How `read_jsonl` reads. These modules load pyarrow, so import them late."""

@@ -1,1 +1,0 @@
-"""How `read_parquet` reads. These modules load pyarrow, so import them late."""
