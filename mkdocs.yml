@@ -11,34 +11,51 @@ theme:
   features: [content.code.copy, navigation.sections]
 
 nav:
-  - Getting started: index.md
-  - Guides:
-      - Arrays: arrays.md
-      - Tables: tables.md
-      - Time series: time-series.md
-      - Images: images.md
-      - Text: text.md
-      - Frameworks: frameworks.md
-      - Resuming: resuming.md
-      - Many machines: scaling.md
-      - Ray: ray.md
-      - Migrating: migrating.md
-  - Topics:
-      - Findings: check.md
-      - Pipelines: pipelines.md
-      - Parallel steps: parallel.md
-      - Caches: caching.md
-      - Files: files.md
-      - CSV: csv.md
-      - TFRecord: tfrecord.md
-  - Reference: reference.md
-  - About:
+  - Start:
+      - Install: index.md
+      - One whole job: start/first-job.md
+      - Concepts: start/concepts.md
+  - How to:
+      - Arrays: how-to/arrays.md
+      - Tables: how-to/tables.md
+      - Series: how-to/series.md
+      - Images: how-to/images.md
+      - Text: how-to/text.md
+      - Frameworks: how-to/frameworks.md
+      - Check: how-to/check.md
+      - Resume: how-to/resume.md
+      - Go faster: how-to/go-faster.md
+      - Many machines: how-to/many-machines.md
+      - Migrate: how-to/migrate.md
+  - Reference:
+      - API: reference/api.md
+      - File formats:
+          - All files: reference/files.md
+          - CSV: reference/csv.md
+          - TFRecord: reference/tfrecord.md
+          - Other formats: reference/file-formats.md
+      - Steps:
+          - Pipelines: reference/pipelines.md
+          - Splits and windows: reference/splits.md
+          - Encoders: reference/encoders.md
+          - Images: reference/images.md
+          - Sequences: reference/sequences.md
+          - Caches: reference/caches.md
+      - Running:
+          - Epochs and states: reference/states.md
+          - Framework adapters: reference/frameworks.md
+          - Workers: reference/workers.md
+          - Ranks: reference/ranks.md
+          - Ray: reference/ray.md
+      - Findings: reference/findings.md
+      - Limits: reference/limits.md
+      - Changelog: reference/changelog.md
+  - Internals:
       - Architecture: architecture.md
+      - Stored formats: formats.md
       - Benchmarks: benchmarks.md
       - Results: results/summary.md
       - Results in detail: results/details.md
-      - Stored formats: formats.md
-      - Limits: limits.md
 
 validation:
   omitted_files: warn
@@ -48,6 +65,9 @@ validation:
 
 markdown_extensions:
   - pymdownx.highlight
+  - pymdownx.snippets:
+      base_path: !relative $config_dir
+      check_paths: true
   - pymdownx.superfences
   - toc:
       permalink: true

@@ -18,13 +18,27 @@ from tests.contract import model
 from tests.contract.checks import check_contract
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+GUIDES = [DOCS / "index.md", *sorted(DOCS.glob("start/*.md")), *sorted(DOCS.glob("how-to/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(page for page in DOCS.rglob("*.md") if page.parent.name != "results"),
+]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+SAMPLE_DATA = re.compile(r'^```python title="sample data"\n(.*?)^```', re.DOTALL | re.MULTILINE)
 FRAMEWORK = re.compile(r"import (torch|keras|jax|tensorflow)|\.to_(torch|keras|jax|tf)\(")
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def script_of(page, folder):
+    """Also writes the page's sample data, apart from the script so that they share no names."""
     script = folder / "page.py"
+    for block in SAMPLE_DATA.findall(page.read_text()):
+        script.write_text(block)
+        run_here(script)
     script.write_text("\n".join(PYTHON_BLOCK.findall(page.read_text())))
     return script
 
@@ -37,12 +51,12 @@ def run_here(script):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if PYTHON_BLOCK.search(page.read_text())], ids=lambda p: p.name
+    "page", [page for page in PAGES if PYTHON_BLOCK.search(page.read_text())], ids=name_of
 )
 def test_code(page, tmp_path):
     script = script_of(page, tmp_path)
     if FRAMEWORK.search(script.read_text()):  # Other tests have paid for the import already.
-        if page.name == "check.md":
+        if page.name == "findings.md":
             warnings.simplefilter("ignore", fl.FeedlineWarning)
         run_here(script)
         return
@@ -53,32 +67,50 @@ def test_code(page, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("guide", ["arrays", "text", "time-series"])
-def test_a_guide_that_is_stopped_and_run_again_ends_with_the_same_weights(guide, tmp_path):
+@pytest.mark.parametrize(
+    "guide", ["start/first-job", "how-to/series", "how-to/images", "how-to/text"]
+)
+def test_a_guide_that_is_stopped_and_run_again_ends_with_the_same_weights(
+    guide, tmp_path, monkeypatch
+):
     import torch
 
+    blocks = PYTHON_BLOCK.findall((DOCS / "how-to/resume.md").read_text())
+    (loop,) = [block for block in blocks if "def fit(" in block]
+    resume = {"fl": fl}
+    monkeypatch.chdir(tmp_path)
+    exec(loop, resume)
     save, saves = torch.save, []
 
     def save_and_stop_once(*arguments):
         saves.append(save(*arguments))
-        if len(saves) == 1:
+        if len(saves) == 2:
             raise KeyboardInterrupt
 
     def weights(folder, seed):
         (tmp_path / folder).mkdir(exist_ok=True)
+        monkeypatch.chdir(tmp_path / folder)
         torch.manual_seed(seed)
-        names = run_here(script_of(ROOT / f"docs/{guide}.md", tmp_path / folder))
-        return torch.nn.utils.parameters_to_vector(names["model"].parameters())
+        names = run_here(script_of(DOCS / f"{guide}.md", tmp_path / folder))
+        model, loader = names["model"], names["loader"]
+        optimizer = torch.optim.Adam(model.parameters())
+        resume["fit"](model, names["loss"], optimizer, loader, epochs=loader.epoch + 2)
+        return torch.nn.utils.parameters_to_vector(model.parameters())
 
     unbroken = weights("unbroken", seed=0)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "save", save_and_stop_once)
-        with pytest.raises(KeyboardInterrupt):
-            weights("broken", seed=0)
-        assert torch.equal(weights("broken", seed=1), unbroken)
+    monkeypatch.setattr(torch, "save", save_and_stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        weights("broken", seed=0)
+    assert torch.equal(weights("broken", seed=1), unbroken)
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_the_guides_are_short_and_open_with_code():
+    assert sum(len(page.read_text().split()) for page in GUIDES) < 9000
+    openings = {page: page.read_text().split("\n## ")[0] for page in GUIDES}
+    assert [name_of(page) for page in GUIDES if not PYTHON_BLOCK.search(openings[page])] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=name_of)
 def test_links_hold_on_a_git_host(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
@@ -86,18 +118,20 @@ def test_links_hold_on_a_git_host(page):
 
 def test_the_readme_leads_to_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    # The site's changelog only includes this file, which a Git host would not do.
+    readme = readme.replace("(CHANGELOG.md)", "(docs/reference/changelog.md)")
+    assert [name_of(page) for page in PAGES[1:] if f"({name_of(page)})" not in readme] == []
 
 
 def test_every_finding_has_a_meaning_and_an_example():
-    page = (ROOT / "docs/check.md").read_text()
+    page = (DOCS / "reference/findings.md").read_text()
     assert re.findall(r"(?m)^\| `([a-z-]+)` \|", page) == list(CODES)
     assert re.findall(r'(?m)^finds\("([a-z-]+)"', page) == list(CODES)
 
 
 def test_every_environment_variable_is_listed():
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
-    listed = re.findall(r"`(FEEDLINE_\w+)`", (ROOT / "docs/limits.md").read_text())
+    listed = re.findall(r"`(FEEDLINE_\w+)`", (DOCS / "reference/limits.md").read_text())
     assert set(re.findall(r'"(FEEDLINE_\w+)"', source)) == set(listed)
 
 
@@ -124,11 +158,11 @@ def public_objects():
 
 @pytest.mark.slow
 def test_the_site_documents_every_public_name_and_fetches_nothing(site):
-    for page in site.glob("*.html"):
+    for page in site.rglob("*.html"):
         assert not re.findall(r'<(?:script|link|img)[^>]+="(?:https?:)?//', page.read_text())
 
     entries = {}
-    for entry in re.split(r"<h\d ", (site / "reference.html").read_text())[1:]:
+    for entry in re.split(r"<h\d ", (site / "reference/api.html").read_text())[1:]:
         entries[re.search(r'id="(.*?)"', entry + 'id=""')[1]] = entry
     faults = []
     for path, value in public_objects():
@@ -143,6 +177,11 @@ def test_the_site_documents_every_public_name_and_fetches_nothing(site):
         if "<blockquote>" in entry:
             faults.append(f"{path} shows its example as a quotation")
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.slow
+def test_the_site_includes_the_changelog(site):
+    assert 'id="changelog"' in (site / "reference/changelog.html").read_text()
 
 
 def test_the_operator_in_the_contributing_guide_keeps_the_contract(monkeypatch):
