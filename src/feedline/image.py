@@ -1,8 +1,9 @@
 """Transforms for `Dataset.augment`. Each can also be called on one image: `flip(image, rng)`."""
 
-from feedline._ops.images.colour import ColorJitter, Normalize
-from feedline._ops.images.geometry import (
+from feedline._ops.images.transforms import (
     CenterCrop,
+    ColorJitter,
+    Normalize,
     RandomCrop,
     RandomFlip,
     RandomResizedCrop,

@@ -152,11 +152,12 @@ class Lazy(Block):
 
     def take(self, rows: Index) -> Lazy:
         inner = None if self.inner is None else self.inner.take(rows)
-        return Lazy(inner, [self.rows[i] for i in rows.tolist()], self.compute, self.row_bytes)
+        chosen = [self.rows[i] for i in rows.tolist()]
+        return type(self)(inner, chosen, self.compute, self.row_bytes)
 
     def slice(self, start: int, stop: int) -> Lazy:
         inner = None if self.inner is None else self.inner.slice(start, stop)
-        return Lazy(inner, self.rows[start:stop], self.compute, self.row_bytes)
+        return type(self)(inner, self.rows[start:stop], self.compute, self.row_bytes)
 
     def nbytes(self) -> int:
         return self.row_bytes * len(self) + (0 if self.inner is None else self.inner.nbytes())

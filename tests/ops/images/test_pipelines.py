@@ -11,7 +11,7 @@ import pytest
 
 import feedline as fl
 from feedline import image as im
-from feedline._ops.images import job
+from feedline._ops import field_step
 from feedline._ops.images.jpeg import decode_jpeg
 from feedline._runtime import fan_out, read_ahead
 from tests.contract.checks import check_contract, epoch_of, plain
@@ -44,7 +44,7 @@ BEFORE = {
 
 @pytest.fixture(autouse=True)
 def _threads_even_for_small_images(monkeypatch):
-    monkeypatch.setattr(job, "_WORTH_THREADS_SECONDS", 0)
+    monkeypatch.setattr(field_step, "_WORTH_THREADS_SECONDS", 0)
 
 
 @pytest.mark.parametrize("before", BEFORE)

@@ -7,11 +7,10 @@ from feedline._core.chainable import D
 from feedline._core.origin import here
 from feedline._core.seeds import Purpose, Seed
 from feedline._core.spec import Spec, reshaped
-from feedline._ops.images.followers import with_followers_checked
-from feedline._ops.images.parts import Parts, Place
-from feedline._ops.images.scene import Scene, check_image
-from feedline._ops.images.step import ImageStep
-from feedline._ops.images.transform import Transform
+from feedline._ops.images.annotations import AnnotatedImage, check_image
+from feedline._ops.images.step import ImageFields, ImageStep, with_followers_checked
+from feedline._ops.images.transforms import Transform
+from feedline._ops.named_fields import Place
 from feedline.errors import PlanError
 
 
@@ -36,7 +35,7 @@ def augment(
     >>> images.augment("image", fl.image.RandomCrop(24), fl.image.Normalize()).element_spec
     {'image': Spec((24, 24, 3), 'float32')}
     """
-    parts = Parts.of(field, mask, boxes, box_format, unchanged, "augment")
+    fields = ImageFields.of(field, mask, boxes, box_format, unchanged, "augment")
     drawn = Seed.of(seed, "augment")
     if not transforms:
         raise PlanError(f"{here('augment')} needs a transform, such as fl.image.RandomFlip().")
@@ -51,21 +50,24 @@ def augment(
                 f"{here('augment')} needs transforms from fl.image, not {repr(transform)[:80]}.\n"
                 f"  {advice}"
             )
-    node = Augment(self._plan, parts, transforms)
+    node = Augment(self._plan, fields, transforms)
     if any(transform._random for transform in transforms):
-        node = _RandomAugment(self._plan, parts, transforms, seed=drawn)
+        node = _RandomAugment(self._plan, fields, transforms, seed=drawn)
     return self._then(with_followers_checked(node).checked())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Augment(ImageStep):
+    """Applies transforms, none of which draws at random."""
+
     transforms: tuple[Transform, ...]
 
     name = "augment"
+    keeps_sizes_alike = True
 
     def arguments(self) -> str:
         names = [type(transform).__name__ for transform in self.transforms]
-        return ", ".join([str(self.parts), *names, *([str(self.seed)] if self.seed else [])])
+        return ", ".join([str(self.fields), *names, *([str(self.seed)] if self.seed else [])])
 
     @property
     def fixes_size(self) -> bool:
@@ -76,20 +78,22 @@ class Augment(ImageStep):
         return any(transform._moves_pixels for transform in self.transforms)
 
     def row_specs(self, specs: list[Spec]) -> list[Spec]:
-        image, pictures = specs[0], self.parts.masks.stop
+        image, pictures = specs[0], self.fields.resized
         check_image(image.shape, image.dtype, str(image))
         for transform in self.transforms:
             image = transform._result(image)
         masks = [reshaped(mask, image.shape[:2] + mask.shape[2:]) for mask in specs[1:pictures]]
         return [image, *masks, *specs[pictures:]]
 
-    def work(self, values: list[Any], rng: Any) -> list[Any]:
-        scene = Scene.of(values, self.parts.box_format)
+    def compute(self, values: list[Any], rng: Any) -> list[Any]:
+        annotated = AnnotatedImage.of(values, self.fields.box_format)
         for transform in self.transforms:
-            scene = transform._apply(scene, rng)
-        return scene.values(values, self.parts.box_format)
+            annotated = transform._apply(annotated, rng)
+        return annotated.values(values, self.fields.box_format)
 
 
 class _RandomAugment(Augment):
+    """Applies transforms, with a generator for each image and epoch."""
+
     purpose: ClassVar[Purpose] = Purpose.DRAWS
     decides_order: ClassVar[bool] = True

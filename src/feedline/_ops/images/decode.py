@@ -3,33 +3,26 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline._core.arguments import flag, one_of, whole_number
-from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.length import Length, Unknown
 from feedline._core.origin import here
-from feedline._core.positions import Positions
-from feedline._core.row_mapping import PER_ROW, Kind, RowMapping
+from feedline._core.row_mapping import PER_ROW
 from feedline._core.spec import Spec
-from feedline._core.stage import Chunk, Run, Stage, State
-from feedline._ops.images.any_format import Decoded
-from feedline._ops.images.arguments import checked_size
-from feedline._ops.images.conversion import Target, converted, decode_mask, decode_pixels
+from feedline._core.structure import Path
+from feedline._core.values import UnfitValue
+from feedline._ops.field_step import SkipsUnfitRows
+from feedline._ops.images.annotations import DTYPES, FITS, AnnotatedImage, Fill, kind_of
+from feedline._ops.images.any_format import Decoded, Target, converted, decode_mask, decode_pixels
 from feedline._ops.images.jpeg import decode_jpeg
 from feedline._ops.images.libraries import require
-from feedline._ops.images.parts import Parts, Place
-from feedline._ops.images.resampled import pixels_of
-from feedline._ops.images.resizing import Size, resize_image
-from feedline._ops.images.scene import DTYPES, FITS, Fill, Scene
-from feedline._ops.images.step import ImageStep
-from feedline._ops.images.unfit import Unfit, kind_of
-from feedline._ops.streams import SkippingStage
+from feedline._ops.images.resizing import Size, checked_size, pixels_of, resize_image
+from feedline._ops.images.step import ImageFields, ImageStep
+from feedline._ops.named_fields import Place
 from feedline.errors import PlanError
 
 MAX_PIXELS = 80_000_000
@@ -84,7 +77,7 @@ def decode_image(
     fills = {"fill": fill, "mask_fill": mask_fill}
     node = (_DecodeOrSkip if skips else DecodeImage)(
         plan,
-        Parts.of(field, mask, boxes, box_format, unchanged, name),
+        ImageFields.of(field, mask, boxes, box_format, unchanged, name),
         None if size is None else checked_size(size, name),
         fit,
         Fill(*(whole_number(value, key, name, least=0, most=255) for key, value in fills.items())),
@@ -107,6 +100,8 @@ def _checked_target(channels: Any, dtype: Any, name: str) -> Target:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DecodeImage(ImageStep):
+    """Decodes an image and its masks, and brings them and the boxes to `size`."""
+
     size: Size | None
     fit: str
     fill: Fill
@@ -119,7 +114,7 @@ class DecodeImage(ImageStep):
 
     def arguments(self) -> str:
         fit = "" if self.fit == "stretch" else f", fit={self.fit!r}"
-        return f"{self.parts}, size={self.size}{fit}" if self.size else str(self.parts)
+        return f"{self.fields}, size={self.size}{fit}" if self.size else str(self.fields)
 
     @property
     def fixes_size(self) -> bool:
@@ -131,16 +126,16 @@ class DecodeImage(ImageStep):
         return self.moves_pixels and argument == "boxes" and not are_shares
 
     def row_specs(self, specs: list[Spec]) -> list[Spec]:
-        encoded, size = self.parts.masks.stop, self.size or (None, None)
+        encoded, size = self.fields.resized, self.size or (None, None)
         for number, spec in enumerate(specs[:encoded]):
             if spec.shape or spec.dtype != object or spec.holds is str:
-                raise _not_bytes(str(spec), number - 1 if number else "image")
-        masks = [Spec(size, np.uint8) for _ in self.parts.masks]
+                raise _not_bytes(str(spec), (number,))
+        masks = [Spec(size, np.uint8) for _ in self.fields.masks]
         image = Spec((*size, self.target.channels or 3), self.target.dtype or np.uint8)
         return [image, *masks, *specs[encoded:]]
 
-    def work(self, values: list[Any], rng: Any) -> list[Any]:
-        content, box_format = _content(values[0]), self.parts.box_format
+    def compute(self, values: list[Any], rng: Any) -> list[Any]:
+        content, box_format = _content(values[0]), self.fields.box_format
         if content.startswith(b"\xff\xd8\xff"):
             image, size = decode_jpeg(content, self.max_pixels, self.size, self.fit)
             if any(self.target):
@@ -151,61 +146,38 @@ class DecodeImage(ImageStep):
         if len(values) == 1 and self.fit == "stretch":  # The usual case, without the bookkeeping.
             return [resize_image(image, self.size or size)]
         values = [image, *values[1:]]
-        for position in self.parts.masks:
+        for position in self.fields.masks:
             try:
                 mask = _content(values[position])
                 values[position] = decode_mask(mask, self.max_pixels, self.exact_masks)
-            except Unfit as unfit:
-                raise Unfit(unfit.why, position - 1) from None
-        scene = Scene.of(values, box_format, size)
+            except UnfitValue as unfit:
+                raise UnfitValue(unfit.reason, field=(position,)) from None
+        annotated = AnnotatedImage.of(values, box_format, size)
         if self.size is None:
             return values
-        return scene.fitted(self.size, self.fit, self.fill).values(values, box_format)
+        return annotated.fitted(self.size, self.fit, self.fill).values(values, box_format)
 
 
 def _content(value: Any) -> bytes:
     if value is None:
-        raise Unfit("is missing.")
+        raise UnfitValue("is missing.")
     if not isinstance(value, bytes):
-        raise _not_bytes(kind_of(value), "image")
+        raise _not_bytes(kind_of(value))
     return value
 
 
-def _not_bytes(kind: str, part: str | int) -> Unfit:
+def _not_bytes(kind: str, field: Path = ()) -> UnfitValue:
     advice = "If it is decoded already, resize it with augment and fl.image.Resize."
     if kind in ("str", "PosixPath", "WindowsPath"):
         advice = "If it is a file's name, read it first: Path(name).read_bytes() in a map."
     elif kind.startswith("bytes"):
         advice = "Give each row one image: pick it in a map, or use flat_map."
-    return Unfit(f"is {kind}, where the bytes of an encoded image are needed.\n  {advice}", part)
+    reason = f"is {kind}, where the bytes of an encoded image are needed.\n  {advice}"
+    return UnfitValue(reason, field=field)
 
 
-class _DecodeOrSkip(DecodeImage):
-    indexed = False
-    can_be_absorbed = False
-    passes = None
-    decides_order: ClassVar[bool] = True
-    row_mapping = RowMapping(Kind.SUBSET, by_content=True, ignores_order=True)
-
-    def arguments(self) -> str:
-        return f"{super().arguments()}, on_error='skip'"
+class _DecodeOrSkip(SkipsUnfitRows, DecodeImage):
+    """`decode_image` with `on_error="skip"`."""
 
     def settings(self) -> dict[str, Any]:
         return {"max_pixels": self.max_pixels}
-
-    @cached_property
-    def length(self) -> Length:
-        count = self.input.length
-        return Unknown(self.label) if isinstance(count, int) and count else count
-
-    def open(self, run: Run, epoch: int, state: State) -> Stage:
-        upstream = run.open(self.input, epoch, state)
-        return SkippingStage(self, run, upstream, partial(self._sift, run))
-
-    def _sift(self, run: Run, chunk: Chunk) -> tuple[Chunk, list[Exception]]:
-        at = Positions.between(0, len(chunk))
-        job = self.job(run, at, lambda i: run.source_of(chunk.origins[i]))
-        block, failures = job.done(chunk.block, range(len(chunk)))
-        done = chunk.holding(block)
-        kept = done.take(np.delete(at.index, list(failures))) if failures else done
-        return kept, list(failures.values())

@@ -1,12 +1,14 @@
-"""What an image file's header says and Pillow does not tell: the format, the depth, any loss."""
+"""What an image file's header says: the format, the depth, any loss, and which way is up."""
 
 import io
 import re
+import struct
 import zlib
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from feedline._core.structure import Array
 from feedline._ops.images.libraries import library
 
 # Pillow knows more, but hands some to other programs, and takes almost any bytes for others.
@@ -31,6 +33,10 @@ _LONGEST_EXIF = 1 << 20
 _PNM_TOP = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*+)++(\d+)){3}")
 _CODESTREAM, _DATA = b"\xff\x4f\xff\x51", b"\xff\x93"  # Markers in JPEG 2000.
 _LOSSY_IN_TIFF = frozenset((6, 7, 34892))  # Three kinds of JPEG.
+_ORIENTATION_TAG = 0x0112
+_SHORT, _LONG = 3, 4
+# OpenCV's code for the flip that each orientation needs. From 5 on it follows a transposition.
+_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
 @cache
@@ -138,3 +144,35 @@ def _is_lossy_jpeg2000(content: bytes, image: Any) -> bool:
     image.save(whole, "JPEG2000", no_jp2=True, num_resolutions=levels + 1, mct=mixes_colours)
     ours, theirs = (len(stream.partition(_DATA)[2]) for stream in (whole.getvalue(), content[at:]))
     return theirs < 0.99 * ours
+
+
+def orientation_in(exif: bytes) -> int:
+    """From 1 to 8. Damaged EXIF counts as upright, as it does in viewers.
+
+    Pillow's parser would hold the GIL for every other tag too, and warns of damage in them.
+    """
+    tiff = exif.removeprefix(b"Exif\0\0")
+    order = "<" if tiff[:2] == b"II" else ">"
+    try:
+        (start,) = struct.unpack_from(order + "I", tiff, 4)
+        (count,) = struct.unpack_from(order + "H", tiff, start)
+        for entry in range(start + 2, start + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(order + "HH", tiff, entry)
+            if tag == _ORIENTATION_TAG and kind in (_SHORT, _LONG):
+                (value,) = struct.unpack_from(order + "HI"[kind - _SHORT], tiff, entry + 8)
+                return int(value) if 1 <= value <= 8 else 1
+    except struct.error:
+        pass
+    return 1
+
+
+def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    return (size[1], size[0]) if orientation >= 5 else size
+
+
+def upright(pixels: Array, orientation: int) -> Array:
+    if orientation >= 5:
+        pixels = library("cv2").transpose(pixels)
+    if orientation in _FLIPS:
+        pixels = library("cv2").flip(pixels, _FLIPS[orientation])
+    return pixels

@@ -7,14 +7,12 @@ from struct import unpack_from
 from typing import NamedTuple
 
 from feedline._core.structure import Array
-from feedline._ops.images.any_format import check_pixels
-from feedline._ops.images.conversion import Target, decode_pixels
+from feedline._core.values import UnfitValue
+from feedline._ops.images.annotations import scaled_size
+from feedline._ops.images.any_format import Target, check_pixels, decode_pixels
+from feedline._ops.images.headers import orientation_in, turned, upright
 from feedline._ops.images.libraries import library
-from feedline._ops.images.orientation import orientation_in, turned, upright
-from feedline._ops.images.resampled import Picture, pixels_of
-from feedline._ops.images.resizing import Size, resize_image
-from feedline._ops.images.scene import scaled_size
-from feedline._ops.images.unfit import Unfit
+from feedline._ops.images.resizing import Picture, Size, pixels_of, resize_image
 
 # The decoder has every eighth, but the others are no faster than the next of these, and alias.
 _DIVISORS = (8, 4, 2)
@@ -27,6 +25,8 @@ _PADDING = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
 
 
 class _Header(NamedTuple):
+    """What a JPEG says of its picture, before the pixels."""
+
     height: int
     width: int
     components: int
@@ -51,7 +51,7 @@ def decode_jpeg(
         picture = simplejpeg.decode_jpeg(content, min_height=ceil(high), min_width=ceil(wide))
     except ValueError as error:
         if _knows_header(content) and not _is_harmless(str(error), content):
-            raise Unfit(f"is a cut or damaged JPEG: {error}.") from None
+            raise UnfitValue(f"is a cut or damaged JPEG: {error}.") from None
         return _through_pillow(content, max_pixels)
     if reduced:
         picture = resize_image(picture, wanted, reduced)

@@ -1,21 +1,69 @@
 """Resizing: images without aliasing, and masks without new values."""
 
+from __future__ import annotations
+
+from dataclasses import dataclass
 from functools import lru_cache
 from math import ceil
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from feedline._core.arguments import whole_number
+from feedline._core.origin import here
 from feedline._core.structure import Array
-from feedline._kernels.resample import WHOLE, Taps
+from feedline._kernels.resample import WHOLE, Taps, resample
+from feedline._ops.field_step import LazyArray, owned
 from feedline._ops.images.libraries import library
-from feedline._ops.images.resampled import Picture, Resampled, pixels_of
+from feedline.errors import PlanError
 
 Size = tuple[int, int]
 """Height, then width."""
 
 # Beyond this ratio the weights of one pass would be too coarse.
 _MOST_SHRINKING = 16
+
+
+@dataclass(slots=True)
+class Resampled(LazyArray):
+    """A resized picture whose pixels are not made yet.
+
+    Flips and crops only choose among its taps, and the one pass can write straight into a batch.
+    The pixels are the same as if each of those had been done in turn.
+    """
+
+    source: Array
+    rows: Taps
+    columns: Taps
+
+    dtype: ClassVar[np.dtype[Any]] = np.dtype(np.uint8)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.rows), len(self.columns), self.source.shape[2]
+
+    def __getitem__(self, window: tuple[slice, slice]) -> Resampled:
+        return Resampled(self.source, self.rows[window[0]], self.columns[window[1]])
+
+    def write_to(self, out: Array) -> None:
+        if out.size:
+            resample(self.source, self.rows, self.columns, out)
+
+
+Picture = Array | Resampled
+
+
+def pixels_of(picture: Picture) -> Array:
+    pixels: Array = owned(picture) if isinstance(picture, Resampled) else picture
+    return pixels
+
+
+def checked_size(size: Any, step: str) -> Size:
+    pair = tuple(size) if isinstance(size, (tuple, list, np.ndarray)) else (size, size)
+    if len(pair) != 2:
+        raise PlanError(f"{here(step)} needs size to be (height, width), not {size!r}.")
+    height, width = (whole_number(side, "size", step, most=32_000) for side in pair)
+    return height, width
 
 
 def with_channels_of(result: Any, image: Array) -> Array:

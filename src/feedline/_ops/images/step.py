@@ -1,48 +1,78 @@
-"""The base of `decode_image` and `augment`."""
+"""What `decode_image` and `augment` share: masks and boxes must follow their image."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from feedline._core.bases import Locate, RowByRow
-from feedline._core.blocks import Block
-from feedline._core.cached import cached_property
 from feedline._core.node import Node
-from feedline._core.positions import Positions
-from feedline._core.randomness import draw_keys
-from feedline._core.spec import Spec, reshaped
-from feedline._core.stage import Run, Stage, State
-from feedline._core.structure import Path
-from feedline._ops.images.deferred import Deferred
-from feedline._ops.images.job import Failed, Job
-from feedline._ops.images.parts import Parts, replaced, values_at
-from feedline._ops.images.unfit import Unfit
+from feedline._core.structure import Path, field_name
+from feedline._ops.encoding.supervised import Supervised
+from feedline._ops.field_step import FieldStep
+from feedline._ops.images.annotations import checked_format
+from feedline._ops.named_fields import NamedFields, checked_place, resolved
 from feedline.errors import PlanError
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ImageStep(RowByRow):
-    parts: Parts
-    absorbed: tuple[ImageStep, ...] = field(default=(), kw_only=True)
-    """Earlier steps whose work it does first, so that no block of full-size images exists."""
+@dataclass(frozen=True)
+class ImageFields(NamedFields):
+    """The places of an image, then of its masks, then of its boxes if there is a `box_format`."""
 
-    def work(self, values: list[Any], rng: Any) -> list[Any]:
-        """One row's new picture, masks and boxes. Only a step with a seed may use `rng`.
+    box_format: str
+    unchanged: tuple[Path, ...] = field(default=(), compare=False)
+    """Masks and boxes that the user leaves as they are."""
+    unnamed: tuple[tuple[Path, str], ...] = field(default=(), metadata={"affects_results": False})
+    """Places that an element must not have, each with the reason."""
 
-        Raises `Unfit`.
-        """
-        raise NotImplementedError
-
-    def row_specs(self, specs: list[Spec]) -> list[Spec]:
-        """What `work` gives for values of these specs. Raises `Unfit`."""
-        raise NotImplementedError
+    @classmethod
+    def of(
+        cls, image: Any, mask: Any, boxes: Any, box_format: Any, unchanged: Any, step: str
+    ) -> ImageFields:
+        moved = [image, *_listed(mask), *([] if boxes is None else [boxes])]
+        places = tuple(checked_place(p, step, "an image") for p in moved + _listed(unchanged))
+        box_format = checked_format(box_format, boxes is not None, step)
+        return cls(places[: len(moved)], box_format, places[len(moved) :])
 
     @property
-    def fixes_size(self) -> bool:
-        raise NotImplementedError
+    def resized(self) -> int:
+        return len(self.places) - bool(self.box_format)
+
+    @property
+    def masks(self) -> range:
+        """Their positions in `places`."""
+        return range(1, self.resized)
+
+    @property
+    def followers(self) -> dict[Path, str]:
+        """The places of the masks and the boxes, each with the argument that names it."""
+        later = enumerate(self.places[1:], 1)
+        return {place: "mask" if number in self.masks else "boxes" for number, place in later}
+
+    def names(self, place: Path) -> bool:
+        return place in self.places or place in self.unchanged
+
+    def paths(self, holder: Any, step: str) -> list[Path]:
+        paths = super().paths(holder, step)
+        for place, reason in self.unnamed:
+            try:
+                path = resolved(place, holder, step)
+            except PlanError:
+                continue
+            if path not in paths:
+                raise PlanError(f"{step} {reason}")
+        return paths
+
+
+def _listed(places: Any) -> list[Any]:
+    return places if isinstance(places, list) else [] if places is None else [places]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ImageStep(FieldStep):
+    """A step whose values are an image, its masks and its boxes."""
+
+    fields: ImageFields
 
     @property
     def moves_pixels(self) -> bool:
@@ -52,78 +82,59 @@ class ImageStep(RowByRow):
         """Whether a "mask" or "boxes" that it is not given are sure to be wrong afterwards."""
         return self.moves_pixels
 
-    @property
-    def can_be_absorbed(self) -> bool:
-        return self.seed is None
 
-    def checked(self) -> ImageStep:
-        """Raises now what is already known to be wrong."""
-        if not self.spec_is_observed:
-            _ = self.spec
-        return self
+def with_followers_checked(step: ImageStep) -> ImageStep:
+    """The step, ready to refuse elements that still hold a mask or boxes which it does not move.
 
-    @cached_property
-    def spec(self) -> Any:
-        given, depth = self.input.spec, self.batch_depth
-        paths = self.parts.paths(given, self.label)
-        specs = values_at(given, paths)
-        try:
-            rows = self.row_specs([reshaped(spec, spec.shape[depth:]) for spec in specs])
-        except Unfit as unfit:
-            raise PlanError(f"{self.label}: {self.parts.culprit(unfit)} {unfit.why}") from None
-        pairs = zip(specs, rows, strict=True)
-        return replaced(given, paths, [reshaped(r, s.shape[:depth] + r.shape) for s, r in pairs])
+    Whether they do is not known here, for a user's function may have dropped the field.
+    """
+    ours, unnamed = step.fields, {}
+    for earlier, theirs, is_direct in _earlier_steps(step):
+        for place, argument in theirs.followers.items():
+            if step.moves_pixels and not ours.names(place):
+                unnamed[place] = (
+                    f"moves the image's pixels, but not {field_name(place)}, which "
+                    f"{earlier.label} names in {argument}=.\n  Name it in {argument}= here too, or "
+                    "in unchanged= if it must stay as it is."
+                )
+        for place, argument in ours.followers.items():
+            left_behind = earlier.displaces(argument, ours.box_format) and not theirs.names(place)
+            # Elsewhere the field may have been made, or put right, in between.
+            if left_behind and is_direct:
+                raise PlanError(
+                    f"{step.label} takes {field_name(place)} to match the image, but "
+                    f"{earlier.label} has moved the pixels without it.\n  Name it there too: in "
+                    f"{argument}=, or in unchanged= if it fits that step's result already."
+                )
+    return replace(step, fields=replace(ours, unnamed=tuple(unnamed.items())))
 
-    @property
-    def ragged_fields(self) -> frozenset[Path]:
-        ragged = self.input.ragged_fields
-        if not ragged or not self.fixes_size:
-            return ragged
-        return ragged - set(self.parts.paths(self.input.spec, self.label)[: self.parts.masks.stop])
 
-    def narrowed(self, keys: frozenset[str]) -> Node | None:
-        if self.spec_is_observed or not isinstance(self.spec, dict):
-            return None
-        used = {path[0] for path in self.parts.paths(self.spec, self.label)}
-        if keys.isdisjoint(used) and self.can_be_absorbed:
-            return self.input.narrowed(keys)
-        narrow = self.input.narrowed(keys) if used <= keys else None
-        return None if narrow is None else self.with_inputs([narrow])
+def _earlier_steps(step: ImageStep) -> Iterator[tuple[ImageStep, ImageFields, bool]]:
+    """Each on the same image, its fields where they are now, and if no function or join follows."""
+    waiting: list[tuple[Node, tuple[Supervised, ...], bool]] = [(step.input, (), True)]
+    seen: set[Node] = set()
+    while waiting:
+        node, supervised, is_direct = waiting.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, Supervised):
+            supervised = (node, *supervised)
+        is_direct = is_direct and len(node.inputs) == 1 and not node.calls_user_code
+        waiting += [(earlier, supervised, is_direct) for earlier in node.inputs]
+        if isinstance(node, ImageStep):
+            fields = node.fields
+            for later in supervised:
+                places = tuple(_after(later, place, fields) for place in fields.places)
+                unchanged = tuple(_after(later, place, fields) for place in fields.unchanged)
+                fields = replace(fields, places=places, unchanged=unchanged)
+            if fields.places[0] == step.fields.places[0]:
+                yield node, fields, is_direct
 
-    @cached_property
-    def _fused(self) -> ImageStep | None:
-        earlier = self.input
-        # A step that `profile` times has a `read` of its own, and must be seen to run.
-        if not isinstance(earlier, ImageStep) or "read" in vars(earlier):
-            return None
-        if not earlier.can_be_absorbed or earlier.parts != self.parts:
-            return None
-        return replace(self, input=earlier.input, absorbed=(earlier, *self.absorbed))
 
-    def read(self, at: Positions, run: Run) -> Block:
-        return self._fused.read(at, run) if self._fused else super().read(at, run)
-
-    def open(self, run: Run, epoch: int, state: State) -> Stage:
-        if self._fused:
-            return self._fused.open(run, epoch, state)
-        return super().open(run, epoch, state)
-
-    def _all_work(self, values: list[Any], rng: Any) -> list[Any]:
-        for step in (*self.absorbed, self):
-            try:
-                values = step.work(values, rng)
-            except Unfit as unfit:
-                raise Failed(f"{step.label}: {self.parts.culprit(unfit)}", unfit.why) from None
-        return values
-
-    def job(self, run: Run, at: Positions, locate: Locate) -> Job:
-        fixed = any(step.fixes_size for step in (*self.absorbed, self))
-        is_random, work, depth = self.seed is not None, self._all_work, self.batch_depth
-        keys = draw_keys(self, at) if is_random else np.zeros(len(at), np.uint64)
-        return Job(run, self.label, self.parts, work, is_random, fixed, depth, keys, locate)
-
-    def apply_in(self, run: Run, block: Block, at: Positions, locate: Locate) -> Block:
-        job, tags = self.job(run, at, locate), range(len(block))
-        if tags and block.is_computed:
-            return job.raising_in_order(block, tags)
-        return Deferred(job, block, tags)
+def _after(step: Supervised, place: Path, fields: ImageFields) -> Path:
+    """Where `as_supervised` puts a field. One that it drops gets a place that no element has."""
+    if place[:1] == (step.target,):
+        return (1, *place[1:])
+    is_x = place == fields.places[0] if step.features is None else place[:1] == (step.features,)
+    return (0, *place[1:]) if is_x else (2, *place)
