@@ -12,7 +12,7 @@ import feedline as fl
 PROGRAM = """
 import faulthandler, os, resource, sys
 import numpy as np
-from feedline._storage.mapping import MappedFile
+from feedline._storage.random_access import MappedFile
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 ours, theirs = MappedFile(sys.argv[1]), np.load(sys.argv[1], mmap_mode="r")
