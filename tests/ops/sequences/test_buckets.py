@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline._ops.sequences.bucket_widths import best_widths
+from feedline._ops.sequences.bucket_rules import best_widths
 from tests.contract.checks import check_contract, plain, through_json
 from tests.ops.sequences import reference
 

@@ -1,5 +1,9 @@
 """`bucket_by_sequence_length`."""
 
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,17 +18,30 @@ from feedline._core.chainable import D
 from feedline._core.node import walk
 from feedline._core.origin import here
 from feedline._core.spec import with_leading_axis
-from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, UnaryStage, resumed
-from feedline._core.structure import Path, render
+from feedline._core.stage import (
+    MOST_AT_ONCE,
+    Chunk,
+    Run,
+    Stage,
+    State,
+    UnaryStage,
+    joined_chunks,
+    resumed,
+)
+from feedline._core.structure import Index, Path, render
 from feedline._ops.no_progress import Drought
-from feedline._ops.sequences.bucket_lengths import Ruler
-from feedline._ops.sequences.bucket_queues import Queues
-from feedline._ops.sequences.bucket_rules import STEP, Bucket, Rules, checked_rules
-from feedline._ops.sequences.bucket_widths import SAMPLED_ROWS, best_widths
-from feedline._ops.sequences.intake import Intake
-from feedline._ops.sequences.layout import NO_SEQUENCE, Options
-from feedline._ops.sequences.padded_batch import padded_chunk
-from feedline._ops.sequences.padder import Padder
+from feedline._ops.sequences.bucket_rules import (
+    SAMPLED_ROWS,
+    STEP,
+    Bucket,
+    BucketRules,
+    LengthMeasure,
+    best_widths,
+    checked_rules,
+)
+from feedline._ops.sequences.columns import RowReader
+from feedline._ops.sequences.options import NO_SEQUENCE, PadOptions, checked_options, round_up
+from feedline._ops.sequences.padded_batch import Padder
 from feedline._ops.streams import stream_is_shorter
 from feedline.errors import DataError, PlanError
 
@@ -66,7 +83,7 @@ def bucket_by_sequence_length(
     >>> [batch.shape for batch in rows.bucket_by_sequence_length(max_tokens=8, num_buckets=2)]
     [(2, 4), (2, 1)]
     """
-    options = Options.checked(
+    options = checked_options(
         STEP, padded_shapes, padding_values, side, pad_to_multiple_of, truncate, mask, lengths
     )
     pads = not flag(no_padding, "no_padding", STEP)
@@ -105,9 +122,11 @@ def bucket_by_sequence_length(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bucketed(ByContent):
+    """Sorts rows into buckets by their length, and makes each batch from one bucket."""
+
     measure: Any
-    rules: Rules
-    options: Options
+    rules: BucketRules
+    options: PadOptions
     pads: bool
     drop_remainder: bool
 
@@ -118,10 +137,8 @@ class Bucketed(ByContent):
         rules = self.rules
         count = rules.num_buckets if rules.boundaries is None else len(rules.boundaries) + 1
         parts = [f"{count} buckets"] + [f"max_tokens={rules.max_tokens}"] * bool(rules.max_tokens)
-        if self.measure is not None:
-            parts.insert(
-                0, function_name(self.measure) if callable(self.measure) else repr(self.measure)
-            )
+        if (measure := self.measure) is not None:
+            parts.insert(0, function_name(measure) if callable(measure) else repr(measure))
         return ", ".join(parts)
 
     def notes(self) -> list[str]:
@@ -154,9 +171,9 @@ class Bucketed(ByContent):
         sizes = set(rules.sizes) if isinstance(rules.sizes, tuple) else {rules.sizes}
         if self.drop_remainder and rules.max_tokens is None and len(sizes) == 1:
             (size,) = sizes
-        return (
-            self.padder.spec(size, None) if self.pads else with_leading_axis(self.input.spec, size)
-        )
+        if self.pads:
+            return self.padder.spec(size, None)
+        return with_leading_axis(self.input.spec, size)
 
     @property
     def batch_depth(self) -> int:
@@ -169,44 +186,39 @@ class Bucketed(ByContent):
     @cached_property
     def padder(self) -> Padder:
         # Plain text may be bucketed by a function, and tokenised a batch at a time afterwards.
-        return Padder(
-            self.input,
-            self.options,
-            self.label,
-            widest=self.rules.buckets(None)[-1].width,
-            needs_axis=False,
-        )
+        widest = self.rules.buckets(None)[-1].width
+        return Padder(self.input, self.options, self.label, widest, needs_axis=False)
 
     @cached_property
-    def ruler(self) -> Ruler:
+    def length_measure(self) -> LengthMeasure:
         if callable(self.measure):
-            return Ruler(self.measure, [], self.label)
-        layout = self.padder.layout
+            return LengthMeasure(self.measure, [], self.label)
+        paddings = self.padder.paddings
         if self.measure is None:
-            axes = [(path, axis) for path, field in layout.items() for axis in field.varying]
+            axes = [(path, axis) for path, field in paddings.items() for axis in field.varying]
             if not axes:
                 raise PlanError(f"{self.label} has no length to go by, for {NO_SEQUENCE}")
-        elif (path := (self.measure,)) in layout and layout[path].fixed:
-            axes = [(path, axis) for axis in layout[path].varying or (0,)]
+        elif (path := (self.measure,)) in paddings and paddings[path].fixed:
+            axes = [(path, axis) for axis in paddings[path].varying or (0,)]
         else:
             raise PlanError(
                 f"{self.label} measures field {self.measure!r}, but its input has no such field "
                 f"with an axis: it is {render(self.input.spec)}.\n"
                 "  Name an array, or pass a function that returns a row's length."
             )
-        unfixed = [(path, axis) for path, axis in axes if layout[path].fixed[axis] is None]
-        return Ruler(None, unfixed or axes, self.label)
+        unfixed = [(path, axis) for path, axis in axes if paddings[path].fixed[axis] is None]
+        return LengthMeasure(None, unfixed or axes, self.label)
 
     def check(self) -> None:
         self.padder.check()
         if not self.input.spec_is_observed:
-            _ = self.ruler
+            _ = self.length_measure
 
     @cached_property
     def chosen_widths(self) -> list[int]:
         assert self.rules.num_buckets is not None
-        found = self.options.round_up(np.maximum(self.ruler.sample(self.input), 1))
-        found = np.minimum(found, self.rules.widest)
+        sampled = np.maximum(self.length_measure.sample(self.input), 1)
+        found = np.minimum(round_up(sampled, self.options.multiple), self.rules.widest)
         return best_widths(found, self.rules.num_buckets) if len(found) else []
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
@@ -214,17 +226,17 @@ class Bucketed(ByContent):
 
 
 class _BucketStage(UnaryStage):
+    """Reads rows into the queues until a batch is due."""
+
     def __init__(self, node: Bucketed, run: Run, epoch: int, state: State) -> None:
         self.node, self.run = node, run
         position, mark, given, widths = resumed(state, 0, None, (), None)
         self.place = int(position), mark, tuple(map(int, given))
         self.widths = None if widths is None else tuple(map(int, widths))
         self.upstream = run.open(node.input, epoch, mark)
-        self.intake, self.ended = Intake(self.upstream), False
-        steps = walk(node.input)
-        self.has_function = callable(node.measure) or any(
-            n.calls_user_code and n.inputs for n in steps
-        )
+        self.reader, self.ended = RowReader(self.upstream), False
+        functions = (step.calls_user_code and step.inputs for step in walk(node.input))
+        self.has_function = callable(node.measure) or any(functions)
 
     @cached_property
     def buckets(self) -> list[Bucket]:
@@ -233,10 +245,10 @@ class _BucketStage(UnaryStage):
         return self.node.rules.buckets(list(self.widths or ()))
 
     @cached_property
-    def queues(self) -> Queues:
+    def queues(self) -> _Queues:
         position, _, given = self.place
         sizes = [bucket.size for bucket in self.buckets]
-        return Queues(sizes, self.node.rules.max_wait, position, list(given))
+        return _Queues(sizes, self.node.rules.max_wait, position, list(given))
 
     @cached_property
     def at_once(self) -> int:
@@ -255,7 +267,7 @@ class _BucketStage(UnaryStage):
 
     def _next_batch(self) -> tuple[int, Chunk] | None:
         while (found := self.queues.pop(self.ended)) is None and not self.ended:
-            if (read := self.intake.read(self.at_once)) is not None:
+            if (read := self.reader.read(self.at_once)) is not None:
                 self._sort(*read)
             elif self.queues.position < max(self.queues.given):
                 raise stream_is_shorter()
@@ -266,7 +278,7 @@ class _BucketStage(UnaryStage):
     def _sort(self, mark: State, chunk: Chunk) -> None:
         if isinstance(chunk.block, Columns) and not self.has_function:
             self.at_once = min(8 * self.at_once, MOST_AT_ONCE)
-        lengths, error = self.node.ruler.lengths(chunk, self.run)
+        lengths, error = self.node.length_measure.lengths(chunk, self.run)
         numbers = np.searchsorted([bucket.longest for bucket in self.buckets], lengths)
         is_beyond = numbers == len(self.buckets)
         if self.node.options.truncate and self.node.rules.to_boundary:
@@ -276,7 +288,7 @@ class _BucketStage(UnaryStage):
             error = self._too_long(int(lengths[row]), self.run.source_of(chunk.origins[row]))
             numbers = numbers[:row]
         if error is not None:
-            chunk = self.intake.up_to(error, chunk, len(numbers))
+            chunk = self.reader.up_to(error, chunk, len(numbers))
         self.queues.add(mark, chunk, numbers)
 
     def _too_long(self, length: int, source: str) -> DataError:
@@ -293,7 +305,7 @@ class _BucketStage(UnaryStage):
     def _batch(self, rows: Chunk, bucket: Bucket) -> Chunk:
         node = self.node
         if node.pads:
-            return padded_chunk(node.padder, rows, self.run, bucket.width)
+            return node.padder.padded_chunk(rows, self.run, bucket.width)
         cuts = np.array([0, len(rows)], np.int64)
         return Chunk(Batches(rows.block, cuts, node.ragged_fields, node.label), rows.origins[:1])
 
@@ -312,3 +324,86 @@ class _BucketStage(UnaryStage):
 
     def state(self) -> State:
         return (*self.place, self.widths)
+
+
+class _Queues:
+    """The rows that wait in buckets, and the order in which they leave: see docs/formats.md.
+
+    That order follows from each row's position and bucket alone, however far the input has been
+    read. So the state needs no rows: only how far each bucket has been given, and the input's
+    state from before the oldest row that waits. `max_wait` bounds how much is read again.
+    """
+
+    def __init__(self, sizes: list[int], max_wait: int, position: int, given: list[int]) -> None:
+        self.sizes, self.max_wait = sizes, max_wait
+        self.position = position
+        """Of the next row to be read."""
+        self.given = given + [0] * (len(sizes) - len(given))
+        """For each bucket, the position after the last row that it has given."""
+        self.used = len(given)
+        self.ran_out = False
+        """Whether the last batch left before the input's end, and so by its wait if it is short."""
+        self.waiting: dict[int, _Queue] = {}
+        self.marks: deque[tuple[int, State]] = deque()
+
+    def add(self, mark: State, chunk: Chunk, buckets: Index) -> None:
+        self.marks.append((self.position, mark))
+        for number in np.unique(buckets).tolist():
+            rows = np.flatnonzero(buckets == number)
+            rows = rows[rows >= self.given[number] - self.position]
+            if len(rows):
+                queue = self.waiting.setdefault(number, _Queue())
+                queue.positions += (rows + self.position).tolist()
+                # A copy, so that a few waiting rows do not keep a large block alive.
+                queue.chunks.append(chunk.take(rows))
+        self.position += len(chunk)
+
+    def pop(self, ended: bool) -> tuple[int, Chunk] | None:
+        """The next batch and its bucket, or None if that takes more rows to know."""
+        if not self.waiting:
+            return None
+        due, number = min((min(self._due(n), self.position), n) for n in self.waiting)
+        if due == self.position and not ended:
+            return None
+        self.ran_out = due < self.position
+        queue = self.waiting[number]
+        count = bisect_right(queue.positions, due)
+        self.given[number] = queue.positions[count - 1] + 1
+        self.used = max(self.used, number + 1)
+        rows = queue.pop(count)
+        if not queue.positions:
+            del self.waiting[number]
+        return number, rows
+
+    def _due(self, number: int) -> int:
+        """The position of the row that fills a bucket, or with which its wait runs out."""
+        positions, size = self.waiting[number].positions, self.sizes[number]
+        deadline = positions[0] + self.max_wait - 1
+        return min(positions[size - 1], deadline) if len(positions) >= size else deadline
+
+    def place(self) -> tuple[int, State, tuple[int, ...]]:
+        """Where to read from again, the input's state there, and how far each bucket has given."""
+        oldest = min((queue.positions[0] for queue in self.waiting.values()), default=self.position)
+        while len(self.marks) > 1 and self.marks[1][0] <= oldest:
+            self.marks.popleft()
+        return (*self.marks[0], tuple(self.given[: self.used]))
+
+
+class _Queue:
+    """The rows that wait in one bucket, and their positions in the input."""
+
+    def __init__(self) -> None:
+        self.positions: list[int] = []
+        self.chunks: deque[Chunk] = deque()
+
+    def pop(self, count: int) -> Chunk:
+        del self.positions[:count]
+        parts = []
+        while count:
+            chunk = self.chunks.popleft()
+            if len(chunk) > count:
+                self.chunks.appendleft(chunk.slice(count, len(chunk)))
+                chunk = chunk.slice(0, count)
+            parts.append(chunk)
+            count -= len(chunk)
+        return joined_chunks(parts)

@@ -2,21 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from feedline._core.arguments import whole_number
+from feedline._core.blocks import Columns
+from feedline._core.node import Node
 from feedline._core.origin import here
+from feedline._core.positions import Positions
+from feedline._core.ragged import Ragged
+from feedline._core.spec import describe
+from feedline._core.stage import Chunk, Run
+from feedline._core.structure import Index, Path, field_name, fields
+from feedline._core.user_code import as_element, raise_with_context, watched
+from feedline._core.values import UnfitValue
+from feedline._ops.sequences.columns import RowReader, extents
+from feedline._ops.sequences.options import round_up
+from feedline._runtime.run import Iteration
 from feedline.errors import PlanError
 
 STEP = "bucket_by_sequence_length"
 LONGEST_ROW = 2**48
+SAMPLED_ROWS = 4096
+_MOST_CANDIDATES = 256
+_NEVER = 2**61
+_SAMPLED_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
 class Bucket:
+    """A range of lengths, and the size and width of the batches that are made from it."""
+
     longest: int
     """It takes the rows up to this length that no earlier bucket takes."""
     size: int
@@ -25,7 +46,9 @@ class Bucket:
 
 
 @dataclass(frozen=True)
-class Rules:
+class BucketRules:
+    """The checked arguments that decide the buckets."""
+
     boundaries: tuple[int, ...] | None
     sizes: int | tuple[int, ...] | None
     max_tokens: int | None
@@ -47,7 +70,7 @@ class Rules:
                 limits.append(min(doubled, budget) if needs_ends else budget)
         buckets = []
         for number, limit in enumerate(limits):
-            width = -(-limit // self.multiple) * self.multiple
+            width = round_up(limit, self.multiple)
             size = self.sizes[min(number, own)] if isinstance(self.sizes, tuple) else self.sizes
             size = size or self.max_wait
             if self.max_tokens is not None:
@@ -69,7 +92,7 @@ def checked_rules(
     to_boundary: bool,
     multiple: int,
     max_wait: Any,
-) -> Rules:
+) -> BucketRules:
     max_wait = whole_number(max_wait, "max_wait", STEP)
     if max_tokens is not None:
         max_tokens = whole_number(max_tokens, "max_tokens", STEP, least=multiple, most=LONGEST_ROW)
@@ -88,7 +111,7 @@ def checked_rules(
             "  Give bucket_batch_sizes=32 for rows a batch, or max_tokens=4096 for a budget."
         )
     sizes = None if sizes is None else _sizes(sizes, boundaries, max_wait)
-    rules = Rules(boundaries, sizes, max_tokens, num_buckets, to_boundary, multiple, max_wait)
+    rules = BucketRules(boundaries, sizes, max_tokens, num_buckets, to_boundary, multiple, max_wait)
     if boundaries and boundaries[-1] - 1 > rules.widest:
         raise PlanError(
             f"{here(STEP)} has a bucket for rows of up to {boundaries[-1] - 1:,}, and not one such "
@@ -137,3 +160,104 @@ def _sizes(given: Any, boundaries: tuple[int, ...] | None, max_wait: int) -> int
             f"max_wait={max_wait}.\n  Raise max_wait."
         )
     return sizes if is_list else sizes[0]
+
+
+def best_widths(lengths: Index, count: int) -> list[int]:
+    """At most `count` of these lengths, the longest among them, that leave the least padding.
+
+    This choice is a stored format: see docs/formats.md.
+    """
+    lengths = np.sort(lengths)
+    quantiles = -(-np.arange(1, _MOST_CANDIDATES + 1) * len(lengths) // _MOST_CANDIDATES) - 1
+    widths = np.unique(lengths[quantiles])
+    if len(widths) <= count:
+        return [int(width) for width in widths]
+    covered = np.searchsorted(lengths, widths, side="right")
+    # cost[i, j]: the slots of the rows that are longer than widths[i], up to widths[j].
+    cost = (covered[None, :] - covered[:, None]) * widths[None, :]
+    cost[np.tril_indices(len(widths))] = _NEVER
+    best, choices = covered * widths, []
+    for _ in range(count - 1):
+        totals = best[:, None] + cost
+        choices.append(totals.argmin(axis=0))
+        best = np.minimum(totals.min(axis=0), _NEVER)
+    chosen = [len(widths) - 1]
+    for previous in reversed(choices):
+        chosen.append(int(previous[chosen[-1]]))
+    return [int(widths[i]) for i in reversed(chosen)]
+
+
+@dataclass(frozen=True)
+class LengthMeasure:
+    """Finds each row's length: by the user's function, or else as the longest of some axes."""
+
+    fn: Callable[..., Any] | None
+    axes: list[tuple[Path, int]]
+    step: str
+
+    def lengths(self, chunk: Chunk, run: Run) -> tuple[Index, Exception | None]:
+        """The rows' lengths, as far as the first error."""
+        block = chunk.block
+        if self.fn is None and isinstance(block, Columns):
+            columns = dict(fields(block.data))
+            if all(len(getattr(columns.get(p), "shape", ())) > a + 1 for p, a in self.axes):
+                each = [extents(columns[path])[:, axis] for path, axis in self.axes]
+                return np.max(each, axis=0), None
+        found: list[int] = []
+        try:
+            try:
+                for row in block:
+                    found.append(self._length(row))
+            except Exception as error:
+                raise_with_context(error, self.step, run.source_of(chunk.origins[len(found)]))
+        except Exception as explained:
+            return np.array(found, np.int64), explained
+        return np.array(found, np.int64), None
+
+    @watched(lambda at: (at.self.step, "one row"))
+    def _length(self, row: Any) -> int:
+        if self.fn is None:
+            values = dict(fields(row))
+            return max(_size(values.get(path), path, axis) for path, axis in self.axes)
+        length = self.fn(*row) if isinstance(row, tuple) else self.fn(row)
+        if type(length) is not int:
+            value = as_element(length)
+            if not isinstance(value, np.integer):
+                raise UnfitValue(f"its length is {describe(value)}, where one integer is needed")
+            length = int(value)
+        if not 0 <= length <= LONGEST_ROW:
+            raise UnfitValue(f"its length is {length:,}")
+        return length
+
+    def sample(self, source: Node) -> Index:
+        """The lengths of some rows of epoch 0. Reading them counts towards no iteration."""
+        found = [np.empty(0, np.int64)]
+        with closing(Iteration()) as run:
+            for chunk in _sampled(source, run):
+                lengths, error = self.lengths(chunk, run)
+                if error is not None:
+                    raise error
+                found.append(lengths)
+        return np.concatenate(found)
+
+
+def _size(value: Any, path: Path, axis: int) -> int:
+    if not isinstance(value, (np.ndarray, Ragged)) or len(value.shape) <= axis:
+        raise UnfitValue(f"{field_name(path)} has no axis {axis} to measure")
+    return value.shape[axis] or (int(extents([value])[0, axis]) if len(value) else 0)
+
+
+def _sampled(source: Node, run: Iteration) -> Iterator[Chunk]:
+    total = source.length
+    if source.indexed and isinstance(total, int) and total > SAMPLED_ROWS:
+        rows = [(total - 1) * i // (SAMPLED_ROWS - 1) for i in range(SAMPLED_ROWS)]
+        for start in range(0, SAMPLED_ROWS, _SAMPLED_AT_ONCE):
+            some = rows[start : start + _SAMPLED_AT_ONCE]
+            origins = np.concatenate([run.origins(source, 0, row, row + 1) for row in some])
+            yield Chunk(source.read(Positions.of(some), run).computed(), origins)
+        return
+    with closing(run.open(source, 0, None)) as stage:
+        reader, left = RowReader(stage), SAMPLED_ROWS
+        while left and (read := reader.read(min(left, _SAMPLED_AT_ONCE))) is not None:
+            left -= len(read[1])
+            yield read[1]

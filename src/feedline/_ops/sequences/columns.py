@@ -1,13 +1,14 @@
-"""Turns a block of rows that vary in shape into columns, and measures them."""
+"""Turns rows that vary in shape into columns, and measures them."""
 
 from typing import Any
 
 import numpy as np
 
 from feedline._core.bases import Locate
-from feedline._core.blocks import Block, Columns, Listed
+from feedline._core.blocks import Block, Columns, Items, Listed
 from feedline._core.ragged import Column, Ragged, ragged_from_rows
 from feedline._core.spec import describe, spec_of
+from feedline._core.stage import Chunk, Run, Stage, State
 from feedline._core.structure import Index, Path, StructureMismatch, field_name, merge_leaves
 from feedline.errors import DataError
 
@@ -28,15 +29,17 @@ def columns_of(block: Block, step: str, locate: Locate) -> Any:
     return stacked_rows(list(block), step, locate) if ready is None else ready.data
 
 
+def locator(chunk: Chunk, run: Run) -> Locate:
+    """Names the source of each row of a stream's chunk."""
+    return lambda row: run.source_of(chunk.origins[row])
+
+
 def stacked_rows(rows: list[Any], step: str, locate: Locate) -> Any:
     try:
         return merge_leaves(lambda path, values: _stacked(path, values, step, locate), rows)
     except StructureMismatch as mismatch:
-        odd = mismatch.position
-        raise DataError(
-            f"{step} got rows with different fields: {locate(0)} is {describe(rows[0])}, and "
-            f"{locate(odd)} is {describe(rows[odd])}.\n  Give every row the same fields."
-        ) from None
+        one, other = ((describe(rows[i]), locate(i)) for i in (0, mismatch.position))
+        raise different_fields(step, one, other) from None
 
 
 def _stacked(path: Path, values: list[Any], step: str, locate: Locate) -> Rows:
@@ -48,11 +51,8 @@ def _stacked(path: Path, values: list[Any], step: str, locate: Locate) -> Rows:
     ]
     if forms.count(forms[0]) != len(forms):
         odd = next(i for i, form in enumerate(forms) if form != forms[0])
-        raise DataError(
-            unlike_rows(
-                step, path, (spec_of(values[0]), locate(0)), (spec_of(values[odd]), locate(odd))
-            )
-        )
+        one, other = ((spec_of(values[i]), locate(i)) for i in (0, odd))
+        raise unlike_rows(step, path, one, other)
     if forms[0] is None:
         return np.fromiter(values, object, len(values))
     dtype, rank = forms[0]
@@ -63,10 +63,18 @@ def _stacked(path: Path, values: list[Any], step: str, locate: Locate) -> Rows:
     return values
 
 
-def unlike_rows(step: str, path: Path, one: tuple[Any, str], other: tuple[Any, str]) -> str:
-    """The message for two rows, each given as its field's spec and its source."""
+def different_fields(step: str, one: tuple[str, str], other: tuple[str, str]) -> DataError:
+    """The error for two rows, each given as its description and its source."""
+    return DataError(
+        f"{step} got rows with different fields: {one[1]} is {one[0]}, and "
+        f"{other[1]} is {other[0]}.\n  Give every row the same fields."
+    )
+
+
+def unlike_rows(step: str, path: Path, one: tuple[Any, str], other: tuple[Any, str]) -> DataError:
+    """The error for two rows, each given as its field's spec and its source."""
     is_empty = any(0 in spec.shape and spec.dtype == np.float64 for spec, _ in (one, other))
-    return (
+    return DataError(
         f"{step} got rows that do not go together: {field_name(path)} is {one[0]} in "
         f"{one[1]}, and {other[0]} in {other[1]}.\n"
         f"  {'An empty list counts as float64. ' if is_empty else ''}"
@@ -104,3 +112,38 @@ def _extent(row: Column) -> tuple[int, ...]:
         return row.shape
     fixed = [size or 0 for size in row.shape[1:]]
     return (len(row), *(extents(row).max(axis=0).tolist() if len(row) else fixed))
+
+
+class RowReader:
+    """Reads the input of a stage that holds rows back, and so reads past what it gives.
+
+    An error in a row's function waits until the rows before it have been used.
+    """
+
+    def __init__(self, upstream: Stage) -> None:
+        self.upstream = upstream
+        self.error: Exception | None = None
+
+    def read(self, count: int) -> tuple[State, Chunk] | None:
+        """The input's state, and the finished rows that follow it."""
+        if self.error is not None:
+            raise self.error
+        mark = self.upstream.state()
+        if (chunk := self.upstream.read(count)) is None:
+            return None
+        if (ready := ready_columns(chunk.block)) is not None:
+            return mark, chunk.holding(ready)
+        items: list[Any] = []
+        try:
+            for item in chunk.block:
+                items.append(item)
+        except Exception as error:
+            return mark, self.up_to(error, chunk.holding(Items(items)), len(items))
+        return mark, chunk.holding(Items(items))
+
+    def up_to(self, error: Exception, chunk: Chunk, row: int) -> Chunk:
+        """The rows before the one that failed. The next read raises its error."""
+        self.error = error
+        if row == 0:
+            raise error
+        return chunk.slice(0, row)

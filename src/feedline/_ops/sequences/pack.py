@@ -7,7 +7,6 @@ count of the window's packs that have been given.
 
 from collections import deque
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,22 +22,20 @@ from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, UnarySt
 from feedline._core.structure import Path, fields, map_leaves
 from feedline._ops.no_progress import Drought
 from feedline._ops.requirements import require_rows
-from feedline._ops.sequences.columns import columns_of
-from feedline._ops.sequences.fills import Fills
-from feedline._ops.sequences.intake import Intake
-from feedline._ops.sequences.layout import side_to_cut
+from feedline._ops.sequences.columns import RowReader, columns_of, locator
+from feedline._ops.sequences.options import PaddingValues, side_to_cut
 from feedline._ops.sequences.pack_examples import (
     Examples,
     as_pack,
     check_fields,
+    cut_examples,
     examples_of,
     joined_examples,
     packs_of,
     sizes_in,
+    whole_examples,
     without_empty_rows,
 )
-from feedline._ops.sequences.pack_order import cut_examples, whole_examples
-from feedline._ops.sequences.padded_batch import source_in
 from feedline._ops.streams import stream_is_shorter
 from feedline.errors import DataError, PlanError
 
@@ -103,6 +100,8 @@ def pack(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pack(ByContent):
+    """Joins examples into rows of `size` tokens, `window` packs at a time."""
+
     size: int
     whole: bool
     padding_values: Any
@@ -128,8 +127,7 @@ class Pack(ByContent):
 
     def checked_input_spec(self) -> Any:
         specs = dict(fields(self.input.spec))
-        texts = [path for path, spec in specs.items() if spec.dtype.hasobject and not spec.shape]
-        check_fields({path: len(spec.shape) for path, spec in specs.items()}, texts, self.label)
+        check_fields({p: (spec.dtype, len(spec.shape)) for p, spec in specs.items()}, self.label)
         return self.input.spec
 
     @cached_property
@@ -144,8 +142,8 @@ class Pack(ByContent):
         return frozenset()
 
     @cached_property
-    def fills(self) -> Fills:
-        return Fills(self.input, self.padding_values, self.label)
+    def fills(self) -> PaddingValues:
+        return PaddingValues(self.input, self.padding_values, self.label)
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         return _PackStage(self, run, epoch, state)
@@ -167,19 +165,21 @@ class _Held:
 
 
 class _PackStage(UnaryStage):
+    """Reads a window of tokens, packs it, and hands out its packs."""
+
     def __init__(self, node: Pack, run: Run, epoch: int, state: State) -> None:
         self.node, self.run = node, run
         self.mark, skipped, given = resumed(state, None, 0, 0)
         self.skipped, self.given = int(skipped), int(given)
         self.upstream = run.open(node.input, epoch, self.mark)
-        self.intake = Intake(self.upstream)
+        self.reader = RowReader(self.upstream)
         self.held: deque[_Held] = deque()
         self.packs: Chunk | None = None
         self.to_skip = self.skipped
         self.rows_seen = self.tokens_seen = 0
 
     def read(self, count: int) -> Chunk | None:
-        barren = Drought(self.node.input, costly=True)
+        no_packs = Drought(self.node.input, costly=True)
         while self.packs is None or self.given >= len(self.packs):
             resumes = self.packs is None and self.given > 0
             packs = self._next_window()
@@ -188,10 +188,10 @@ class _PackStage(UnaryStage):
             if packs is None:
                 return None
             self.packs, self.given = packs, self.given if resumes else 0
-            barren.note(1, packs.pass_id)
-            if barren.is_hopeless and not len(packs):
+            no_packs.note(1, packs.pass_id)
+            if no_packs.is_hopeless and not len(packs):
                 raise PlanError(
-                    barren.message(self.node, "filled no pack in {} passes", _HAS_TOKENS)
+                    no_packs.message(self.node, "filled no pack in {} passes", _HAS_TOKENS)
                 )
         start, self.given = self.given, min(self.given + count, len(self.packs))
         return self.packs.slice(start, self.given)
@@ -227,10 +227,8 @@ class _PackStage(UnaryStage):
         examples = joined_examples(parts, node.label, self.run.source_of)
         segments = (whole_examples if node.whole else cut_examples)(examples.sizes, node.size)
         data, origins = packs_of(examples, segments, node.size, node.fills)
-        packs = Chunk(Columns(data, len(origins)), origins)
-        return (
-            packs.slice(0, int(examples.sizes.sum()) // node.size) if node.drop_remainder else packs
-        )
+        kept = int(examples.sizes.sum()) // node.size if node.drop_remainder else len(origins)
+        return Chunk(Columns(data, len(origins)), origins).slice(0, kept)
 
     def _read_more(self, room: int) -> bool:
         """Holds at least one more token, unless the input has ended."""
@@ -238,7 +236,7 @@ class _PackStage(UnaryStage):
         while not self.held:
             # Examples may be single words or whole books, so those so far tell how many to read.
             wanted = (room + self.to_skip) * self.rows_seen // max(1, self.tokens_seen) + 1
-            read = self.intake.read(min(wanted, 8 * self.rows_seen + 1, MOST_AT_ONCE))
+            read = self.reader.read(min(wanted, 8 * self.rows_seen + 1, MOST_AT_ONCE))
             if read is None:
                 return False
             mark, chunk = read
@@ -259,7 +257,7 @@ class _PackStage(UnaryStage):
         return True
 
     def _examples(self, chunk: Chunk) -> Examples:
-        node, locate = self.node, partial(source_in, chunk, self.run)
+        node, locate = self.node, locator(chunk, self.run)
         data = columns_of(chunk.block, node.label, locate)
         kept = sizes = sizes_in(data, node.label, locate)
         if node.whole and sizes.max() > node.size:
@@ -271,7 +269,7 @@ class _PackStage(UnaryStage):
                     "examples out, cut them with truncate=True, or let them go on in the next "
                     "pack with whole=False."
                 )
-                return self._examples(self.intake.up_to(error, chunk, row))
+                return self._examples(self.reader.up_to(error, chunk, row))
             kept = np.minimum(sizes, node.size)
         from_left = node.truncate == "left"
         return examples_of(data, sizes, kept, chunk.origins, from_left, node.label, locate)

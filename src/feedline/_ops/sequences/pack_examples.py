@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,10 +29,8 @@ from feedline._core.structure import (
     render,
 )
 from feedline._kernels.copying import pad_runs
-from feedline._ops.sequences.columns import Rows, extents, form_of, unlike_rows
-from feedline._ops.sequences.fills import Fills
-from feedline._ops.sequences.layout import NO_SEQUENCE
-from feedline._ops.sequences.pack_order import Segments
+from feedline._ops.sequences.columns import Rows, different_fields, extents, form_of, unlike_rows
+from feedline._ops.sequences.options import NO_SEQUENCE, PaddingValues, field_is_taken
 from feedline.errors import DataError, PlanError
 
 ADDED = ("segment_ids", "positions")
@@ -39,7 +38,7 @@ ADDED = ("segment_ids", "positions")
 
 @dataclass(frozen=True, slots=True)
 class Examples:
-    """Examples that are not empty."""
+    """Examples that are not empty, with their tokens end to end."""
 
     tokens: Any
     """An element's structure, with all the examples' tokens in one array at each leaf."""
@@ -54,20 +53,17 @@ class Examples:
         return Examples(tokens, sizes[sizes > 0], self.origins[sizes > 0])
 
 
-def check_fields(ranks: dict[Path, int], texts: list[Path], step: str) -> None:
-    """Refuses elements that cannot be packed. `texts` are the fields that hold one object."""
-    if not any(ranks.values()):
+def check_fields(forms: dict[Path, tuple[np.dtype[Any], int]], step: str) -> None:
+    """Refuses elements that cannot be packed, given each field's dtype and number of axes."""
+    if not any(rank for _, rank in forms.values()):
         raise PlanError(f"{step} has nothing to pack, for {NO_SEQUENCE}")
-    if texts:
+    if texts := [path for path, (dtype, rank) in forms.items() if dtype.hasobject and not rank]:
         raise PlanError(
             f"{step} cannot pack {field_name(texts[0])}, which is one text for each example.\n"
             "  Turn it into tokens in a map, or leave it out with select."
         )
-    if taken := [path[0] for path in ranks if path and path[0] in ADDED]:
-        raise PlanError(
-            f"{step} would add the field {taken[0]!r}, which its input has already.\n"
-            "  Rename that field, or leave it out with select."
-        )
+    if taken := [path[0] for path in forms if path and path[0] in ADDED]:
+        raise field_is_taken(taken[0], step)
 
 
 def without_empty_rows(chunk: Chunk) -> Chunk:
@@ -87,8 +83,7 @@ def _is_empty(row: Any) -> bool:
 def sizes_in(data: Any, step: str, locate: Locate) -> Index:
     """The length of each example, on which its fields must agree."""
     forms = {path: form_of(rows) for path, rows in fields(data)}
-    texts = [path for path, (dtype, rank) in forms.items() if dtype.hasobject and not rank]
-    check_fields({path: rank for path, (_, rank) in forms.items()}, texts, step)
+    check_fields(forms, step)
     (first, sizes), *others = [
         (path, extents(rows)[:, 0]) for path, rows in fields(data) if forms[path][1]
     ]
@@ -137,24 +132,61 @@ def joined_examples(parts: Sequence[Examples], step: str, name: Callable[[Index]
         for spec, part in zip(specs, parts, strict=True):
             if spec != specs[0]:
                 one, other = (specs[0], name(parts[0].origins[0])), (spec, name(part.origins[0]))
-                raise DataError(unlike_rows(step, path, one, other))
+                raise unlike_rows(step, path, one, other)
         return np.concatenate(arrays)
 
     try:
         tokens = merge_leaves(join, [part.tokens for part in parts])
     except StructureMismatch as mismatch:
-        first, odd = parts[0], parts[mismatch.position]
-        one, other = (render(spec_of(p.tokens), lambda s: str(s.dtype)) for p in (first, odd))
-        raise DataError(
-            f"{step} got rows with different fields: {name(first.origins[0])} is {one}, and "
-            f"{name(odd.origins[0])} is {other}.\n  Give every row the same fields."
-        ) from None
+        one, other = (
+            (render(spec_of(part.tokens), lambda spec: str(spec.dtype)), name(part.origins[0]))
+            for part in (parts[0], parts[mismatch.position])
+        )
+        raise different_fields(step, one, other) from None
     sizes = np.concatenate([part.sizes for part in parts])
     return Examples(tokens, sizes, np.concatenate([part.origins for part in parts]))
 
 
+class Segments(NamedTuple):
+    """Runs of a window's tokens, pack by pack. Their order is stored: see docs/formats.md."""
+
+    starts: Index
+    sizes: Index
+    packs: Index
+
+
+def whole_examples(sizes: Index, length: int) -> Segments:
+    """Longest first, each into the fullest pack that has room."""
+    order = np.argsort(-sizes, kind="stable")
+    rooms: list[tuple[int, int]] = []
+    chosen, opened = [], 0
+    for size in sizes[order].tolist():
+        at = bisect_left(rooms, (size, 0))
+        if at < len(rooms):
+            room, pack = rooms.pop(at)
+        else:
+            room, pack, opened = length, opened, opened + 1
+        chosen.append(pack)
+        if room > size:
+            insort(rooms, (room - size, pack))
+    packs = np.empty(len(sizes), np.int64)
+    packs[order] = chosen
+    # In the order of their first examples, or every window would run from long ones to short.
+    firsts = np.unique(packs, return_index=True)[1]
+    packs = np.argsort(np.argsort(firsts))[packs]
+    order = np.argsort(packs, kind="stable")
+    return Segments(offsets_of(sizes)[order], sizes[order], packs[order])
+
+
+def cut_examples(sizes: Index, length: int) -> Segments:
+    """In order, and cut wherever a pack ends."""
+    offsets = offsets_of(sizes)
+    bounds = np.union1d(offsets, np.arange(0, offsets[-1], length))
+    return Segments(bounds[:-1], np.diff(bounds), bounds[:-1] // length)
+
+
 def packs_of(
-    examples: Examples, segments: Segments, length: int, fills: Fills
+    examples: Examples, segments: Segments, length: int, fills: PaddingValues
 ) -> tuple[dict[Any, Any], Index]:
     """The packs by column, and the origin of each one's first example."""
     starts, sizes, packs = segments
