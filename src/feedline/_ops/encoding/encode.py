@@ -1,21 +1,24 @@
-"""`encode`."""
+"""`encode`, and the base that it shares with `as_supervised`."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import Any
 
-from feedline._core.bases import Remap, RowByRow
+from feedline._core.bases import Locate, RowByRow
+from feedline._core.blocks import Batches, Block, Columns, mapped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.digest import digest
 from feedline._core.node import Node, walk
 from feedline._core.origin import here
+from feedline._core.positions import Positions
+from feedline._core.row_mapping import PER_ROW
 from feedline._core.spec import Spec
 from feedline._core.structure import Path, field_name, fields, like, render
-from feedline._ops.batch import Batch
-from feedline._ops.encoding.columnwise import ColumnWise, as_column
-from feedline._ops.encoding.encoder import Encoder
-from feedline._ops.encoding.rules import Dropped, Rule
-from feedline._ops.encoding.stored_form import to_text
+from feedline._core.values import UnfitValue
+from feedline._ops.encoding.encoder import Encoder, to_text
+from feedline._ops.encoding.rules import NO_ROW, Dropped, Rule, as_column, unfit_error
 from feedline._ops.select import Select
 from feedline.errors import PlanError
 
@@ -42,7 +45,42 @@ def encode(self: D, encoder: Encoder) -> D:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class ColumnWise(RowByRow):
+    """A step that computes on whole columns, before or after `batch`."""
+
+    row_mapping = PER_ROW
+
+    def transform(self, data: Any, leading: int) -> Any:
+        """The result for fields that have `leading` axes before those of one row."""
+        raise NotImplementedError
+
+    def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
+        depth = self.batch_depth
+        try:
+            if isinstance(block, Columns):
+                return Columns(self.transform(block.data, depth + 1), len(block))
+            if isinstance(block, Batches) and isinstance(block.rows, Columns) and depth:
+                rows = Columns(self.transform(block.rows.data, depth), len(block.rows))
+                return replace(block, rows=rows, ragged=self.ragged_fields)
+        except UnfitValue:
+            pass  # Element by element, the error comes in order, whatever the size of the block.
+
+        def result(element: Any, i: int) -> Any:
+            try:
+                return self.transform(element, depth)
+            except UnfitValue as unfit:
+                where = locate(i)
+                if depth and unfit.row != NO_ROW:
+                    where = f"row {unfit.row} of the batch from {where}"
+                raise unfit_error(unfit, self.label, where) from None
+
+        return mapped(block, result)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Encode(ColumnWise):
+    """Applies an encoder's rules, each to its field."""
+
     rules: tuple[Rule, ...]
 
     name = "encode"
@@ -125,16 +163,20 @@ class Encode(ColumnWise):
         return replace(self, input=source, rules=rules)
 
 
+def _rules_in(plan: Node) -> list[Rule]:
+    """The rules for named fields, of every encoder in `plan`."""
+    steps = (node for node in walk(plan) if isinstance(node, Encode))
+    return [rule for step in steps for rule in step.rules if rule.path]
+
+
 def encoded_fields(plan: Node) -> frozenset[Any]:
     """The fields that the encoders of `plan` were fitted on, and do not drop."""
-    rules = (rule for node in walk(plan) if isinstance(node, Encode) for rule in node.rules)
-    return frozenset(r.path[0] for r in rules if r.path and not isinstance(r, Dropped))
+    return frozenset(rule.path[0] for rule in _rules_in(plan) if not isinstance(rule, Dropped))
 
 
 def encoded_targets(plan: Node) -> tuple[Any, ...]:
     """The fields that the encoders of `plan` know as targets."""
-    encodings = (node for node in walk(plan) if isinstance(node, Encode))
-    return tuple(r.path[0] for node in encodings for r in node.rules if r.is_target and r.path)
+    return tuple(rule.path[0] for rule in _rules_in(plan) if rule.is_target)
 
 
 @dataclass(frozen=True)
@@ -146,7 +188,7 @@ class FittedFields:
     """Those that `encode` does not insist on, and that cannot be the target."""
 
     @classmethod
-    def of(cls, plan: Node) -> "FittedFields | None":
+    def of(cls, plan: Node) -> FittedFields | None:
         """None without an encoder, and where a later step has chosen or made the fields."""
         rules: list[Rule] = []
         while len(plan.inputs) == 1:
@@ -181,7 +223,9 @@ def sparing_targets(plan: Node, targets: list[Path], step: str) -> Node:
     """`plan`, in which no `encode` treats these fields as features, which would scale a label."""
 
     def spared(node: Node, obstacle: Node | None) -> Node:
-        moves_rows_only = isinstance(node, (Remap, Batch, Select))
+        mapping = node.row_mapping
+        places_rows = len(node.inputs) == 1 and mapping.keeps_fields and not mapping.passes_through
+        moves_rows_only = places_rows or isinstance(node, Select)
         inputs = [spared(n, obstacle or (None if moves_rows_only else node)) for n in node.inputs]
         if any(new is not old for new, old in zip(inputs, node.inputs, strict=True)):
             node = node.with_inputs(inputs)

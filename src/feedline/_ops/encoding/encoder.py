@@ -1,11 +1,13 @@
-"""`Encoder`."""
+"""`Encoder`, and its form as JSON, which docs/formats.md defines."""
 
 from __future__ import annotations
 
+import json
 import os
 import pathlib
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from math import isfinite, prod
 from typing import Any
 
 import numpy as np
@@ -16,11 +18,22 @@ from feedline._core.chainable import Chainable
 from feedline._core.origin import here
 from feedline._core.structure import Array, field_name
 from feedline._core.values import UnfitValue, as_array
-from feedline._ops.encoding import stored_form
-from feedline._ops.encoding.fitting import Request, fit_rules
-from feedline._ops.encoding.rules import Categories, Numbers, PlainTarget, Rule
+from feedline._ops.encoding.fitting import FitOptions, fit_rules
+from feedline._ops.encoding.rules import (
+    DTYPE_KINDS,
+    Categories,
+    Dropped,
+    Numbers,
+    PlainTarget,
+    Rule,
+)
 from feedline._ops.field_choice import Field, resolve
 from feedline.errors import DataError, PlanError
+
+_VERSION = 1
+_FORMAT = "feedline-encoder"
+_BARE_RULES = {"keep": Rule, "drop": Dropped, "target": PlainTarget}
+
 
 Fields = Field | Iterable[Field] | None
 
@@ -85,7 +98,7 @@ class Encoder:
                 f"{here(step)} needs a dataset, but got {type(train).__name__}.\n"
                 "  Pass the training part, such as fl.from_table(frame).split(test=0.2).train."
             )
-        request = Request(
+        options = FitOptions(
             here(step),
             target,
             categorical,
@@ -98,7 +111,7 @@ class Encoder:
             one_of(unseen, "unseen", step, "unknown", "error"),
             whole_number(max_categories, "max_categories", step),
         )
-        return cls._of(fit_rules(train._plan, request))
+        return cls._of(fit_rules(train._plan, options))
 
     def categories(self, field: Field | None = None) -> list[Any]:
         """A field's categories, in the order of their indices. By default, the target's classes."""
@@ -145,12 +158,12 @@ class Encoder:
 
     def to_json(self) -> str:
         """The encoder as versioned JSON text, which `from_json` reads in any later release."""
-        return stored_form.to_text(self._rules)
+        return to_text(self._rules)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Encoder:
         """The encoder that `to_json` described."""
-        return cls._of(stored_form.from_text(text, "The text"))
+        return cls._of(_from_text(text, "The text"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes `to_json()` to a local file. An interrupted save leaves the old file whole."""
@@ -165,7 +178,7 @@ class Encoder:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Encoder:
         """The encoder that `save` wrote."""
-        return cls._of(stored_form.from_text(pathlib.Path(path).read_bytes(), os.fspath(path)))
+        return cls._of(_from_text(pathlib.Path(path).read_bytes(), os.fspath(path)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Encoder.from_json, (self.to_json(),)
@@ -198,3 +211,81 @@ def _classes(rule: Categories, indices: Array, step: str) -> Array:
     is_numeric = all(isinstance(value, (int, float)) for value in rule.values)
     classes = as_array(rule.values) if is_numeric else np.array(rule.values, object)
     return np.asarray(classes[indices.astype(np.int64)], classes.dtype)
+
+
+def to_text(rules: Sequence[Rule]) -> str:
+    """One field a line, so that two encoders can be compared with diff."""
+    lines = ",\n".join(f"  {json.dumps(_entry(rule), allow_nan=False)}" for rule in rules)
+    return f'{{"format": "{_FORMAT}", "version": {_VERSION}, "fields": [\n{lines}\n]}}\n'
+
+
+def _entry(rule: Rule) -> dict[str, Any]:
+    if isinstance(rule, Numbers):
+        name, keys = "numbers", ["measures", "shape", "center", "scale", "fill"]
+    elif isinstance(rule, Categories):
+        name, keys = "categories", ["output", "unseen", "values"]
+    else:
+        name, keys = next(name for name, kind in _BARE_RULES.items() if type(rule) is kind), []
+    return {"path": rule.path, "rule": name, **{key: getattr(rule, key) for key in keys}}
+
+
+def _from_text(text: str | bytes, where: str) -> list[Rule]:
+    try:
+        stored = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{where} is not a saved encoder: it is not JSON ({error}).") from None
+    if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
+        raise DataError(f"{where} is JSON, but not an encoder from Encoder.save or to_json.")
+    if stored.get("version") != _VERSION:
+        raise DataError(
+            f"{where} is an encoder of version {stored.get('version')!r}, and this release of "
+            f"Feedline reads version {_VERSION}.\n  Upgrade Feedline."
+        )
+    try:
+        rules = [_stored_rule(entry) for entry in stored["fields"]]
+        _require(0 < len(rules) == len({rule.path for rule in rules}), "fields", stored)
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        cause = f"{error} is absent" if isinstance(error, KeyError) else error
+        raise DataError(f"{where} is a damaged encoder: {cause}.\n  Fit it again.") from None
+    return rules
+
+
+def _require(holds: bool, key: str, entry: dict[str, Any]) -> None:
+    if not holds:
+        owner = f" of {entry['path']}" if key != "path" and "path" in entry else ""
+        raise ValueError(f'"{key}"{owner} cannot be {json.dumps(entry[key])[:60]}')
+
+
+def _stored_list(entry: dict[str, Any], key: str, *kinds: type) -> tuple[Any, ...]:
+    items = entry[key]
+    _require(isinstance(items, list) and all(type(item) in kinds for item in items), key, entry)
+    _require(all(isfinite(item) for item in items if type(item) is float), key, entry)
+    return tuple(items)
+
+
+def _stored_choice(entry: dict[str, Any], key: str, *choices: str) -> str:
+    _require(entry[key] in choices, key, entry)
+    return str(entry[key])
+
+
+def _stored_rule(entry: dict[str, Any]) -> Rule:
+    path = _stored_list(entry, "path", str, int)
+    name = _stored_choice(entry, "rule", "numbers", "categories", *_BARE_RULES)
+    if name == "categories":
+        values = _stored_list(entry, "values", str, int, float, bool, type(None))
+        _require(0 < len(values) == len(set(values)), "values", entry)
+        output = _stored_choice(entry, "output", "one_hot", "index", "target")
+        return Categories(path, values, output, _stored_choice(entry, "unseen", "unknown", "error"))
+    if name != "numbers":
+        return _BARE_RULES[name](path)
+    shape = _stored_list(entry, "shape", int)
+    _require(len(shape) <= 1, "shape", entry)
+
+    def row(key: str) -> tuple[float, ...]:
+        numbers = tuple(map(float, _stored_list(entry, key, int, float)))
+        _require(len(numbers) == prod(shape), key, entry)
+        return numbers
+
+    fill = None if entry["fill"] is None else row("fill")
+    measures = _stored_choice(entry, "measures", *DTYPE_KINDS)
+    return Numbers(path, measures, shape, row("center"), row("scale"), fill)

@@ -11,8 +11,9 @@ import numpy as np
 
 from feedline._core.cached import cached_property
 from feedline._core.spec import Spec, kind_of
-from feedline._core.structure import Array, Path
-from feedline._ops.encoding.columnwise import RefusedValue
+from feedline._core.structure import Array, Path, field_name
+from feedline._core.values import UnfitValue
+from feedline.errors import DataError
 
 NO_TARGET = (
     "and a target is never filled in.\n"
@@ -20,11 +21,13 @@ NO_TARGET = (
 )
 DTYPE_KINDS = {"number": "biuf", "time": "M", "duration": "m"}
 """What `Numbers.measures` may be, and the dtypes that go with each."""
+NO_ROW = -1
+"""The `row` of an unfit value that has no axis."""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """By itself, it leaves the field as it is."""
+    """What an encoder does to the field at `path`. This base leaves it as it is."""
 
     path: Path
 
@@ -55,12 +58,14 @@ class Rule:
 
 
 class Dropped(Rule):
+    """Leaves the field out."""
+
     def describe(self) -> str:
         return "dropped"
 
 
 class PlainTarget(Rule):
-    """Never scaled: whole numbers stay as they are, and floats become float32."""
+    """A target that is not scaled: whole numbers stay as they are, and floats become float32."""
 
     def needs(self, spec: Spec) -> str | None:
         return None if kind_of(spec.dtype) in "biuf" else "numbers"
@@ -72,7 +77,7 @@ class PlainTarget(Rule):
         if kind_of(values.dtype) != "f":
             return values
         if (missing := np.isnan(values)).any():
-            raise RefusedValue(self.path, values, missing, NO_TARGET)
+            raise first_unfit(self.path, values, missing, NO_TARGET)
         return _finite_float32(self.path, values, values)
 
     def describe(self) -> str:
@@ -111,7 +116,7 @@ class Numbers(Rule):
         numbers = as_floats(values)
         if values.dtype.kind not in "biu" and (missing := np.isnan(numbers)).any():
             if self.fill is None:
-                raise RefusedValue(self.path, values, missing, NO_TARGET)
+                raise first_unfit(self.path, values, missing, NO_TARGET)
             np.copyto(numbers, self._row(self.fill), where=missing)
         scale = self._row(self.scale)
         with np.errstate(all="ignore"):
@@ -137,6 +142,8 @@ class Numbers(Rule):
 
 @dataclass(frozen=True)
 class Categories(Rule):
+    """Turns each value into its index among `values`, or into a one-hot row."""
+
     values: tuple[Any, ...]
     """Sorted text or numbers, and then None if training had a missing value."""
     output: str
@@ -189,15 +196,15 @@ class Categories(Rule):
     def _check_unseen(self, values: Array, unseen: Array, first: Any) -> None:
         if self._is_text and values.dtype.kind == "f" and not np.isnan(values).all():
             why = "but the encoder learnt text.\n  Read with schema=train.element_spec."
-            raise RefusedValue(self.path, values, ~np.isnan(values), why)
+            raise first_unfit(self.path, values, ~np.isnan(values), why)
         if self.output == "target" and first is None:
-            raise RefusedValue(self.path, values, unseen, NO_TARGET)
+            raise first_unfit(self.path, values, unseen, NO_TARGET)
         if self.output == "target" or self.unseen == "error":
             cure = 'Fit with unseen="unknown" to let such values through.'
             if self.output == "target":
                 cure = "Mend its spelling, or split with stratify= to keep every class in train."
             why = f"which training did not have: it had {self._listed()}.\n  {cure}"
-            raise RefusedValue(self.path, values, unseen, why)
+            raise first_unfit(self.path, values, unseen, why)
 
     def as_target(self) -> Rule:
         return Categories(self.path, self.values, "target", "error")
@@ -216,6 +223,11 @@ class Categories(Rule):
 def composed(word: Any) -> Any:
     """Text with each accent joined to its letter. Unicode counts both forms as the same text."""
     return normalize("NFC", word) if isinstance(word, str) else word
+
+
+def as_column(value: Any) -> Array:
+    """A field as an array, also where it is one number, one word or None."""
+    return np.asarray(value, None if isinstance(value, (np.ndarray, np.generic)) else object)
 
 
 def as_floats(values: Array) -> Array:
@@ -242,5 +254,18 @@ def _finite_float32(path: Path, values: Array, numbers: Array) -> Array:
         result = numbers.astype(np.float32)
     if not (finite := np.isfinite(result)).all():
         why = "which is beyond float32.\n  Replace it with NaN in a map, or leave out that row."
-        raise RefusedValue(path, values, ~finite, why)
+        raise first_unfit(path, values, ~finite, why)
     return result
+
+
+def first_unfit(path: Path, values: Array, mask: Array, cure: str) -> UnfitValue:
+    """For the first of `values` where `mask` is set. `cure` ends the sentence about it."""
+    index = np.unravel_index(int(mask.argmax()), mask.shape)
+    value = values[index]
+    shown = repr(value) if isinstance(value, (str, bytes)) else str(value)
+    reason = f"{field_name(path)} is {shown if len(shown) <= 60 else shown[:57] + '...'}"
+    return UnfitValue(reason, row=int(index[0]) if index else NO_ROW, field=path, cure=cure)
+
+
+def unfit_error(unfit: UnfitValue, step: str, where: str) -> DataError:
+    return DataError(f"{step}: {unfit.reason} in {where}, {unfit.cure}")

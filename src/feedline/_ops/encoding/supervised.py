@@ -14,14 +14,15 @@ from feedline._core.node import walk
 from feedline._core.origin import here
 from feedline._core.spec import Spec, kind_of, reshaped
 from feedline._core.structure import Array, Path, field_name, fields, render
-from feedline._ops.encoding.columnwise import ColumnWise, RefusedValue, as_column
 from feedline._ops.encoding.encode import (
+    ColumnWise,
     FittedFields,
     encoded_fields,
     encoded_targets,
     sparing_targets,
 )
-from feedline._ops.encoding.row_labels import row_labels
+from feedline._ops.encoding.fitting import row_labels
+from feedline._ops.encoding.rules import as_column, first_unfit
 from feedline._ops.field_choice import Field, is_field, resolve, resolve_column
 from feedline.errors import PlanError
 
@@ -105,6 +106,8 @@ class _Side:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Supervised(ColumnWise):
+    """Makes `(x, y)` from an element's fields, or from the columns of a flat row."""
+
     target: Choice | None
     features: Choice | None
     dtype: np.dtype[Any] | None
@@ -144,14 +147,14 @@ class Supervised(ColumnWise):
             raise PlanError(f"{self.label} needs fields, or flat rows, but the rows are {row}.")
         return row
 
-    def _keys(self, choice: Choice | None) -> tuple[Any, ...]:
+    def _named(self, choice: Choice | None) -> _Side:
         if self._array_row is None:
             keys = [resolve(name, self.input.spec, self.label) for name in _listed(choice)]
         else:
             keys = [resolve_column(f, self._array_row, self.label) for f in _listed(choice)]
         if len(set(keys)) < len(keys):
             raise PlanError(f"{self.label} names a field twice: {list(_listed(choice))!r}.")
-        return tuple(keys)
+        return _Side(tuple(keys), isinstance(choice, tuple))
 
     @cached_property
     def _sides(self) -> tuple[_Side, ...]:
@@ -159,16 +162,14 @@ class Supervised(ColumnWise):
         if self.target is None and self.features is None:
             return (self._rest(encoded_targets(self.input)),)
         if self.target is None:
-            return (_Side(self._keys(self.features), isinstance(self.features, tuple)),)
+            return (self._named(self.features),)
         try:
-            y = _Side(self._keys(self.target), isinstance(self.target, tuple))
+            y = self._named(self.target)
         except PlanError as error:
             if self.target not in encoded_targets(self.input):
                 raise
             raise PlanError(f"{error}\n  For rows without it: as_supervised(None).") from None
-        if self.features is None:
-            return self._rest(y.keys), y
-        x = _Side(self._keys(self.features), isinstance(self.features, tuple))
+        x = self._rest(y.keys) if self.features is None else self._named(self.features)
         if both := [key for key in y.keys if key in x.keys]:
             raise PlanError(
                 f"{self.label} has the target {both[0]!r} among the features, so a model would "
@@ -196,7 +197,7 @@ class Supervised(ColumnWise):
         return [pair for key in side.keys for pair in fields(spec[key], (key,))]
 
     @cached_property
-    def _layouts(self) -> list[list[tuple[Path, int]]]:
+    def _columns(self) -> list[list[tuple[Path, int]]]:
         """For each side that is a matrix of fields: each leaf, and how many columns it takes."""
         return [
             [(path, self._width(path, spec)) for path, spec in self._leaves(side)]
@@ -239,12 +240,12 @@ class Supervised(ColumnWise):
 
     @cached_property
     def spec(self) -> Any:
-        return self._element(map(self._side_spec, self._sides, self._layouts))
+        return self._element(map(self._side_spec, self._sides, self._columns))
 
     def _element(self, sides: Iterable[Any]) -> Any:
         return next(iter(sides)) if self.target is None else tuple(sides)
 
-    def _side_spec(self, side: _Side, layout: list[tuple[Path, int]]) -> Any:
+    def _side_spec(self, side: _Side, widths: list[tuple[Path, int]]) -> Any:
         spec, dtype = self.input.spec, self.dtype or np.float32
         if self._array_row is not None:
             if not side.is_matrix:
@@ -254,7 +255,7 @@ class Supervised(ColumnWise):
         if not side.is_matrix:
             return spec[side.keys[0]]
         batch = self._leaves(side)[0][1].shape[: self.batch_depth]
-        return Spec((*batch, sum(width for _, width in layout)), dtype)
+        return Spec((*batch, sum(width for _, width in widths)), dtype)
 
     @property
     def ragged_fields(self) -> frozenset[Path]:
@@ -276,19 +277,18 @@ class Supervised(ColumnWise):
         return keys if len(keys) == len(names) else None
 
     def transform(self, data: Any, leading: int) -> Any:
-        pairs = zip(self._sides, self._layouts, strict=True)
-        return self._element(self._side(side, layout, data, leading) for side, layout in pairs)
+        pairs = zip(self._sides, self._columns, strict=True)
+        return self._element(self._side(side, widths, data, leading) for side, widths in pairs)
 
-    def _side(self, side: _Side, layout: list[tuple[Path, int]], data: Any, leading: int) -> Any:
+    def _side(self, side: _Side, widths: list[tuple[Path, int]], data: Any, leading: int) -> Any:
         if self._array_row is not None:
             values = data.take(side.keys if side.is_matrix else side.keys[0], axis=-1)
-            return (
-                self._matrix([((), values, len(side.keys))], leading) if side.is_matrix else values
-            )
+            whole = [((), values, len(side.keys))]
+            return self._matrix(whole, leading) if side.is_matrix else values
         if not side.is_matrix:
             return data[side.keys[0]]
         columns = []
-        for path, width in layout:
+        for path, width in widths:
             values = data
             for key in path:
                 values = values[key]
@@ -301,7 +301,7 @@ class Supervised(ColumnWise):
             if kind_of(values.dtype) not in "biuf" or values.size != prod(rows) * width:
                 why = "unlike the elements before it.\n  Declare what the map gives with spec=."
                 found = np.array(f"{values.dtype} of shape {values.shape}", object)
-                raise RefusedValue(path, found, np.array(True), why)
+                raise first_unfit(path, found, np.array(True), why)
         # Fields are laid down as rows and transposed once, which is kinder to the cache.
         flipped = np.empty((sum(c[2] for c in columns), prod(rows)), self.dtype or np.float32)
         start = 0
@@ -322,9 +322,8 @@ class Supervised(ColumnWise):
             cast = values.astype(self.dtype or np.float32)
             damaged = ~np.isfinite(cast) & np.isfinite(values)
             if self.dtype is None:
-                damaged |= (np.abs(cast) >= _EXACT_IN_FLOAT32) & (
-                    cast.astype(values.dtype) != values
-                )
+                is_rounded = cast.astype(values.dtype) != values
+                damaged |= is_rounded & (np.abs(cast) >= _EXACT_IN_FLOAT32)
         if damaged.any():
             first = values[damaged].flat[0].item()
             wider = ', pass dtype="float64"' if float(first) == first else ""
@@ -333,4 +332,4 @@ class Supervised(ColumnWise):
                 f"  Scale it first with fl.Encoder, leave it out of features={wider}, or accept "
                 'rounding with dtype="float32".'
             )
-            raise RefusedValue(path, values, np.asarray(damaged), why)
+            raise first_unfit(path, values, np.asarray(damaged), why)
