@@ -1,29 +1,32 @@
 """`distribute`."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
+
 from feedline._core.arguments import one_of, whole_number
-from feedline._core.blocks import Block, Mapped
+from feedline._core.blocks import Batches, Block, Columns, Items, mapped, zipped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import Length, length_text
 from feedline._core.node import Node, Unary, source_of, unit_of, walk
 from feedline._core.origin import here
 from feedline._core.padded import Padded
-from feedline._core.positions import Positions
+from feedline._core.positions import Positions, offsets_of
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import Spec, reshaped
-from feedline._core.stage import Run, Stage, State
-from feedline._core.structure import Path, leaves, map_leaves
+from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
+from feedline._core.structure import Index, Path, leaves, map_leaves
 from feedline._core.world import World, found_world
-from feedline._ops.distribution.batching import Batching
-from feedline._ops.distribution.cutting import Cutter, CuttingStage
-from feedline._ops.distribution.own_rows import on_own_rows, with_masks
-from feedline._ops.distribution.share import Share
+from feedline._ops.batch import Batch
+from feedline._ops.distribution.share import Batching, Cutter, Share
+from feedline._ops.no_progress import Drought
 from feedline._ops.slicing import Shard
-from feedline.errors import PlanError
+from feedline.errors import DataError, PlanError
 
 
 def distribute(
@@ -86,6 +89,8 @@ def _refuse_sharing_twice(plan: Node, world: World, step: str) -> None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Distribute(Unary):
+    """Gives one rank's part of each batch. Where it can, only those rows are read."""
+
     share: Share
     is_cut: bool = field(default=False, metadata={"affects_results": False})
     """Whether its input already gives just this rank's rows."""
@@ -145,10 +150,9 @@ class Distribute(Unary):
     @cached_property
     def spec(self) -> Any:
         def part(spec: Spec) -> Spec:
-            rows = spec.shape[0] if spec.shape else None
-            return (
-                spec if rows is None else reshaped(spec, (self.share.part(rows), *spec.shape[1:]))
-            )
+            if not spec.shape or spec.shape[0] is None:
+                return spec
+            return reshaped(spec, (self.share.part(spec.shape[0]), *spec.shape[1:]))
 
         data = map_leaves(part, self.input.spec)
         if not self.share.pads:
@@ -164,7 +168,7 @@ class Distribute(Unary):
     def pushed_down(self) -> Node:
         if self.is_cut or not self.indexed or self.row_mapping.needs_same_values:
             return self
-        return replace(self, input=on_own_rows(self.batching, self.share), is_cut=True)
+        return replace(self, input=_on_own_rows(self.batching, self.share), is_cut=True)
 
     def narrowed(self, keys: frozenset[str]) -> Node | None:
         narrow = None if self.share.pads else self.input.narrowed(keys)
@@ -176,23 +180,77 @@ class Distribute(Unary):
     def read(self, at: Positions, run: Run) -> Block:
         block = self.input.read(at, run)
         if self.is_cut:
-            return with_masks(block, at, self.batching, self.label) if self.share.pads else block
+            return _with_masks(block, at, self.batching, self.label) if self.share.pads else block
         cutter = Cutter(self.share, self.label)
 
         def cut(batch: Any, i: int) -> Any:
             return cutter.cut(batch, partial(source_of, self.input, at.pick([i])))
 
-        return Mapped(block, cut, range(len(block)))
+        return mapped(block, cut)
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
-        batching, share = self.batching, self.share
+        return _CuttingStage(self, run, run.open(self.input, epoch, state))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _PartOfBatch(Batch):
+    """Replaces `Batch` where no step needs whole batches, and reads this rank's rows alone."""
+
+    share: Share
+
+    def rows(self, at: Positions) -> tuple[Positions, Index]:
+        sizes = self.sizes(at)
+        for size in set(sizes.tolist()):
+            if objection := self.share.objection(size):
+                raise DataError(f"{self.label} gives distribute {size:,} rows, {objection}.")
+        parts = self.share.part(sizes)
+        rows = np.repeat(at.index * self.size, parts) + self.share.places(sizes)[0]
+        return at.expanded(rows, parts), parts
+
+
+def _on_own_rows(batching: Batching, share: Share) -> Node:
+    """The same steps, on this rank's part of each batch."""
+    made = batching.grouping
+    assert made is not None
+    plan: Node = _PartOfBatch(made.input, made.size, made.drop_remainder, share, origin=made.origin)
+    for node in reversed(batching.later):
+        plan = node.with_inputs([plan])
+    return plan
+
+
+def _with_masks(parts: Block, at: Positions, batching: Batching, step: str) -> Block:
+    maker = batching.maker
+    assert isinstance(maker, _PartOfBatch)
+    for node in batching.later:
+        ((_, at),) = node.trace(at)
+    sizes = maker.sizes(at)
+    real = maker.share.places(sizes)[1]
+    offsets = offsets_of(maker.share.part(sizes))
+    return zipped(Padded(parts, Batches(Columns(real, len(real)), offsets, frozenset(), step)))
+
+
+class _CuttingStage(UnaryStage):
+    """Cuts each batch of a stream. Every rank reads all of it, so all take the same steps."""
+
+    def __init__(self, node: Distribute, run: Run, upstream: Stage) -> None:
+        self.node, self.run, self.upstream = node, run, upstream
+        batching, share = node.batching, node.share
+        self.cutter = Cutter(share, node.label)
         # A length that was promised must hold, and a mere short last batch is no news.
-        may_drop = not isinstance(self.length, int) or batching.leaves_out_last(share)
-        return CuttingStage(
-            self,
-            Cutter(share, self.label),
-            run,
-            run.open(self.input, epoch, state),
-            drops_small=may_drop and share.remainder == "drop",
-            counts_drops=batching.size is None or batching.may_be_resized,
-        )
+        may_drop = not isinstance(node.length, int) or batching.leaves_out_last(share)
+        self.drops_small = may_drop and share.remainder == "drop"
+        """Whether a batch with fewer rows than there are ranks is left out, and is no error."""
+        self.counts_drops = batching.size is None or batching.may_be_resized
+
+    def read(self, count: int) -> Chunk | None:
+        dropped = Drought(self.node.input)
+        while (chunk := self.upstream.read(1)) is not None:
+            where = partial(self.run.source_of, chunk.origins[0])
+            batch = chunk.block if isinstance(chunk.block, Batches) else next(iter(chunk.block))
+            rows = self.cutter.count(batch, where)
+            if self.cutter.share.part(rows) or not self.drops_small or dropped.is_hopeless:
+                return chunk.holding(Items([self.cutter.cut(batch, where)]))
+            dropped.add(chunk)
+            if self.counts_drops:
+                self.run.skipped(self.node, self.cutter.refusal(rows, where), rows)
+        return None
