@@ -25,7 +25,6 @@ from feedline._core.world import World, found_world
 from feedline._ops.batch import Batch
 from feedline._ops.distribution.share import Batching, Cutter, Share
 from feedline._ops.no_progress import Drought
-from feedline._ops.slicing import Shard
 from feedline.errors import DataError, PlanError
 
 
@@ -79,12 +78,19 @@ def _world(rank: Any, size: Any, step: str) -> World:
 
 def _refuse_sharing_twice(plan: Node, world: World, step: str) -> None:
     for node in walk(plan):
-        by_rank = isinstance(node, Shard) and (node.start, node.step) == (world.rank, world.size)
-        if isinstance(node, Distribute) or (by_rank and world.size > 1):
+        if isinstance(node, Distribute) or _is_own_shard(node, world):
             raise PlanError(
                 f"{step} follows {node.label}, which has already left this rank only its share, so "
                 "most rows would reach no rank.\n  Keep one of the two."
             )
+
+
+def _is_own_shard(node: Node, world: World) -> bool:
+    """Whether it is `shard(world_size, rank)`."""
+    if world.size == 1 or node.row_mapping.stride != world.size:
+        return False
+    ((_, first),) = node.trace(Positions.of([0]))
+    return bool(first.index[0] == world.rank)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

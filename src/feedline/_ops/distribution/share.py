@@ -149,7 +149,7 @@ class Batching:
 
 
 def _keeps_order(node: Node) -> bool:
-    return not (node.row_mapping.makes_epochs or isinstance(node, ListedRows))
+    return not (isinstance(node, ListedRows) or node.row_mapping.makes_epochs)
 
 
 def _unfit_size(size: int, share: Share, step: str, made: str) -> str:

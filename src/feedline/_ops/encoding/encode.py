@@ -192,10 +192,11 @@ class FittedFields:
         """None without an encoder, and where a later step has chosen or made the fields."""
         rules: list[Rule] = []
         while len(plan.inputs) == 1:
-            is_mapping = plan.calls_user_code and not plan.row_mapping.by_content
+            mapping = plan.row_mapping
+            makes_elements = plan.calls_user_code and not mapping.by_content
             if isinstance(plan, Encode):
                 rules += plan.rules
-            elif is_mapping or (isinstance(plan, RowByRow) and not plan.row_mapping.passes_through):
+            elif makes_elements or (mapping.transforms_rows and not mapping.passes_through):
                 break
             plan = plan.inputs[0]
         if not rules or not all(rule.path for rule in rules):
