@@ -26,9 +26,8 @@ def explain(plan: Node) -> str:
         gives = length_text(node.length, unit_of(node))
         runs = f"{'indexed' if node.indexed else 'stream'}, {place[node]}"
         rows.append((str(number), call, node.origin, gives, spec, runs))
-        drawn = ["The seed was drawn; pass it to repeat this run."] * bool(
-            node.seed and node.seed.drawn
-        )
+        is_drawn = node.seed is not None and node.seed.drawn
+        drawn = ["The seed was drawn; pass it to repeat this run."] * is_drawn
         notes += [f"{number}: {note}" for note in (*drawn, *node.notes(), *spec_note)]
     kernels = "native" if has_native() else "NumPy twins (the native module is absent or off)"
     return "\n".join([*table(rows), *map(_one_line, notes), f"Kernels: {kernels}."])

@@ -1,10 +1,13 @@
 """`profile`: where a pipeline's time goes, and what to do about it."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from time import perf_counter, process_time
+from typing import NamedTuple
 
 from feedline._core.arguments import positive_seconds
 from feedline._core.chainable import Chainable
@@ -27,107 +30,9 @@ _AFTER_BATCH = (
 
 
 @dataclass(frozen=True)
-class Finding:
-    node: Node
-    elements: int
-    seconds: float
-    workers: str
-    work: Spell
-    """What its workers did, if it has any."""
-
-
-def advice_for(slowest: Finding, findings: list[Finding], busy_cores: float) -> Iterator[str]:
-    node = slowest.node
-    tuner = tuner_of(node)
-    if slowest.workers == ON_RAY:
-        yield "It runs on Ray: add nodes to the cluster, or make it cheaper."
-    elif is_sender(node):
-        yield (
-            "Sending and receiving set the pace: batch before on_ray, and return fewer bytes, "
-            "such as uint8 rather than floats."
-        )
-    elif tuner is not None and tuner.settled != INLINE:
-        yield from _for_workers(slowest, tuner, busy_cores)
-    else:
-        yield _for_one_thread(slowest, busy_cores)
-    for finding in findings:
-        if finding.workers != ON_RAY:
-            yield from _why_so_placed(finding.node)
-    is_prefetched = any(is_prefetch(f.node) for f in findings)
-    if not is_prefetched and any(
-        f.node.calls_user_code and f.workers == "calling thread" for f in findings
-    ):
-        yield "End with prefetch(), so that the pipeline works while your model does."
-
-
-def _for_one_thread(slowest: Finding, busy_cores: float) -> str:
-    node = slowest.node
-    is_quick = slowest.seconds < _CALL_OVERHEAD_SECONDS * slowest.elements
-    if node.name in ("map", "random_map") and is_quick and not node.batch_depth:
-        return _AFTER_BATCH
-    if node.name == "from_sequence" and is_quick:
-        return "Items are fetched one by one. If they are arrays in memory, use fl.from_arrays."
-    if node.name in ("map", "random_map", "from_sequence") and not is_quick:
-        return f"Run it in parallel: pass num_parallel_calls=fl.AUTOTUNE to {node.name}."
-    if node.name == "from_generator":
-        return (
-            "A generator runs on one thread. Let it yield only names or numbers, and do the work "
-            "in a map with num_parallel_calls=fl.AUTOTUNE."
-        )
-    if node.name == "filter":
-        return "Compute the mask once and use subset(mask), or filter before costly steps."
-    if node.name == "batch" and any(step.calls_user_code for step in walk(node)):
-        return _AFTER_BATCH
-    if not node.inputs and not node.indexed:
-        return "A stream is read on one thread. If the data fits on this disk, read it indexed."
-    return _less_work(node, busy_cores)
-
-
-def _for_workers(slowest: Finding, tuner: Tuner, busy_cores: float) -> Iterator[str]:
-    work, (kind, count) = slowest.work, tuner.settled
-    if kind == PROCESSES:
-        busy_cores += work.load
-    if tuner.short_of_memory:
-        yield (
-            f"At {tuner.row_bytes / 1e6:,.1f} MB a call, the memory budget keeps workers idle: "
-            "raise FEEDLINE_IN_FLIGHT_BYTES, or return smaller results."
-        )
-    elif tuner.calls != AUTOTUNE and busy_cores < 0.75 * usable_cores():
-        if kind == THREADS and count > 1 and 0.7 < work.load < 1.2:
-            yield (
-                f"Its {count} threads use one core between them, so it holds the GIL: pass "
-                'num_parallel_calls=fl.AUTOTUNE, or workers="processes".'
-            )
-        else:
-            yield "Cores are idle: pass a larger num_parallel_calls, or fl.AUTOTUNE."
-    else:
-        yield _less_work(slowest.node, busy_cores)
-
-
-def _less_work(node: Node, busy_cores: float) -> str:
-    cores = usable_cores()
-    full = f"All {cores} usable cores are busy. " if busy_cores > 0.75 * cores > 1 else ""
-    if any(step.row_mapping.by_epoch and step.calls_user_code for step in walk(node)):
-        return f"{full}Make it cheaper, or move what is not random into a step that you cache()."
-    if not node.inputs and not node.calls_user_code:
-        return f"{full}The source sets the pace. Read fewer fields with select, or a faster disk."
-    return f"{full}If its results are the same in every epoch, keep them with cache()."
-
-
-def _why_so_placed(node: Node) -> Iterator[str]:
-    tuner = tuner_of(node)
-    if tuner is None or tuner.kind is not None or tuner.settled.kind == PROCESSES:
-        return
-    if tuner.settled == INLINE:
-        reason = "a call is too quick to be worth handing over"
-        yield f"{node.label} stays on the calling thread, because {reason}."
-    else:
-        reason = tuner.why_not_processes or "it has not been seen to be held back by the GIL"
-        yield f"{node.label} stays on threads, because {reason}."
-
-
-@dataclass(frozen=True)
 class StepProfile:
+    """One step's line in a `Profile`."""
+
     step: str
     where: str
     elements: int
@@ -144,6 +49,8 @@ class StepProfile:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
+    """What `profile` returns: the time of each step, the slowest one, and what to try."""
+
     steps: tuple[StepProfile, ...]
     slowest: StepProfile
     advice: tuple[str, ...]
@@ -190,15 +97,15 @@ def profile(self: Chainable, *, time_budget: float = 2.0) -> Profile:
     count, elapsed = _run(timed, began + seconds)
     elapsed, cpu = elapsed - began, process_time() - cpu
     where = places(plan)
-    findings = [_finding(node, meters[node], before.get(node), where[node]) for node in meters]
+    measurements = [
+        _measurement(node, meters[node], before.get(node), where[node]) for node in meters
+    ]
     steps = tuple(
-        StepProfile(
-            call_of(f.node), f.node.origin, f.elements, unit_of(f.node), f.seconds, f.workers
-        )
-        for f in findings
+        StepProfile(call_of(node), node.origin, elements, unit_of(node), seconds, workers)
+        for node, elements, seconds, workers, _ in measurements
     )
     slowest = max(range(len(steps)), key=lambda i: steps[i].seconds)
-    advice = advice_for(findings[slowest], findings, cpu / elapsed)
+    advice = _advice_for(measurements[slowest], measurements, cpu / elapsed)
     return Profile(steps, steps[slowest], tuple(advice), count, elapsed)
 
 
@@ -214,7 +121,18 @@ def _run(plan: Node, deadline: float) -> tuple[int, float]:
     return count, perf_counter()
 
 
-def _finding(node: Node, meter: Meter, before: Spell | None, place: str) -> Finding:
+class _Measurement(NamedTuple):
+    """What the run showed of one step."""
+
+    node: Node
+    elements: int
+    seconds: float
+    workers: str
+    work: Spell
+    """What its workers did, if it has any."""
+
+
+def _measurement(node: Node, meter: Meter, before: Spell | None, place: str) -> _Measurement:
     # The time of a prefetch is all spent in waiting for the steps before it.
     seconds = 0.0 if is_prefetch(node) else max(meter.seconds.values(), default=0.0)
     work = Spell()
@@ -222,4 +140,99 @@ def _finding(node: Node, meter: Meter, before: Spell | None, place: str) -> Find
         work = tuner.total.since(before or Spell())
         seconds = max(seconds - work.waited, work.occupied, 0.0)
         place = str(tuner.settled)
-    return Finding(node, meter.elements, seconds, place, work)
+    return _Measurement(node, meter.elements, seconds, place, work)
+
+
+def _advice_for(
+    slowest: _Measurement, measurements: list[_Measurement], busy_cores: float
+) -> Iterator[str]:
+    node = slowest.node
+    tuner = tuner_of(node)
+    if slowest.workers == ON_RAY:
+        yield "It runs on Ray: add nodes to the cluster, or make it cheaper."
+    elif is_sender(node):
+        yield (
+            "Sending and receiving set the pace: batch before on_ray, and return fewer bytes, "
+            "such as uint8 rather than floats."
+        )
+    elif tuner is not None and tuner.settled != INLINE:
+        yield from _for_workers(slowest, tuner, busy_cores)
+    else:
+        yield _for_one_thread(slowest, busy_cores)
+    for measured in measurements:
+        if measured.workers != ON_RAY:
+            yield from _why_so_placed(measured.node)
+    is_prefetched = any(is_prefetch(m.node) for m in measurements)
+    if not is_prefetched and any(
+        m.node.calls_user_code and m.workers == "calling thread" for m in measurements
+    ):
+        yield "End with prefetch(), so that the pipeline works while your model does."
+
+
+def _for_one_thread(slowest: _Measurement, busy_cores: float) -> str:
+    node = slowest.node
+    is_quick = slowest.seconds < _CALL_OVERHEAD_SECONDS * slowest.elements
+    mapping = node.row_mapping
+    is_map = node.calls_user_code and mapping.transforms_rows
+    is_sequence = node.calls_user_code and not node.inputs and node.indexed
+    if is_map and is_quick and not node.batch_depth:
+        return _AFTER_BATCH
+    if is_sequence and is_quick:
+        return "Items are fetched one by one. If they are arrays in memory, use fl.from_arrays."
+    if (is_map or is_sequence) and not is_quick:
+        return f"Run it in parallel: pass num_parallel_calls=fl.AUTOTUNE to {node.name}."
+    if node.calls_user_code and not node.inputs:
+        return (
+            "A generator runs on one thread. Let it yield only names or numbers, and do the work "
+            "in a map with num_parallel_calls=fl.AUTOTUNE."
+        )
+    if mapping.predicate is not None:
+        return "Compute the mask once and use subset(mask), or filter before costly steps."
+    if mapping.batch_size and any(step.calls_user_code for step in walk(node)):
+        return _AFTER_BATCH
+    if not node.inputs and not node.indexed:
+        return "A stream is read on one thread. If the data fits on this disk, read it indexed."
+    return _less_work(node, busy_cores)
+
+
+def _for_workers(slowest: _Measurement, tuner: Tuner, busy_cores: float) -> Iterator[str]:
+    work, (kind, count) = slowest.work, tuner.settled
+    if kind == PROCESSES:
+        busy_cores += work.load
+    if tuner.short_of_memory:
+        yield (
+            f"At {tuner.row_bytes / 1e6:,.1f} MB a call, the memory budget keeps workers idle: "
+            "raise FEEDLINE_IN_FLIGHT_BYTES, or return smaller results."
+        )
+    elif tuner.calls != AUTOTUNE and busy_cores < 0.75 * usable_cores():
+        if kind == THREADS and count > 1 and 0.7 < work.load < 1.2:
+            yield (
+                f"Its {count} threads use one core between them, so it holds the GIL: pass "
+                'num_parallel_calls=fl.AUTOTUNE, or workers="processes".'
+            )
+        else:
+            yield "Cores are idle: pass a larger num_parallel_calls, or fl.AUTOTUNE."
+    else:
+        yield _less_work(slowest.node, busy_cores)
+
+
+def _less_work(node: Node, busy_cores: float) -> str:
+    cores = usable_cores()
+    full = f"All {cores} usable cores are busy. " if busy_cores > 0.75 * cores > 1 else ""
+    if any(step.row_mapping.by_epoch and step.calls_user_code for step in walk(node)):
+        return f"{full}Make it cheaper, or move what is not random into a step that you cache()."
+    if not node.inputs and not node.calls_user_code:
+        return f"{full}The source sets the pace. Read fewer fields with select, or a faster disk."
+    return f"{full}If its results are the same in every epoch, keep them with cache()."
+
+
+def _why_so_placed(node: Node) -> Iterator[str]:
+    tuner = tuner_of(node)
+    if tuner is None or tuner.kind is not None or tuner.settled.kind == PROCESSES:
+        return
+    if tuner.settled == INLINE:
+        reason = "a call is too quick to be worth handing over"
+        yield f"{node.label} stays on the calling thread, because {reason}."
+    else:
+        reason = tuner.why_not_processes or "it has not been seen to be held back by the GIL"
+        yield f"{node.label} stays on threads, because {reason}."

@@ -1,4 +1,6 @@
-"""`preview`."""
+"""`preview`: takes some rows, and chooses whether to draw images, series or a table."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Iterator
@@ -16,28 +18,44 @@ from feedline._core.origin import here
 from feedline._core.ragged import Ragged
 from feedline._core.spec import describe
 from feedline._core.structure import Array, Path, fields, leaves, transpose
-from feedline._inspect.preview.drawing import Drawing, as_png, as_svg
-from feedline._inspect.preview.guessing import panels_for
-from feedline._inspect.preview.panels import ImagePanels, as_image
-from feedline._inspect.preview.words import Row, cells, draw_table, name_of, shortened, table_text
+from feedline._inspect.drawing import Drawing, as_png, as_svg
+from feedline._inspect.panels import (
+    ImagePanels,
+    Row,
+    SeriesPanels,
+    as_image,
+    cells,
+    draw_table,
+    name_of,
+    shortened,
+    table_text,
+)
 from feedline._ops.images.boxes import checked_format, to_corners
+from feedline._ops.images.conversion import Target, decode_pixels
+from feedline._ops.images.decode import MAX_PIXELS
+from feedline._ops.images.headers import format_of
 from feedline._ops.images.libraries import require
 from feedline._ops.images.parts import Parts, Place
 from feedline._ops.images.unfit import Unfit
 from feedline._runtime.run import blocks_left
 from feedline.errors import DataError, PlanError
 
+_MOST_PANELS = 4
+# Fewer numbers than this in a line are more likely separate features than a picture or a series.
+_LONG = 16
 _ENDINGS = (".png", ".svg", ".html")
 
 
 class _Previewable(Protocol):
+    """A dataset, as far as `preview` needs it."""
+
     @property
     def _cursor(self) -> Any: ...
 
 
 @dataclass(frozen=True, repr=False)
 class Preview:
-    """A notebook shows the drawing, and a terminal the rows as a table."""
+    """What `preview` returns. A notebook shows the drawing, and a terminal the rows as a table."""
 
     _text: str
     _svg: str
@@ -88,9 +106,8 @@ def preview(
     box_path = None
     if boxes is not None:
         (box_path,) = Parts.of(boxes, None, None, None, None, "preview").paths(taken[0], step)
-    panels = panels_for(
-        rows, kind or ("images" if box_path else None), bool(plan.series.footprints), step
-    )
+    kind = kind or ("images" if box_path else None)
+    panels = _panels_for(rows, kind, bool(plan.series.footprints), step)
     if isinstance(panels, ImagePanels) and box_path:
         panels.paths = [p for p in panels.paths if p != box_path]
         panels.corners = [_corners(r, box_path, panels.paths[0], box_format, step) for r in rows]
@@ -145,3 +162,76 @@ def _corners(row: Row, boxes: Path, image: Path, box_format: str, step: str) -> 
         return to_corners(row[boxes], box_format, pixels.shape[:2])
     except Unfit as unfit:
         raise DataError(f"{step}: field {name_of(boxes)!r} {unfit.why}") from None
+
+
+def _panels_for(
+    rows: list[Row], kind: str | None, windows: bool, step: str
+) -> ImagePanels | SeriesPanels | None:
+    """None stands for a table. Encoded images in `rows` are decoded in place."""
+    if kind in (None, "images"):
+        _decode_what_can_be(rows, step if kind else None)
+    arrays = {
+        path: [row[path] for row in rows]
+        for path in rows[0]
+        if all(_is_numbers(row.get(path)) for row in rows)
+    }
+    images = [p for p, values in arrays.items() if all(_is_image(v) for v in values)]
+    sure = [p for p in images if _looks_like_image(arrays[p][0], windows)]
+    if kind == "images" and not sure:
+        sure = images[:1]
+    if sure and kind in (None, "images"):
+        sure.sort(key=lambda path: arrays[path][0].ndim == 2)
+        alike = [p for p in images if p not in sure and _size(arrays[p]) == _size(arrays[sure[0]])]
+        return ImagePanels(rows, [*sure, *alike][:_MOST_PANELS])
+    series = [p for p, values in arrays.items() if all(v.ndim <= 2 for v in values)]
+    is_series = windows or any(_looks_like_series(arrays[path][0]) for path in series)
+    if series and (kind == "series" or (kind is None and is_series)):
+        return SeriesPanels(rows, series[:_MOST_PANELS])
+    if kind in (None, "table"):
+        return None
+    found = ", ".join(f"{name_of(path)} is {describe(value)}" for path, value in rows[0].items())
+    raise PlanError(f"{step} finds no field that it can draw as {kind}: {found}.")
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def _is_image(value: Array) -> bool:
+    return value.size > 0 and as_image(value) is not None
+
+
+def _size(values: list[Array]) -> list[tuple[int, ...]]:
+    return [image.shape[:2] for value in values if (image := as_image(value)) is not None]
+
+
+def _looks_like_image(value: Array, windows: bool) -> bool:
+    return value.ndim == 3 or (not windows and min(value.shape) >= _LONG)
+
+
+def _looks_like_series(value: Array) -> bool:
+    return value.dtype.kind == "f" and len(value) >= _LONG
+
+
+def _decode_what_can_be(rows: list[Row], step: str | None) -> None:
+    """Encoded images are drawn if the libraries are there. A damaged one is a grey square."""
+    for path in rows[0]:
+        contents = [row.get(path) for row in rows]
+        if not any(isinstance(content, bytes) and format_of(content) for content in contents):
+            continue
+        try:
+            require(step or "preview", "PIL.Image", "cv2")
+        except PlanError:
+            if step:
+                raise
+            return
+        for row, content in zip(rows, contents, strict=True):
+            try:
+                encoded = content if isinstance(content, bytes) else b""
+                row[path] = decode_pixels(encoded, MAX_PIXELS, Target(3, "uint8"))
+            except Unfit:
+                row[path] = np.full((1, 1, 3), 224, np.uint8)
+                row[("damaged",)] = name_of(path)
+
+
+preview.preview = preview  # type: ignore[attr-defined]  # RENAMED

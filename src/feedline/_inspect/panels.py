@@ -1,22 +1,30 @@
-"""Rows as tiles: a panel for each image or series, over a caption of the other fields."""
+"""Lays rows out as a table, or as tiles: a panel for each image or series, over a caption."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 
+from feedline._core.spec import describe
 from feedline._core.structure import Array, Path
-from feedline._inspect.preview.drawing import (
+from feedline._inspect.drawing import (
     FAINT,
     LETTER_WIDTH,
     LINE_HEIGHT,
     RULE,
     Drawing,
     Picture,
+    printable,
 )
-from feedline._inspect.preview.words import Row, name_of, shortened, value_text
 
+Row = dict[Path, Any]
+"""An element's fields."""
+
+_WIDEST_CELL = 48
+_WIDEST_TABLE = 140
+_MOST_NUMBERS = 8
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e6a000", "#56b4e9", "#7a4fbf", "#808000")
 _BOX_COLOUR = "#00ff40"
 _PAGE_WIDTH = 920
@@ -29,9 +37,78 @@ _SIDE = 160
 _PLOT_WIDTH, _PLOT_HEIGHT = 200, 96
 
 
+def name_of(path: Path) -> str:
+    return ".".join(map(str, path)) if path else "value"
+
+
+def shortened(text: str, most: int, *, keep_end: bool = False) -> str:
+    text = printable(text[-most - 1 :] if keep_end else text[: most + 1])
+    if len(text) <= most:
+        return text
+    return "..." + text[3 - most :] if keep_end else text[: most - 3] + "..."
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return repr(value) if len(value) <= 24 else f"{len(value):,} bytes"
+    if isinstance(value, np.floating):
+        return f"{value:.6g}"
+    if isinstance(value, np.ndarray) and value.ndim == 1:
+        more = f", ... ({len(value):,})" if len(value) > _MOST_NUMBERS else ""
+        shown = value[: _MOST_NUMBERS // 2 if more else None]
+        numbers = (f"{v:.4g}" if value.dtype.kind == "f" else value_text(v) for v in shown)
+        return f"[{', '.join(numbers)}{more}]"
+    return describe(value) if len(getattr(value, "shape", ())) else str(value)
+
+
+def cells(rows: Sequence[Row]) -> list[list[str]]:
+    """By column, each under its name."""
+    paths = dict.fromkeys(path for row in rows for path in row)
+    columns = [
+        [name_of(path), *(value_text(row[path]) if path in row else "" for row in rows)]
+        for path in paths
+    ]
+    return [[shortened(cell, _WIDEST_CELL) for cell in column] for column in columns]
+
+
+def _bands(columns: list[list[str]]) -> list[list[tuple[int, list[str]]]]:
+    """The columns with their indents. A wide table continues below."""
+    bands: list[list[tuple[int, list[str]]]] = [[]]
+    indent = 0
+    for column in columns:
+        width = max(map(len, column))
+        if indent and indent + width > _WIDEST_TABLE:
+            bands.append([])
+            indent = 0
+        bands[-1].append((indent, column))
+        indent += width + 2
+    return bands
+
+
+def table_text(columns: list[list[str]]) -> str:
+    parts = []
+    for band in _bands(columns):
+        lines = [""] * len(columns[0])
+        for indent, column in band:
+            lines = [line.ljust(indent) + cell for line, cell in zip(lines, column, strict=True)]
+        parts.append("\n".join(lines))
+    return "\n\n".join(parts)
+
+
+def draw_table(drawing: Drawing, columns: list[list[str]]) -> None:
+    for band in _bands(columns):
+        top = drawing.height + LINE_HEIGHT / 2
+        for indent, (name, *column) in band:
+            drawing.write(name, indent * LETTER_WIDTH, top, FAINT)
+            for number, cell in enumerate(column, 1):
+                drawing.write(cell, indent * LETTER_WIDTH, top + 4 + number * LINE_HEIGHT)
+        right = (band[-1][0] + max(map(len, band[-1][1]))) * LETTER_WIDTH
+        drawing.line([(0, top + LINE_HEIGHT + 1), (right, top + LINE_HEIGHT + 1)], RULE)
+
+
 @dataclass
 class Panels:
-    """A kind of panel, for these fields of these rows."""
+    """Draws these fields of these rows as a grid of tiles, with the other fields as captions."""
 
     rows: Sequence[Row]
     paths: Sequence[Path]
@@ -81,6 +158,8 @@ def as_image(value: Array) -> Array | None:
 
 @dataclass
 class ImagePanels(Panels):
+    """Draws images and masks, and boxes on the first image."""
+
     corners: Sequence[Array] = ()
     """Each row's boxes, in pixels of the first field."""
 
@@ -150,15 +229,14 @@ def _range(values: Sequence[Array]) -> tuple[float, float]:
 
 
 class SeriesPanels(Panels):
-    """The panels of a row share their vertical scale, so that targets continue their inputs."""
+    """Draws lines. A row's panels share their vertical scale, so targets continue their inputs."""
 
     width, height = _PLOT_WIDTH, _PLOT_HEIGHT + LINE_HEIGHT
 
     def remarks(self) -> list[str]:
         widest = max(row[path][:1].size for row in self.rows for path in self.paths)
-        return [f"The first {_MOST_LINES} of {widest:,} columns are drawn."] * (
-            widest > _MOST_LINES
-        )
+        remark = f"The first {_MOST_LINES} of {widest:,} columns are drawn."
+        return [remark] if widest > _MOST_LINES else []
 
     def draw_one(self, drawing: Drawing, number: int, path: Path, x: float, y: float) -> None:
         row = self.rows[number]
@@ -169,7 +247,7 @@ class SeriesPanels(Panels):
         top = y + LINE_HEIGHT
         drawing.frame(x, top, x + _PLOT_WIDTH, top + _PLOT_HEIGHT, RULE)
         for values, colour in zip(_lines(row[path]).T, cycle(_COLOURS), strict=False):
-            steps = _telling_steps(values)
+            steps = _steps_to_draw(values)
             xs = x + 3 + (_PLOT_WIDTH - 6) * (steps + 0.5) / len(values)
             shares = (values[steps] - low) / (high - low) if high > low else values[steps] * 0 + 0.5
             points = np.column_stack([xs, top + 3 + (_PLOT_HEIGHT - 6) * (1 - shares)])
@@ -186,7 +264,7 @@ def _lines(value: Array) -> Array:
     return np.where(np.isfinite(lines), lines, np.nan) if len(lines) else np.empty((0, 0))
 
 
-def _telling_steps(values: Array) -> Array:
+def _steps_to_draw(values: Array) -> Array:
     """All steps of a short series. Of a long one, each stretch's extremes, so that spikes show."""
     steps = np.arange(len(values))
     if len(values) <= _MOST_POINTS:

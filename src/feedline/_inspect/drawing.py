@@ -23,6 +23,8 @@ _PNG_SCALE = 2
 
 
 class Text(NamedTuple):
+    """One line of text in a drawing."""
+
     x: float
     y: float
     """Of the line's top."""
@@ -31,11 +33,15 @@ class Text(NamedTuple):
 
 
 class Line(NamedTuple):
+    """A line through several points."""
+
     points: list[tuple[float, float]]
     colour: str
 
 
 class Picture(NamedTuple):
+    """An image, shown at `width` by `height`."""
+
     x: float
     y: float
     pixels: Array
@@ -46,17 +52,19 @@ class Picture(NamedTuple):
 
 @dataclass
 class Drawing:
+    """Marks on a page that grows to hold them."""
+
     marks: list[Text | Line | Picture] = field(default_factory=list)
     width: float = 0
     height: float = 0
 
     def write(self, text: str, x: float, y: float, colour: str = INK) -> None:
         self.marks.append(Text(x, y, printable(text), colour))
-        self._reach(x + LETTER_WIDTH * len(printable(text)), y + LINE_HEIGHT)
+        self._grow_to(x + LETTER_WIDTH * len(printable(text)), y + LINE_HEIGHT)
 
     def line(self, points: list[tuple[float, float]], colour: str) -> None:
         self.marks.append(Line(points, colour))
-        self._reach(max(x for x, _ in points), max(y for _, y in points))
+        self._grow_to(max(x for x, _ in points), max(y for _, y in points))
 
     def frame(self, left: float, top: float, right: float, bottom: float, colour: str) -> None:
         corners = [(left, top), (right, top), (right, bottom), (left, bottom)]
@@ -64,9 +72,9 @@ class Drawing:
 
     def paste(self, picture: Picture) -> None:
         self.marks.append(picture)
-        self._reach(picture.x + picture.width, picture.y + picture.height)
+        self._grow_to(picture.x + picture.width, picture.y + picture.height)
 
-    def _reach(self, x: float, y: float) -> None:
+    def _grow_to(self, x: float, y: float) -> None:
         self.width, self.height = max(self.width, x), max(self.height, y)
 
     @property
