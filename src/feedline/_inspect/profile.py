@@ -16,8 +16,8 @@ from feedline._core.node import Node, call_of, unit_of, walk
 from feedline._core.parallelism import AUTOTUNE
 from feedline._core.passes import optimised
 from feedline._inspect.explain import table
-from feedline._runtime.cores import usable_cores
-from feedline._runtime.executors.tuner import INLINE, PROCESSES, THREADS, Spell, Tuner
+from feedline._runtime.executors.tuner import INLINE, PROCESSES, THREADS, CallStats, Tuner
+from feedline._runtime.limits import usable_cores
 from feedline._runtime.metering import Meter, MeteredIteration, metered
 from feedline._runtime.placement import ON_RAY, is_prefetch, is_sender, places, tuner_of
 from feedline._runtime.run import Progress, blocks_left
@@ -128,16 +128,16 @@ class _Measurement(NamedTuple):
     elements: int
     seconds: float
     workers: str
-    work: Spell
+    work: CallStats
     """What its workers did, if it has any."""
 
 
-def _measurement(node: Node, meter: Meter, before: Spell | None, place: str) -> _Measurement:
+def _measurement(node: Node, meter: Meter, before: CallStats | None, place: str) -> _Measurement:
     # The time of a prefetch is all spent in waiting for the steps before it.
     seconds = 0.0 if is_prefetch(node) else max(meter.seconds.values(), default=0.0)
-    work = Spell()
+    work = CallStats()
     if place != ON_RAY and (tuner := tuner_of(node)) is not None:
-        work = tuner.total.since(before or Spell())
+        work = tuner.total.since(before or CallStats())
         seconds = max(seconds - work.waited, work.occupied, 0.0)
         place = str(tuner.settled)
     return _Measurement(node, meter.elements, seconds, place, work)

@@ -42,8 +42,7 @@ from feedline._ops.encoding.rules import (
 from feedline._ops.field_choice import is_field, resolve
 from feedline._ops.select import Select
 from feedline._ops.unbatch import unbatch
-from feedline._runtime.run import Iteration
-from feedline._runtime.skips import Skips
+from feedline._runtime.run import Iteration, Skips
 from feedline.errors import PlanError
 
 _MEDIAN_SAMPLE = 50_000
