@@ -239,7 +239,11 @@ class Cursor:
     @cached_property
     def _takes(self) -> list[int | None]:
         """The counts of the `take` steps in the plan."""
-        return [node.row_mapping.counted for node in walk(self.written) if node.name == "take"]
+        return [
+            node.row_mapping.counted
+            for node in walk(self.written)
+            if node.row_mapping.keeps == "first"
+        ]
 
     # Rule 1.
 
@@ -346,7 +350,9 @@ class Cursor:
         # Counted on the source, since the loop may build the random step anew each time.
         starts, key = _restarts.setdefault(steps[0], {}), tuple(step.label for step in steps)
         earlier, times = starts.pop(key, (epoch, 0))
-        repeats = any(step.name == "repeat" and step.settings()["count"] for step in steps)
+        repeats = any(
+            step.row_mapping.repeats_passes and step.settings()["count"] for step in steps
+        )
         if self._iterations or repeats:  # It serves several epochs, as a trial of a sweep does.
             return
         times = times + 1 if earlier == epoch else 1

@@ -110,7 +110,7 @@ def _cycle(plan: Node) -> float:
 
 def _passes_at_least(node: Node) -> int:
     """How often the finite repeats of a plan go through its data."""
-    if node.name == "take" or not node.inputs:
+    if node.row_mapping.keeps == "first" or not node.inputs:
         return 1
-    own = node.settings()["count"] if node.name == "repeat" else None
+    own = node.settings()["count"] if node.row_mapping.repeats_passes else None
     return (own or 1) * min(map(_passes_at_least, node.inputs))

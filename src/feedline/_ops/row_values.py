@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline._core.bases import Locate, RowByRow
-from feedline._core.blocks import Block, Columns, Mapped
+from feedline._core.blocks import Block, Columns, mapped
 from feedline._core.cached import cached_property
 from feedline._core.node import Node, unit_of
 from feedline._core.passes import optimised
@@ -137,8 +137,8 @@ class _OneField(RowByRow):
             data = self._follow(block.data)
             return Columns(data if column is None else data.take(column, axis + 1), len(block))
         if column is None:
-            return Mapped(block, lambda element, _: self._follow(element), range(len(block)))
-        return Mapped(block, lambda element, _: element.take(column, axis), range(len(block)))
+            return mapped(block, lambda element, _: self._follow(element))
+        return mapped(block, lambda element, _: element.take(column, axis))
 
 
 def codes_of(values: Array) -> Index:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline._core.bases import Locate, RowByRow
-from feedline._core.blocks import Block, Columns, Mapped
+from feedline._core.blocks import Block, Columns, mapped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.origin import here
@@ -70,4 +70,4 @@ class Select(RowByRow):
         fields, step = self.fields, self.label
         if isinstance(block, Columns):
             return Columns(choose(block.data, fields, step), len(block))
-        return Mapped(block, lambda element, _: choose(element, fields, step), range(len(block)))
+        return mapped(block, lambda element, _: choose(element, fields, step))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from feedline._core.arguments import flag
-from feedline._core.blocks import Block, Columns, Mapped, interleaved
+from feedline._core.blocks import Block, Columns, interleaved, mapped
 from feedline._core.cached import cached_property
 from feedline._core.node import Node, unit_of
 from feedline._core.origin import here
@@ -64,7 +64,7 @@ class SpecCheck:
         if isinstance(block, Columns):
             self.admit(without_leading_axis(spec_of(block.data)))
             return block
-        return Mapped(block, self._look_at, range(len(block)))
+        return mapped(block, self._look_at)
 
     def admit(self, spec: Any) -> None:
         self.common.admit(spec, self.name)

@@ -75,7 +75,7 @@ class Meanings:
 def _functions(steps: list[Node]) -> Hashable:
     """Equal for two chains that change their rows with the same functions."""
     changing = (n for n in steps if n.calls_user_code and not n.row_mapping.by_content)
-    return tuple(id(getattr(node, "fn", node.name)) for node in changing)
+    return tuple(id(node.row_mapping.operation or node.name) for node in changing)
 
 
 def _has_labels(part: Node) -> bool:

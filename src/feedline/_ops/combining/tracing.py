@@ -34,8 +34,9 @@ def _trace(node: Node, at: Positions, places: Index, function: Any) -> Iterator[
     if not inputs:
         yield Traced(node, places, at.index, function)
     shares = node.divided(at, places) if isinstance(node, Joined) else [places] * len(inputs)
+    function = node.row_mapping.operation if node.calls_user_code else function
     for (source, rows), share in zip(inputs, shares, strict=True):
-        yield from _trace(source, rows, share, getattr(node, "fn", function))
+        yield from _trace(source, rows, share, function)
 
 
 def neighbours(traced: Traced, continues: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from feedline._core.arguments import flag, one_of
-from feedline._core.bases import Pick, RowByRow
+from feedline._core.bases import Pick
 from feedline._core.blocks import Block, zipped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
@@ -33,7 +33,7 @@ from feedline._ops.subset import Subset
 from feedline._ops.windowing.windows import Windows
 from feedline.errors import DataError, PlanError
 
-Reach = Callable[[Index, Index], tuple[Index, Index]]
+Span = Callable[[Index, Index], tuple[Index, Index]]
 """From the first and last of some elements, the first and last row of a series that they hold."""
 
 _SAMPLED = 4096
@@ -42,48 +42,47 @@ _ADVICE = "Rows may no longer be paired rightly. To stop at the shortest, pass s
 
 def joint_footprints(zipped: Node, count: int) -> Iterator[Footprint]:
     """One for each series of which several inputs of `zipped` hold the same rows."""
-    by_series: dict[Node, list[Reach]] = {}
-    for series, reach in _reaches(zipped, type(zipped), lambda first, last: (first, last)):
-        by_series.setdefault(series, []).append(reach)
-    for reaches in by_series.values():
-        if len(reaches) > 1 and (meeting := _meeting(reaches, count)):
+    by_series: dict[Node, list[Span]] = {}
+    for series, span in _spans(zipped, lambda first, last: (first, last)):
+        by_series.setdefault(series, []).append(span)
+    for spans in by_series.values():
+        if len(spans) > 1 and (meeting := _meeting(spans, count)):
             cover = partial(_cover, meeting)
             first, last, _ = cover(np.arange(min(count, _SAMPLED), dtype=np.int64))
             yield Footprint(zipped.label, cover, bool((last[:-1] >= first[1:]).any()), False)
 
 
-def _reaches(node: Node, zip_type: type[Node], reach: Reach) -> Iterator[tuple[Node, Reach]]:
+def _spans(node: Node, span: Span) -> Iterator[tuple[Node, Span]]:
     """Follows the steps that keep the order, back to the series that they start from."""
-    if isinstance(node, Windows) or (isinstance(node, Pick) and not _reorders(node)):
-        yield from _reaches(node.input, zip_type, partial(_through, node, reach))
-    elif isinstance(node, (RowByRow, zip_type)) or node.row_mapping.passes_through:
+    mapping = node.row_mapping
+    if isinstance(node, (Windows, Pick)) and not (
+        isinstance(node, Subset) and not node.keeps_order
+    ):
+        yield from _spans(node.input, partial(_through, node, span))
+    elif mapping.transforms_rows or mapping.pairs_inputs:
         for source in node.inputs:
-            yield from _reaches(source, zip_type, reach)
+            yield from _spans(source, span)
     else:
-        yield node, reach
+        yield node, span
 
 
-def _reorders(node: Pick) -> bool:
-    return isinstance(node, Subset) and not node.keeps_order
-
-
-def _through(node: Windows | Pick, reach: Reach, first: Index, last: Index) -> tuple[Index, Index]:
-    first, last = reach(first, last)
+def _through(node: Windows | Pick, span: Span, first: Index, last: Index) -> tuple[Index, Index]:
+    first, last = span(first, last)
     if isinstance(node, Pick):
         return node.rows(first), node.rows(last)
     return node.layout.starts(first), node.layout.starts(last) + node.shape.span - 1
 
 
-def _meeting(reaches: list[Reach], count: int) -> list[Reach]:
+def _meeting(spans: list[Span], count: int) -> list[Span]:
     """Those that come upon another's rows, unlike two halves of a series."""
     ends = np.array([0], np.int64), np.array([count - 1], np.int64)
-    low, high = np.array([reach(*ends) for reach in reaches])[:, :, 0].T
+    low, high = np.array([span(*ends) for span in spans])[:, :, 0].T
     met = ((low[:, None] <= high) & (high[:, None] >= low)).sum(axis=1)
-    return [reach for reach, others in builtins.zip(reaches, met - 1, strict=True) if others]
+    return [span for span, others in builtins.zip(spans, met - 1, strict=True) if others]
 
 
-def _cover(reaches: list[Reach], index: Index) -> Cover:
-    firsts, lasts = builtins.zip(*(reach(index, index) for reach in reaches), strict=True)
+def _cover(spans: list[Span], index: Index) -> Cover:
+    firsts, lasts = builtins.zip(*(span(index, index) for span in spans), strict=True)
     return Cover(np.min(firsts, axis=0), np.max(lasts, axis=0), np.zeros_like(index))
 
 

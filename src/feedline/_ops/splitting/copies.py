@@ -6,7 +6,6 @@ from itertools import combinations
 
 import numpy as np
 
-from feedline._core.bases import Pick
 from feedline._core.node import Node, files_of, identity_of, source_of, sources_of, unit_of, walk
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import Kind
@@ -145,6 +144,6 @@ def _has_repeats(ids: Keys) -> bool:
 
 
 def _rows_of(part: Node) -> Index:
-    assert isinstance(part, Pick)
     assert isinstance(part.length, int)
-    return part.rows(np.arange(part.length, dtype=np.int64))
+    ((_, rows),) = part.trace(Positions.between(0, part.length))
+    return rows.index

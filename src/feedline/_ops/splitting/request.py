@@ -14,7 +14,6 @@ from feedline._core.positions import changes
 from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Seed
 from feedline._core.structure import Index
-from feedline._ops.repeat import Repeat
 from feedline._ops.requirements import finite_length
 from feedline._ops.row_values import FieldOrValues, codes_of, row_values
 from feedline._ops.splitting.by_label import NO_PART, drop_shared
@@ -159,7 +158,7 @@ def _refuse_late_split(plan: Node, step: str) -> None:
         reason = None
         if node.row_mapping.kind is Kind.PERMUTATION:
             reason = "the parts would trade rows from one epoch to the next"
-        if isinstance(node, Repeat):
+        if node.row_mapping.repeats_passes:
             reason = "the same rows would be in several parts"
         if is_batched and node.batch_depth:
             reason = "its shares and counts would be of batches, not of rows"

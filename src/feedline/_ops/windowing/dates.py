@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedline._core.structure import Array
+from feedline._core.values import UnfitValue
 
 _MONTHS = (
     *("january", "february", "march", "april", "may", "june", "july"),
@@ -43,12 +44,7 @@ _SPELLINGS = (
 )
 
 
-class UnreadableDate(Exception):
-    """The text in this row is no date."""
-
-    def __init__(self, row: int, why: str) -> None:
-        super().__init__(row, why)
-        self.row, self.why = row, why
+UnreadableDate = UnfitValue  # RENAMED
 
 
 @dataclass(frozen=True)
@@ -75,8 +71,8 @@ def readings(texts: Array) -> list[ParsedDates]:
             found.append(ParsedDates(whole, order))
         furthest = max(furthest, int(valid.argmin()))
     if not found:
-        raise UnreadableDate(
-            int(present[furthest]), "is no date, if read as the rows before it are"
+        raise UnfitValue(
+            ("is no date, if read as the rows before it are"), row=int(present[furthest])
         )
     return found
 
@@ -89,11 +85,11 @@ class _Fields:
             if pc.match_substring_regex(cells[0], f"^{spelling}$").as_py():
                 break
         else:
-            raise UnreadableDate(int(rows[0]), "is in no spelling that Feedline knows")
+            raise UnfitValue(("is in no spelling that Feedline knows"), row=int(rows[0]))
         parts = pc.extract_regex(cells, f"^{spelling}$")
         if parts.null_count:
             row = int(rows[parts.is_null().to_numpy(zero_copy_only=False).argmax()])
-            raise UnreadableDate(row, "is not spelt as the rows before it are")
+            raise UnfitValue(("is not spelt as the rows before it are"), row=row)
         self.count = len(cells)
         self.parts = {part.name: parts.field(part.name) for part in parts.type}
 

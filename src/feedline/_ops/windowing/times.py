@@ -12,6 +12,7 @@ from feedline._core.node import Node
 from feedline._core.positions import changes
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index, fields
+from feedline._core.values import UnfitValue
 from feedline._ops.row_values import row_values
 from feedline._ops.subset import Subset
 from feedline.errors import PlanError
@@ -133,14 +134,14 @@ def calendar_times(values: Array) -> Array | None:
 
 def _dates(texts: Array, continues: Array, rows: Index | range, step: str) -> tuple[Array, str]:
     """Where the calendar allows both 01/02 and 02/01, the times must rise, and rise evenly."""
-    from feedline._ops.windowing.dates import UnreadableDate, readings
+    from feedline._ops.windowing.dates import readings
 
     try:
         found = readings(texts)
-    except UnreadableDate as error:
+    except UnfitValue as error:
         raise PlanError(
             f"{step} cannot read time= as dates: {texts[error.row]!r} in row "
-            f"{rows[error.row]:,} {error.why}.\n"
+            f"{rows[error.row]:,} {error.reason}.\n"
             "  Mend it, or pass an array of numbers or of numpy.datetime64."
         ) from None
     for is_likely in (_rises, _rises_evenly):
@@ -290,9 +291,9 @@ def _readings(name: Any, values: Array) -> list[Array]:
 def _spelt_dates(texts: Array) -> list[Array]:
     if not _MAY_BE_A_DATE.match(next((text for text in texts if text), "")):
         return []
-    from feedline._ops.windowing.dates import UnreadableDate, readings
+    from feedline._ops.windowing.dates import readings
 
     try:
         return [one.times for one in readings(texts) if one.times.dtype.kind == "M"]
-    except UnreadableDate:
+    except UnfitValue:
         return []

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline._core.arguments import whole_number
-from feedline._core.blocks import Block, Columns, Mapped, zipped
+from feedline._core.blocks import Block, Columns, mapped, zipped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.digest import digest
@@ -273,7 +273,7 @@ class Windows(Unary):
         if self.target is not None and isinstance(targets, Columns):
             targets = Columns(self._targets(targets.data, 2), len(at))
         elif self.target is not None:
-            targets = Mapped(targets, lambda window, _: self._targets(window, 1), range(len(at)))
+            targets = mapped(targets, lambda window, _: self._targets(window, 1))
         return zipped((inputs, targets))
 
     def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
