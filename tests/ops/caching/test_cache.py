@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._ops.caching import filling
-from feedline._ops.caching.stored_rows import open_rows
+from feedline._ops.caching import contents
+from feedline._ops.caching.disk import open_rows
 from tests.contract.checks import check_contract, epoch_of, plain, through_json
 
 Pair = namedtuple("Pair", "left right")
@@ -53,7 +53,7 @@ def kind(request):
 @pytest.fixture(params=["one piece", "many pieces"])
 def _pieces(request, monkeypatch):
     if request.param == "many pieces":
-        monkeypatch.setattr(filling, "PIECE_BYTES", 700)
+        monkeypatch.setattr(contents, "PIECE_BYTES", 700)
 
 
 def made(fn, count=23, **options):

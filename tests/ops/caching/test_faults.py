@@ -13,13 +13,13 @@ import feedline as fl
 
 ROWS = 400
 SCRIPT = f"""
-import resource, signal, sys
+import os, resource, signal, sys
 import numpy as np
 import feedline as fl
-from feedline._ops.caching import filling, folder
+from feedline._ops.caching import contents
 
 path, kind, fault = sys.argv[1:]
-filling.PIECE_BYTES = 100_000
+contents.PIECE_BYTES = 100_000
 
 def pause(*_):
     print("paused", flush=True)
@@ -30,7 +30,7 @@ def widen(x):
     return np.full(500, x)
 
 if fault == "publishing":
-    folder.os.fsync = pause
+    os.fsync = pause
 if fault.isdecimal():
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(fault), int(fault)))
@@ -138,7 +138,7 @@ def test_a_file_cut_during_an_epoch_is_an_error(tmp_path):
 
 
 def test_a_break_leaves_nothing_behind(tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline._ops.caching.filling.PIECE_BYTES", 20_000)
+    monkeypatch.setattr("feedline._ops.caching.contents.PIECE_BYTES", 20_000)
     for number, _ in enumerate(build(tmp_path)):
         if number == 2000:
             assert [path.suffix for path in tmp_path.iterdir()] == [".part"]
@@ -170,9 +170,9 @@ def test_the_parts_of_a_split_share_a_folder(tmp_path):
 
 
 def test_ctrl_c_while_a_row_is_kept_mixes_up_no_rows(monkeypatch):
-    from feedline._ops.caching import filling
+    from feedline._ops.caching import contents
 
-    weighed, weigh = [], filling.column_bytes
+    weighed, weigh = [], contents.column_bytes
 
     def interrupting(leaf):
         weighed.append(leaf)
@@ -180,7 +180,7 @@ def test_ctrl_c_while_a_row_is_kept_mixes_up_no_rows(monkeypatch):
             raise KeyboardInterrupt
         return weigh(leaf)
 
-    monkeypatch.setattr(filling, "column_bytes", interrupting)
+    monkeypatch.setattr(contents, "column_bytes", interrupting)
     rows = fl.range(20).map(abs).cache()
     with pytest.raises(KeyboardInterrupt):
         list(rows)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.blocks import Block, Columns, Items, interleaved
+from feedline._core.blocks import Block, Columns, Items, Lazy, interleaved
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.length import LONGEST, Endless, Length
@@ -21,11 +21,15 @@ from feedline._core.row_mapping import IDENTITY, Kind, Series
 from feedline._core.seeds import Seed
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Index
-from feedline._ops.caching.filling import Arriving
-from feedline._ops.caching.keeper import Content, Keeper
+from feedline._ops.caching.contents import CacheManager, Content
 from feedline._ops.caching.rows import Rows
-from feedline._ops.caching.seams import seams_from_json, stream_start
-from feedline._ops.caching.stages import CacheStage, Filler, report_skips
+from feedline._ops.caching.stages import (
+    CacheStage,
+    StreamWriter,
+    report_skips,
+    seams_from_json,
+    stream_start,
+)
 from feedline._runtime.run import Iteration
 from feedline._runtime.skips import Skips
 from feedline.errors import DataError, PlanError
@@ -48,10 +52,10 @@ def cache(self: D, path: Folder = None, *, version: str | int | None = None) -> 
     >>> squares.repeat(2).to_numpy(), len(calls)
     (array([0, 1, 4, 0, 1, 4]), 3)
     """
-    keeper = _keeper(self._plan, path, version, "cache")
-    if keeper.home is not None:
-        keeper.fingerprint(thorough=False)  # It raises now what it would raise at the first read.
-    return self._then(Cache(self._plan, keeper, keeper.version))
+    manager = _manager(self._plan, path, version, "cache")
+    if manager.home is not None:
+        manager.fingerprint(thorough=False)  # It raises now what it would raise at the first read.
+    return self._then(Cache(self._plan, manager, manager.version))
 
 
 def materialize(self: D, path: Folder = None, *, version: str | int | None = None) -> D:
@@ -60,8 +64,8 @@ def materialize(self: D, path: Folder = None, *, version: str | int | None = Non
     >>> len(fl.range(10).filter(lambda x: x % 3 == 0).materialize())
     4
     """
-    keeper, skips = _keeper(self._plan, path, version, "materialize"), Skips()
-    draft = Materialize(self._plan, keeper, keeper.version, None)
+    manager, skips = _manager(self._plan, path, version, "materialize"), Skips()
+    draft = Materialize(self._plan, manager, manager.version, None)
     with closing(Iteration(skips)) as run:
         count = len(draft.whole(run))
         about = draft.content(run).about
@@ -69,10 +73,10 @@ def materialize(self: D, path: Folder = None, *, version: str | int | None = Non
             report_skips(draft, about, run)
     skips.report()
     seams = seams_from_json(about["seams"]) if "seams" in about else None
-    return self._then(Materialize(self._plan, keeper, keeper.version, count, seams))
+    return self._then(Materialize(self._plan, manager, manager.version, count, seams))
 
 
-def _keeper(plan: Node, path: Any, version: Any, name: str) -> Keeper:
+def _manager(plan: Node, path: Any, version: Any, name: str) -> CacheManager:
     step = here(name)
     if isinstance(plan.length, Endless):
         raise PlanError(
@@ -82,7 +86,7 @@ def _keeper(plan: Node, path: Any, version: Any, name: str) -> Keeper:
     if isinstance(version, bool) or not isinstance(version, (str, int, type(None))):
         raise PlanError(f"{step} needs version to be text or a whole number, not {version!r}.")
     if path is None or (isinstance(path, str) and not path):  # tf.data writes "" for memory.
-        return Keeper(plan, step, None, None)
+        return CacheManager(plan, step, None, None)
     if not isinstance(path, (str, os.PathLike)) or "://" in str(path):
         raise PlanError(f"{step} needs the path of a local folder, not {path!r}.")
     home = Path(path).expanduser().absolute()
@@ -96,12 +100,14 @@ def _keeper(plan: Node, path: Any, version: Any, name: str) -> Keeper:
                 f"  Move {node.name} after {name}, where it also changes from epoch to epoch. To "
                 f"keep one result for good, give it a seed: {node.name}(seed=0)."
             )
-    return Keeper(plan, step, home, None if version is None else str(version))
+    return CacheManager(plan, step, home, None if version is None else str(version))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cache(Unary):
-    keeper: Keeper = field(metadata={"affects_results": False})
+    """Serves the elements that it holds, and reads and keeps the others, from epoch 0."""
+
+    manager: CacheManager = field(metadata={"affects_results": False})
     version: str | None
     """A field of its own, since it also stands in the fingerprint of a later cache."""
 
@@ -109,7 +115,7 @@ class Cache(Unary):
     row_mapping = IDENTITY
 
     def arguments(self) -> str:
-        return "" if self.keeper.home is None else repr(self.keeper.home.name)
+        return "" if self.manager.home is None else repr(self.manager.home.name)
 
     def notes(self) -> list[str]:
         steps = list(walk(self.input))
@@ -141,37 +147,37 @@ class Cache(Unary):
         return None
 
     def _warn_of_frozen_step(self) -> None:
-        if (step := self._frozen_step) is not None and not self.keeper.has_warned:
-            self.keeper.has_warned = True
+        if (step := self._frozen_step) is not None and not self.manager.has_warned:
+            self.manager.has_warned = True
             warn(
                 f"{self.label} repeats the first epoch of {step.label} in every epoch.\n"
                 f"  Move {step.name} after cache. To keep one result for good, use materialize."
             )
 
     def content(self, run: Run) -> Content:
-        return self.keeper.content(self, tuple(seed.value for seed in self._drawn_seeds), run)
+        return self.manager.content(self, tuple(seed.value for seed in self._drawn_seeds), run)
 
     def read(self, at: Positions, run: Run) -> Block:
         if at.epochs.any():
             self._warn_of_frozen_step()
         content = self.content(run)
-        filling, whole = content.filling, content.whole
+        builder, whole = content.builder, content.whole
         if whole is not None:
             return whole.take(at.index)
-        if filling is None:  # Another thread has just found it whole.
+        if builder is None:  # Another thread has just found it whole.
             return self.read(at, run)
-        had = filling.has(at.index)
+        had = builder.has(at.index)
         if had.all():
-            return filling.take(at.index)
+            return builder.take(at.index)
         rows = at.index[~had]
         made = self.input.read(Positions.of(rows, 0), run)
         if isinstance(made, (Columns, Items)):
-            filling.add_block(made, rows)
+            builder.add_block(made, rows)
         else:
-            made = Arriving(made, rows, filling)
+            made = Lazy(made, rows.tolist(), builder.add_as_made)
         if not had.any():
             return made
-        return interleaved([made, filling.take(at.index[had])], had.astype(np.int64))
+        return interleaved([made, builder.take(at.index[had])], had.astype(np.int64))
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         if epoch:
@@ -197,6 +203,8 @@ class Cache(Unary):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Materialize(Cache):
+    """A cache that is filled when it is built, and so has a length and is indexed."""
+
     count: int | None
     """None only while it is first filled."""
     stream_seams: Index | None = field(default=None, metadata={"affects_results": False})
@@ -225,11 +233,11 @@ class Materialize(Cache):
     def whole(self, run: Run) -> Rows:
         """It is filled anew after a loaded state has changed a seed, or a file was cut."""
         if (rows := self.content(run).whole) is None:
-            with self.keeper.lock:
+            with self.manager.lock:
                 content = self.content(run)
                 if content.whole is None:
-                    with closing(Filler(self, content, run)) as filler:
-                        filler.go_to(LONGEST)
+                    with closing(StreamWriter(self, content, run)) as writer:
+                        writer.go_to(LONGEST)
                 rows = content.whole
         assert rows is not None
         if self.count not in (None, len(rows)):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -28,48 +28,28 @@ from feedline.errors import DataError
 _TEXT = frozenset({str, bytes, type(None)})
 
 
-class Rows(ABC):
-    by_column = False
+class Rows(Protocol):
+    """Elements that a cache keeps: `Columns` or `HeldItems` in memory, or stored ones."""
 
-    @abstractmethod
     def __len__(self) -> int: ...
 
-    @abstractmethod
     def take(self, rows: Index) -> Block:
         """Copies of the chosen elements. Safe on any thread."""
 
 
-@dataclass(eq=False)
-class HeldColumns(Rows):
-    block: Columns
+class HeldItems(Items):
+    """Elements that are kept one by one, and so are copied when they are taken."""
 
-    by_column = True
-
-    def __len__(self) -> int:
-        return len(self.block)
-
-    def take(self, rows: Index) -> Block:
-        return self.block.take(rows)
-
-
-@dataclass(eq=False)
-class HeldItems(Rows):
-    items: list[Any]
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def take(self, rows: Index) -> Block:
+    def take(self, rows: Index) -> Items:
         return Items([copied(self.items[row]) for row in rows.tolist()])
 
 
-class Pieces(Rows):
+class Pieces:
     """Row `i` is row `places[i]` of all the pieces together; without `places`, row `i`."""
 
     def __init__(self, pieces: Sequence[Rows], places: Index | None = None) -> None:
         self.pieces, self.places = pieces, places
         self.starts = offsets_of(sizes_of(pieces))
-        self.by_column = all(piece.by_column for piece in pieces)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -84,48 +64,40 @@ class Pieces(Rows):
         groups = zip(used.tolist(), np.split(places[order], firsts[1:]), strict=True)
         return interleaved([self.pieces[i].take(g - self.starts[i]) for i, g in groups], which)
 
-    def in_one(self, ragged: frozenset[Path]) -> Rows:
-        """Pieces that are held in memory, as one that is quick to read. It may share with them."""
-        blocks = [
-            piece.block if isinstance(piece, HeldColumns) else Items(_items_of(piece))
-            for piece in self.pieces
-            if len(piece)
-        ]
-        tables = [as_columns(block, ragged) for block in blocks]
-        if tables and None not in tables:
-            try:
-                data = merge_leaves(self._joined, [table.data for table in tables if table])
-                return HeldColumns(Columns(data, len(self)))
-            except StructureMismatch:
-                pass
-        items = [element for block in blocks for element in block]
-        return HeldItems(items if self.places is None else [items[i] for i in self.places.tolist()])
 
-    def _joined(self, path: Path, columns: list[Column]) -> Column:
-        if len({(column.dtype, column.shape[1:]) for column in columns}) > 1:
-            raise StructureMismatch(0)
-        if self.places is None:
-            return columns[0] if len(columns) == 1 else join_columns(columns)
-        if isinstance(first := columns[0], Ragged):
-            return take_rows(join_columns(columns), self.places)
-        # Scattered, since joining first would hold the data a third time.
-        rows, start = np.empty(len(self), np.int64), 0
-        rows[self.places] = np.arange(len(self))
-        out = np.empty((len(self), *first.shape[1:]), first.dtype)
-        for column in columns:
-            out[rows[start : start + len(column)]] = column
-            start += len(column)
-        return out
+def in_one(
+    blocks: Sequence[Block], ragged: frozenset[Path], places: Index | None = None
+) -> Columns | HeldItems:
+    """The rows of `Pieces(blocks, places)` in one block, which may share memory with them."""
+    tables = [as_columns(block, ragged) for block in blocks]
+    if tables and None not in tables:
+        with suppress(StructureMismatch):
+            data = [table.data for table in tables if table]
+            return Columns(merge_leaves(partial(_joined, places), data), sum(map(len, blocks)))
+    items = [element for block in blocks for element in block]
+    return HeldItems(items if places is None else [items[i] for i in places.tolist()])
+
+
+def _joined(places: Index | None, path: Path, columns: list[Column]) -> Column:
+    if len({(column.dtype, column.shape[1:]) for column in columns}) > 1:
+        raise StructureMismatch(0)
+    if places is None:
+        return columns[0] if len(columns) == 1 else join_columns(columns)
+    if isinstance(first := columns[0], Ragged):
+        return take_rows(join_columns(columns), places)
+    # Scattered, since joining first would hold the data a third time.
+    rows, start = np.empty_like(places), 0
+    rows[places] = np.arange(len(places))
+    out = np.empty((len(places), *first.shape[1:]), first.dtype)
+    for column in columns:
+        out[rows[start : start + len(column)]] = column
+        start += len(column)
+    return out
 
 
 def next_count(block: Block, size: int) -> int:
     """How many elements to ask for after this block, to get about `size` bytes."""
     return max(1, min(64 * len(block), len(block) * size // max(1, block.nbytes())))
-
-
-def _items_of(piece: Rows) -> list[Any]:
-    assert isinstance(piece, HeldItems)
-    return piece.items
 
 
 def as_columns(block: Block, ragged: frozenset[Path]) -> Columns | None:

@@ -1,5 +1,10 @@
-"""A cache over a stream. Its state is a position, whether it is filling or whole."""
+"""A cache over a stream. Its state is a position, whether it is filling or whole.
 
+It stores where the stream's series breaks: at its source's seams, and at each dropped row.
+"""
+
+import base64
+import zlib
 from array import array
 from collections.abc import Callable
 from typing import Any
@@ -9,32 +14,60 @@ import numpy as np
 from feedline._core.blocks import Block, Items
 from feedline._core.node import Node
 from feedline._core.passes import optimised
+from feedline._core.row_mapping import Kind
 from feedline._core.stage import Chunk, Run, Stage, State
 from feedline._core.structure import Index
-from feedline._ops.caching.filling import Filling
-from feedline._ops.caching.keeper import Content
+from feedline._ops.caching.contents import CacheBuilder, Content
 from feedline._ops.caching.rows import next_count
-from feedline._ops.caching.seams import seams_from_json, seams_of_rows, seams_to_json, stream_start
 from feedline._ops.streams import InnerRun, stream_is_shorter
 from feedline._runtime.read_ahead import BLOCK_BYTES
 from feedline._runtime.run import checked_position
 from feedline.errors import DataError, FeedlineError, printable
 
 
+def seams_of_rows(rows: Index, theirs: Index) -> Index:
+    """For these rising rows of a source whose own seams are `theirs`."""
+    stretch = np.searchsorted(theirs, rows, side="right")
+    return np.flatnonzero((np.diff(rows) != 1) | (np.diff(stretch) != 0)) + 1
+
+
+def stream_start(plan: Node) -> Node:
+    """The step before the last ones of a stream that only change or drop its rows.
+
+    The stream's chunks count the rows of that step, if it is indexed, a source or a cache.
+    """
+    while _keeps_order(plan) and not plan.indexed and not hasattr(plan, "manager"):
+        plan = plan.inputs[0]
+    return plan
+
+
+def _keeps_order(step: Node) -> bool:
+    return len(step.inputs) == 1 and step.row_mapping.kind in (Kind.IDENTITY, Kind.SUBSET)
+
+
+def seams_to_json(seams: Index) -> str:
+    steps = np.diff(seams, prepend=0).astype("<i8")
+    return base64.b64encode(zlib.compress(steps.tobytes(), 1)).decode()
+
+
+def seams_from_json(text: str) -> Index:
+    return np.cumsum(np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i8"), dtype=np.int64)
+
+
 class CacheStage(Stage):
-    """Looks at the cache at its first read, so that loading a state touches no disk."""
+    """Streams a cache. It looks at it at the first read, so that loading touches no disk."""
 
     def __init__(
         self, node: Node, content: Callable[[Run], Content], run: Run, epoch: int, state: State
     ) -> None:
         self.node, self.content, self.run, self.epoch = node, content, run, epoch
         self.position = checked_position(0 if state is None else state, node)
-        self.source: Filler | _Served | None = None
+        self.source: StreamWriter | _StreamReader | None = None
 
     def read(self, count: int) -> Chunk | None:
         if self.source is None:
             content = self.content(self.run)
-            kind = Filler if content.whole is None else _Served
+            kind = StreamWriter if content.whole is None else _StreamReader
             self.source = kind(self.node, content, self.run)
             if not self.source.go_to(self.position):
                 raise stream_is_shorter()
@@ -51,7 +84,9 @@ class CacheStage(Stage):
             self.source.close()
 
 
-class _FillingRun(InnerRun):
+class _InputRun(InnerRun):
+    """The run of a cache's input. It notes why the first row was skipped."""
+
     first_error: tuple[Node, Exception] | None = None
 
     def skipped(self, node: Node, error: Exception, count: int = 1) -> None:
@@ -66,13 +101,13 @@ class _FillingRun(InnerRun):
         return printable(f"{node.name}: {error if is_safe else type(error).__name__}")
 
 
-class Filler:
+class StreamWriter:
     """Reads the input from its start, at epoch 0, and at its end makes the cache whole."""
 
     def __init__(self, node: Node, content: Content, run: Run) -> None:
         self.content, self.length, self.count = content, node.inputs[0].length, 0
-        self.filling = Filling(node, content.entry, None)
-        self.run = _FillingRun(run)
+        self.builder = CacheBuilder(node, content.entry, None)
+        self.run = _InputRun(run)
         self.source = stream_start(node.inputs[0])
         is_series = not node.inputs[0].indexed and node.series.scrambled_by is None
         self.rows = array("q") if is_series else None
@@ -99,7 +134,7 @@ class Filler:
             self._finish()
             return None
         block = chunk.block.computed()
-        self.filling.add_block(block)
+        self.builder.add_block(block)
         self.count += len(block)
         if self.rows is not None:
             self.rows.frombytes(chunk.origins[:, 2].tobytes())
@@ -110,14 +145,14 @@ class Filler:
 
     def _finish(self) -> None:
         # If a later iteration has found other functions, they made the rest of these rows.
-        if not (self.ended or self.has_gap) and self.content.entry is self.filling.entry:
+        if not (self.ended or self.has_gap) and self.content.entry is self.builder.entry:
             if self.run.skip_count:
-                cause = self.run.cause(is_stored=self.filling.entry is not None)
-                self.filling.about["skipped"] = [self.run.skip_count, cause]
+                cause = self.run.cause(is_stored=self.builder.entry is not None)
+                self.builder.about["skipped"] = [self.run.skip_count, cause]
             if (seams := self._seams()) is not None:
-                self.filling.about["seams"] = seams_to_json(seams)
-            self.content.about, self.content.whole = self.filling.about, self.filling.finish()
-            self.content.filling = None
+                self.builder.about["seams"] = seams_to_json(seams)
+            self.content.about, self.content.whole = self.builder.about, self.builder.finish()
+            self.content.builder = None
         self.ended = True
 
     def _seams(self) -> Index | None:
@@ -134,10 +169,12 @@ class Filler:
         self.has_gap = True  # A stage that is closed seems to have ended.
         self.run.close()
         self.upstream.close()
-        self.filling.discard()
+        self.builder.discard()
 
 
-class _Served:
+class _StreamReader:
+    """Reads a whole cache in order."""
+
     def __init__(self, node: Node, content: Content, run: Run) -> None:
         assert content.whole is not None
         self.node, self.rows, self.about, self.run = node, content.whole, content.about, run
