@@ -17,7 +17,7 @@ from feedline._core.length import LONGEST, Endless, Length
 from feedline._core.node import Node, Unary, unit_of, walk
 from feedline._core.origin import here, warn
 from feedline._core.positions import Passes, Positions
-from feedline._core.row_mapping import IDENTITY, Kind, Series
+from feedline._core.row_mapping import Kind, RowMapping, Series
 from feedline._core.seeds import Seed
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Index
@@ -112,7 +112,7 @@ class Cache(Unary):
     """A field of its own, since it also stands in the fingerprint of a later cache."""
 
     name = "cache"
-    row_mapping = IDENTITY
+    row_mapping = RowMapping(Kind.IDENTITY, keeps_first_epoch=True)
 
     def arguments(self) -> str:
         return "" if self.manager.home is None else repr(self.manager.home.name)
@@ -210,6 +210,7 @@ class Materialize(Cache):
     stream_seams: Index | None = field(default=None, metadata={"affects_results": False})
 
     name = "materialize"
+    row_mapping = RowMapping(Kind.IDENTITY, keeps_first_epoch=True, is_stored=True)
     indexed = True
 
     @cached_property
