@@ -326,3 +326,12 @@ def test_integers_beyond_64_bits_are_floats_if_that_is_exact(saved, streaming):
     assert rows(saved(records), streaming=streaming) == records
     with pytest.raises(fl.DataError, match=f"field 'x' has the integer {10**20 + 1}, of which"):
         rows(saved([{"x": 10**20 + 1}], "inexact.jsonl"), streaming=streaming)
+
+
+@pytest.mark.parametrize("other", [np.inf, "long " * 300_000], ids=["infinity", "long"])
+def test_a_boolean_never_passes_for_a_number(saved, other):
+    record = {"other": other, "flags": [True, False], "x": [{"y": 0.5}, {"y": 1}]}
+    assert len(fl.read_jsonl(saved([record]))) == 1
+    record["x"] = [{"y": 0.5}, {"y": True}]
+    with pytest.raises(fl.DataError, match=r"line 1 .*mixes numbers and booleans"):
+        fl.read_jsonl(saved([record], "mixed.jsonl"))

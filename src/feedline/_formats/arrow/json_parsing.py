@@ -339,7 +339,13 @@ def _read(data: bytes, schema: Any) -> ArrowTable:
     is_hard_line = b"\n" not in data.strip() and (len(data) > _LONG_LINE or b"Infinity" in data)
     # pyarrow 25 miscounts the items of lists that hold nothing but nulls.
     if is_hard_line or any(_lists_nulls(field.type) for field in schema or ()):
-        return pa.Table.from_pylist(_loaded(data), schema)
+        records = _loaded(data)
+        table = pa.Table.from_pylist(records, schema)
+        if (b"true" in data or b"false" in data) and any(
+            map(_has_hidden_bool, records, table.to_pylist())
+        ):
+            raise ValueError("a list mixes numbers and booleans")
+        return table
     try:
         return _read_json(data, schema)
     except pa.ArrowInvalid as error:
@@ -348,6 +354,15 @@ def _read(data: bytes, schema: Any) -> ArrowTable:
     # pyarrow 27 refuses integers beyond 64 bits, even those that a float holds exactly.
     records = _loaded(data, lambda text: int(text) if _fits_64_bits(text) else float(text))
     return _read_json("\n".join(map(json.dumps, records)).encode(), schema)
+
+
+def _has_hidden_bool(value: Any, held: Any) -> bool:
+    """Given Python's values, pyarrow takes True for 1.0 if a float comes before it."""
+    if isinstance(held, dict):
+        return any(_has_hidden_bool(value.get(key), item) for key, item in held.items())
+    if isinstance(held, list):
+        return any(map(_has_hidden_bool, value, held))
+    return isinstance(value, bool) and not isinstance(held, bool)
 
 
 def _fits_64_bits(digits: str) -> bool:
