@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
@@ -14,7 +14,7 @@ from feedline._core.cached import cached_property
 from feedline._core.positions import offsets_of
 from feedline._core.ragged import Column
 from feedline._core.spec import Spec
-from feedline._core.structure import Array, Index, leaves, map_leaves, merge_leaves, render
+from feedline._core.structure import Array, Index, fields, leaves, map_leaves, merge_leaves, render
 from feedline._core.values import plain
 from feedline._dataset import Dataset
 from feedline._formats.file_format import FileColumns
@@ -111,7 +111,7 @@ def array_dataset(
             lambda _, parts: _Joined([at_hand(part, advance) for part in parts]), contents
         )
     counts = [leaves(arrays)[0].shape[0] for arrays in contents]
-    return Dataset(FileColumns(columns, reader, files, counts))
+    return Dataset(ArrayRows(columns, reader, files, counts))
 
 
 def _check_alike(arrays: Any, schema: Any, first: File) -> None:
@@ -138,6 +138,16 @@ def _mappable(array: RawArray, budget: int, advance: Advance) -> RawArray:
         file = local_copy(file, array.compression, array.member, budget, advance, array.stop)
     array.check_size(file.size)
     return replace(array, file=file)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ArrayRows(FileColumns):
+    """The indexed source of raw arrays."""
+
+    @property
+    def identity(self) -> Hashable:
+        # One `.npz` may hold an array for each part.
+        return super().identity, tuple(dict(fields(self.spec)))
 
 
 @dataclass(eq=False)

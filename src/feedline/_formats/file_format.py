@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -27,7 +27,7 @@ from feedline._core.origin import here, warn
 from feedline._core.positions import offsets_of
 from feedline._core.row_mapping import FileRows
 from feedline._core.spec import spec_text
-from feedline._core.structure import Path, fields
+from feedline._core.structure import Path
 from feedline._dataset import Dataset
 from feedline._formats.arrays import Arrays
 from feedline._formats.file_stream import (
@@ -313,12 +313,6 @@ class FileColumns(IndexedFiles, Arrays):  # type: ignore[override]
 
     def settings(self) -> dict[str, Any]:
         return {**self.files.listing, **self.options, **Arrays.settings(self)}
-
-    @property
-    def identity(self) -> Hashable:
-        # One `.npz` may hold an array for each part.
-        arrays = tuple(dict(fields(self.spec))) if self.reader == "read_numpy" else ()
-        return super().identity, arrays
 
 
 def file_rows(files: Files, rows_per_file: Sequence[int]) -> FileRows:

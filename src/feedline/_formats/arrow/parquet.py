@@ -59,8 +59,8 @@ def parquet_source(
     files: Files, paths: Any, chosen: Selection, in_order: bool, on_error: str
 ) -> Source:
     """A stream if it reads `in_order`. The spec, and otherwise the length, come from footers."""
-    source = ParquetSource(partition_values(files, paths), chosen)
-    footers, failures = _FooterAccumulator(source, in_order), list[DataError]()
+    summary = ParquetSummary(partition_values(files, paths), chosen)
+    footers, failures = _FooterAccumulator(summary, in_order), list[DataError]()
 
     def scan(file: File, advance: Advance) -> Iterator[File]:
         with opened(file) as reader:
@@ -76,13 +76,13 @@ def parquet_source(
         raise failures[0]
     remarks = footers.finish()
     if in_order:
-        return ParquetStream(files, source.spec, source, on_error=on_error, remarks=remarks)
+        return ParquetStream(files, summary.spec, summary, on_error=on_error, remarks=remarks)
     rows = footers.rows_per_file
-    return ParquetRows("read_parquet", files, rows, remarks, source=source, schema=source.spec)
+    return ParquetRows("read_parquet", files, rows, remarks, summary=summary, schema=summary.spec)
 
 
 @dataclass(eq=False)
-class ParquetSource:
+class ParquetSummary:
     """What is known of the files. Every plan that is made from one call shares it."""
 
     partitions: dict[str, dict[str, Any]]
@@ -119,10 +119,10 @@ class ParquetSource:
 
 
 class _FooterAccumulator:
-    """Sees the files one by one, and then completes `source` with their types."""
+    """Sees the files one by one, and then completes `summary` with their types."""
 
-    def __init__(self, source: ParquetSource, in_order: bool) -> None:
-        self.source, self.in_order = source, in_order
+    def __init__(self, summary: ParquetSummary, in_order: bool) -> None:
+        self.summary, self.in_order = summary, in_order
         self.types = TypeAccumulator()
         self.rows_per_file: list[int] = []
         self.files_with: dict[str, int] = {}
@@ -135,21 +135,21 @@ class _FooterAccumulator:
         """For each class column, each list of names and the first file that has it."""
 
     def add(self, reader: ParquetFile) -> None:
-        source, path = self.source, reader.file.path
+        summary, path = self.summary, reader.file.path
         check_names(reader.names, path)
         self.rows_per_file.append(reader.starts[-1])
         folders = {name: numbers.start for name, numbers in reader.named_range.items()}
-        folders |= {k: v for k, v in source.partitions[path].items() if k not in reader.leaves}
-        for name, classes in metadata.class_labels(reader.schema, source.chosen).items():
+        folders |= {k: v for k, v in summary.partitions[path].items() if k not in reader.leaves}
+        for name, classes in metadata.class_labels(reader.schema, summary.chosen).items():
             self.labels.setdefault(name, {}).setdefault(classes, path)
         for name in (*reader.names, *folders):
             self.files_with[name] = self.files_with.get(name, 0) + 1
         self.int96.update(reader.int96_names)
         self.ranges.update(reader.named_range)
-        types = {f.name: f.type for f in reader.schema if source.infers(f.name)}
+        types = {f.name: f.type for f in reader.schema if summary.infers(f.name)}
         self.periods.update(name for name, kind in types.items() if is_period(kind))
         nulls = {n: self._minds_nulls(kind) and reader.has_nulls(n) for n, kind in types.items()}
-        folders = {key: value for key, value in folders.items() if source.infers(key)}
+        folders = {key: value for key, value in folders.items() if summary.infers(key)}
         # A column of no rows stands for its type, and one null for the nulls that it has.
         outline = {name: pa.nulls(int(bool(nulls[name])), kind) for name, kind in types.items()}
         outline |= {key: pa.array([value]) for key, value in folders.items()}
@@ -183,16 +183,16 @@ class _FooterAccumulator:
 
     def finish(self) -> tuple[str, ...]:
         """Returns the remarks for `explain`."""
-        source, chosen, count = self.source, self.source.chosen, len(self.rows_per_file)
+        summary, chosen, count = self.summary, self.summary.chosen, len(self.rows_per_file)
         found = [name for name in self.files_with if not metadata.is_row_label(name, chosen)]
         names = chosen.names(found or list(chosen.schema))
-        source.spec = chosen.spec(names, self.types.spec(list(filter(chosen.infers, names))))
-        source.as_found = self.types.as_found()
-        source.class_names = metadata.class_names({n: self._classes(n) for n in self.labels})
+        summary.spec = chosen.spec(names, self.types.spec(list(filter(chosen.infers, names))))
+        summary.as_found = self.types.as_found()
+        summary.class_names = metadata.class_names({n: self._classes(n) for n in self.labels})
         given = [leaves(chosen.schema[name]) for name in self.int96 if name in chosen.schema]
         if any(all(leaf.dtype != np.dtype("datetime64[ns]") for leaf in one) for one in given):
-            source.int96_unit = "us"
-        in_folders = {key for values in source.partitions.values() for key in values}
+            summary.int96_unit = "us"
+        in_folders = {key for values in summary.partitions.values() for key in values}
         remarks = {
             metadata.LEFT_OUT: sorted(self.files_with.keys() - set(found)),
             metadata.FROM_INDEX: [name for name in names if name in self.ranges],
@@ -230,7 +230,7 @@ def _rows_from(reader: ParquetFile, first: int) -> Locate:
 class ParquetRows(IndexedFiles):
     """The indexed source of Parquet files. A column is unpacked when it is first read."""
 
-    source: ParquetSource
+    summary: ParquetSummary
     schema: dict[str, Any]
 
     @property
@@ -239,7 +239,7 @@ class ParquetRows(IndexedFiles):
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
-        return self.source.class_names
+        return self.summary.class_names
 
     def narrowed(self, keys: frozenset[str]) -> Node | None:
         if not keys <= self.schema.keys():
@@ -253,23 +253,23 @@ class ParquetRows(IndexedFiles):
         return self._stored().read_spans(at, size, stride, run)
 
     def _stored(self) -> FileColumns:
-        source = self.source
-        with source.lock():
-            if spec := {k: v for k, v in self.schema.items() if k not in source.loaded}:
-                keys = sorted({key for found in source.partitions.values() for key in found})
-                options = (spec, source.int96_unit, keys)
+        summary = self.summary
+        with summary.lock():
+            if spec := {k: v for k, v in self.schema.items() if k not in summary.loaded}:
+                keys = sorted({key for found in summary.partitions.values() for key in found})
+                options = (spec, summary.int96_unit, keys)
                 store = cached_columns(self.files, "parquet2", options, partial(self._fill, spec))
-                source.loaded.update(store.columns)
-        columns = {name: source.loaded[name] for name in self.schema}
+                summary.loaded.update(store.columns)
+        columns = {name: summary.loaded[name] for name in self.schema}
         return FileColumns(columns, self.name, self.files, self.rows_per_file, origin=self.origin)
 
     def _fill(self, spec: dict[str, Any], writer: ColumnWriter) -> None:
         def scan(file: File, advance: Advance) -> Iterator[Any]:
-            with opened(file, self.source.int96_unit) as reader:
+            with opened(file, self.summary.int96_unit) as reader:
                 for number in range(len(reader.groups)):
                     for first, batch in reader.batches(number, list(spec)):
                         with naming_rows(_rows_from(reader, first)):
-                            yield storable(self.source.completed(batch, reader, first), spec)
+                            yield storable(self.summary.completed(batch, reader, first), spec)
                         advance(file.size * batch.num_rows // reader.starts[-1])
 
         writer.declare(spec)
@@ -281,21 +281,21 @@ class ParquetRows(IndexedFiles):
 class ParquetStream(FileStream):
     """The stream of Parquet files. A token is the number of a row in its file."""
 
-    source: ParquetSource
+    summary: ParquetSummary
 
     name = "read_parquet"
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
-        return self.source.class_names
+        return self.summary.class_names
 
     def read_file(self, file: File, token: Any) -> Iterator[Piece | Damage]:
-        with opened(file, self.source.int96_unit) as reader:
+        with opened(file, self.summary.int96_unit) as reader:
             start = token or 0
             if start > reader.starts[-1]:
                 raise StateError(f"The state is damaged: {file.path} has no row {token!r}.")
-            held = (*reader.names, *reader.named_range, *self.source.partitions[file.path])
-            unknown = [n for n in held if self.source.infers(n) and n not in self.source.spec]
+            held = (*reader.names, *reader.named_range, *self.summary.partitions[file.path])
+            unknown = [n for n in held if self.summary.infers(n) and n not in self.summary.spec]
             first = bisect_right(reader.starts, start) - 1
             for number in range(first, len(reader.groups)):
                 yield from self._group(reader, number, start, [*self.schema, *unknown])
@@ -309,7 +309,7 @@ class ParquetStream(FileStream):
                 row = first + batch.num_rows
                 if row <= start:
                     continue
-                table = self.source.completed(batch, reader, first).slice(max(0, start - first))
+                table = self.summary.completed(batch, reader, first).slice(max(0, start - first))
                 first = max(first, start)
                 locate = _rows_from(reader, first)
                 yield from fitting_pieces(table, self._converted, locate, partial(add, first))
@@ -317,8 +317,8 @@ class ParquetStream(FileStream):
             yield Damage.of(error, max(1, stop - row))
 
     def _converted(self, table: ArrowTable) -> Any:
-        inferred = list(filter(self.source.infers, table.schema.names))
-        check_as_inferred(table.select(inferred), self.source.as_found)
+        inferred = list(filter(self.summary.infers, table.schema.names))
+        check_as_inferred(table.select(inferred), self.summary.as_found)
         return to_columns(table, self.schema)
 
 
