@@ -1,6 +1,7 @@
 // Runs the TFRecord kernels on cases from standard input, and prints a line of numbers for each.
 // tests/formats/tfrecord/fuzz.py builds it with sanitizers, and compares the lines with the twins'.
 #include <cstdio>
+#include <map>
 #include <memory>
 #include <random>
 
@@ -35,11 +36,6 @@ void print(const Growing<T>& items) {
     for (size_t i = 0; i < items.size; ++i) print({int64_t(items.data()[i])});
 }
 
-void print(const std::vector<Failure>& failures) {
-    print({int64_t(failures.size())});
-    for (const Failure& f : failures) print({f.record, int(f.verdict), f.field, f.found, f.size});
-}
-
 // Each string gets an allocation of exactly its size, so that reading one byte too far is caught.
 class Isolated {
 public:
@@ -59,12 +55,28 @@ public:
         return {memory_, starts_.data(), sizes_.data(), starts_.size(), trailer_};
     }
 
+    // The size and the bytes of a span, which the twins give from memory of their own.
+    void print_span(int64_t start, int64_t size) const {
+        const Span span = Spans(memory_, &start, &size, 1, 0)[0];
+        print({size});
+        for (const uint8_t* at = span.at; at != span.end; ++at) print({*at});
+    }
+
 private:
     size_t trailer_;
     std::vector<std::unique_ptr<uint8_t[]>> owned_;
     Memory memory_;
     std::vector<int64_t> starts_, sizes_;
 };
+
+void print(const std::vector<Failure>& failures, const Isolated& records) {
+    print({int64_t(failures.size())});
+    for (const Failure& f : failures) {
+        const bool has_name = f.verdict == Verdict::kUnexpected;
+        print({f.record, int(f.verdict), f.field, has_name ? 0 : f.found});
+        has_name ? records.print_span(f.found, f.size) : print({0});
+    }
+}
 
 void mutate(Bytes& record, std::mt19937& random) {
     const size_t at = random() % (record.size() + 1);
@@ -94,14 +106,23 @@ void run_case(std::mt19937& random, int extra_rounds) {
     const Parser parser(fields, isolated.spans(), verify, closed);
     for (const Column& column : parser.columns) {
         if (column.field.kind == kUnset) continue;
-        column.field.kind == kFloat ? print(column.floats) : print(column.words);
+        if (column.field.kind == kFloat) print(column.floats);
+        else if (column.field.kind == kInt) print(column.words);
+        else
+            for (size_t i = 0; i < column.words.size; i += 2)
+                isolated.print_span(column.words.data()[i], column.words.data()[i + 1]);
         if (column.varies) print(column.offsets);
         if (column.field.is_list) print(column.step_offsets);
     }
-    print(parser.failures);
+    print(parser.failures, isolated);
 
     const Survey survey(isolated.spans(), verify, size_t(most_names));
+    std::map<std::pair<std::string, bool>, size_t> sorted;
     for (size_t i = 0; i < survey.tallies.size(); ++i) {
+        const Names::Name& name = survey.names.all[i];
+        sorted[{std::string(name.text.at, name.text.end), name.is_list}] = i;
+    }
+    for (const auto& [key, i] : sorted) {
         const Tally& t = survey.tallies[i];
         if (t.records == 0) continue;
         const Names::Name& name = survey.names.all[i];
@@ -109,7 +130,7 @@ void run_case(std::mt19937& random, int extra_rounds) {
         print({name.is_list, t.records, t.kinds, t.first_with[kBytes], t.first_with[kFloat],
                t.first_with[kInt], t.counts.least, t.counts.most, t.steps.least, t.steps.most});
     }
-    print(survey.failures);
+    print(survey.failures, isolated);
 
     const Span whole = file.spans()[0];
     const Frames frames = find_records(whole, uint64_t(longest));

@@ -102,8 +102,11 @@ private:
         seen_.clear();
         const auto hurry = [&](Span map) { return read_scalars(map, number); };
         for_each_entry(record, true, hurry, [&](bool is_list, const Entry& entry) {
+            if (seen_.size() > most_names) {  // No more are stored, but the rest may be malformed.
+                Sighting unused;
+                return read_entry(entry, is_list, unused);
+            }
             const size_t which = names.number_of(entry.name, is_list);
-            if (which >= most_names) give_up(Verdict::kTooManyNames);
             if (which == tallies.size()) tallies.emplace_back();
             Sighting& latest = tallies[which].latest;
             if (latest.record != number) seen_.push_back(which);
@@ -111,10 +114,15 @@ private:
             latest.record = number;
             read_entry(entry, is_list, latest);
         });
+        if (tallied_ < tallies.size()) {
+            for (size_t which : seen_) tallied_ += tallies[which].records == 0;
+            if (tallied_ > most_names) give_up(Verdict::kTooManyNames);
+        }
         for (size_t which : seen_) tallies[which].add_latest(names.all[which]);
     }
 
     std::vector<size_t> seen_;
+    size_t tallied_ = 0;  // How many names the records that did not fail have.
 };
 
 }  // namespace tfrecord

@@ -1,4 +1,5 @@
-// Protobuf's wire format, as far as Example and SequenceExample need it.
+// Protobuf's wire format, as far as Example and SequenceExample need it. The twin parses with the
+// protobuf library, so the limits here are that library's.
 #pragma once
 
 #include "bytes.hpp"
@@ -10,7 +11,6 @@ enum class Verdict : int {
     kFine = 0,
     kBadChecksum = 1,
     kMalformed = 2,
-    kTooDeep = 3,
     kUnexpected = 4,
     kMissing = 5,
     kWrongKind = 6,
@@ -32,6 +32,7 @@ enum WireType : uint32_t {
 };
 
 constexpr int kDeepest = 100;
+constexpr int kShortVarint = 5, kLongVarint = 10;  // The most bytes of a tag or size, and a value.
 
 constexpr uint32_t tag_of(uint32_t number, WireType type) { return number << 3 | type; }
 
@@ -46,9 +47,9 @@ struct Unreadable {
 
 // Each of these takes what it reads from the front of `rest`.
 
-inline uint64_t read_varint(Span& rest) {
+inline uint64_t read_varint(Span& rest, int most_bytes = kLongVarint) {
     uint64_t value = 0;
-    for (int shift = 0; shift < 70 && !rest.empty(); shift += 7) {
+    for (int shift = 0; shift < 7 * most_bytes && !rest.empty(); shift += 7) {
         const uint8_t byte = *rest.at++;
         value |= uint64_t(byte & 0x7F) << shift;
         if (byte < 0x80) return value;
@@ -63,12 +64,12 @@ inline Span read_bytes(Span& rest, uint64_t size) {
 }
 
 inline Span read_delimited(Span& rest) {
-    const uint64_t size = read_varint(rest);
+    const uint64_t size = read_varint(rest, kShortVarint);
     return read_bytes(rest, size);
 }
 
 inline uint32_t read_tag(Span& rest) {
-    const uint64_t tag = read_varint(rest);
+    const uint64_t tag = read_varint(rest, kShortVarint);
     if (tag < 8 || tag > UINT32_MAX) give_up();
     return uint32_t(tag);
 }
@@ -80,7 +81,7 @@ inline void skip_value(Span& rest, uint32_t tag, int depth = 0) {
         case kDelimited: read_delimited(rest); return;
         case kFixed32: read_bytes(rest, 4); return;
         case kGroup:
-            if (depth == kDeepest) give_up(Verdict::kTooDeep);
+            if (depth == kDeepest) give_up();
             for (uint32_t inner; (inner = read_tag(rest)) != tag_of(tag >> 3, kGroupEnd);)
                 skip_value(rest, inner, depth + 1);
             return;
@@ -127,7 +128,7 @@ inline void read_feature(Span feature, Kind& kind, Sink& sink) {
             else if (kind == kFloat && tag == tag_of(1, kFixed32))
                 sink.add_floats(read_bytes(list, 4));
             else if (kind == kInt && tag == tag_of(1, kVarint)) sink.add_int(read_varint(list));
-            else skip_value(list, tag);
+            else skip_value(list, tag, 1);  // The list is one level inside its Feature.
         }
     });
 }
@@ -158,11 +159,11 @@ inline bool read_plain_entry(Span& map, Entry& entry) {
     return true;
 }
 
-// Visits each entry of the context (or an Example's features), and of the feature lists if asked.
+// Visits each entry of the context (or an Example's features), then of the lists if asked.
 // Before each entry of the context, `hurry(map)` may take any number of entries for itself.
 template <typename Hurry, typename Visit>
 inline void for_each_entry(Span record, bool with_lists, Hurry&& hurry, Visit&& visit) {
-    for_each_field(record, 1, with_lists ? 2 : 1, [&](uint32_t part, Span map) {
+    const auto visit_map = [&](uint32_t part, Span map) {
         while (!map.empty()) {
             if (part == 1 && (map = hurry(map)).empty()) break;
             Entry entry;
@@ -178,7 +179,9 @@ inline void for_each_entry(Span record, bool with_lists, Hurry&& hurry, Visit&& 
             }
             visit(part == 2, entry);
         }
-    });
+    };
+    for (uint32_t part = 1; part <= (with_lists ? 2u : 1u); ++part)
+        for_each_field(record, part, part, visit_map);
 }
 
 // Gives the sink an entry's one Feature, or each of a feature list's, and calls `done(kind)` after.

@@ -1,6 +1,12 @@
-"""Parses `Example` and `SequenceExample` records into columns, or surveys their features."""
+"""Parses `Example` and `SequenceExample` records into columns, or summarizes their features.
+
+The twins parse with the protobuf library, one level at a time. So, as in the native parser, a
+feature that is not wanted is not looked into.
+"""
 
 from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from functools import cache
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -8,16 +14,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._kernels import backend
-from feedline._kernels.copying import Index, Memory, scattered, views
-from feedline._kernels.crc32c import intact
-from feedline._kernels.example_wire import Feature, Kind, Unreadable, Verdict, entries, features
+from feedline._kernels.copying import Index, Memory, scattered, spans_as_bytes, views
+from feedline._kernels.framing import intact
 
 ANY = -1
 NO_RANGE = (2**63 - 1, 0)
 """The least and the most of no numbers."""
 
 
+_Feature = tuple[int, list[Any]]
+"""A kind, and values: strings, the bits of floats, or integers."""
+
+
+class Kind(IntEnum):
+    """A kind's number is its field's number in a `Feature`."""
+
+    UNSET = 0
+    BYTES = 1
+    FLOAT = 2
+    INT = 3
+
+
+class Verdict(IntEnum):
+    """Why a record is left out. The native module and stored indexes share the numbers."""
+
+    BAD_CHECKSUM = 1
+    MALFORMED = 2
+    UNEXPECTED = 4
+    MISSING = 5
+    WRONG_KIND = 6
+    WRONG_COUNT = 7
+    WRONG_STEPS = 8
+    TOO_MANY_NAMES = 9
+
+
 class Field(NamedTuple):
+    """A feature to parse, and what a record must have under its name."""
+
     name: bytes
     is_list: bool
     kind: int
@@ -41,12 +74,16 @@ class Field(NamedTuple):
 
 
 class Parsed(NamedTuple):
+    """The values of one field, flat."""
+
     values: NDArray[Any]
     """Numbers, or the start and the size of each string in turn."""
     offsets: Index | None
     """Of each feature among the values, if their number varies."""
     step_offsets: Index | None
     """Of each record among the features, in a feature list."""
+    strings: Memory
+    """Where the strings lie."""
 
 
 class Failure(NamedTuple):
@@ -56,11 +93,12 @@ class Failure(NamedTuple):
     verdict: int
     field: int = -1
     found: int = 0
-    """A kind or a count. An unexpected name is `size` bytes of the buffer from here on."""
-    size: int = 0
+    """A kind or a count."""
+    name: bytes = b""
+    """An unexpected name."""
 
 
-class Tally(NamedTuple):
+class FeatureStats(NamedTuple):
     """What is known of one name, from the records that have it."""
 
     name: bytes
@@ -73,7 +111,7 @@ class Tally(NamedTuple):
     sizes: tuple[int, int]
     steps: tuple[int, int]
 
-    def joined(self, later: "Tally") -> "Tally":
+    def joined(self, later: "FeatureStats") -> "FeatureStats":
         firsts = zip(self.first_with, later.first_with, strict=True)
         return self._replace(
             records=self.records + later.records,
@@ -95,30 +133,44 @@ def parse_examples(
         done, failed = backend.native.parse_examples(
             scattered(buffer), starts, sizes, fields, verify, closed
         )
-        return list(map(Parsed._make, done)), list(map(Failure._make, failed))
+        return [Parsed._make((*column, buffer)) for column in done], _failures(failed, buffer)
+    from google.protobuf.message import DecodeError
+
     numbers = {(field.name, field.is_list): i for i, field in enumerate(fields)}
     wanted = {i: field for i, field in enumerate(fields) if field.kind}
     with_lists = closed or any(field.is_list for field in wanted.values())
     rows, failures = [], list[Failure]()
     for number, record in _sound_records(buffer, starts, sizes, verify, failures):
-        row, failure, start = {}, None, int(starts[number])
+        row, failure = {}, None
         try:
-            for is_list, (low, high), body in entries(record, with_lists):
-                which = numbers.get((record[low:high], is_list))
+            for name, is_list, parts in _entries(record, with_lists):
+                which = numbers.get((name, is_list))
                 if which in wanted:
-                    row[which] = features(record, body, is_list)
+                    row[which] = _features(parts, is_list)
                 elif which is None and closed and failure is None:
-                    failure = Failure(number, Verdict.UNEXPECTED, -1, start + low, high - low)
-        except Unreadable as error:
-            failure = Failure(number, error.verdict)
+                    failure = Failure(number, Verdict.UNEXPECTED, name=name)
+        except DecodeError:
+            failure = Failure(number, Verdict.MALFORMED)
         for i, field in wanted.items():
             if failure is None and (objection := _objection(field, row.get(i))):
                 failure = Failure(number, objection[0], i, objection[1])
         if failure is None:
-            rows.append((start, row))
+            rows.append(row)
         else:
             failures.append(failure)
-    return [_column(f, [(at, row.get(i)) for at, row in rows]) for i, f in wanted.items()], failures
+    return [_column(field, [row.get(i) for row in rows]) for i, field in wanted.items()], failures
+
+
+def _failures(failed: list[tuple[int, int, int, int, int]], buffer: Memory) -> list[Failure]:
+    """The native module gives an unexpected name as its start and size in the buffer."""
+    failures = []
+    for record, verdict, field, found, size in failed:
+        if verdict == Verdict.UNEXPECTED:
+            (name,) = spans_as_bytes(buffer, np.array([found]), np.array([size]))
+            failures.append(Failure(record, verdict, name=name))
+        else:
+            failures.append(Failure(record, verdict, field, found))
+    return failures
 
 
 def _sound_records(
@@ -132,7 +184,7 @@ def _sound_records(
             failures.append(Failure(number, Verdict.BAD_CHECKSUM))
 
 
-def _objection(field: Field, found: list[Feature] | None) -> tuple[Verdict, int] | None:
+def _objection(field: Field, found: list[_Feature] | None) -> tuple[Verdict, int] | None:
     if found is None:
         return (Verdict.MISSING, 0) if field.required else None
     for kind, values in found:
@@ -145,23 +197,24 @@ def _objection(field: Field, found: list[Feature] | None) -> tuple[Verdict, int]
     return None
 
 
-def _column(field: Field, rows: list[tuple[int, list[Feature] | None]]) -> Parsed:
-    absent: list[Feature] = [] if field.is_list else [(Kind.UNSET, [])]
-    lists = [(start, values) for start, found in rows for _, values in found or absent]
-    flat = chain.from_iterable(values for _, values in lists)
+def _column(field: Field, rows: list[list[_Feature] | None]) -> Parsed:
+    absent: list[_Feature] = [] if field.is_list else [(Kind.UNSET, [])]
+    lists = [values for found in rows for _, values in found or absent]
+    flat, strings = list(chain.from_iterable(lists)), b""
     array: NDArray[Any]
     if field.kind == Kind.BYTES:
-        spans = [(start + low, high - low) for start, values in lists for low, high in values]
-        array = np.array(spans, np.int64).reshape(-1)
+        bounds, strings = _offsets(map(len, flat)), b"".join(flat)
+        array = np.stack([bounds[:-1], np.diff(bounds)], axis=1).reshape(-1)
     elif field.kind == Kind.FLOAT:
-        array = np.fromiter(flat, np.uint32).view(np.float32)
+        array = np.array(flat, np.uint32).view(np.float32)
     else:
-        array = np.fromiter(flat, np.uint64).view(np.int64)
+        array = np.array(flat, np.int64)
     varies = field.size == ANY or field.optional
     return Parsed(
         array,
-        _offsets(len(values) for _, values in lists) if varies else None,
-        _offsets(len(found or absent) for _, found in rows) if field.is_list else None,
+        _offsets(map(len, lists)) if varies else None,
+        _offsets(len(found or absent) for found in rows) if field.is_list else None,
+        np.frombuffer(strings, np.uint8),
     )
 
 
@@ -169,40 +222,40 @@ def _offsets(sizes: Iterator[int]) -> Index:
     return np.fromiter(accumulate(sizes, initial=0), np.int64)
 
 
-def survey_examples(
+def summarize_examples(
     buffer: Memory, starts: Index, sizes: Index, verify: bool, most_names: int
-) -> tuple[list[Tally], list[Failure]]:
-    """A record that fails adds nothing. The survey ends at one with a name too many."""
+) -> tuple[list[FeatureStats], list[Failure]]:
+    """Sorted by name. A record that fails adds nothing. One with a name too many is the last."""
     if backend.native is not None:
         found, failed = backend.native.survey_examples(
             scattered(buffer), starts, sizes, verify, most_names
         )
-        return list(map(Tally._make, found)), list(map(Failure._make, failed))
-    tallies: dict[tuple[bytes, bool], Tally | None] = {}
+        return sorted(map(FeatureStats._make, found)), _failures(failed, buffer)
+    from google.protobuf.message import DecodeError
+
+    features: dict[tuple[bytes, bool], FeatureStats] = {}
     failures: list[Failure] = []
     for number, record in _sound_records(buffer, starts, sizes, verify, failures):
-        seen = {}
         try:
-            for is_list, (low, high), body in entries(record, True):
-                tallies.setdefault(key := (record[low:high], is_list))
-                if len(tallies) > most_names:
-                    raise Unreadable(Verdict.TOO_MANY_NAMES)
-                seen[key] = _tally(*key, number, features(record, body, is_list))
-        except Unreadable as error:
-            failures.append(Failure(number, error.verdict))
-            if error.verdict == Verdict.TOO_MANY_NAMES:
-                break
+            seen = {
+                (name, is_list): _stats(name, is_list, number, _features(parts, is_list))
+                for name, is_list, parts in _entries(record, True)
+            }
+        except DecodeError:
+            failures.append(Failure(number, Verdict.MALFORMED))
             continue
-        for key, tally in seen.items():
-            earlier = tallies[key]
-            tallies[key] = tally if earlier is None else earlier.joined(tally)
-    return [tally for tally in tallies.values() if tally is not None], failures
+        if len(features) + sum(key not in features for key in seen) > most_names:
+            failures.append(Failure(number, Verdict.TOO_MANY_NAMES))
+            break
+        for key, stats in seen.items():
+            features[key] = features[key].joined(stats) if key in features else stats
+    return sorted(features.values()), failures
 
 
-def _tally(name: bytes, is_list: bool, record: int, found: list[Feature]) -> Tally:
+def _stats(name: bytes, is_list: bool, record: int, found: list[_Feature]) -> FeatureStats:
     sizes = [len(values) for _, values in found]
     with_values = {kind for kind, values in found if values}
-    return Tally(
+    return FeatureStats(
         name,
         is_list,
         1,
@@ -211,3 +264,50 @@ def _tally(name: bytes, is_list: bool, record: int, found: list[Feature]) -> Tal
         (min(sizes), max(sizes)) if sizes else NO_RANGE,
         (len(found), len(found)),
     )
+
+
+def _entries(record: bytes, with_lists: bool) -> Iterator[tuple[bytes, bool, Sequence[bytes]]]:
+    """For each entry: its name, whether it is a feature list, and the parts of its value."""
+    split = _messages()["Parts"].FromString
+    example = split(record)
+    for is_list, maps in ((False, example.first), (True, example.second if with_lists else ())):
+        for content in maps:
+            for entry in map(split, split(content).first):
+                yield entry.first[-1] if entry.first else b"", is_list, entry.second
+
+
+def _features(parts: Sequence[bytes], is_list: bool) -> list[_Feature]:
+    """An entry's one feature, or each of a feature list's."""
+    if not is_list:
+        return [_merged(parts)]
+    split = _messages()["Parts"].FromString
+    return [_merged([step]) for part in parts for step in split(part).first]
+
+
+def _merged(parts: Sequence[bytes]) -> _Feature:
+    feature = _messages()["Feature"]()
+    for part in parts:
+        feature.MergeFromString(part)
+    kind = feature.WhichOneof("kind")
+    return (Kind[kind], getattr(feature, kind).value[:]) if kind else (Kind.UNSET, [])
+
+
+@cache
+def _messages() -> Any:
+    """The classes `Feature`, and `Parts`, which gives fields 1 and 2 of any message unparsed."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    def repeated(name: str, number: int, type_name: str) -> dict[str, Any]:
+        return {"name": name, "number": number, "type": type_name, "label": "LABEL_REPEATED"}
+
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    parts = [repeated("first", 1, "TYPE_BYTES"), repeated("second", 2, "TYPE_BYTES")]
+    file.message_type.add(name="Parts", field=parts)
+    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
+    # Floats are read as bits, for the way through a Python float would change some NaNs.
+    types = {Kind.BYTES: "TYPE_BYTES", Kind.FLOAT: "TYPE_FIXED32", Kind.INT: "TYPE_INT64"}
+    for kind, type_name in types.items():
+        file.message_type.add(name=kind.name, field=[repeated("value", 1, type_name)])
+        feature.field.add(name=kind.name, number=kind, type_name=f".{kind.name}", oneof_index=0)
+    # In a pool of their own, these names cannot clash with TensorFlow's.
+    return message_factory.GetMessages([file], pool=descriptor_pool.DescriptorPool())

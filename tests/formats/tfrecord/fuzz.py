@@ -14,11 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline._kernels.copying import Scattered
-from feedline._kernels.crc32c import checksums
-from feedline._kernels.example_wire import Verdict
-from feedline._kernels.examples import ANY, Field, parse_examples, survey_examples
-from feedline._kernels.framing import record_bounds
+from feedline._kernels.copying import Scattered, spans_as_bytes
+from feedline._kernels.examples import ANY, Field, Kind, Verdict, parse_examples, summarize_examples
+from feedline._kernels.framing import checksums, record_bounds
 from tests.contract.checks import twins
 from tests.formats.tfrecord import spelling
 from tests.sanitizers import build
@@ -91,16 +89,28 @@ def results(case, verdicts):
     def add(items):
         numbers.extend([len(items), *np.array(items, np.int64).ravel().tolist()])
 
+    def add_failures(failures):
+        numbers.append(len(failures))
+        for *fields, name in failures:
+            numbers.extend([*fields, len(name), *name])
+
     columns, failures = parse_examples(*records, case.fields, case.verify, case.closed)
-    for array in (array for column in columns for array in column if array is not None):
-        add(array.view(np.uint32) if array.dtype == np.float32 else array)
-    add(failures)
+    for field, column in zip((field for field in case.fields if field.kind), columns, strict=True):
+        if field.kind == Kind.BYTES:
+            for string in spans_as_bytes(column.strings, *column.values.reshape(-1, 2).T.copy()):
+                add(list(string))
+        else:
+            add(column.values.view(np.uint32) if field.kind == Kind.FLOAT else column.values)
+        for offsets in (column.offsets, column.step_offsets):
+            if offsets is not None:
+                add(offsets)
+    add_failures(failures)
     verdicts.update(Verdict(failure.verdict).name for failure in failures)
     verdicts["SOUND"] += len(parts) - len(failures)
-    tallies, failures = survey_examples(*records, case.verify, case.most_names)
+    tallies, failures = summarize_examples(*records, case.verify, case.most_names)
     for tally in tallies:
         numbers += [*tally.name, *tally[1:4], *tally.first_with, *tally.sizes, *tally.steps]
-    add(failures)
+    add_failures(failures)
     file = np.frombuffer(case.file, np.uint8)
     bounds, stop = record_bounds(file, case.longest)
     add(bounds)

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from feedline._kernels.crc32c import checksums
+from feedline._kernels.framing import checksums
 
 BYTES, FLOAT, INT = 1, 2, 3
 NAMES = [

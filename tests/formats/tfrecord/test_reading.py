@@ -13,8 +13,8 @@ import pytest
 import feedline as fl
 from feedline._formats.tfrecord import census, index
 from feedline._kernels.copying import Scattered, join_spans, spans_as_bytes
-from feedline._kernels.crc32c import checksums
-from feedline._kernels.examples import parse_examples
+from feedline._kernels.examples import Field, Verdict, parse_examples
+from feedline._kernels.framing import checksums
 from tests.contract.checks import check_contract, twins, values
 from tests.formats.tfrecord import fuzz, spelling
 from tests.formats.tfrecord.spelling import entry, example, feature, field, framed
@@ -258,7 +258,29 @@ def test_the_installed_kernels_agree_with_the_twins_on_mutated_records():
         found = fuzz.results(case, verdicts)
         with twins():
             assert found == fuzz.results(case, Counter()), case
-    assert len(verdicts) == 9
+    assert set(verdicts) == {"SOUND", *Verdict.__members__} - {"TOO_MANY_NAMES"}
+
+
+@pytest.mark.parametrize("level", range(6))
+@pytest.mark.parametrize(
+    "extra",
+    [
+        *(b"\x7b" * depth + b"\x7c" * depth for depth in (99, 100, 101)),
+        *(spelling.varint(15 << 3, padding) + b"\0" for padding in (4, 5, 9)),
+        *(field(15, b"", padding) for padding in (4, 5, 9)),
+    ],
+    ids=lambda extra: f"{extra[:1].hex()}-{len(extra)}",
+)
+def test_both_parsers_have_the_same_limits_at_each_level(level, extra):
+    record = field(1, b"\x07")
+    for depth, (number, name) in enumerate([(3, b""), (1, b""), (2, b"a"), (1, b""), (2, b"")]):
+        record = field(1, name) * bool(name) + field(number, record + extra * (depth == level))
+    record += extra * (level == 5)
+    case = fuzz.Case(False, True, 9, 9, [Field(b"a", True, spelling.INT)], [record], b"")
+    found = fuzz.results(case, verdicts := Counter())
+    with twins():
+        assert found == fuzz.results(case, Counter())
+    assert verdicts["SOUND"] == (len(extra) in (6, 198) or (len(extra) == 200 and level > 0))
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -8,8 +8,7 @@ from typing import Any
 
 from feedline._formats.tfrecord.decode import MOST_NAMES, UNREADABLE, Records
 from feedline._formats.tfrecord.scan import Stretch, record_error, scan
-from feedline._kernels.example_wire import Verdict
-from feedline._kernels.examples import Tally, survey_examples
+from feedline._kernels.examples import FeatureStats, Verdict, summarize_examples
 from feedline._storage.files import Files, Unavailable
 from feedline._storage.progress import progress_bar
 from feedline.errors import DataError
@@ -21,7 +20,7 @@ _SAMPLE_BYTES, _SAMPLE_FILES, _SAMPLE_RECORDS_AT_LEAST = 8 << 20, 16, 256
 @dataclass
 class Census:
     files: Files
-    tallies: dict[tuple[bytes, bool], Tally] = field(default_factory=dict)
+    tallies: dict[tuple[bytes, bool], FeatureStats] = field(default_factory=dict)
     records: int = 0
     """How many were parsed."""
     unparsed: tuple[int, int] | None = None
@@ -36,7 +35,7 @@ class Census:
     def add(self, file: int, stretch: Stretch) -> list[int]:
         """Counts these records, and returns the numbers of those with a wrong checksum."""
         first = (file << _RECORD_BITS) + stretch.first
-        tallies, failures = survey_examples(*stretch.records, True, MOST_NAMES)
+        tallies, failures = summarize_examples(*stretch.records, True, MOST_NAMES)
         self.records += len(stretch.records.starts) - len(failures)
         overflow = [f.record for f in failures if f.verdict == Verdict.TOO_MANY_NAMES]
         for tally in tallies:
@@ -66,7 +65,8 @@ class Census:
     def why_unparsed(self) -> DataError:
         assert self.unparsed is not None
         file, record = divmod(self.unparsed[0], 1 << _RECORD_BITS)
-        return record_error(self.files[file], record, UNREADABLE[self.unparsed[1]])
+        verdict = Verdict.TOO_MANY_NAMES if self.overflowed else Verdict.MALFORMED
+        return record_error(self.files[file], record, UNREADABLE[verdict])
 
     def to_json(self) -> dict[str, Any]:
         tallies = [(tally.name.hex(), *tally[1:]) for tally in self.tallies.values()]
@@ -76,7 +76,7 @@ class Census:
     @classmethod
     def from_json(cls, files: Files, saved: dict[str, Any]) -> Census:
         tallies = [
-            Tally(bytes.fromhex(name), is_list, records, kinds, tuple(first), (a, b), (c, d))
+            FeatureStats(bytes.fromhex(name), is_list, records, kinds, tuple(first), (a, b), (c, d))
             for name, is_list, records, kinds, first, (a, b), (c, d) in saved["tallies"]
         ]
         by_name = {(tally.name, tally.is_list): tally for tally in tallies}

@@ -14,9 +14,8 @@ from feedline._core.structure import Index
 from feedline._formats.tfrecord.feature import Feature
 from feedline._formats.tfrecord.layout import KIND_NAMES, Layout, UnfitValues
 from feedline._kernels.copying import Memory, spans_as_bytes
-from feedline._kernels.crc32c import intact
-from feedline._kernels.example_wire import DEEPEST, Kind, Verdict
-from feedline._kernels.examples import ANY, Failure, Field, parse_examples
+from feedline._kernels.examples import ANY, Failure, Field, Kind, Verdict, parse_examples
+from feedline._kernels.framing import intact
 
 MOST_NAMES = 100_000
 READ_RAW = "If the file holds other payloads, read their bytes with parse=False."
@@ -24,8 +23,10 @@ SKIP = 'Copy the file again, or leave such records out with on_error="skip".'
 
 UNREADABLE: dict[int, str] = {
     Verdict.BAD_CHECKSUM: f"is damaged: its checksum does not match its content.\n  {SKIP}",
-    Verdict.MALFORMED: f"is not an Example or a SequenceExample.\n  {READ_RAW}",
-    Verdict.TOO_DEEP: f"nests more than the limit of {DEEPEST} levels deep.\n  {READ_RAW}",
+    Verdict.MALFORMED: (
+        "is not an Example or a SequenceExample, or nests more than the limit of 100 levels deep."
+        f"\n  {READ_RAW}"
+    ),
     Verdict.TOO_MANY_NAMES: (
         f"takes the features past the limit of {MOST_NAMES:,} names.\n"
         "  Name those that you need with schema=."
@@ -102,11 +103,11 @@ class Examples:
 
     def decode(self, records: Records) -> Decoded:
         parsed, failures = parse_examples(*records, self._fields, True, self.closed)
-        problems = {failure.record: self._problem(failure, records) for failure in failures}
+        problems = {failure.record: self._problem(failure) for failure in failures}
         columns, unfit = {}, dict[int, str]()
         for (key, layout), values in zip(self.layouts.items(), parsed, strict=False):
             try:
-                columns[key] = layout.column(values, records.buffer)
+                columns[key] = layout.column(values)
             except UnfitValues as error:
                 unfit = {
                     i: self._against(layout, f"has {x}") for i, x in error.rows.items()
@@ -117,14 +118,13 @@ class Examples:
             columns, _ = self.decode(records.pick(np.delete(parsed_rows, list(unfit))))
         return columns, problems
 
-    def _problem(self, failure: Failure, records: Records) -> str:
-        _, verdict, number, found, size = failure
+    def _problem(self, failure: Failure) -> str:
+        _, verdict, number, found, unexpected = failure
         if verdict in UNREADABLE:
             return UNREADABLE[verdict]
         if verdict == Verdict.UNEXPECTED:
-            (text,) = spans_as_bytes(records.buffer, np.array([found]), np.array([min(size, 100)]))
             fix = _FROM_A_SAMPLE if self.sampled else READ_RAW
-            name = text.decode(errors="replace")
+            name = unexpected[:100].decode(errors="replace")
             return f"has the feature {name!r}, which the schema lacks.\n  {fix}"
         if number >= len(self.layouts):
             name, is_list = self._fields[number].name.decode(), self._fields[number].is_list

@@ -11,9 +11,8 @@ import numpy as np
 from feedline._core.positions import offsets_of, sizes_of
 from feedline._core.structure import Array, Index
 from feedline._kernels.copying import Buffer, join_spans
-from feedline._kernels.crc32c import checksums
-from feedline._kernels.example_wire import Kind
-from feedline._kernels.framing import FOOTER, HEADER, LENGTH
+from feedline._kernels.examples import Kind
+from feedline._kernels.framing import FOOTER, HEADER, LENGTH, checksums
 
 _FIRST, _SECOND = b"\x0a", b"\x12"
 """The tags of fields 1 and 2 of any message, which here are all delimited."""

@@ -26,8 +26,8 @@ from feedline._formats.tfrecord.census import Census
 from feedline._formats.tfrecord.decode import UNREADABLE, Decoder, Records
 from feedline._formats.tfrecord.scan import Stretch, record_error, records_compression, scan
 from feedline._kernels.copying import Scattered
-from feedline._kernels.crc32c import intact
-from feedline._kernels.example_wire import Verdict
+from feedline._kernels.examples import Verdict
+from feedline._kernels.framing import intact
 from feedline._storage.cache_folder import cached_folder
 from feedline._storage.column_store import Store, open_store
 from feedline._storage.column_writer import ColumnWriter

@@ -14,9 +14,8 @@ from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._formats.tfrecord.feature import Feature, checked_cast
 from feedline._formats.tfrecord.tensor_proto import Tensor, tensors_in
-from feedline._kernels.copying import Memory, join_spans, spans_as_bytes
-from feedline._kernels.example_wire import Kind
-from feedline._kernels.examples import ANY, Field, Parsed
+from feedline._kernels.copying import join_spans, spans_as_bytes
+from feedline._kernels.examples import ANY, Field, Kind, Parsed
 from feedline.errors import PlanError
 
 KIND_NAMES: dict[int, str] = {Kind.BYTES: "bytes", Kind.FLOAT: "float", Kind.INT: "int64"}
@@ -98,9 +97,9 @@ class Layout:
             return field._replace(multiple=math.prod(self._cell))
         return field._replace(size=math.prod(self._cell), optional=self._default is not None)
 
-    def column(self, parsed: Parsed, buffer: Memory) -> Column:
+    def column(self, parsed: Parsed) -> Column:
         """The parser's flat values in their dtype and shape. Raises `UnfitValues`."""
-        values, offsets = self._values(parsed, buffer)
+        values, offsets = self._values(parsed)
         cells = values.reshape(-1, *self._cell)
         column: Column = cells
         if offsets is not None and self.varies:
@@ -116,8 +115,8 @@ class Layout:
             return trusted_ragged(column, parsed.step_offsets)
         return column.reshape(len(parsed.step_offsets) - 1, self.field.steps, *self._cell)
 
-    def _values(self, parsed: Parsed, buffer: Memory) -> tuple[Array, Index | None]:
-        values, offsets, _ = parsed
+    def _values(self, parsed: Parsed) -> tuple[Array, Index | None]:
+        values, offsets = parsed.values, parsed.offsets
         if self.field.kind != Kind.BYTES:
             if values.dtype == self.spec.dtype:
                 return values, offsets
@@ -129,8 +128,8 @@ class Layout:
             return cast, offsets
         starts, sizes = values.reshape(-1, 2).T.copy()
         if self.raw:
-            return self._tensors(parsed, buffer, starts, sizes)
-        strings = spans_as_bytes(buffer, starts, sizes)
+            return self._tensors(parsed, starts, sizes)
+        strings = spans_as_bytes(parsed.strings, starts, sizes)
         if self.spec.holds is not str:
             return np.fromiter(strings, object, len(strings)), offsets
         try:
@@ -139,14 +138,12 @@ class Layout:
             broken = np.array([text.decode(errors="ignore").encode() != text for text in strings])
             raise self._unfit(parsed, broken, "{:,} bytes that are not UTF-8", sizes) from None
 
-    def _tensors(
-        self, parsed: Parsed, buffer: Memory, starts: Index, sizes: Index
-    ) -> tuple[Array, Index | None]:
+    def _tensors(self, parsed: Parsed, starts: Index, sizes: Index) -> tuple[Array, Index | None]:
         dtype = self.spec.dtype
-        content = join_spans(buffer, starts, sizes)
+        content = join_spans(parsed.strings, starts, sizes)
         if tensors := tensors_in(content, sizes):
             starts, sizes = self._without_headers(parsed, tensors, starts, sizes)
-            content = join_spans(buffer, starts, sizes)
+            content = join_spans(parsed.strings, starts, sizes)
         needed = math.prod(self._cell) * dtype.itemsize
         wrong = sizes % needed != 0 if self.varies else sizes != needed
         if wrong.any():

@@ -13,8 +13,7 @@ from feedline._core.structure import Index
 from feedline._formats.file_stream import Damage
 from feedline._formats.tfrecord.decode import SKIP, Records
 from feedline._kernels.copying import Buffer
-from feedline._kernels.crc32c import intact
-from feedline._kernels.framing import FOOTER, FRAME, HEADER, LENGTH, Stop, record_bounds
+from feedline._kernels.framing import FOOTER, FRAME, HEADER, LENGTH, Stop, intact, record_bounds
 from feedline._storage.compression import compression_of, open_unpacked, skip_to
 from feedline._storage.files import File
 from feedline._storage.progress import Advance, ignore

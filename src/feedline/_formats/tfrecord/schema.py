@@ -10,8 +10,7 @@ from feedline._formats.tfrecord.census import Census
 from feedline._formats.tfrecord.decode import READ_RAW, Examples
 from feedline._formats.tfrecord.feature import CONTEXT, LISTS, Feature
 from feedline._formats.tfrecord.layout import KIND_NAMES, Layout
-from feedline._kernels.example_wire import Kind
-from feedline._kernels.examples import ANY, Field, Tally, parse_examples
+from feedline._kernels.examples import ANY, FeatureStats, Field, Kind, parse_examples
 from feedline._storage.files import listed
 from feedline.errors import DataError, PlanError
 
@@ -50,7 +49,7 @@ def inferred(census: Census, *, streams: bool, skips: bool) -> Decided:
     return Examples(layouts, tuple(known), streams, not census.whole), notes
 
 
-def _is_feature(tally: Tally) -> bool:
+def _is_feature(tally: FeatureStats) -> bool:
     """Another message may parse by accident. Its parts then pass for names, with no kind."""
     try:
         name = tally.name.decode()
@@ -59,11 +58,13 @@ def _is_feature(tally: Tally) -> bool:
     return _is_typed(tally) or (name != "" and min(name) >= " ")
 
 
-def _is_typed(tally: Tally) -> bool:
+def _is_typed(tally: FeatureStats) -> bool:
     return tally.kinds > 1 << Kind.UNSET
 
 
-def _check_examples(census: Census, features: list[Tally], streams: bool, skips: bool) -> None:
+def _check_examples(
+    census: Census, features: list[FeatureStats], streams: bool, skips: bool
+) -> None:
     if census.unparsed and (census.overflowed or not (streams and features)):
         raise census.why_unparsed()
     odd = [tally.name for tally in census.tallies.values() if not _is_feature(tally)]
@@ -78,7 +79,7 @@ def _check_examples(census: Census, features: list[Tally], streams: bool, skips:
         raise census.damage
 
 
-def _tally_of(census: Census, name: str, part: str | None) -> Tally | None:
+def _tally_of(census: Census, name: str, part: str | None) -> FeatureStats | None:
     """What `name` means. Where it has no type in one part, it means the other."""
     sides = (False, True) if part is None else (part == LISTS,)
     found = [tally for side in sides if (tally := census.tallies.get((name.encode(), side)))]
@@ -94,7 +95,7 @@ def _tally_of(census: Census, name: str, part: str | None) -> Tally | None:
     return (typed or found)[-1] if found else None
 
 
-def _kind(census: Census, tally: Tally, skips: bool) -> int:
+def _kind(census: Census, tally: FeatureStats, skips: bool) -> int:
     firsts = sorted((place, kind) for kind, place in enumerate(tally.first_with, 1) if place >= 0)
     if not firsts:
         return next((kind for kind in _DTYPES if tally.kinds >> kind & 1), Kind.UNSET)
@@ -110,7 +111,7 @@ def _kind(census: Census, tally: Tally, skips: bool) -> int:
     )
 
 
-def _misfits(census: Census, tally: Tally, kind: int) -> int:
+def _misfits(census: Census, tally: FeatureStats, kind: int) -> int:
     fields = [Field(tally.name, tally.is_list, kind)]
     return sum(len(parse_examples(*records, fields, False, False)[1]) for records in census.kept)
 

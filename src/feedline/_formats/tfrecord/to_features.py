@@ -13,7 +13,7 @@ from feedline._core.structure import Array, Index
 from feedline._core.values import UnfitValue, as_array
 from feedline._formats.tfrecord.encode import Features
 from feedline._formats.tfrecord.layout import KIND_NAMES
-from feedline._kernels.example_wire import Kind
+from feedline._kernels.examples import Kind
 from feedline.errors import DataError
 
 _NOTHING = np.empty(0, np.int64)
