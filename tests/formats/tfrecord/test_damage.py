@@ -7,6 +7,7 @@ import tracemalloc
 import pytest
 
 import feedline as fl
+from feedline._storage.files import File
 from tests.contract.checks import check_contract
 from tests.formats.tfrecord.spelling import example, field, framed, header
 
@@ -107,6 +108,14 @@ def test_a_record_that_contradicts_the_schema(path, kernels, odd, message):
     assert survivors(path, schema=schema) == ([0, 1, 2, 3, 4], 2)
 
 
+def test_two_kinds_of_misfit_in_one_field_are_both_counted(path):
+    int32_tensor = b"\x08\x03\x12\x00\x22\x04" + bytes(4)
+    strings = [bytes(4), int32_tensor, bytes(4), b"abc", bytes(4)]
+    path.write_bytes(framed(example(n=[n], t=[string]) for n, string in enumerate(strings)))
+    schema = {"n": "int64", "t": fl.Feature((), "float32", raw=True)}
+    assert survivors(path, schema=schema) == ([0, 2, 4], 2)
+
+
 def test_a_contradiction_is_found_before_training(path):
     path.write_bytes(framed([*PAYLOADS, example(n=[1, 2])]))
     with pytest.raises(fl.DataError, match="Record 5 "):
@@ -131,7 +140,9 @@ def test_another_format(path):
     refused(path, "not a TFRecord file")
 
 
-def test_damage_after_indexing(path, kernels):
+def test_damage_after_indexing(path, kernels, monkeypatch):
+    # As in a large file, the flipped bit lies outside the parts that tell a replaced file.
+    monkeypatch.setattr(File, "sample", lambda file: "unchanged")
     path.write_bytes(CONTENT)
     rows, before = fl.read_tfrecord(path), path.stat()
     with open(path, "r+b") as stream:

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._formats.tfrecord import census, index
+from feedline._formats.tfrecord import read as reader
+from feedline._formats.tfrecord import schema as schemas
 from feedline._kernels.copying import Scattered, join_spans, spans_as_bytes
 from feedline._kernels.examples import Field, Verdict, parse_examples
 from feedline._kernels.framing import checksums
@@ -64,7 +65,7 @@ def test_a_large_source_keeps_its_index_in_the_cache(shards, monkeypatch):
     small = values(fl.read_tfrecord(shards).to_numpy())
     monkeypatch.setenv("FEEDLINE_MEMORY_BYTES", "0")
     assert values(fl.read_tfrecord(shards).to_numpy()) == small
-    monkeypatch.setattr(index, "_build", None)
+    monkeypatch.setattr(reader, "_write_index", None)
     again = fl.read_tfrecord(shards)
     assert values(again.to_numpy()) == small
     assert values(fl.Dataset(pickle.loads(pickle.dumps(again._plan))).to_numpy()) == small
@@ -177,7 +178,7 @@ def test_a_name_in_both_parts(write):
     [(example(a=[1, 2]), "has 2 values"), (example(a=[1], b=[2]), "has the feature 'b'")],
 )
 def test_a_stream_raises_at_the_first_record_unlike_its_sample(write, monkeypatch, late, message):
-    monkeypatch.setattr(census, "_SAMPLE_BYTES", 1000)
+    monkeypatch.setattr(schemas, "_SAMPLE_BYTES", 1000)
     path, seen = write(*[example(a=[1])] * 5000, late), []
     with pytest.raises(fl.DataError, match=f"(?s)Record 5,000 of .*{message}.*sample"):
         seen.extend(fl.read_tfrecord(path, streaming=True).select("a"))
@@ -186,7 +187,7 @@ def test_a_stream_raises_at_the_first_record_unlike_its_sample(write, monkeypatc
 
 
 def test_a_feature_list_that_the_sample_lacks_is_not_read_as_empty(write, monkeypatch):
-    monkeypatch.setattr(census, "_SAMPLE_BYTES", 1000)
+    monkeypatch.setattr(schemas, "_SAMPLE_BYTES", 1000)
     late = example(a=[1]) + field(2, entry("b", field(1, feature(spelling.INT, [2]))))
     schema = {"a": "int64", "b": fl.Spec((None,), "int64")}
     rows = fl.read_tfrecord(write(*[example(a=[1])] * 5000, late), schema=schema, streaming=True)

@@ -1,27 +1,63 @@
-"""`read_tfrecord`."""
+"""`read_tfrecord`, and its two sources: one with an index, and one that reads in order."""
 
-from collections.abc import Callable, Mapping
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from pathlib import Path as Folder
+from typing import Any, ClassVar
+
+import numpy as np
 
 from feedline._core.arguments import flag
+from feedline._core.blocks import Block, Columns, claim_bytes, claim_files
+from feedline._core.cached import cached_property
 from feedline._core.node import Node
 from feedline._core.origin import here
+from feedline._core.positions import Positions, offsets_of
 from feedline._core.spec import Spec
+from feedline._core.stage import MOST_AT_ONCE, Run
+from feedline._core.structure import Index, leaves
 from feedline._dataset import Dataset
+from feedline._formats.file_format import IndexedFiles, scan_files
+from feedline._formats.file_stream import Damage, FileStream, Piece, are_counts
 from feedline._formats.reader_arguments import checked_schema, reads_in_order
-from feedline._formats.tfrecord.census import Census, census_for_stream
-from feedline._formats.tfrecord.decode import Payloads
+from feedline._formats.tfrecord.decode import READ_RAW, Decoder, PayloadDecoder, Records
 from feedline._formats.tfrecord.feature import Feature
-from feedline._formats.tfrecord.index import IndexedRecords, index_of
-from feedline._formats.tfrecord.schema import Decided, contradicts, given, inferred
-from feedline._formats.tfrecord.stream import StreamedRecords
-from feedline._storage.files import Files
+from feedline._formats.tfrecord.scan import (
+    RecordChunk,
+    checksum_error,
+    record_error,
+    records_compression,
+    scan,
+)
+from feedline._formats.tfrecord.schema import (
+    ChosenSchema,
+    RecordStats,
+    contradicts,
+    given_schema,
+    inferred_schema,
+    stats_for_stream,
+)
+from feedline._kernels.copying import Scattered
+from feedline._kernels.framing import HEADER, intact
+from feedline._storage.cache_folder import cached_folder
+from feedline._storage.column_store import Store, open_store
+from feedline._storage.column_writer import ColumnWriter
+from feedline._storage.files import File, Files, Unavailable
+from feedline._storage.limits import memory_budget
 from feedline._storage.paths import Paths, resolve_paths
-from feedline.errors import PlanError
+from feedline._storage.random_access import local_copies, mapped
+from feedline.errors import DataError, PlanError
 
+_ENTRY_KIND = "tfrecord1"  # The number is the version of the index and of the statistics beside it.
+_CHECKED_AT_ONCE = 16 << 20
+
+_Schema = Callable[[RecordStats], ChosenSchema]
 _READER = "read_tfrecord"
-_Schema = Callable[[Census], Decided]
 
 
 def read_tfrecord(
@@ -52,12 +88,14 @@ def read_tfrecord(
     """
     step = here(_READER)
     if not flag(parse, "parse", _READER):
-        if schema is not None and not (isinstance(schema, Spec) and schema == Payloads.spec):
+        if schema is not None and not (isinstance(schema, Spec) and schema == PayloadDecoder.spec):
             raise PlanError(f"{step} got schema= with parse=False, which gives plain bytes.")
         schema = None
     fields = checked_schema(schema, _READER, Feature)
     allows = flag(allow_missing, "allow_missing", _READER)
-    applied = None if fields is None else partial(given, fields, step=step, allow_missing=allows)
+    applied = (
+        None if fields is None else partial(given_schema, fields, step=step, allow_missing=allows)
+    )
     files = resolve_paths(paths, step, kind="tfrecord", storage_options=storage_options)
     if reads_in_order(files, streaming, on_error, _READER):
         return Dataset(_stream(files, applied, parse, bool(streaming), on_error))
@@ -65,17 +103,22 @@ def read_tfrecord(
 
 
 def _indexed(files: Files, schema: _Schema | None, parse: bool) -> Node:
-    index = index_of(files, parse)
+    copies = _unpacked(files)
+    index = _index(files, copies, parse)
+    rows = index.metadata["rows"]
+    source = partial(
+        IndexedRecords, _READER, files, rows, row_word="record", copies=copies, index=index
+    )
     if not parse:
-        return IndexedRecords(index, Payloads())
-    census = index.census()
+        return source(decoder=PayloadDecoder())
+    stats = RecordStats.from_json(files, index.metadata["census"])
     if schema is None:
-        decoder, notes = inferred(census, streams=False, skips=False)
-        return IndexedRecords(index, decoder, tuple(notes))
-    decoder, notes = schema(census)
-    node = IndexedRecords(index, decoder, tuple(notes))
+        decoder, notes = inferred_schema(stats, streams=False, skips=False)
+        return source(notes, decoder=decoder)
+    decoder, notes = schema(stats)
+    node = source(notes, decoder=decoder)
     # Better now than an hour into training.
-    if census.unparsed or any(contradicts(census, x) for x in decoder.layouts.values()):
+    if stats.unparsed or any(contradicts(stats, x) for x in decoder.decoders.values()):
         node.check_every_record()
     return node
 
@@ -84,12 +127,172 @@ def _stream(
     files: Files, schema: _Schema | None, parse: bool, asked_for: bool, on_error: str
 ) -> Node:
     if not parse:
-        return StreamedRecords(files, Payloads.spec, Payloads(), on_error=on_error)
+        return StreamedRecords(files, PayloadDecoder.spec, PayloadDecoder(), on_error=on_error)
     # Under a sample's schema, sound records could be skipped as odd ones.
     whole = schema is None and not asked_for and all(file.is_local for file in files)
-    census = census_for_stream(files, whole=whole)
+    stats = stats_for_stream(files, whole=whole)
     if schema is None:
-        decoder, notes = inferred(census, streams=True, skips=on_error == "skip")
+        decoder, notes = inferred_schema(stats, streams=True, skips=on_error == "skip")
     else:
-        decoder, notes = schema(census)
+        decoder, notes = schema(stats)
     return StreamedRecords(files, decoder.spec, decoder, on_error=on_error, remarks=tuple(notes))
+
+
+def _index(files: Files, copies: Files, parse: bool) -> Store:
+    """Reads and verifies every record, unless the cache folder has the result."""
+    if copies.size <= memory_budget():
+        return _write_index(files, copies, parse, ColumnWriter())
+
+    def build(folder: Folder) -> None:
+        _write_index(files, copies, parse, ColumnWriter(lambda: folder))
+
+    return open_store(cached_folder(files, _ENTRY_KIND, parse, build))
+
+
+def _unpacked(files: Files) -> Files:
+    try:
+        return local_copies(files, compression=records_compression)
+    except Unavailable:
+        raise
+    except DataError as error:
+        if isinstance(error.__cause__, OSError):
+            raise
+        failure = error
+    # Unpacking knows the file, and reading it in order knows the record too.
+    for file in files:
+        if file.path in str(failure):
+            deque(scan(file), 0)
+    raise failure
+
+
+def _write_index(files: Files, copies: Files, parse: bool, writer: ColumnWriter) -> Store:
+    writer.declare(Spec((2,), "<i8"))
+    stats, rows, bases = RecordStats(files), [0] * len(files), _bases(copies)
+    chunks = scan_files(
+        copies, lambda file, bar: scan(file, advance=bar, unpacked=True), "Indexing"
+    )
+    for number, chunk in chunks:
+        records = chunk.records
+        damaged = stats.add(number, chunk) if parse and not stats.overflowed else []
+        if not parse or stats.overflowed:
+            damaged = (chunk.first + np.flatnonzero(~intact(*records))).tolist()
+        if damaged:
+            raise checksum_error(copies[number], damaged[0])
+        writer.append(np.stack([records.starts + bases[number] + chunk.offset, records.sizes], 1))
+        rows[number] += len(records.starts)
+    return writer.finish({"rows": rows, "census": stats.to_json()})
+
+
+def _bases(copies: Files) -> Index:
+    """Where each file starts, if all are laid end to end."""
+    return offsets_of(np.array([copy.size for copy in copies], np.int64))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class IndexedRecords(IndexedFiles):
+    """Reads any records from the mapped files, where an index says."""
+
+    copies: Files
+    """The files, local and unpacked."""
+    index: Store
+    """For each record, its payload's start in all the copies laid end to end, and its size."""
+    decoder: Decoder
+
+    may_be_series = False
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), **self.decoder.settings()}
+
+    @property
+    def spec(self) -> Any:
+        return self.decoder.spec
+
+    @cached_property
+    def _first_rows(self) -> Index:
+        return self.file_rows.offsets
+
+    @cached_property
+    def _first_bytes(self) -> Index:
+        return _bases(self.copies)
+
+    def read(self, at: Positions, run: Run) -> Block:
+        return Columns(self._columns(at.index), len(at))
+
+    @contextmanager
+    def _records(self, rows: Index) -> Iterator[Records]:
+        """They lie in the mapped files, and last as long as the `with` block."""
+        starts, sizes = self.index.columns.take(rows).T.copy()
+        claim_bytes(int(sizes.sum()))
+        if len(rows) >= 64 * len(self.copies):  # Checking every file is then the quicker way.
+            used = np.flatnonzero(np.diff(self._first_rows))
+        else:
+            used = np.unique(np.searchsorted(self._first_rows, rows, "right") - 1)
+        claim_files(len(used))
+        with ExitStack() as maps:
+            parts = [maps.enter_context(mapped(self.copies[file])) for file in used.tolist()]
+            yield Records(Scattered(parts, self._first_bytes[used].tolist()), starts, sizes)
+
+    def _columns(self, rows: Index) -> Any:
+        with self._records(rows) as records:
+            columns, problems = self.decoder.decode(records)
+        if problems:
+            name = self.row_name(int(rows[min(problems)])).removeprefix("record")
+            raise DataError(f"Record{name} {problems[min(problems)]}")
+        return columns
+
+    def check_every_record(self) -> None:
+        """Raises for the first that cannot be read."""
+        start, count = 0, len(self.index)
+        while start < count:
+            rows = np.arange(start, min(start + MOST_AT_ONCE, count), dtype=np.int64)
+            with self._records(rows) as records:
+                fitting = int(np.searchsorted(records.sizes.cumsum(), _CHECKED_AT_ONCE))
+            self._columns(rows[: fitting + 1])
+            start += fitting + 1 if fitting < len(rows) else fitting
+
+    def narrowed(self, keys: frozenset[str]) -> Node | None:
+        decoder = self.decoder.narrowed(keys)
+        return None if decoder is None else replace(self, decoder=decoder)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StreamedRecords(FileStream):
+    """Reads the files in order. A token is a record's offset in the unpacked file, and number."""
+
+    decoder: Decoder
+
+    name = "read_tfrecord"
+    row_word: ClassVar[str] = "record"
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), **self.decoder.settings()}
+
+    @cached_property
+    def _narrow_decoder(self) -> Decoder:
+        keys = frozenset(self.schema) if isinstance(self.schema, dict) else frozenset()
+        return self.decoder.narrowed(keys) or self.decoder
+
+    def is_token(self, token: Any) -> bool:
+        return are_counts(token, 2)
+
+    def read_file(self, file: File, token: Any) -> Iterator[Piece | Damage]:
+        offset, number = token or (0, 0)
+        with closing(scan(file, offset, number, mend=self.on_error == "skip")) as items:
+            for item in items:
+                yield from self._pieces(file, item) if isinstance(item, RecordChunk) else [item]
+
+    def _pieces(self, file: File, chunk: RecordChunk) -> Iterator[Piece | Damage]:
+        records, offset, first = chunk
+        data, problems = self._narrow_decoder.decode(records)
+        count = len(records.starts)
+        if not leaves(data):
+            featureless = dict.fromkeys(range(count), f"has no features.\n  {READ_RAW}")
+            problems = featureless | problems
+        rows, start = Columns(data, count - len(problems)), 0
+        for left_out, stop in enumerate([*sorted(problems), count]):
+            if start < stop:
+                token = (offset + int(records.starts[start]) - HEADER, first + start)
+                yield Piece(rows.slice(start - left_out, stop - left_out).data, token)
+            if stop < count:
+                yield Damage(record_error(file, first + stop, problems[stop]))
+            start = stop + 1

@@ -11,8 +11,9 @@ import numpy as np
 
 from feedline._core.structure import Index
 from feedline._formats.file_stream import Damage
-from feedline._formats.tfrecord.decode import SKIP, Records
+from feedline._formats.tfrecord.decode import SKIP, UNREADABLE, Records
 from feedline._kernels.copying import Buffer
+from feedline._kernels.examples import Verdict
 from feedline._kernels.framing import FOOTER, FRAME, HEADER, LENGTH, Stop, intact, record_bounds
 from feedline._storage.compression import compression_of, open_unpacked, skip_to
 from feedline._storage.files import File
@@ -28,7 +29,7 @@ _LONGEST_MENDED = 32 << 20
 _HEAD_BYTES = 1024
 
 
-class Stretch(NamedTuple):
+class RecordChunk(NamedTuple):
     """Consecutive records of a file. Their lengths are verified, and their payloads are not."""
 
     records: Records
@@ -40,6 +41,10 @@ class Stretch(NamedTuple):
 
 def record_error(file: File, number: int, problem: str) -> DataError:
     return DataError(f"Record {number:,} of {file.path} {problem}")
+
+
+def checksum_error(file: File, number: int) -> DataError:
+    return record_error(file, number, UNREADABLE[Verdict.BAD_CHECKSUM])
 
 
 def is_tfrecord(head: bytes) -> bool:
@@ -66,7 +71,7 @@ def scan(
     mend: bool = False,
     unpacked: bool = False,
     advance: Advance = ignore,
-) -> Generator[Stretch | Damage, None, None]:
+) -> Generator[RecordChunk | Damage, None, None]:
     """The records from number `number` on, which starts at `offset`.
 
     A damaged length raises, unless `mend` finds where its record ends. `unpacked` says that the
@@ -85,7 +90,7 @@ def scan(
             bounds, stop = record_bounds(buffer, LONGEST_RECORD)
             if len(bounds) > 1:
                 records = Records(buffer, bounds[:-1] + HEADER, np.diff(bounds) - FRAME)
-                yield Stretch(records, offset, number)
+                yield RecordChunk(records, offset, number)
             used = int(bounds[-1])
             held, offset, number = held[used:], offset + used, number + len(bounds) - 1
             claimed = int.from_bytes(held[:LENGTH], "little")
