@@ -1,27 +1,42 @@
-"""`read_image_folder`: a class a folder."""
+"""`read_image_folder`: a class a folder, and a row for each image file."""
+
+from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import posixpath
+import zlib
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from feedline._core.arguments import flag
-from feedline._core.digest import digest
+from feedline._core.blocks import claim_bytes
+from feedline._core.cached import cached_property
+from feedline._core.digest import digest, sample_rows
 from feedline._core.origin import here, warn
+from feedline._core.positions import offsets_of, sizes_of
 from feedline._core.row_mapping import FileRows
+from feedline._core.spec import Spec
+from feedline._core.structure import Array, Index
 from feedline._dataset import Dataset
 from feedline._formats.arrays import Arrays
-from feedline._formats.image_classes import composed, found_classes
-from feedline._formats.image_files import ImageFiles, ImagePaths
-from feedline._formats.image_listing import Contents, contents_of, patterns_for
-from feedline._storage.files import listed
+from feedline._formats.image_listing import (
+    FolderContents,
+    composed,
+    contents_of,
+    found_classes,
+    patterns_for,
+)
+from feedline._storage.files import Unavailable, listed, reason_for, remote_stamp
 from feedline._storage.listing import Listing, list_folder, reading
 from feedline._storage.paths import resolve_paths
-from feedline._storage.stored import InMemory, Stored
+from feedline._storage.stored import InMemory, PackedText, Stored
 from feedline.errors import PlanError
+
+_CHANGED = "it has changed since the dataset was built"
 
 
 def read_image_folder(
@@ -105,7 +120,7 @@ def _checked_names(given: Any, step: str) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def _row_names(listing: Listing, contents: Contents, labels: bool, step: str) -> list[str]:
+def _row_names(listing: Listing, contents: FolderContents, labels: bool, step: str) -> list[str]:
     """Raises if there are none, or if an image would be lost."""
     folder = listing.shown
     names = [name for name in contents.images if not labels or "/" in name]
@@ -149,7 +164,7 @@ def _labels(names: list[str], classes: tuple[str, ...], listing: Listing, step: 
 
 
 def _remarks(
-    listing: Listing, contents: Contents, classes: tuple[str, ...] | None
+    listing: Listing, contents: FolderContents, classes: tuple[str, ...] | None
 ) -> tuple[str, ...]:
     remarks = []
     if classes:
@@ -167,8 +182,116 @@ def _remarks(
     return tuple(remarks)
 
 
+class ImageFiles(Stored):
+    """Each file's content, read when it is taken. There may be millions, so none has an object."""
+
+    spec = Spec((), bytes)
+
+    def __init__(self, listing: Listing, names: Sequence[str]) -> None:
+        self.shown, self._root, self.filesystem = listing.shown, listing.root, listing.filesystem
+        versions = (_version(listing, name) for name in names)
+        self._versions = np.fromiter(versions, np.dtype((np.int64, 2)), len(names))
+        """Each file's size, and a number that changes when it is written to."""
+        encoded = [name.encode("utf-8", "surrogatepass") for name in names]
+        content = np.frombuffer(b"".join(encoded), np.uint8)
+        self.names = PackedText(content, offsets_of(sizes_of(encoded)))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def _names(self, rows: Index) -> list[str]:
+        return list(self.names.take(rows))
+
+    def paths(self, rows: Index) -> list[str]:
+        """As the user would write them."""
+        prefix = posixpath.join(self.shown, "")
+        return [prefix + name for name in self._names(rows)]
+
+    def locations(self, rows: Index) -> list[str]:
+        return [f"{self._root}/{name}" for name in self._names(rows)]
+
+    def take(self, rows: Index) -> Array:
+        claim_bytes(int(self._versions[rows, 0].sum()))
+        paths, versions = self.locations(rows), self._versions[rows].tolist()
+        try:
+            if self.filesystem is None:
+                return np.fromiter(map(_content_of, paths, versions), object, len(paths))
+            return np.fromiter(self._fetch(paths, versions), object, len(paths))
+        except OSError as error:
+            name = str(error.filename or "").removeprefix(f"{self._root}/")
+            raise Unavailable(
+                f"{posixpath.join(self.shown, name)} cannot be read: {error.strerror or error}.\n"
+                "  If the folder has changed, build the dataset again."
+            ) from None
+
+    def _fetch(self, paths: list[str], versions: list[list[int]]) -> Iterator[bytes]:
+        # Unlike `cat`, this takes no name for a pattern. It too fetches many at once.
+        ends = [None] * len(paths)
+        contents = self.filesystem.cat_ranges(paths, ends, ends)
+        for path, content, (size, _) in zip(paths, contents, versions, strict=True):
+            if isinstance(content, Exception):
+                raise OSError(
+                    None, reason_for(content, self.filesystem.storage_options, path), path
+                )
+            if len(content) != size:
+                raise OSError(None, _CHANGED, path)
+            yield bytes(content)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """For saved states."""
+        return {
+            "number of files": len(self),
+            "list of files": digest(self.names.data, self.names.offsets),
+            "size in bytes": digest(self._versions[:, 0].copy()),
+            "content": digest(self.take(sample_rows(len(self))[::5])),
+        }
+
+
+def _version(listing: Listing, name: str) -> tuple[int, int]:
+    if listing.filesystem is None:
+        status = os.stat(f"{listing.root}/{name}")
+        return status.st_size, status.st_mtime_ns
+    info = listing.infos[name]
+    return info["size"], zlib.crc32(remote_stamp(info).encode())
+
+
+def _content_of(path: str, version: list[int]) -> bytes:
+    # Without a file object, which costs as much as reading a small image.
+    handle = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        content = os.read(handle, size := version[0])
+        while len(content) < size and (more := os.read(handle, size - len(content))):
+            content += more
+        status = os.fstat(handle)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(handle)
+    if [status.st_size, status.st_mtime_ns] != version:
+        raise OSError(None, _CHANGED, path)
+    return content
+
+
+@dataclass(eq=False)
+class ImagePaths(Stored):
+    """Each file's path, as the user would write it."""
+
+    files: ImageFiles
+
+    spec = Spec((), str)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def take(self, rows: Index) -> Array:
+        return np.fromiter(self.files.paths(rows), object, len(rows))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class ImageFolder(Arrays):
+    """The source of `read_image_folder`: a row for each file."""
+
     files: ImageFiles
     classes: tuple[str, ...] | None
     remarks: tuple[str, ...]

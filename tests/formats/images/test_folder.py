@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._formats import image_files
+from feedline._formats import image_folder
 from tests.contract.checks import check_contract
 from tests.ops.images.pictures import encoded, noise
 
@@ -90,8 +90,8 @@ def test_names_in_any_spelling(tmp_path):
 
 def test_only_what_is_used_is_read(folder, monkeypatch):
     fill(folder, ["emu/2.png"])
-    read, content_of = [], image_files._content_of
-    monkeypatch.setattr(image_files, "_content_of", lambda *a: read.append(a) or content_of(*a))
+    read, content_of = [], image_folder._content_of
+    monkeypatch.setattr(image_folder, "_content_of", lambda *a: read.append(a) or content_of(*a))
     files = fl.read_image_folder(folder)
     for ds in (files, files.decode_image("image", size=4)):
         train, test = ds.split(test=3, stratify="label")
