@@ -1,5 +1,5 @@
 // A keyed Feistel permutation of [0, size). It is a stored format: docs/formats.md defines it,
-// and _kernels/permutation.py must give the same numbers.
+// and _kernels/hashing.py must give the same numbers.
 #include <algorithm>
 #include <cstdint>
 #include <stdexcept>

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import feedline as fl
 from feedline._kernels import backend
 from feedline._kernels.copying import gather
+from feedline._kernels.hashing import permute
 from feedline._kernels.memory import allocate
-from feedline._kernels.permutation import permute
 from tests.contract import seed_reference as reference
 from tests.contract.checks import twins
 

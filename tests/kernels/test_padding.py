@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 import feedline as fl
 from feedline._core import blocks
 from feedline._kernels import backend
-from feedline._kernels.copying import pad_runs
-from feedline._kernels.rows import join_listed
+from feedline._kernels.copying import join_listed, pad_runs
 from tests.contract.checks import plain
 
 pytestmark = pytest.mark.usefixtures("kernels")
