@@ -30,10 +30,10 @@ from feedline._formats.image_listing import (
     found_classes,
     patterns_for,
 )
+from feedline._storage.column_store import InMemory, PackedText, Stored
 from feedline._storage.files import Unavailable, listed, reason_for, remote_stamp
 from feedline._storage.listing import Listing, list_folder, reading
 from feedline._storage.paths import resolve_paths
-from feedline._storage.stored import InMemory, PackedText, Stored
 from feedline.errors import PlanError
 
 _CHANGED = "it has changed since the dataset was built"

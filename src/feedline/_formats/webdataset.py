@@ -19,20 +19,19 @@ from feedline._core.ragged import Column, Ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._dataset import Dataset
-from feedline._formats.file_columns import FileColumns
+from feedline._formats.file_format import FileColumns
 from feedline._formats.file_stream import Damage, FileStream, Piece
 from feedline._formats.misspelling import likely_meant
 from feedline._formats.reader_arguments import checked_schema, reads_in_order
 from feedline._formats.tar_fields import KEY, Census, check_schema, is_label, value_of
 from feedline._formats.tar_samples import LAST_DOT, Misgrouped, Sample, samples_in
-from feedline._storage.cached_columns import cached_columns
-from feedline._storage.column_writer import ColumnWriter
+from feedline._storage.column_store import Stored
+from feedline._storage.column_writer import ColumnWriter, cached_columns
 from feedline._storage.compression import open_unpacked, skip_to
 from feedline._storage.files import File, Files, Unavailable, listed
 from feedline._storage.paths import Paths, resolve_paths
 from feedline._storage.progress import progress_bar
 from feedline._storage.random_access import local_copies, read_pieces
-from feedline._storage.stored import Stored
 from feedline.errors import DataError, PlanError
 
 _READER = "read_webdataset"

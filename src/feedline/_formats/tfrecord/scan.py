@@ -15,10 +15,9 @@ from feedline._formats.tfrecord.decode import SKIP, UNREADABLE, Records
 from feedline._kernels.copying import Buffer
 from feedline._kernels.examples import Verdict
 from feedline._kernels.framing import FOOTER, FRAME, HEADER, LENGTH, Stop, intact, record_bounds
-from feedline._storage.compression import compression_of, open_unpacked, skip_to
+from feedline._storage.compression import UntilDamage, compression_of, open_unpacked, skip_to
 from feedline._storage.files import File
 from feedline._storage.progress import Advance, ignore
-from feedline._storage.until_damage import UntilDamage
 from feedline.errors import DataError
 
 LONGEST_RECORD = 2**31 - 1
