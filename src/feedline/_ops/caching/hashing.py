@@ -40,7 +40,7 @@ from feedline._core.introspection import (
 from feedline._core.node import Node
 from feedline._core.opened_files import stamp_of
 from feedline._core.values import is_instance
-from feedline._ops.caching.revisions import REVISIONS, revision_of
+from feedline._ops.caching.revisions import REVISIONS, is_private, revision_of, tag_of
 from feedline._storage.files import File, Files
 
 _SLAB_BYTES = 16 << 20
@@ -299,11 +299,13 @@ class Hasher:
 
     def _class(self, kind: type) -> None:
         members = vars(kind)
-        if is_library_module(str(kind.__module__)) and not any(map(_is_users, members.values())):
-            self._library(str(kind.__module__), kind.__qualname__)
-        else:
+        if not is_library_module(str(kind.__module__)) or any(map(_is_users, members.values())):
             self._each(f"class {kind.__name__}", (type(kind), *kind.__bases__))
             self._namespaces.setdefault(kind, set())
+        elif is_private(kind):
+            self._tag(f"feedline {tag_of(kind)}")
+        else:
+            self._library(str(kind.__module__), kind.__qualname__)
 
     def _function(self, fn: FunctionType) -> None:
         code = fn.__code__
