@@ -6,6 +6,8 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,18 +21,27 @@ from feedline._core.ragged import Column, Ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._dataset import Dataset
-from feedline._formats.file_format import FileColumns
+from feedline._formats.file_format import FileColumns, scan_files
 from feedline._formats.file_stream import Damage, FileStream, Piece
 from feedline._formats.misspelling import likely_meant
 from feedline._formats.reader_arguments import checked_schema, reads_in_order
-from feedline._formats.tar_fields import KEY, Census, check_schema, is_label, value_of
-from feedline._formats.tar_samples import LAST_DOT, Misgrouped, Sample, samples_in
+from feedline._formats.tar_samples import (
+    KEY,
+    LAST_DOT,
+    Misgrouped,
+    Sample,
+    SampleStats,
+    check_schema,
+    is_label,
+    samples_in,
+    value_of,
+)
 from feedline._storage.column_store import Stored
 from feedline._storage.column_writer import ColumnWriter, cached_columns
 from feedline._storage.compression import open_unpacked, skip_to
-from feedline._storage.files import File, Files, Unavailable, listed
+from feedline._storage.files import File, Files, listed
 from feedline._storage.paths import Paths, resolve_paths
-from feedline._storage.progress import progress_bar
+from feedline._storage.progress import Advance
 from feedline._storage.random_access import local_copies, read_pieces
 from feedline.errors import DataError, PlanError
 
@@ -73,29 +84,29 @@ def read_webdataset(
     files = resolve_paths(paths, step, kind="tar", storage_options=storage_options)
     if not reads_in_order(files, streaming, on_error, _READER):
         return Dataset(_indexed(files, given, needed, key_ends, step))
-    census, is_whole = _sampled(files, key_ends, on_error == "skip")
-    _refuse_doubt(None if key_ends else census.doubt(), step)
-    found = _specs(census.types())
+    stats, is_whole = _sampled(files, key_ends, on_error == "skip")
+    _refuse_doubt(stats, key_ends, step)
+    found = _specs(stats.types())
     if given is None:
         remarks = (
-            f"The fields are those of the first {census.samples:,} samples.",
-            *census.remarks(),
+            f"The fields are those of the first {stats.samples:,} samples.",
+            *stats.remarks(),
         )
         stream = TarStream(
             files, found, frozenset(found), key_ends, on_error=on_error, remarks=remarks
         )
         return Dataset(stream)
     others = [name for name in found if name not in given]
-    for name in needed if census.samples else ():
+    for name in needed if stats.samples else ():
         # A member may be too rare for the first samples, unless it stands for another or for all.
         is_mistaken = likely_meant(name, others) or not given.keys() & found.keys() - {KEY}
         if name not in found and (is_whole or is_mistaken):
-            raise _no_member(name, f"the first {census.samples:,} samples", list(found)[1:], step)
+            raise _no_member(name, f"the first {stats.samples:,} samples", list(found)[1:], step)
     return Dataset(TarStream(files, given, None, key_ends, on_error=on_error))
 
 
-def _refuse_doubt(doubt: str | None, step: str) -> None:
-    if doubt is not None:
+def _refuse_doubt(stats: SampleStats, key_ends: str | None, step: str) -> None:
+    if key_ends is None and (doubt := stats.doubt()):
         raise PlanError(f"{step} {doubt}")
 
 
@@ -145,42 +156,39 @@ def _write_index(
     copies: Files, key_ends: str | None, step: str, writer: ColumnWriter
 ) -> dict[str, Any]:
     """For each sample: its key, its file, and each member's field number, start and size."""
-    census, rows = Census(), []
+    stats, rows = SampleStats(), [0] * len(copies)
     writer.declare(
         {"key": Spec((), str), "file": Spec((), "int32"), "members": Spec((None, 3), "int64")}
     )
 
-    def flush(samples: list[Sample], file_number: int) -> None:
-        if key_ends is None and (census.samples >= _SAMPLED or file_number == len(copies) - 1):
-            _refuse_doubt(census.doubt(), step)
-        numbers = {name: number for number, name in enumerate(census.present)}
-        members = [(numbers[name], *m[:2]) for s in samples for name, m in s.members.items()]
-        offsets = offsets_of(sizes_of(sample.members for sample in samples))
-        writer.append(
-            {
-                "key": np.array([sample.key for sample in samples], object),
-                "file": np.full(len(samples), file_number, np.int32),
-                "members": Ragged(np.array(members, np.int64).reshape(-1, 3), offsets),
-            }
-        )
-        samples.clear()
+    def scan(file: File, advance: Advance) -> Iterator[Sample]:
+        with file.open() as stream:
+            for sample in samples_in(stream, file.path, key_ends, is_label, stats.left_out.append):
+                _check_whole(sample, file)
+                yield sample
+        advance(file.size)
 
-    with progress_bar("Indexing", copies.size) as advance:
-        for number, file in enumerate(copies):
-            before, samples = census.samples, []
-            with file.open() as stream:
-                for sample in samples_in(
-                    stream, file.path, key_ends, is_label, census.left_out.append
-                ):
-                    _check_whole(sample, file)
-                    census.add(sample)
-                    samples.append(sample)
-                    if len(samples) == _INDEXED_AT_ONCE:
-                        flush(samples, number)
-            flush(samples, number)
-            rows.append(census.samples - before)
-            advance(file.size)
-    return {"rows": rows, "types": census.types(), "remarks": census.remarks()}
+    for number, of_file in groupby(scan_files(copies, scan, "Indexing"), itemgetter(0)):
+        while samples := [sample for _, sample in islice(of_file, _INDEXED_AT_ONCE)]:
+            for sample in samples:
+                stats.add(sample)
+            if stats.samples >= _SAMPLED:  # Better now than after every shard.
+                _refuse_doubt(stats, key_ends, step)
+            writer.append(_index_rows(samples, number, stats))
+            rows[number] += len(samples)
+    _refuse_doubt(stats, key_ends, step)
+    return {"rows": rows, "types": stats.types(), "remarks": stats.remarks()}
+
+
+def _index_rows(samples: list[Sample], file_number: int, stats: SampleStats) -> dict[str, Column]:
+    numbers = {name: number for number, name in enumerate(stats.present)}
+    members = [(numbers[name], *m[:2]) for s in samples for name, m in s.members.items()]
+    offsets = offsets_of(sizes_of(sample.members for sample in samples))
+    return {
+        "key": np.array([sample.key for sample in samples], object),
+        "file": np.full(len(samples), file_number, np.int32),
+        "members": Ragged(np.array(members, np.int64).reshape(-1, 3), offsets),
+    }
 
 
 @dataclass(eq=False)
@@ -217,29 +225,28 @@ class _Members(Stored):
         return _column(values, self.spec)
 
 
-def _sampled(files: Files, key_ends: str | None, skips: bool) -> tuple[Census, bool]:
+def _sampled(files: Files, key_ends: str | None, skips: bool) -> tuple[SampleStats, bool]:
     """Of the first samples, and whether they are all."""
-    census, failure = Census(), None
-    for file in files:
-        try:
-            with open_unpacked(file) as stream:
-                for sample in samples_in(
-                    stream, file.path, key_ends, is_label, census.left_out.append
-                ):
-                    census.add(sample)
-                    if census.samples == _SAMPLED or sample.offset > _SAMPLED_BYTES:
-                        return census, False
-        except DataError as error:
-            if not skips or isinstance(error, Unavailable):
-                raise
-            failure = failure or error
-    if failure is not None and not census.samples:
-        raise failure
-    return census, failure is None
+    stats, failures = SampleStats(), list[DataError]()
+
+    def scan(file: File, advance: Advance) -> Iterator[Sample]:
+        with open_unpacked(file) as stream:
+            yield from samples_in(stream, file.path, key_ends, is_label, stats.left_out.append)
+
+    with closing(scan_files(files, scan, on_damage=failures.append if skips else None)) as samples:
+        for _, sample in samples:
+            stats.add(sample)
+            if stats.samples == _SAMPLED or sample.offset > _SAMPLED_BYTES:
+                return stats, False
+    if failures and not stats.samples:
+        raise failures[0]
+    return stats, not failures
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TarStream(FileStream):
+    """Reads the shards in order. A token is a sample's offset in the unpacked shard."""
+
     known: frozenset[str] | None
     """The fields that were inferred. None if the user chose them, and so leaves out any others."""
     key_ends: str | None
@@ -253,10 +260,10 @@ class TarStream(FileStream):
         with closing(self._rows(file, token or 0)) as results:
             try:
                 for offset, row in results:
-                    if rows and (isinstance(row, DataError) or offset - first >= PIECE_BYTES):
+                    if rows and (isinstance(row, Damage) or offset - first >= PIECE_BYTES):
                         yield self._piece(rows, first)
-                    if isinstance(row, DataError):
-                        yield Damage(row)
+                    if isinstance(row, Damage):
+                        yield row
                     else:
                         first = first if rows else offset
                         rows.append(row)
@@ -276,17 +283,15 @@ class TarStream(FileStream):
 
     def _rows(
         self, file: File, start: int
-    ) -> Generator[tuple[int, list[Any] | DataError], None, None]:
+    ) -> Generator[tuple[int, list[Any] | Damage], None, None]:
         with open_unpacked(file) as stream:
             skip_to(stream, start)
             wanted = self.schema.__contains__
             for sample in samples_in(stream, file.path, self.key_ends, wanted, len):
                 try:
-                    row: list[Any] | DataError = self._row(sample, file)
-                except Misgrouped:
-                    raise
+                    row: list[Any] | Damage = self._row(sample, file)
                 except DataError as error:
-                    row = error
+                    row = Damage.of(error)
                 yield sample.offset, row
 
     def _has_dotted_key(self, sample: Sample) -> bool:

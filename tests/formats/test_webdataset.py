@@ -18,6 +18,18 @@ def _small_pieces(monkeypatch):
     monkeypatch.setattr(webdataset, "_INDEXED_AT_ONCE", 3)
 
 
+@pytest.fixture(params=[None, True], ids=["indexed", "streaming"])
+def streaming(request):
+    return request.param
+
+
+@pytest.fixture(params=["memory", "disk"])
+def either_place(request, monkeypatch, tmp_path_factory):
+    if request.param == "disk":
+        monkeypatch.setenv("FEEDLINE_CACHE_DIR", str(tmp_path_factory.mktemp("own-cache")))
+        monkeypatch.setenv("FEEDLINE_MEMORY_BYTES", "0")
+
+
 def numbered(numbers):
     return [m for n in numbers for m in [(f"{n}.jpg", bytes([n]) * n), (f"{n}.cls", b"%d\n" % n)]]
 
@@ -209,6 +221,24 @@ def test_damaged_headers(shard, streaming):
     ]:
         with pytest.raises(fl.DataError, match=message):
             fl.read_webdataset(shard(content), streaming=streaming).to_numpy()
+
+
+def test_a_damaged_pax_record_splits_no_sample(shard, streaming):
+    whole = tar_bytes([("é.jpg", b""), ("é.cls", b"1")], form=tarfile.PAX_FORMAT)
+    with pytest.raises(fl.DataError, match="header at byte 0 of .*a.tar is damaged"):
+        fl.read_webdataset(shard(whole[:512] + b"x" + whole[513:]), streaming=streaming)
+
+
+def test_the_times_in_an_incremental_archive_are_no_part_of_a_key(shard, streaming):
+    def member(name, read_at):
+        header = bytearray(tarfile.TarInfo(name).tobuf(tarfile.GNU_FORMAT))
+        header[345:356], header[148:156] = b"%011o" % read_at, b" " * 8
+        header[148:155] = b"%06o\0" % sum(header)
+        return bytes(header)
+
+    path = shard(member("1.jpg", 10**9) + member("1.png", 10**9 + 1) + bytes(1024))
+    rows = fl.read_webdataset(path, streaming=streaming)
+    assert list(rows) == [{"__key__": "1", "jpg": b"", "png": b""}]
 
 
 def test_skipping_counts_and_resumes(shard, tmp_path):
