@@ -1,23 +1,98 @@
-"""The `feedline` command."""
+"""The `feedline` command: it tells which reader a path needs, and inspects or verifies it."""
+
+from __future__ import annotations
 
 import argparse
 import ast
+import inspect
 import json
+import math
 import os
 import re
 import sys
+import tempfile
+import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NoReturn
 
-from feedline._cli.inspection import as_text, inspection
-from feedline._cli.source import READERS, Source, source_at
-from feedline._cli.verification import verified
+import numpy as np
+from numpy.lib.format import MAGIC_PREFIX
+
 from feedline._core.length import length_text
-from feedline.errors import DataError, FeedlineError, printable
+from feedline._core.ragged import Ragged
+from feedline._core.spec import Spec
+from feedline._core.stage import MOST_AT_ONCE
+from feedline._core.structure import fields
+from feedline._dataset import Dataset
+from feedline._formats.idx import is_idx, read_idx
+from feedline._formats.image_folder import read_image_folder
+from feedline._formats.jsonl import read_jsonl
+from feedline._formats.npy import arrays_in_archive, equally_long, read_numpy
+from feedline._formats.parquet import read_parquet
+from feedline._formats.reader_arguments import LARGE_REMOTE_BYTES
+from feedline._formats.tar_samples import is_tar
+from feedline._formats.text_tables.csv import read_csv
+from feedline._formats.text_tables.matrix import read_matrix
+from feedline._formats.tfrecord.read import read_tfrecord
+from feedline._formats.tfrecord.scan import is_tfrecord
+from feedline._formats.webdataset import read_webdataset
+from feedline._runtime.run import Iteration
+from feedline._runtime.skips import Skips
+from feedline._storage.cache_folder import cache_root
+from feedline._storage.compression import UntilDamage, compression_of, open_unpacked
+from feedline._storage.file_names import Kind
+from feedline._storage.files import File, Files
+from feedline._storage.paths import resolve_paths
+from feedline.errors import DataError, FeedlineError, PlanError, printable, redacted
 
 __all__ = ["main"]
 
+_READERS: dict[str, Callable[..., Dataset]] = {
+    "csv": read_csv,
+    "idx": read_idx,
+    "images": read_image_folder,
+    "jsonl": read_jsonl,
+    "matrix": read_matrix,
+    "npy": read_numpy,
+    "npz": read_numpy,
+    "parquet": read_parquet,
+    "tfrecord": read_tfrecord,
+    "webdataset": read_webdataset,
+}
+_KINDS: dict[str, Kind] = {
+    "csv": "csv",
+    "idx": "idx",
+    "jsonl": "jsonl",
+    "matrix": "csv",
+    "npy": "numpy",
+    "npz": "numpy",
+    "parquet": "parquet",
+    "tfrecord": "tfrecord",
+    "webdataset": "tar",
+}
+
+_HEAD_BYTES = 4096
+_FILES_TRIED = 8
+_IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}", re.S)
+_BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
+# For a file that is empty, or damaged at its very start.
+_NAMES = {
+    "tfrecord": r"tfrec|\.records?\b",
+    "parquet": r"\.(parquet|pq)\b",
+    "jsonl": r"\.(jsonl|ndjson)\b",
+    "webdataset": r"\.(tar|tgz)\b",
+    "npy": r"\.npy\b",
+    "npz": r"\.npz\b",
+    "idx": r"idx\d",
+    "csv": r"\.[ct]sv\b",
+}
+_JSON_VERSION = 1
+_MOST_VALUES, _MOST_CHARACTERS = 8, 60
+_MOST_FIELDS_SHOWN = 40
 _DAMAGED, _MISUSED = 1, 2
 
 
@@ -29,7 +104,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(_shown(message), file=sys.stderr)
-            source = source_at(given.paths, given.format, dict(given.option))
+            source = _source_at(given.paths, given.format, dict(given.option))
             status = _verify(source) if given.command == "verify" else _inspect(source, given)
         sys.stdout.flush()
     except FeedlineError as error:
@@ -42,14 +117,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
-def _inspect(source: Source, given: argparse.Namespace) -> int:
-    found = inspection(source, given.rows)
-    print(json.dumps(found, indent=2, allow_nan=False) if given.json else as_text(found))
+def _inspect(source: _ReaderChoice, given: argparse.Namespace) -> int:
+    found = _inspection(source, given.rows)
+    print(json.dumps(found, indent=2, allow_nan=False) if given.json else _as_text(found))
     return 0
 
 
-def _verify(source: Source) -> int:
-    findings = verified(source)
+def _verify(source: _ReaderChoice) -> int:
+    findings = _verified(source)
     for line in findings.damage:
         print(line)
     verdict = f"damage in {length_text(len(findings.damage), 'places')}"
@@ -59,6 +134,8 @@ def _verify(source: Source) -> int:
 
 
 class _Parser(argparse.ArgumentParser):
+    """Keeps credentials out of its usage errors."""
+
     def error(self, message: str) -> NoReturn:
         super().error(_shown(message))
 
@@ -79,7 +156,7 @@ def _parser() -> argparse.ArgumentParser:
     looks.add_argument("--rows", type=_count, default=3, metavar="N", help="rows to show (3)")
     for command in (looks, checks):
         command.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder, glob or URL")
-        command.add_argument("--format", choices=READERS, help="if the content does not tell")
+        command.add_argument("--format", choices=_READERS, help="if the content does not tell")
         command.add_argument(
             "-o",
             "--option",
@@ -106,3 +183,297 @@ def _option(text: str) -> tuple[str, Any]:
         return name, ast.literal_eval(value)
     except (ValueError, SyntaxError):
         return name, value
+
+
+@dataclass(frozen=True)
+class _ReaderChoice:
+    """The reader that a path needs, with the arguments to call it with."""
+
+    path: str | list[str]
+    files: Files
+    format: str
+    compression: str | None
+    options: dict[str, Any]
+
+    def read(self, **more: Any) -> Dataset:
+        return _READERS[self.format](self.path, **{**self.options, **more})
+
+    def given(self, **more: Any) -> _ReaderChoice:
+        return replace(self, options={**self.options, **more})
+
+    def listed(self, files: Sequence[File]) -> _ReaderChoice:
+        """Of just these files, whatever else their folder holds."""
+        return replace(self, path=[file.url or file.path for file in files], files=Files(files))
+
+    def python(self) -> str:
+        arguments = [redacted(json.dumps(self.path, ensure_ascii=False))]
+        for name, value in self.options.items():
+            # Storage options may hold a password.
+            arguments.append(f"{name}={'...' if name == 'storage_options' else repr(value)}")
+        return f"fl.{_READERS[self.format].__name__}({', '.join(arguments)})"
+
+
+def _source_at(
+    paths: list[str], chosen_format: str | None, options: dict[str, Any]
+) -> _ReaderChoice:
+    storage = options.get("storage_options")
+    resolve = partial(resolve_paths, paths, "feedline", storage_options=storage, recursive=True)
+    files = resolve()
+    # A folder's notes and listings are smaller than its data.
+    tried = sorted(files, key=lambda file: -file.size)[:_FILES_TRIED]
+    guesses = (_by_content(file) for file in tried)
+    found, compression = next((guess for guess in guesses if guess[0]), (None, None))
+    named = next((name for name, mark in _NAMES.items() if re.search(mark, tried[0].name)), None)
+    if found is None and named is None and not files.size:
+        named = "tfrecord"  # The only format in which no bytes are a whole file.
+    if (name := chosen_format or found or named) is None:
+        raise DataError(
+            f"{tried[0].path} is in no format that Feedline knows, or its start is damaged: it "
+            f"starts with {tried[0].head(12)!r}.\n  If you know its format, pass --format."
+        )
+    reader = _READERS[name]
+    known = list(inspect.signature(reader).parameters)[1:]
+    if unknown := [option for option in options if option not in known]:
+        raise PlanError(
+            f"{reader.__name__} has no argument {unknown[0]!r}. It takes {', '.join(known)}."
+        )
+    if name != "images":
+        files = resolve(kind=_KINDS[name], joins_splits=True)
+    source = _ReaderChoice(
+        paths[0] if len(paths) == 1 else paths, files, name, compression, options
+    )
+    if name == "tfrecord" and "parse" not in options and not _holds_examples(source):
+        return source.given(parse=False)
+    return source
+
+
+def _by_content(file: File) -> tuple[str | None, str | None]:
+    """The format and the compression."""
+    if is_tfrecord(file.head(_HEAD_BYTES)):
+        return "tfrecord", None
+    compression = compression_of(file)
+    if compression == "zip" and file.head(300)[30:].partition(b".npy")[1]:
+        return "npz", None
+    with open_unpacked(file, compression=compression) as stream:
+        source = UntilDamage(stream)
+        head = source.read(_HEAD_BYTES)
+    if source.failure and not head and compression == "zip":
+        raise source.failure
+    return _format_of(head), compression
+
+
+def _format_of(head: bytes) -> str | None:
+    if is_tfrecord(head):
+        return "tfrecord"
+    if head.startswith(MAGIC_PREFIX):
+        return "npy"
+    if is_tar(head) or head[257:263] in (b"ustar\0", b"ustar "):
+        return "webdataset"
+    if is_idx(head):
+        return "idx"
+    if _IMAGE.match(head):
+        return "images"
+    if head.startswith(b"PAR1") and head[4:5] not in b"\t ,;_0123456789\r\n":
+        return "parquet"
+    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    is_wide = head.startswith(_BYTE_ORDER_MARKS) or head[:32].count(0) == len(head[:32]) // 2
+    if not text or (not is_wide and re.search(rb"[\0-\x06\x0e-\x19]", head[:256])):
+        return None
+    return "jsonl" if re.match(rb'\{\s*["}]|\[\s*[{[]', text) else "csv"
+
+
+def _holds_examples(source: _ReaderChoice) -> bool:
+    """False if the reader itself advises to take the records as they are."""
+    try:
+        source.listed(source.files).read(streaming=True, on_error="skip")
+    except DataError as error:
+        return "parse=False" not in str(error)
+    return True
+
+
+@dataclass
+class _DamageReport(Skips):
+    """How many rows were read, and a line for each place that was skipped as damaged."""
+
+    rows: int = 0
+    damage: list[str] = field(default_factory=list)
+
+    def add(self, step: str, error: Exception, count: int) -> None:
+        self.damage.append(
+            " ".join([str(error).partition("\n")[0], *getattr(error, "__notes__", ())])
+        )
+
+
+def _read_through(dataset: Dataset, findings: _DamageReport | None) -> int:
+    """Reads and counts every row. What is skipped goes to `findings`."""
+    rows = 0
+    with closing(Iteration(findings)) as run, closing(run.open(dataset._plan, 0, None)) as stage:
+        while (chunk := stage.read(MOST_AT_ONCE)) is not None:
+            rows += len(chunk.block.computed())
+    return rows
+
+
+def _verified(source: _ReaderChoice) -> _DamageReport:
+    with _empty_cache():
+        if source.format in ("npy", "npz", "idx"):
+            return _arrays(source)
+        if source.format == "images":
+            return _images(source)
+        return _records(source.listed(source.files))
+
+
+def _records(source: _ReaderChoice) -> _DamageReport:
+    findings = _DamageReport()
+    try:
+        findings.rows = _read_through(source.read(on_error="skip"), findings)
+    except DataError as error:
+        findings.add("", error, 1)
+        if len(source.files) > 1:  # One file must not keep the others from being read.
+            each = [_records(one) for one in _each_file(source)]
+            findings.rows = sum(one.rows for one in each)
+            named = [*findings.damage, *(line for one in each for line in one.damage)]
+            findings.damage = list(dict.fromkeys(named))
+    if not findings.damage:
+        return findings
+    # A stream takes its schema from the first rows, which a sound file may contradict later.
+    try:
+        return _DamageReport(rows=_read_through(source.read(), None))
+    except (DataError, PlanError):
+        return findings
+
+
+def _each_file(source: _ReaderChoice) -> Iterator[_ReaderChoice]:
+    return (source.listed([file]) for file in source.files)
+
+
+def _arrays(source: _ReaderChoice) -> _DamageReport:
+    findings = _DamageReport()
+    for one in _each_file(source):
+        try:
+            parts = [one]
+            if source.format == "npz" and "columns" not in source.options:
+                arrays = arrays_in_archive(one.files[0])
+                parts = [one.given(columns=[name]) for name, a in arrays.items() if a.shape]
+            findings.rows += max(map(_rows_of_array, parts), default=0)
+        except DataError as error:
+            findings.add("", error, 1)
+    return findings
+
+
+def _rows_of_array(source: _ReaderChoice) -> int:
+    try:
+        return _read_through(source.read(streaming=True), None)
+    except PlanError:  # Fortran order.
+        return _read_through(source.read(streaming=False), None)
+
+
+def _images(source: _ReaderChoice) -> _DamageReport:
+    findings = _DamageReport()
+    decoded = source.read().decode_image("image", size=(8, 8), on_error="skip")
+    findings.rows = _read_through(decoded, findings)
+    return findings
+
+
+@contextmanager
+def _empty_cache() -> Iterator[None]:
+    """A cached copy would hide damage that left the file's size and time as they were."""
+    root, before = cache_root(), os.environ.get("FEEDLINE_CACHE_DIR")
+    with tempfile.TemporaryDirectory(dir=root if os.access(root, os.W_OK) else None) as folder:
+        os.environ["FEEDLINE_CACHE_DIR"] = folder
+        try:
+            yield
+        finally:
+            del os.environ["FEEDLINE_CACHE_DIR"]
+            os.environ.update({} if before is None else {"FEEDLINE_CACHE_DIR": before})
+
+
+def _inspection(source: _ReaderChoice, rows: int) -> dict[str, Any]:
+    """The findings as JSON values. docs/formats.md lists the keys."""
+    notes = []
+    if source.format == "npz" and "columns" not in source.options:
+        arrays = arrays_in_archive(source.files[0])
+        chosen = next(iter(equally_long(arrays)), list(arrays))
+        if others := [f"{name} {a.shape}" for name, a in arrays.items() if name not in chosen]:
+            source = source.given(columns=chosen)
+            notes.append(f"Its other arrays have other lengths: {', '.join(others)}.")
+    is_large = source.files.size > LARGE_REMOTE_BYTES and source.format != "images"
+    if is_large and not source.files[0].is_local:
+        source = source.given(streaming=True)
+        notes.append("The rows were not counted, for that would download them all.")
+        dataset, count = source.read(), None
+    else:
+        # A look should not copy a large file into the cache folder.
+        in_order = is_large and source.format in ("csv", "matrix", "jsonl", "parquet", "tfrecord")
+        dataset = source.read(streaming=True) if in_order else source.read()
+        count = len(dataset) if dataset._plan.indexed else _read_through(dataset, None)
+    files = _files_read(dataset, source)
+    specs = dict(fields(dataset.element_spec))
+    notes += dataset._plan.notes()
+    if source.format == "csv" and all(spec.dtype.kind in "if" for spec in specs.values()):
+        notes.append("Every column is numeric, so fl.read_matrix can give each row as one array.")
+    return {
+        "version": _JSON_VERSION,
+        "format": source.format,
+        "compression": source.compression,
+        "files": len(files),
+        "bytes": files.size,
+        "rows": count,
+        "schema": [_field(path, spec) for path, spec in specs.items()],
+        "sample": [_brief(row) for row in dataset.take(rows)],
+        "notes": list(map(redacted, notes)),
+        "python": source.python(),
+    }
+
+
+def _files_read(dataset: Dataset, source: _ReaderChoice) -> Files:
+    """The reader may have left out some of a folder's files."""
+    files = getattr(dataset._plan, "files", None)
+    return files if isinstance(files, Files) else source.files
+
+
+def _field(path: tuple[Any, ...], spec: Spec) -> dict[str, Any]:
+    dtype = spec.holds.__name__ if spec.holds else str(spec.dtype)
+    return {"name": ".".join(map(str, path)) or None, "dtype": dtype, "shape": list(spec.shape)}
+
+
+def _brief(value: Any) -> Any:
+    """A value as JSON can hold it, with long text and long arrays cut short."""
+    if isinstance(value, dict):
+        return {key: _brief(item) for key, item in value.items()}
+    if isinstance(value, (np.ndarray, Ragged)):
+        most = _MOST_VALUES if len(value.shape) == 1 else 2
+        return [_brief(item) for item in value[:most]] + ["..."] * (len(value) > most)
+    if isinstance(value, bytes):
+        shown = repr(value[: _MOST_CHARACTERS // 2])
+        return shown if len(value) <= _MOST_CHARACTERS // 2 else f"{shown}... {len(value):,} bytes"
+    if isinstance(value, str):
+        return value if len(value) <= _MOST_CHARACTERS else value[:_MOST_CHARACTERS] + "..."
+    if isinstance(value, np.floating):
+        return (
+            float(str(value)) if math.isfinite(value) else None if np.isnan(value) else str(value)
+        )
+    if isinstance(value, np.generic) and value.dtype.kind in "biu":
+        return value.item()
+    return None if value is None else str(value)
+
+
+def _as_text(found: dict[str, Any]) -> str:
+    packed = f", {found['compression']}" if found["compression"] else ""
+    names = [printable(leaf["name"] or "(array)", one_line=True) for leaf in found["schema"]]
+    width = max(map(len, names), default=0)
+    lines = [
+        f"format  {found['format']}{packed}",
+        f"size    {length_text(found['files'], 'files')}, {length_text(found['bytes'], 'bytes')}",
+        f"rows    {'not counted' if found['rows'] is None else format(found['rows'], ',')}",
+        "schema",
+    ]
+    for name, leaf in list(zip(names, found["schema"], strict=True))[:_MOST_FIELDS_SHOWN]:
+        lines.append(f"  {name:{width}}  {leaf['dtype']}{leaf['shape'] or ''}")
+    if len(names) > _MOST_FIELDS_SHOWN:
+        lines.append(f"  and {len(names) - _MOST_FIELDS_SHOWN:,} more, which --json lists")
+    rows = [textwrap.shorten(repr(row), 400, placeholder=" ...") for row in found["sample"]]
+    for title, items in (("first rows", rows), ("notes", found["notes"])):
+        lines += (
+            [title, *(f"  {printable(item, one_line=True)}" for item in items)] if items else []
+        )
+    return "\n".join([*lines, "python", f"  {printable(found['python'])}"])

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._cli import inspection
 from feedline.cli import main
 from tests.storage.samples import FORMATS, ids_in, tar_bytes
 
@@ -88,7 +87,7 @@ def test_the_text_and_the_json(run, inspected, tmp_path, monkeypatch):
 
 
 def test_a_large_file_is_counted_without_a_copy(inspected, tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(inspection, "LARGE_REMOTE_BYTES", 10)
+    monkeypatch.setattr("feedline.cli.LARGE_REMOTE_BYTES", 10)
     assert inspected(written(tmp_path, "csv"))["rows"] == 30
     assert not list(cache.iterdir())
 

@@ -69,10 +69,7 @@ def _using(filesystem: Any) -> Iterator[Any]:
     with _shared_position if has_one_position else nullcontext():
         if _remade is not None:
             if id(filesystem) not in _remade:
-                _remade[id(filesystem)] = (
-                    filesystem,
-                    pickle.loads(pickle.dumps(filesystem)),
-                )
+                _remade[id(filesystem)] = filesystem, pickle.loads(pickle.dumps(filesystem))
             filesystem = _remade[id(filesystem)][1]
         yield filesystem
 

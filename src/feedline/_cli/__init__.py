@@ -1,1 +1,0 @@
-"""What the `feedline` command does."""
