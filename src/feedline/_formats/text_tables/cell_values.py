@@ -12,13 +12,14 @@ import pyarrow.compute as pc
 
 from feedline._core.cached import cached_property
 from feedline._core.spec import Spec
-from feedline._core.structure import Array
+from feedline._core.structure import Array, Index
 from feedline._formats.arrow.scalars import UnfitCell, scalars
 from feedline._formats.text_tables.cells import MISSING_MARKS, grouping_pattern, number_pattern
 from feedline._formats.text_tables.options import Options
 from feedline._storage.column_store import PackedText
 
 _EXACT_IN_FLOAT32, _EXACT_IN_FLOAT64 = 2**24, 2**53
+_FIRST_TRIED = 64
 _FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
 
 
@@ -52,7 +53,7 @@ class Numbers:
             self.text = _respelt(cells, decimal)
             values = self.text.cast(kind)
         self.floats: Array = np.require(values.to_numpy(zero_copy_only=False), requirements="W")
-        self.valid = ~mask_of(self.text.is_null())
+        self.valid = mask_of(self.text.is_valid())
 
     @cached_property
     def whole(self) -> Array:
@@ -62,12 +63,9 @@ class Numbers:
     @cached_property
     def codes(self) -> Array:
         """Those such as 08123, which as a number would lose their zero."""
-        text, bounds = _bytes_of(self.cells)
-        if len(text):  # The pattern is slow, and few columns need it.
-            starts = bounds[:-1] + (text.take(bounds[:-1], mode="clip") < ord("."))
-            first, second = (text.take(starts + n, mode="clip") for n in (0, 1))
-            if ((first == ord("0")) & (second >= ord("0")) & (starts + 1 < bounds[1:])).any():
-                return matching(self.cells, "^[-+]?0[0-9]+$")
+        # The pattern is slow, and few columns need it.
+        if _has_leading_zero(self.cells, np.flatnonzero(self.floats == np.trunc(self.floats))):
+            return matching(self.cells, "^[-+]?0[0-9]+$")
         return np.zeros(len(self.cells), bool)
 
     @cached_property
@@ -108,6 +106,8 @@ class Numbers:
 def _cast(cells: Any, kind: Any) -> Any:
     """None unless pyarrow reads every cell. That is far quicker than a pattern."""
     try:
+        if len(cells) > _FIRST_TRIED:  # pyarrow goes on after a failure, and words each one.
+            cells.slice(0, _FIRST_TRIED).cast(kind)
         return cells.cast(kind)
     except pa.ArrowInvalid:
         return None
@@ -123,13 +123,22 @@ def _respelt(cells: Any, decimal: str | None) -> Any:
     return pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-")
 
 
+def _has_leading_zero(cells: Any, rows: Index | slice = slice(None)) -> bool:
+    """Whether one of these numbers has, after any sign, a 0 that a digit or a letter follows."""
+    text, bounds = _bytes_of(cells)
+    starts, stops = bounds[:-1][rows], bounds[1:][rows]
+    starts = starts + (text.take(starts) < ord("."))
+    zeros = np.flatnonzero((text.take(starts) == ord("0")) & (starts + 1 < stops))
+    return bool((text.take(starts[zeros] + 1) >= ord("0")).any())
+
+
 def plain_integers(cells: Any) -> Array | None:
-    """The values, if every cell is an int64 as Python would print it."""
+    """The values, if every cell is an int64 in plain digits."""
     values = _cast(cells, pa.int64())
     # pyarrow also takes 007 and 0x1F.
-    if values is None or not values.cast(pa.string()).equals(cells):
+    if values is None or values.null_count or _has_leading_zero(cells):
         return None
-    return np.array(values.fill_null(0).to_numpy())
+    return np.array(values.to_numpy())
 
 
 def gap_marks(options: Options) -> tuple[str, ...]:
@@ -185,9 +194,10 @@ def _floats(numbers: Numbers, wanted: ColumnType) -> tuple[Array, Array]:
         values, bad = numbers.floats.astype(wanted.spec.dtype, copy=False), ~numbers.valid
     if (infinite := np.isinf(values)).any():
         bad |= infinite & ~matching(numbers.cells, "(?i)inf")
-    if values.dtype == np.float32:
-        return values, bad | numbers.rounded_in_float32() if wanted.may_round(values) else bad
-    return values, bad if wanted.is_given else bad | numbers.codes | numbers.inexact
+    is_float32 = values.dtype == np.float32
+    if wanted.may_round(values):
+        bad |= numbers.rounded_in_float32() if is_float32 else numbers.inexact
+    return values, bad if wanted.is_given or is_float32 else bad | numbers.codes
 
 
 def _truths(cells: Any, wanted: ColumnType) -> tuple[Array, Array]:
@@ -213,7 +223,11 @@ def _times(cells: Any, wanted: ColumnType) -> tuple[Array, Array]:
 
 
 def mask_of(flags: Any) -> Array:
-    return np.array(flags.fill_null(False).to_numpy(zero_copy_only=False))
+    flags = flags.fill_null(False) if flags.null_count else flags
+    if not len(flags):
+        return np.zeros(0, bool)
+    bits = np.unpackbits(np.frombuffer(flags.buffers()[1], np.uint8), bitorder="little")
+    return bits[flags.offset : flags.offset + len(flags)].view(bool)
 
 
 def matching(cells: Any, pattern: str) -> Array:
@@ -221,16 +235,35 @@ def matching(cells: Any, pattern: str) -> Array:
 
 
 def among(cells: Any, marks: Iterable[str]) -> Array:
-    return mask_of(pc.is_in(cells, pa.array(list(marks), pa.string())))
+    """Which cells are one of the marks. Only those that end as some mark does are looked up."""
+    marks, (text, bounds) = list(marks), _bytes_of(cells)
+    found: Array = bounds[1:] == bounds[:-1]
+    if len(text):
+        is_ending = np.zeros(256, bool)
+        is_ending[[mark.encode()[-1] for mark in marks if mark]] = True
+        found |= is_ending.take(text.take(bounds[1:] - 1, mode="clip"))
+    if len(rows := np.flatnonzero(found)):
+        found[rows] = mask_of(pc.is_in(cells.take(rows), pa.array(marks, pa.string())))
+    return found
 
 
 def blanked(cells: Any, mask: Array) -> Any:
-    return pc.if_else(pa.array(mask), None, cells) if mask.any() else cells
+    """With these cells null. No text is copied."""
+    if not mask.any():
+        return cells
+    text, bounds = _bytes_of(cells)
+    valid = np.packbits(~mask & mask_of(cells.is_valid()), bitorder="little")
+    return pa.Array.from_buffers(
+        cells.type, len(cells), [*map(pa.py_buffer, (valid, bounds, text))]
+    )
 
 
 def trimmed(cells: Any) -> Any:
     """Blanks that lay within quotes, and those that are not ASCII, are no part of a number."""
-    return pc.utf8_trim_whitespace(cells)
+    text, bounds = _bytes_of(cells)
+    # As int8, the bytes that are not ASCII lie below the blanks.
+    lowest = text[bounds[0] : bounds[-1]].view(np.int8).min(initial=127)
+    return cells if lowest > ord(" ") else pc.utf8_trim_whitespace(cells)
 
 
 def _bytes_of(cells: Any) -> tuple[Array, Array]:

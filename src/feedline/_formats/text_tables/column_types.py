@@ -101,7 +101,9 @@ class _CellCount:
             gaps |= gaps_in(cells, (), given, layout.options.decimal or ".")
             gaps |= gaps_in(cells, (), given, layout.options.decimal or ",")
         counts["gaps"] = int(gaps.sum())
-        self.cells, self.lines = cells.filter(pa.array(~gaps)), lines[~gaps]
+        self.cells, self.lines = cells, lines
+        if counts["gaps"]:
+            self.cells, self.lines = cells.filter(pa.array(~gaps)), lines[~gaps]
         counts["cells"] = len(self.cells)
         if len(self.cells) and not self._count_plain_integers():
             self._count_all()

@@ -132,7 +132,8 @@ def converted(
     results, faults = [], []
     for positions, wanted in chosen:
         # One call for all of a group's columns, since a call costs as much as a thousand cells.
-        joined = pa.concat_arrays([batch.column(position) for position in positions])
+        columns = [batch.column(position) for position in positions]
+        joined = pa.concat_arrays(columns) if len(columns) > 1 else columns[0]
         values, bad = values_of(joined, wanted, decimal, options)
         shape = (len(positions), len(batch))
         results.append(values if wanted.spec.holds else values.reshape(shape).T)
