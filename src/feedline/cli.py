@@ -35,8 +35,7 @@ from feedline._formats.npy import arrays_in_archive, equally_long, read_numpy
 from feedline._formats.parquet import read_parquet
 from feedline._formats.reader_arguments import LARGE_REMOTE_BYTES
 from feedline._formats.tar_samples import is_tar
-from feedline._formats.text_tables.csv import read_csv
-from feedline._formats.text_tables.matrix import read_matrix
+from feedline._formats.text_tables.csv import read_csv, read_matrix
 from feedline._formats.tfrecord.read import read_tfrecord
 from feedline._formats.tfrecord.scan import is_tfrecord
 from feedline._formats.webdataset import read_webdataset

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from feedline._formats.text_tables import indexed, stream, text_file
+from feedline._formats.text_tables import sources, text_file
 
 
 @pytest.fixture
@@ -24,8 +24,8 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(text_file, "PIECE_BYTES", 700)
     monkeypatch.setattr(text_file, "TAIL_BYTES", 200)
     monkeypatch.setattr(text_file, "_HEAD_BYTES", 500)
-    monkeypatch.setattr(indexed, "GUESS_BYTES", 1)
-    monkeypatch.setattr(stream, "SAMPLE_BYTES", 1)
+    monkeypatch.setattr(sources, "GUESS_BYTES", 1)
+    monkeypatch.setattr(sources, "SAMPLE_BYTES", 1)
 
 
 @pytest.fixture(params=["whole", "in pieces"])

@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
-from feedline._formats.text_tables.cell_values import (
+from feedline._formats.text_tables.conversion import (
     ColumnType,
     Numbers,
+    Types,
     among,
     blanked,
     gaps_in,
@@ -23,10 +24,10 @@ from feedline._formats.text_tables.cell_values import (
     sentinels,
     trimmed,
 )
-from feedline._formats.text_tables.cells import MISSING_MARKS, shown
 from feedline._formats.text_tables.layout import TableLayout
 from feedline._formats.text_tables.options import AmbiguityError, Options
 from feedline._formats.text_tables.parsing import Omissions, parsed
+from feedline._formats.text_tables.records import MISSING_MARKS, shown
 from feedline._formats.text_tables.text_file import Piece
 from feedline.errors import DataError
 
@@ -154,18 +155,6 @@ Tallies = dict[str, dict[str, Tally]]
 """By delimiter, since files that differ in that may differ in their decimal mark; then by name."""
 
 _TEXT, _BOOL, _INT, _FLOAT = (Spec((), kind) for kind in (str, bool, "int64", "float64"))
-
-
-@dataclass
-class Types:
-    """What was decided for a whole table."""
-
-    columns: dict[str, ColumnType]
-    decimals: dict[str, str | None]
-    """By delimiter. None where no number has shown it."""
-    notes: list[str] = field(default_factory=list)
-    could_change: bool = False
-    """Whether more rows could change it without failing to convert."""
 
 
 def decided(

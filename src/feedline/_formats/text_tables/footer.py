@@ -5,10 +5,9 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from feedline._formats.text_tables.cells import Look, Profile, grouping_pattern, shown
 from feedline._formats.text_tables.layout import TableLayout
 from feedline._formats.text_tables.options import AmbiguityError
-from feedline._formats.text_tables.records import Row
+from feedline._formats.text_tables.records import Look, Profile, Row, grouping_pattern, shown
 
 MOST_FOOTER_ROWS = 40
 
@@ -31,6 +30,10 @@ _CAPTION = re.compile(
 )
 # Fewer rows than this say too little about the sums of a whole file.
 _ENOUGH_OF_A_PART = 20
+_FEWEST_ABOVE = 8
+_NUMBER = re.compile(r"[-+]?[0-9]+((?:[.,][0-9]*(?:[eE][-+]?[0-9]*)?)?)")
+_PADDED = re.compile(r"[.,][0-9]*0(?:$|[eE])")
+_AS_FORM = str.maketrans("123456789-", "000000000+")
 
 _Column = tuple[float, list[float]]
 """A value of the last row, and the numbers above it."""
@@ -218,12 +221,6 @@ def _is_mean(value: float, numbers: list[float]) -> bool:
 def _is_near(value: float, other: float) -> bool:
     """Rounded parts need not add up exactly."""
     return math.isclose(value, other, rel_tol=0.01)
-
-
-_FEWEST_ABOVE = 8
-_NUMBER = re.compile(r"[-+]?[0-9]+((?:[.,][0-9]*(?:[eE][-+]?[0-9]*)?)?)")
-_PADDED = re.compile(r"[.,][0-9]*0(?:$|[eE])")
-_AS_FORM = str.maketrans("123456789-", "000000000+")
 
 
 def cut_cell(above: Row, last: Row, layout: TableLayout) -> str | None:

@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from feedline._formats.text_tables.cells import Look, Profile, shown
 from feedline._formats.text_tables.options import AmbiguityError, Options
-from feedline._formats.text_tables.records import Row
+from feedline._formats.text_tables.records import Look, Profile, Row, shown
 from feedline.errors import DataError
 
 _UNIT = re.compile(

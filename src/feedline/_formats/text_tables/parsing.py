@@ -11,12 +11,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from feedline._core.structure import Array, Index
-from feedline._formats.text_tables.cells import Look, shown
-from feedline._formats.text_tables.delimiters import asked_to_skip
 from feedline._formats.text_tables.footer import MOST_FOOTER_ROWS, FooterSearch, cut_cell
-from feedline._formats.text_tables.layout import LeftOut, TableLayout
+from feedline._formats.text_tables.layout import LeftOut, TableLayout, asked_to_skip
 from feedline._formats.text_tables.options import ALIGNED, SPACES, AmbiguityError
-from feedline._formats.text_tables.records import Records, Row
+from feedline._formats.text_tables.records import Look, Records, Row, shown
 from feedline._formats.text_tables.text_file import Piece
 from feedline.errors import DataError
 

@@ -1,4 +1,4 @@
-"""Several files as one table: matches their columns, and works on their pieces in order."""
+"""Several files as one table: matches their columns, works on their pieces, and describes them."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -9,30 +9,45 @@ from functools import partial
 from typing import Any, TypeVar
 
 from feedline._core.spec import Spec
-from feedline._formats.arrow.selection import Selection
-from feedline._formats.text_tables.cells import Look
+from feedline._formats.file_format import scan_files
+from feedline._formats.reader_arguments import Selection
 from feedline._formats.text_tables.column_types import (
     MANY_WORDS,
     Tallies,
     Tally,
-    Types,
     decided,
     tallied,
 )
+from feedline._formats.text_tables.conversion import Types
 from feedline._formats.text_tables.layout import TableLayout
-from feedline._formats.text_tables.options import AmbiguityError, Options
+from feedline._formats.text_tables.options import (
+    ALIGNED,
+    ONE_COLUMN,
+    SPACES,
+    AmbiguityError,
+    Options,
+)
 from feedline._formats.text_tables.parsing import Omissions
+from feedline._formats.text_tables.records import Look, shown
 from feedline._formats.text_tables.text_file import Piece, TextFile, after_last_line
 from feedline._kernels.text import line_count
 from feedline._runtime.cores import usable_cores
 from feedline._runtime.threads import Workers
-from feedline._storage.files import File, Files, Unavailable
+from feedline._storage.files import File, Files, Unavailable, listed
 from feedline._storage.limits import memory_budget
 from feedline._storage.progress import Advance, ignore
 from feedline.errors import DataError
 
 T = TypeVar("T")
 _MOST_THREADS, _BYTES_PER_THREAD = 16, 8 << 20
+_DELIMITER_NAMES = {
+    ",": "commas",
+    ";": "semicolons",
+    "\t": "tabs",
+    SPACES: "spaces",
+    ALIGNED: "two spaces or more",
+}
+_MOST_OF_A_KIND = 8
 
 
 @dataclass(frozen=True)
@@ -56,7 +71,7 @@ class CellCounts:
 
 
 class Table:
-    """`first` is the layout of the first file that holds anything. It names the columns."""
+    """Text files as one table. `first`, the layout of the first with content, names the columns."""
 
     def __init__(self, files: Files, options: Options, *, skips_damage: bool = False) -> None:
         self.files, self.options = files, options
@@ -118,18 +133,18 @@ class Table:
             "header=False."
         )
 
-    def parts(self, advance: Advance, *, forgiving: bool = False) -> Generator[Part, None, None]:
-        for number, file in enumerate(self.files):
-            try:
-                with closing(self.opened(file, advance)) as source:
-                    yield from (Part(number, source, piece) for piece in source.pieces())
-            except DataError as error:
-                if isinstance(error, (Unavailable, AmbiguityError)) or not forgiving:
-                    raise
+    def parts(self, title: str | None, *, forgiving: bool = False) -> Generator[Part, None, None]:
+        """The pieces of every file. With a `title`, it shows progress."""
+        for number, (source, piece) in scan_files(
+            self.files, self._scan, title, _raise_if_ambiguous if forgiving else None
+        ):
+            yield Part(number, source, piece)
 
-    def counted(
-        self, schema: Mapping[str, Spec], most_bytes: int | None, advance: Advance = ignore
-    ) -> CellCounts:
+    def _scan(self, file: File, advance: Advance) -> Iterator[tuple[TextFile, Piece]]:
+        with closing(self.opened(file, advance)) as source:
+            yield from ((source, piece) for piece in source.pieces())
+
+    def counted(self, schema: Mapping[str, Spec], most_bytes: int | None) -> CellCounts:
         """Damage is stepped over here: it is reported, in its place, when the rows are read."""
         counts = CellCounts()
         settled = {name for name, spec in schema.items() if spec.dtype.kind not in "iuf"}
@@ -153,7 +168,8 @@ class Table:
             done = {i for i, name in enumerate(layout.names) if name in settled}
             return tallied(part.piece, layout, done)
 
-        with closing(self.parts(advance, forgiving=True)) as parts:
+        title = "Finding column types" if most_bytes is None else None
+        with closing(self.parts(title, forgiving=True)) as parts:
             for part, (tallies, omissions) in worked_on(sample(parts), count):
                 layout = part.source.layout
                 if most_bytes is not None:
@@ -165,6 +181,11 @@ class Table:
                     if group[name].counts["words"] - group[name].counts["dressed"] >= MANY_WORDS:
                         settled.add(name)
         return counts
+
+
+def _raise_if_ambiguous(error: DataError) -> None:
+    if isinstance(error, AmbiguityError):
+        raise error
 
 
 def _start_of(part: Part, size: int) -> Part | None:
@@ -257,3 +278,73 @@ class ReaderCall:
         if isinstance(self.wanted, Selection):
             return specs
         return Spec((len(specs),), specs.popitem()[1].dtype)
+
+
+class Remarks:
+    """Words what was guessed and left out, for `explain`. Files that are alike share a line."""
+
+    def __init__(self, types: Types) -> None:
+        self.types = types
+        self.files_by_form: dict[str, list[str]] = {}
+        self.omissions: dict[str, Omissions] = {}
+        self.notes: dict[str, None] = {}
+        self.unended: list[str] = []
+
+    def add_file(self, layout: TableLayout, encoding: str | None) -> None:
+        self.files_by_form.setdefault(self._form(layout, encoding), []).append(layout.file)
+        self.notes |= dict.fromkeys(layout.notes)
+        above = Omissions()
+        above.add("above the data", len(layout.left_out), layout.left_out)
+        self.add_omissions(layout, above)
+
+    def add_ending(self, layout: TableLayout, last_piece: bytes) -> None:
+        if last_piece and not last_piece.endswith((b"\n", b"\r", b'"')):
+            self.unended.append(layout.file)
+
+    def add_omissions(self, layout: TableLayout, omissions: Omissions) -> None:
+        if omissions.counts:
+            self.omissions.setdefault(layout.file, Omissions()).absorb(omissions)
+
+    def _form(self, layout: TableLayout, encoding: str | None) -> str:
+        delimiter = layout.dialect.delimiter
+        parts = [f"separated by {_DELIMITER_NAMES.get(delimiter, repr(delimiter))}"]
+        if layout.width == 1 or delimiter == ONE_COLUMN:
+            parts = ["one column"]
+        parts.append(f"header on line {layout.header_line}" if layout.header_line else "no header")
+        parts.append(f"encoding {encoding or 'utf-8'}")
+        decimal = layout.options.decimal or self.types.decimals.get(delimiter)
+        parts += [f"decimal {'comma' if decimal == ',' else 'point'}"] if decimal else []
+        parts += [] if layout.dialect.quote else ["quotes read as text"]
+        return ", ".join(parts)
+
+    def lines(self) -> list[str]:
+        forms = [
+            f"{files[0]}{f' and {len(files) - 1:,} more' if len(files) > 1 else ''}: {form}."
+            for form, files in self.files_by_form.items()
+        ]
+        left_out = [
+            _left_out(file, why, omissions)
+            for file, omissions in self.omissions.items()
+            for why in omissions.counts
+        ]
+        cut = f"No line end closes {listed(self.unended, 3)}, so a cut last cell would not show."
+        endings = [cut] if self.unended else []
+        kinds = (forms, left_out, list(self.notes), self.types.notes, endings)
+        return [line for lines in kinds for line in _shortened(lines)]
+
+
+def _left_out(file: str, why: str, omissions: Omissions) -> str:
+    count, firsts = omissions.counts[why], omissions.firsts[why]
+    lines = ", ".join(
+        f"{first.line}" + ("" if why == "as empty" else f" ({shown(first.text)})")
+        for first in firsts
+    )
+    more = f" and {count - len(firsts):,} more" if count > len(firsts) else ""
+    cure = " skip_footer=0 keeps every row." if why == "as a footer" else ""
+    return f"Left out {why}: line{'s' * (count > 1)} {lines}{more} of {file}.{cure}"
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    if len(lines) <= _MOST_OF_A_KIND:
+        return lines
+    return [*lines[:_MOST_OF_A_KIND], f"And {len(lines) - _MOST_OF_A_KIND:,} more such notes."]

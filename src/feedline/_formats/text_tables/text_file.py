@@ -23,6 +23,8 @@ PIECE_BYTES = 4 << 20
 TAIL_BYTES = 16 << 10
 """The least that the last piece holds, so that a footer lies within it."""
 LONGEST_ROW = 32 << 20
+_HEAD_BYTES, _HEAD_ROWS = 48 << 10, 24
+_BYTES_PER_FOOTER_ROW = 4 << 10
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Piece:
         return np.arange(self.first_line, self.first_line + self.line_count, dtype=np.int64)
 
 
-def check_row_length(size: int, line: int, file: str) -> None:
+def _check_row_length(size: int, line: int, file: str) -> None:
     if size > LONGEST_ROW:
         raise DataError(
             f"Line {line:,} of {file} is longer than the limit of {LONGEST_ROW >> 20} MB.\n"
@@ -49,7 +51,7 @@ def check_row_length(size: int, line: int, file: str) -> None:
         )
 
 
-def cut_into_pieces(
+def _cut_into_pieces(
     chunks: Iterator[bytes], dialect: Dialect, line: int, tail: int, file: str
 ) -> Iterator[Piece]:
     """`chunks` start with a row, on line `line`. The last piece has `tail` bytes or more."""
@@ -66,7 +68,7 @@ def cut_into_pieces(
             yield (piece := Piece(data, line, line_count(data), False))
             line += piece.line_count
         else:
-            check_row_length(len(rest) - tail - PIECE_BYTES, line, file)
+            _check_row_length(len(rest) - tail - PIECE_BYTES, line, file)
     # DOS programs end a file with Ctrl-Z.
     yield Piece(rest.removesuffix(b"\x1a"), line, line_count(rest), True)
 
@@ -86,10 +88,6 @@ def _after_last_row(lines: bytes, dialect: Dialect) -> int:
         return len(lines)
     ends = quoted.outside(np.flatnonzero(line_ends(lines[: quoted.unclosed])))
     return int(ends[-1]) + 1 if len(ends) else 0
-
-
-_HEAD_BYTES, _HEAD_ROWS = 48 << 10, 24
-_BYTES_PER_FOOTER_ROW = 4 << 10
 
 
 def _row_ends(data: bytes, options: Options, *, is_whole: bool = False) -> Index:
@@ -154,7 +152,7 @@ class TextFile:
                 ends = _row_ends(start[: size + 1], options)
                 if len(ends) >= _HEAD_ROWS or (len(ends) > 1 and size > LONGEST_ROW // 8):
                     return start, _first_rows(start, ends)
-                check_row_length(size - int(ends.max(initial=0)), len(ends) + 1, self.file.path)
+                _check_row_length(size - int(ends.max(initial=0)), len(ends) + 1, self.file.path)
                 size += size // 2
         if (
             size > _HEAD_BYTES
@@ -178,7 +176,7 @@ class TextFile:
             skip_to(self._source.stream, offset + self.decoder.mark_size)
             chunks = self.decoder.decoded(self._stored_chunks(), from_start=False)
         tail = TAIL_BYTES + _BYTES_PER_FOOTER_ROW * (layout.options.skip_footer or 0)
-        for piece in cut_into_pieces(chunks, layout.dialect, line, tail, layout.file):
+        for piece in _cut_into_pieces(chunks, layout.dialect, line, tail, layout.file):
             if piece.is_last and self._source.failure:
                 whole = piece.data[: after_last_line(piece.data + b" ", len(piece.data))]
                 yield replace(piece, data=whole, offset=offset, is_last=False)
