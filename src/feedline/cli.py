@@ -30,17 +30,15 @@ from feedline._core.structure import fields
 from feedline._dataset import Dataset
 from feedline._formats.idx import is_idx, read_idx
 from feedline._formats.image_folder import read_image_folder
-from feedline._formats.jsonl import read_jsonl
 from feedline._formats.npy import arrays_in_archive, equally_long, read_numpy
-from feedline._formats.parquet import read_parquet
 from feedline._formats.reader_arguments import LARGE_REMOTE_BYTES
+from feedline._formats.tables import read_jsonl, read_parquet
 from feedline._formats.tar_samples import is_tar
 from feedline._formats.text_tables.csv import read_csv, read_matrix
 from feedline._formats.tfrecord.read import read_tfrecord
 from feedline._formats.tfrecord.scan import is_tfrecord
 from feedline._formats.webdataset import read_webdataset
-from feedline._runtime.run import Iteration
-from feedline._runtime.skips import Skips
+from feedline._runtime.run import Iteration, Skips
 from feedline._storage.cache_folder import cache_root
 from feedline._storage.compression import UntilDamage, compression_of, open_unpacked
 from feedline._storage.file_names import Kind

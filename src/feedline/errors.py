@@ -51,6 +51,7 @@ class FeedlineError(Exception):
         super().__init__(*(printable(arg) if isinstance(arg, str) else arg for arg in args))
 
     def add_note(self, note: str) -> None:
+        """Adds a note, with credentials hidden and control characters spelt out."""
         super().add_note(printable(note))
 
 

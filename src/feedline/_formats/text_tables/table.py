@@ -31,7 +31,7 @@ from feedline._formats.text_tables.parsing import Omissions
 from feedline._formats.text_tables.records import Look, shown
 from feedline._formats.text_tables.text_file import Piece, TextFile, after_last_line
 from feedline._kernels.text import line_count
-from feedline._runtime.cores import usable_cores
+from feedline._runtime.limits import usable_cores
 from feedline._runtime.threads import Workers
 from feedline._storage.files import File, Files, Unavailable, listed
 from feedline._storage.limits import memory_budget
