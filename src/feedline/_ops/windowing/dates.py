@@ -72,7 +72,7 @@ def readings(texts: Array) -> list[ParsedDates]:
         furthest = max(furthest, int(valid.argmin()))
     if not found:
         raise UnfitValue(
-            ("is no date, if read as the rows before it are"), row=int(present[furthest])
+            "is no date, if read as the rows before it are", row=int(present[furthest])
         )
     return found
 
@@ -85,11 +85,11 @@ class _Fields:
             if pc.match_substring_regex(cells[0], f"^{spelling}$").as_py():
                 break
         else:
-            raise UnfitValue(("is in no spelling that Feedline knows"), row=int(rows[0]))
+            raise UnfitValue("is in no spelling that Feedline knows", row=int(rows[0]))
         parts = pc.extract_regex(cells, f"^{spelling}$")
         if parts.null_count:
             row = int(rows[parts.is_null().to_numpy(zero_copy_only=False).argmax()])
-            raise UnfitValue(("is not spelt as the rows before it are"), row=row)
+            raise UnfitValue("is not spelt as the rows before it are", row=row)
         self.count = len(cells)
         self.parts = {part.name: parts.field(part.name) for part in parts.type}
 
