@@ -303,3 +303,11 @@ def test_ignoring_a_code():
     assert "weak-shuffle: ignored, as asked." in found.not_checked
     with pytest.raises(fl.PlanError, match="cannot ignore 'weak_shuffle'"):
         fl.check(rows(), ignore=["weak_shuffle"])
+
+
+@pytest.mark.parametrize("count", [16, 17])
+def test_the_length_of_a_pack_is_not_taken_for_a_number_of_rows(count):
+    texts = fl.from_sequence([np.arange(5 + (n == 0)) for n in range(count)])
+    found = report(fl.range(10), texts.pack(16, whole=False, drop_remainder=True))
+    (dropped,) = (finding for finding in found.findings if finding.code == "unused-data")
+    assert "never evaluates the rows of its last batch: pack(" in dropped.message

@@ -79,3 +79,10 @@ def test_a_report_spells_out_control_characters():
     report = fl.check(rows.map(lambda row: row).batch(2), raise_errors=False)
     assert "non-finite" in repr(report)
     assert "\x1b" not in repr(report) + report._repr_html_()
+
+
+def test_windows_of_joined_series_that_overlap_are_not_proved_apart():
+    windows = fl.from_arrays(X[:30]).concatenate(fl.from_arrays(X[30:])).windows(6)
+    parts = [windows.subset(np.arange(start, 50, 2)) for start in (0, 1)]
+    assert standing("overlapping-rows", *parts) == ["found"]
+    assert standing("split-leak", *parts) == []

@@ -67,7 +67,7 @@ def test_data_that_was_repeated_before_the_split_still_leaks():
 @pytest.mark.slow
 def test_a_tf_data_shuffle_is_left_where_it_was(monkeypatch):
     tf = pytest.importorskip("tensorflow")
-    from feedline._adapters.probes import tf_data
+    from feedline._checks import foreign
 
     def mixed():
         return tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(600, seed=1)
@@ -82,7 +82,7 @@ def test_a_tf_data_shuffle_is_left_where_it_was(monkeypatch):
     only("duplicate-rows", "error", ds.skip(100).batch(32), ds.take(100).batch(32))
     assert order(ds.batch(32)) == order(checked)
 
-    monkeypatch.setattr(tf_data, "_MOST_COPIED_BYTES", 1000)
+    monkeypatch.setattr(foreign, "_MOST_COPIED_BYTES", 1000)
     assert any("moved its shuffle on" in line for line in report(ds.batch(32)).sampled)
 
 

@@ -1,1 +1,1 @@
-"""`fl.check`: one finding or family of findings a file, and the report."""
+"""`fl.check`. A file holds a family of checks, and check.py lists them all."""

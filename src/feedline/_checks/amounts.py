@@ -2,34 +2,49 @@
 
 import numpy as np
 
-from feedline._checks.part import Part
-from feedline._checks.reach import Reach
-from feedline._checks.report import Ledger, share
+from feedline._checks.context import (
+    UNTIL_SOUND,
+    Context,
+    Part,
+    declare,
+    each_held_out,
+    each_part,
+    train_only,
+)
+from feedline._checks.findings import share
+from feedline._checks.plans import distribute_steps
 from feedline._core.emptiness import SPLIT_FIRST, rows_before_batching, why_empty
 from feedline._core.length import Endless, length_text
 from feedline._core.node import Node, walk
-from feedline._ops.distribution.distribute import Distribute
-from feedline._ops.repeat import Repeat
-from feedline._ops.slicing import Shard, Take
-from feedline._ops.splitting.parts import Part as SplitPart
-from feedline._ops.subset import Subset
+from feedline._core.row_mapping import Kind
 
 _MUCH = 0.5
 
 
-def report_empty(part: Part, ledger: Ledger) -> None:
-    ledger.add("empty-dataset", True, *why_empty(part.plan, part.name))
+def report_empty_parts(context: Context) -> bool:
+    """Returns whether there are any, by their length or by what was read."""
+    empty = [part for part in context.parts if part.plan.length == 0 or part.scan.elements == 0]
+    for part in empty:
+        context.report.add("empty-dataset", True, *why_empty(part.plan, part.name))
+    if empty:
+        context.report.not_checked.append("Everything else, until no part is empty.")
+    return bool(empty)
 
 
-def check_counts(part: Part, ledger: Ledger) -> None:
+def _takes(part: Part) -> list[Node]:
+    return [step for step in part.steps if step.row_mapping.keeps == "first"]
+
+
+@declare(each_part, finds=["empty-dataset"])
+def check_counts(context: Context, part: Part) -> None:
     """A `take` on batches whose count only makes sense in rows."""
-    for step in part.steps(Take):
-        count, rows = step.input.length, rows_before_batching(step)
+    for step in _takes(part) if len(context.parts) > 1 else ():
+        count, rows = step.inputs[0].length, rows_before_batching(step)
         counted = step.row_mapping.counted
         if not (step.batch_depth and isinstance(count, int) and rows and counted):
             continue
         if 2 * count < counted < rows:
-            ledger.add(
+            context.report.add(
                 "empty-dataset",
                 False,
                 f"{step.label} in {part.name} takes batches, and there are only {count:,}, so it "
@@ -40,30 +55,29 @@ def check_counts(part: Part, ledger: Ledger) -> None:
             )
 
 
-def check_ends(part: Part, steps_per_epoch: int | None, ledger: Ledger) -> None:
+@declare(each_part, finds=["endless-epoch"])
+def check_ends(context: Context, part: Part) -> None:
     length = part.plan.length
-    if not isinstance(length, Endless) or (part.is_train and steps_per_epoch is not None):
+    if not isinstance(length, Endless) or (part.is_train and context.steps_per_epoch is not None):
         return
     fix = "Leave out repeat(), so that each row is evaluated once."
     if part.is_train:
         fix = "Leave out repeat(): each iteration is an epoch already. Or give steps_per_epoch."
     message = f"An epoch of {part.name} never ends: {length.step} makes it endless."
-    ledger.add("endless-epoch", True, message, fix)
+    context.report.add("endless-epoch", True, message, fix)
 
 
-def _elements(part: Part) -> int | None:
-    return part.plan.length if isinstance(part.plan.length, int) else part.scan.elements
-
-
-def check_steps(train: Part, epochs: int | None, steps: int | None, ledger: Ledger) -> None:
+@declare(train_only, finds=["runs-out-of-data"])
+def check_steps(context: Context, train: Part) -> None:
+    report, epochs, steps = context.report, context.epochs, context.steps_per_epoch
     if steps is None or train.is_loaded_by_others or isinstance(train.plan.length, Endless):
         return
-    count = _elements(train)
+    count = train.plan.length if isinstance(train.plan.length, int) else train.scan.elements
     if count is None:
-        ledger.not_checked.append("runs-out-of-data: the length of train is unknown.")
+        report.not_checked.append("runs-out-of-data: the length of train is unknown.")
         return
     has = f"train has {length_text(count, train.unit)}"
-    repeats = train.steps(Repeat)
+    repeats = [step for step in train.steps if step.row_mapping.repeats_passes]
     fix = (
         "Leave out steps_per_epoch, and an epoch is all of the data. Or end the plan with repeat()."
     )
@@ -72,7 +86,7 @@ def check_steps(train: Part, epochs: int | None, steps: int | None, ledger: Ledg
         rows = rows_before_batching(train.plan)
         if train.plan.batch_depth and steps == rows:
             message += f"\n  {steps:,} is the number of rows, and steps are batches."
-        ledger.add("runs-out-of-data", True, message, fix)
+        report.add("runs-out-of-data", True, message, fix)
     elif steps * (epochs or 1) > count and count != steps and (repeats or count % steps):
         message = (
             f"{epochs:,} epochs of {steps:,} steps ask for {steps * (epochs or 1):,}, and {has}"
@@ -81,28 +95,31 @@ def check_steps(train: Part, epochs: int | None, steps: int | None, ledger: Ledg
             f" after {repeats[-1].label}." if repeats else f", which {steps:,} does not divide."
         )
         message += "\n  Keras cuts short the epoch in which they run out."
-        ledger.add("runs-out-of-data", bool(repeats) and count % steps > 0, message, fix)
+        report.add("runs-out-of-data", bool(repeats) and count % steps > 0, message, fix)
     else:
-        ledger.proved.append(f"runs-out-of-data: {has}, enough for {steps:,} steps an epoch.")
+        report.proved.append(f"runs-out-of-data: {has}, enough for {steps:,} steps an epoch.")
 
 
-def check_dropped(held: Part, ledger: Ledger) -> None:
-    for step in held.steps(Distribute):
-        sizes = (step.batching.size, step.batching.short)
-        is_sure = step.indexed and sizes[0] is not None and not step.batching.may_be_resized
-        trims = any(rows % step.world.size for rows in sizes if rows)
-        if step.share.remainder == "drop" and step.world.size > 1 and (trims or not is_sure):
-            ledger.add(
+@declare(each_held_out, finds=["unused-data"], **UNTIL_SOUND)
+def check_dropped(context: Context, held: Part) -> None:
+    report = context.report
+    for cut in distribute_steps(held.plan):
+        sizes = (cut.batching.size, cut.batching.short)
+        is_sure = cut.indexed and sizes[0] is not None and not cut.batching.may_be_resized
+        trims = any(rows % cut.world.size for rows in sizes if rows)
+        if cut.share.remainder == "drop" and cut.world.size > 1 and (trims or not is_sure):
+            report.add(
                 "unused-data",
                 False,
                 f"{held.name} {'never evaluates' if trims else 'may not evaluate'} some rows: "
-                f"{step.label} trims each batch that does not divide.",
+                f"{cut.label} trims each batch that does not divide.",
                 "Use remainder='pad' when evaluating, and count the rows of the mask.",
             )
-    for step in held.steps(Node):
-        if not getattr(step, "drop_remainder", False):
+    for step in held.steps:
+        settings = step.settings() if step.row_mapping.kind is Kind.GROUP else {}
+        if not settings.get("drop_remainder"):
             continue
-        rows, size = step.inputs[0].length, getattr(step, "size", None)
+        rows, size = step.inputs[0].length, settings.get("batch_size")
         if isinstance(rows, int) and isinstance(size, int):
             if not rows % size:
                 continue
@@ -112,20 +129,19 @@ def check_dropped(held: Part, ledger: Ledger) -> None:
         else:
             what = "the rows of its last batch"
         message = f"{held.name} never evaluates {what}: {step.label} drops them."
-        ledger.add("unused-data", False, message, "Keep the remainder when evaluating.")
+        report.add("unused-data", False, message, "Keep the remainder when evaluating.")
 
 
-def check_reached(
-    train: Part, reaches: list[Reach], epochs: int | None, steps: int | None, ledger: Ledger
-) -> None:
-    """`reaches` begins with train's."""
-    ours, count = reaches[0], train.plan.length
+@declare(train_only, finds=["unused-data"], **UNTIL_SOUND)
+def check_reached(context: Context, train: Part) -> None:
+    report, epochs, steps = context.report, context.epochs, context.steps_per_epoch
+    ours, count = train.trace, train.plan.length
     if not (ours.is_whole and ours.is_exact and ours.count) or train.is_loaded_by_others:
         return
     if epochs and steps and train.scan.first is not None:
         seen = epochs * steps * train.scan.rows_per_step
         if seen < _MUCH * ours.count and not (isinstance(count, int) and epochs * steps >= count):
-            ledger.add(
+            report.add(
                 "unused-data",
                 False,
                 f"Training sees at most {seen:,} of train's {ours.count:,} rows "
@@ -133,16 +149,17 @@ def check_reached(
                 "Leave out steps_per_epoch, and an epoch is all of the data.",
             )
             return
-    cuts = [step for step in train.steps(Take) if step.length != step.input.length]
-    reshuffled = any(node.row_mapping.by_epoch for cut in cuts for node in walk(cut.input))
-    if not cuts or reshuffled or train.steps((SplitPart, Shard, Subset)):
+    cuts = [step for step in _takes(train) if step.length != step.inputs[0].length]
+    reshuffled = any(node.row_mapping.by_epoch for cut in cuts for node in walk(cut.inputs[0]))
+    is_chosen = any(step.row_mapping.keeps in ("chosen", "matching") for step in train.steps)
+    if not cuts or reshuffled or is_chosen:
         return
     total = used = 0
     for key, reached in ours.found.items():
-        masks = [reach.found[key].mask for reach in reaches if key in reach.found]
+        masks = [part.trace.found[key].mask for part in context.parts if key in part.trace.found]
         total, used = total + len(reached.mask), used + int(np.any(masks, axis=0).sum())
     if used < _MUCH * total:
-        ledger.add(
+        report.add(
             "unused-data",
             False,
             f"{total - used:,} of the {total:,} rows ({share(total - used, total)}) are never "

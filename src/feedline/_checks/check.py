@@ -1,24 +1,98 @@
-"""`fl.check`."""
+"""`fl.check`: the list of checks, and the loop that runs them."""
 
 import random
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from feedline._adapters.probes.choose import probe_for, torch_random_state_kept
-from feedline._checks.clock import Clock
+from feedline._adapters.probes.probe import probe_for, torch_random_state_kept
+from feedline._checks import (
+    alignment,
+    amounts,
+    duplicates,
+    encodings,
+    leaks,
+    models,
+    randomness,
+    shapes,
+    values,
+)
+from feedline._checks.context import Check, Context, Part
+from feedline._checks.findings import Report, ReportBuilder
 from feedline._checks.foreign import as_part
-from feedline._checks.report import CODES, Ledger, Report
-from feedline._checks.survey import Survey
+from feedline._checks.guarded import Clock
+from feedline._checks.plans import trace_sources
+from feedline._checks.scan import Scan
 from feedline._core.arguments import flag, whole_number
 from feedline._core.length import Endless
 from feedline._core.origin import here, warn
 from feedline._core.spec import declared
 from feedline._ops.splitting.split import Splits
 from feedline.errors import CheckError, FeedlineWarning, PlanError
+
+# Causes run before what they may cause, which they can then silence. Neighbours of one scope run
+# together, part by part.
+BEFORE_READING = (
+    alignment.check_zips,
+    amounts.check_ends,
+    amounts.check_counts,
+    leaks.check_leak,
+)
+AFTER_READING = (
+    models.note_missing_model,
+    values.check_finite,
+    shapes.note_unsure_rows,
+    shapes.check_form,
+    models.check_model,
+    duplicates.check_copies,
+    values.check_meanings,
+    values.check_classes,
+    amounts.check_steps,
+    amounts.check_reached,
+    randomness.check_frozen,
+    randomness.check_mixing,
+    amounts.check_dropped,
+    randomness.check_evaluation,
+    alignment.check_series,
+    encodings.check_encodings,
+    randomness.check_rank_order,
+)
+
+_CAUSES_FIRST = (
+    "empty-dataset",
+    "unreadable-data",
+    "misaligned-zip",
+    "mixed-series",
+    "ranks-disagree",
+    "split-leak",
+    "overlapping-rows",
+    "duplicate-rows",
+    "endless-epoch",
+    "runs-out-of-data",
+    "encoding-mismatch",
+    "shape-mismatch",
+    "dtype-mismatch",
+    "model-failed",
+    "degenerate-loss",
+    "silent-broadcast",
+    "label-range",
+    "non-finite",
+    "missing-class",
+    "frozen-randomness",
+    "weak-shuffle",
+    "random-evaluation",
+    "unused-data",
+)
+_FOUND = (code for one in (*BEFORE_READING, *AFTER_READING) for code in one.finds)
+CODES = tuple(dict.fromkeys([*_CAUSES_FIRST, *_FOUND]))
+"""In the order of the report. A code that has no place among the causes comes last."""
+
+# Parts that trade rows do so from the second epoch on.
+_EPOCHS_TRACED = 3
 
 
 def check(
@@ -44,7 +118,7 @@ def check(
     the Keras model's own, and otherwise takes `(outputs, targets)`. `expect` is an `fl.Spec` for
     each field. `epochs` and `steps_per_epoch` are those that training will use.
 
-    Reading data stops after `time_budget` seconds, and the report says what was left unchecked.
+    ScanTarget data stops after `time_budget` seconds, and the report says what was left unchecked.
     Errors raise `CheckError`, unless `raise_errors` is off; other findings are warnings. Findings
     with a code in `ignore` are left out.
 
@@ -53,7 +127,7 @@ def check(
     >>> [finding.code for finding in report.findings]
     ['split-leak']
     """
-    ledger = Ledger(_checked_codes(ignore))
+    builder = ReportBuilder(_checked_codes(ignore))
     raise_errors = flag(raise_errors, "raise_errors", "check")
     expect = declared(expect, here("check"))
     epochs, steps_per_epoch = (
@@ -73,15 +147,66 @@ def check(
         parts = [as_part(name, data, clock) for name, data in given.items()]
         if steps_per_epoch is None and isinstance(parts[0].plan.length, Endless):
             steps_per_epoch = getattr(train, "_feedline_steps", None)
-        Survey(parts, clock, ledger, epochs, steps_per_epoch).run(probe, expect)
+        _examine(Context(parts, probe, expect, epochs, steps_per_epoch, clock, builder))
 
-    report = ledger.report()
+    report = builder.build(CODES)
     if raise_errors and report.errors:
         raise CheckError("\n\n".join(map(str, report.findings)), report)
     for finding in report.findings:
         if finding.severity == "warning":
             warn(f"[{finding.code}] {finding.message}\n  {finding.fix}")
     return report
+
+
+def _examine(context: Context) -> None:
+    if amounts.report_empty_parts(context):
+        return
+    # Tracing reads no data, and is done even if the budget allows no reading.
+    clock = Clock(max(1.0, 0.3 * context.clock.left))
+    epochs = min(context.epochs or _EPOCHS_TRACED, _EPOCHS_TRACED)
+    for part in context.parts:
+        part.trace = trace_sources(part.plan, epochs, clock)
+    found: set[tuple[Check, tuple[Part, ...]]] = set()
+    _run(BEFORE_READING, context, found)
+    _read_parts(context)
+    if not amounts.report_empty_parts(context):
+        _run(AFTER_READING, context, found)
+
+
+def _read_parts(context: Context) -> None:
+    parts, clock = context.parts, context.clock
+    kinds = dict.fromkeys(kind for one in AFTER_READING if one.scope(parts) for kind in one.reads)
+    clock.allow(0.3)
+    shapes.find_own_batches(parts, context.probe, context.report)
+    for number, part in enumerate(parts):
+        clock.allow(0.7 / (len(parts) - number))
+        part.scan = Scan(kinds)
+        part.read_into(part.scan, context.report)
+    clock.allow(1)
+
+
+def _run(
+    checks: Iterable[Check], context: Context, found: set[tuple[Check, tuple[Part, ...]]]
+) -> None:
+    """`found` learns which checks have found something, and in which parts."""
+    report = context.report
+    for scope, group in groupby(checks, key=lambda one: one.scope):
+        neighbours = list(group)
+        for parts in scope(context.parts):
+            earlier = {finding.code for finding in report.findings}
+            for one in neighbours:
+                is_silenced = not earlier.isdisjoint(one.silences_later_parts) or any(
+                    report.has(cause) if isinstance(cause, str) else (cause, parts) in found
+                    for cause in one.silenced_by
+                )
+                if is_silenced and one.if_silenced:
+                    report.not_checked.append(one.if_silenced)
+                if is_silenced or (one.needs_rows and not all(part.scan.rows for part in parts)):
+                    continue
+                count = len(report.findings)
+                one.run(context, *parts)
+                if len(report.findings) > count:
+                    found.add((one, parts))
 
 
 def _named_parts(train: Any, validation: Any, test: Any) -> dict[str, Any]:

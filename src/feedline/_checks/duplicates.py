@@ -1,19 +1,24 @@
-"""`duplicate-rows`: the same content in two parts, beyond chance."""
+"""`duplicate-rows` and `overlapping-rows` by content: the same rows in two parts, beyond chance.
 
-from math import log2, sqrt
+Two ready-made windows overlap if the first or last few steps of one occur somewhere in the other.
+"""
+
+from functools import cache
+from math import inf, log2, sqrt
 from typing import Any
 
 import numpy as np
 
-from feedline._checks.hashes import joint_hashes, occurrences, row_hashes
-from feedline._checks.overlap import holds_windows
-from feedline._checks.report import Ledger, share
-from feedline._checks.roles import content_fields
-from feedline._checks.scan import Scan
+from feedline._checks.context import Context, Part, declare, each_pair
+from feedline._checks.findings import ReportBuilder, share
+from feedline._checks.leaks import BORDER_SHARE, check_leak
+from feedline._checks.scan import Accumulator, Rows, Sample, Scan, content_fields, target_fields
+from feedline._core.cached import cached_property
 from feedline._core.emptiness import SPLIT_FIRST
-from feedline._core.ragged import Ragged
-from feedline._core.structure import Array, leaves
-from feedline._kernels.hashing import Keys
+from feedline._core.node import Node, walk
+from feedline._core.ragged import Column, Ragged
+from feedline._core.structure import Array, Path, field_name, fields, leaves
+from feedline._kernels.hashing import Keys, combine_each, mix
 
 _LEAST_SHARE = 0.005
 _FEW_ROWS = 20
@@ -21,21 +26,131 @@ _MOST_COLUMNS = 128
 # Columns are not independent, so a row must carry twice the bits that a coincidence needs.
 _BITS_MARGIN = 4
 _BITS_OF_A_MEASUREMENT = 24
+# Rows are windows if this many have another begin within them. Text that shares a phrase is not.
+_WINDOW_SHARE = 0.3
+# A stretch that begins or ends more rows than this is a pattern of the series, not a place in it.
+_MOST_REPEATS = 4
+_MOST_SAMPLED_VALUES = 500_000
+_NEARLY_ALL = 0.9
 
 
-def check_duplicates(
-    names: tuple[str, str], ours: Scan, theirs: Scan, same_source: bool, ledger: Ledger
+class RowHashes(Accumulator):
+    """A hash of each row's inputs."""
+
+    def __init__(self) -> None:
+        self._runs: list[Keys] = []
+
+    def add(self, rows: Rows) -> None:
+        self._runs.append(_content_hashes(rows.columns))
+
+    @cached_property
+    def ordered(self) -> Keys:
+        return np.sort(np.concatenate(self._runs))
+
+
+class WindowEnds(Accumulator):
+    """For each field that may be a window: the hashes of each row's first and last few steps."""
+
+    def __init__(self) -> None:
+        self.runs: dict[Path, list[Keys]] = {}
+
+    def add(self, rows: Rows) -> None:
+        for path, column in fields(rows.columns):
+            if (size := _stretch_size(column)) is not None:
+                ends = [_row_hashes(column[:, :size]), _row_hashes(column[:, -size:])]
+                self.runs.setdefault(path, []).append(np.stack(ends, axis=1))
+
+    def of(self, path: Path) -> Keys:
+        return np.concatenate(self.runs[path]).reshape(-1)
+
+
+@declare(
+    each_pair,
+    finds=["duplicate-rows", "split-leak", "overlapping-rows"],
+    reads=[RowHashes, WindowEnds, Sample],
+    needs_rows=False,
+    silenced_by=[check_leak],
+)
+def check_copies(context: Context, fitted: Part, held: Part) -> None:
+    report, names, contents = context.report, (fitted.name, held.name), context.shared(_contents)
+    ours, theirs = contents[fitted], contents[held]
+    if ours is None or theirs is None:
+        return report.not_checked.append(
+            f"duplicate-rows: {fitted.name} and {held.name} have no content to compare."
+        )
+    may_leak = (fitted, held) in context.may_leak
+    are_windows = bool(fitted.plan.series.footprints and held.plan.series.footprints)
+    is_settled = are_windows and fitted.sources == held.sources and not may_leak
+    if periodic := 0 if may_leak else _periodic_share(ours, theirs, are_windows):
+        report.sampled.append(
+            f"duplicate-rows: the series repeats itself, in {fitted.name} as in {held.name}."
+        )
+        # Where every stretch recurs, none shows where a window was cut.
+        is_settled = is_settled or periodic > _NEARLY_ALL
+    elif _report_duplicates(names, ours, theirs, may_leak, report):
+        return
+    if not is_settled:
+        _report_overlap(names, ours, theirs, report)
+
+
+def _contents(context: Context) -> dict[Part, Scan | None]:
+    """The rows before any part's augmentation, which would hide that two are the same."""
+    depth = min(map(_steps_before_augmentation, context.parts))
+    contents = {}
+    for part in context.parts:
+        scan = part.scan
+        if (plain := _after_row_steps(part, depth)) is not None:
+            context.clock.allow(0.5)
+            part.read_into(scan := Scan(check_copies.reads), context.report, plain)
+            context.clock.allow(1)
+        contents[part] = scan if scan.rows and not _holds_row_numbers(scan) else None
+    return contents
+
+
+def _holds_row_numbers(scan: Scan) -> bool:
+    """Those alone, from which a function loads the real rows, say nothing."""
+    first, *others = (spec for _, spec in content_fields(scan.spec))
+    return not others and first.shape == () and first.dtype.kind in "iub"
+
+
+def _row_steps(plan: Node) -> list[Node]:
+    """The steps that change rows one by one, first to last."""
+    return [step for step in walk(plan) if step.row_mapping.transforms_rows]
+
+
+def _steps_before_augmentation(part: Part) -> float:
+    random = part.random_functions
+    return len(_row_steps(random[0].inputs[0])) if random else inf
+
+
+def _after_row_steps(part: Part, count: float) -> Node | None:
+    """The plan with that many such steps, if it has more and all of those rows reach the part."""
+    steps = _row_steps(part.plan)
+    if count >= len(steps):
+        return None
+    node, first_left_out = part.plan, steps[int(count)]
+    while node is not first_left_out:
+        mapping = node.row_mapping
+        chooses = mapping.by_content or mapping.keeps == "chosen" or mapping.counted is not None
+        if len(node.inputs) != 1 or chooses:
+            return None
+        node = node.inputs[0]
+    return node.inputs[0]
+
+
+def _report_duplicates(
+    names: tuple[str, str], ours: Scan, theirs: Scan, same_source: bool, report: ReportBuilder
 ) -> bool:
     """Returns whether it found any. `same_source`: the plans may hold the very same rows."""
     fitted, held = names
-    ordered, wanted = np.sort(ours.all_hashes()), theirs.all_hashes()
-    found = int(np.count_nonzero(occurrences(wanted, ordered)))
+    ordered, wanted = ours[RowHashes].ordered, theirs[RowHashes].ordered
+    found = int(np.count_nonzero(_occurrences(wanted, ordered)))
     is_whole = ours.is_whole and theirs.is_whole
     if found >= _LEAST_SHARE * len(wanted) and (
         _exceeds_repeats_within(found, len(wanted), ordered)
         or _are_distinctive(ours, theirs, ordered)
     ):
-        ledger.add(
+        report.add(
             "split-leak" if same_source else "duplicate-rows",
             2 * found >= len(wanted),
             f"{found:,} of {held}'s {len(wanted):,} rows{' that were read' * (not theirs.is_whole)}"
@@ -48,7 +163,7 @@ def check_duplicates(
         )
         return True
     if not found and _form(ours) != _form(theirs):
-        ledger.not_checked.append(f"duplicate-rows: {fitted} and {held} differ in form.")
+        report.not_checked.append(f"duplicate-rows: {fitted} and {held} differ in form.")
         return False
     line = (
         f"duplicate-rows: {found:,} of {len(wanted):,} rows of {held} match one of "
@@ -56,26 +171,26 @@ def check_duplicates(
     )
     if found >= _LEAST_SHARE * len(wanted):
         # The count is exact, but that chance explains it is a judgement.
-        ledger.sampled.append(
+        report.sampled.append(
             f"{line}. Inputs this coarse can agree by chance, so copies cannot be told apart."
         )
     else:
-        ledger.cover(is_whole, line + (", which is too few to matter." if found else "."))
+        report.cover(is_whole, line + (", which is too few to matter." if found else "."))
     return False
 
 
-def periodic_share(ours: Scan, theirs: Scan, are_windows: bool) -> float:
+def _periodic_share(ours: Scan, theirs: Scan, are_windows: bool) -> float:
     """Of the held-out windows, those that match just as windows recur within the fitted part."""
-    if not (are_windows or ours.ends):
+    if not (are_windows or ours[WindowEnds].runs):
         return 0
-    ordered, wanted = np.sort(ours.all_hashes()), theirs.all_hashes()
-    counts = occurrences(wanted, ordered)
+    ordered, wanted = ours[RowHashes].ordered, theirs[RowHashes].ordered
+    counts = _occurrences(wanted, ordered)
     counts = counts[counts > 0]
     if not len(counts) or np.median(counts) < 2:
         return 0
     if _exceeds_repeats_within(len(counts), len(wanted), ordered):
         return 0
-    return len(counts) / len(wanted) if are_windows or holds_windows(ours) else 0
+    return len(counts) / len(wanted) if are_windows or _holds_windows(ours) else 0
 
 
 def _form(scan: Scan) -> list[Any]:
@@ -94,13 +209,13 @@ def _exceeds_repeats_within(found: int, count: int, ordered: Keys) -> bool:
 
 def _are_distinctive(ours: Scan, theirs: Scan, ordered: Keys) -> bool:
     """Whether most of the matching rows are too detailed to agree by chance."""
-    runs = [content_fields(run) for run in theirs.sample]
-    hashes = np.concatenate([joint_hashes([column for _, column in run]) for run in runs])
-    matches = occurrences(hashes, ordered) > 0
+    runs = [content_fields(run) for run in theirs[Sample].runs]
+    hashes = np.concatenate([_content_hashes(run) for run in theirs[Sample].runs])
+    matches = _occurrences(hashes, ordered) > 0
     if not matches.any():
         return False
     if len(matches) < _FEW_ROWS:  # Too few to show what is rare.
-        runs += [content_fields(run) for run in ours.sample]
+        runs += [content_fields(run) for run in ours[Sample].runs]
     bits = sum(_bits([column for _, column in same]) for same in zip(*runs, strict=True))
     needed = 2 * log2(len(ordered) * theirs.rows) + _BITS_MARGIN
     return bool(np.mean(np.asarray(bits)[np.flatnonzero(matches)] > needed) > 0.5)
@@ -113,7 +228,7 @@ def _bits(runs: list[Any]) -> Array:
         for run in runs
     ):
         sizes = np.array([sum(map(_size, leaves(row))) for run in runs for row in run])
-        rarity, counts = _rarity(np.concatenate([row_hashes(run) for run in runs]))
+        rarity, counts = _rarity(np.concatenate([_row_hashes(run) for run in runs]))
         return rarity + np.where((counts <= 2) & (sizes >= 20), 2 * sizes, 0)
     table = np.concatenate(runs)
     table = table.reshape(len(table), table[:1].size)
@@ -134,3 +249,152 @@ def _size(value: Any) -> int:
 def _rarity(values: Array) -> tuple[Array, Array]:
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.log2(len(values) / counts[which]), counts[which]
+
+
+def _report_overlap(
+    names: tuple[str, str], ours: Scan, theirs: Scan, report: ReportBuilder
+) -> None:
+    fitted, held = names
+    paths = [path for path in ours[WindowEnds].runs if _is_comparable(path, ours, theirs)]
+    strides = {path: _stride(ours, path) for path in paths}
+    windows = [path for path in paths if strides[path]]
+    if not windows:
+        if paths:
+            report.sampled.append(f"overlapping-rows: the rows of {fitted} are no sliding windows.")
+        elif any(spec.shape for _, spec in content_fields(ours.spec)):
+            report.not_checked.append(
+                f"overlapping-rows: the rows of {fitted} are too short or uneven to judge."
+            )
+        return
+    ends = np.sort(np.concatenate([ours[WindowEnds].of(path) for path in windows]))
+    sampled = min(len(_sample(theirs, path)) for path in windows)
+    hits = [_places(_sample(theirs, path)[:sampled], ends).any(axis=1) for path in windows]
+    touching = int(np.any(hits, axis=0).sum())
+    if 2 * touching > sampled:
+        touching = round(touching / sampled * theirs.rows)
+    elif sampled < theirs.rows:
+        # The few windows at a border may lie outside the sample, but they show at their ends.
+        counts = [_occurrences(theirs[WindowEnds].of(p), ends) for p in windows]
+        rare = np.any([(n > 0) & (n <= _MOST_REPEATS) for n in counts], axis=0)
+        touching = max(
+            touching, int(rare.reshape(-1, 2).any(axis=1).sum()) * _is_rich(ours, windows)
+        )
+    if not touching:
+        report.sampled.append(f"overlapping-rows: no stretch of {held}'s windows is in {fitted}.")
+        return
+    span = sum(_sample(ours, path).shape[1] for path in windows)
+    # Targets that are too short to be recognised follow their window.
+    short = [spec.shape for path, spec in target_fields(ours.spec) if path not in windows]
+    span += max((shape[0] or 1 if shape else 1 for shape in short), default=0)
+    report.add(
+        "overlapping-rows",
+        touching > BORDER_SHARE * theirs.rows,
+        f"{'About ' * (sampled < theirs.rows)}{touching:,} of {held}'s {theirs.rows:,} rows "
+        f"({share(touching, theirs.rows)}) share steps with rows of {fitted}: "
+        f"{field_name(windows[0])} holds sliding windows of a series.",
+        "Split them in the order of time, with a gap: "
+        f"split(validation=0.2, shuffle=False, gap={-(-span // strides[windows[0]]) - 1})",
+    )
+
+
+def _holds_windows(scan: Scan) -> bool:
+    """Whether its rows are sliding windows, however often their stretches recur."""
+    paths = [path for path in scan[WindowEnds].runs if _is_comparable(path, scan, scan)]
+    return any(_stride(scan, path, most_repeats=scan.rows) for path in paths)
+
+
+def _is_comparable(path: Path, ours: Scan, theirs: Scan) -> bool:
+    spec = dict(fields(ours.spec))[path]
+    return None not in spec.shape and dict(fields(theirs.spec)).get(path) == spec
+
+
+def _sample(scan: Scan, path: Path) -> Array:
+    rows = np.concatenate([dict(fields(run))[path] for run in scan[Sample].runs])
+    return rows[: max(20, _MOST_SAMPLED_VALUES // max(1, rows[0].size))]
+
+
+def _stride(scan: Scan, path: Path, most_repeats: int = _MOST_REPEATS) -> int:
+    """How many steps lie between one window and the next; 0 if the rows are no windows."""
+    heads = np.sort(scan[WindowEnds].of(path)[::2])
+    later = _places(_sample(scan, path), heads, most_repeats)[:, 1:]
+    has_one = later.any(axis=1)
+    if has_one.sum() < max(5, _WINDOW_SHARE * len(later)):
+        return 0
+    return int(later[has_one].argmax(axis=1).min()) + 1
+
+
+def _places(rows: Array, ordered: Keys, most_repeats: int = _MOST_REPEATS) -> Any:
+    """For each row and each start, whether the stretch from there is a rare one of `ordered`."""
+    size = _stretch_size(rows)
+    assert size is not None
+    starts = range(rows.shape[1] - size + 1)
+    starts = starts[:256]
+    stretches = np.stack([_row_hashes(rows[:, at : at + size]) for at in starts], axis=1)
+    counts = _occurrences(stretches.reshape(-1), ordered).reshape(stretches.shape)
+    steps = _row_hashes(rows.reshape(rows.shape[0] * rows.shape[1], -1)).reshape(rows.shape[:2])
+    varied = np.stack([_distinct(steps[:, at : at + size]) for at in starts], axis=1)
+    return (counts > 0) & (counts <= most_repeats) & (varied >= min(0.75 * size, 8))
+
+
+def _distinct(values: Array) -> Array:
+    counts: Array = 1 + np.count_nonzero(np.diff(np.sort(values, axis=1), axis=1), axis=1)
+    return counts
+
+
+def _is_rich(scan: Scan, paths: list[Path]) -> bool:
+    """Whether values are so fine that equal stretches are never a coincidence."""
+    firsts = _sample(scan, paths[0])[:, 0]
+    return len(np.unique(_row_hashes(firsts))) > 0.9 * len(firsts)
+
+
+def _stretch_size(column: Column) -> int | None:
+    """How many equal steps in a row are no coincidence, if this field could be a window."""
+    if not isinstance(column, np.ndarray) or column.ndim < 2 or column.dtype.kind not in "iuf":
+        return None
+    half = column.shape[1] // 2
+    if column.dtype.kind == "f":
+        return min(half, 8) if half >= 3 else None
+    return half if half >= 12 else None
+
+
+def _content_hashes(columns: Any) -> Keys:
+    first, *others = (column for _, column in content_fields(columns))
+    hashes = _row_hashes(first)
+    for column in others:
+        hashes = mix(hashes) + _row_hashes(column)
+    return hashes
+
+
+def _row_hashes(column: Column) -> Keys:
+    if isinstance(column, Ragged) or column.dtype == object:
+        return np.array([_hash_of(row) for row in column], np.int64).view(np.uint64)
+    flat = column.reshape(len(column), column[:1].size)
+    if flat.size == 0:
+        return np.zeros(len(column), np.uint64)
+    raw = (flat if flat.strides[1] == flat.itemsize else flat.copy()).view(np.uint8)
+    words = raw.view(np.uint32) if raw.shape[1] % 4 == 0 else raw
+    hashes: Keys = np.einsum("ij,j->i", words, _multipliers(words.shape[1]), dtype=np.uint64)
+    return hashes
+
+
+@cache
+def _multipliers(count: int) -> Keys:
+    return combine_each(0, np.arange(count, dtype=np.uint64)) | np.uint64(1)
+
+
+def _hash_of(row: Any) -> int:
+    if isinstance(row, Ragged) or (isinstance(row, np.ndarray) and row.dtype == object):
+        return hash(tuple(map(_hash_of, row)))
+    if isinstance(row, (np.ndarray, np.generic)):
+        return hash(row.tobytes())
+    return hash(row if isinstance(row, (str, bytes)) else repr(row))
+
+
+def _occurrences(wanted: Keys, ordered: Keys) -> Array:
+    """How often each wanted hash is in `ordered`, which is sorted."""
+    counts = np.zeros(len(wanted), np.int64)
+    if len(ordered):
+        order = np.argsort(wanted)  # Searching in order is several times faster.
+        keys = wanted[order]
+        counts[order] = np.searchsorted(ordered, keys, "right") - np.searchsorted(ordered, keys)
+    return counts

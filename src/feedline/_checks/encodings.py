@@ -8,18 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks.clock import OutOfTime
-from feedline._checks.glance import elements_of
-from feedline._checks.part import Part
-from feedline._checks.report import Ledger
-from feedline._checks.roles import input_fields
+from feedline._checks.context import Context, Part, declare, once
+from feedline._checks.findings import ReportBuilder
+from feedline._checks.guarded import OutOfTime
+from feedline._checks.scan import Sample, input_fields
 from feedline._core.node import Node, walk
 from feedline._core.structure import Array, Path, field_name, fields
-from feedline._ops.encoding.columnwise import as_column
 from feedline._ops.encoding.encode import Encode
-from feedline._ops.encoding.rules import Categories, Numbers, as_words
+from feedline._ops.encoding.rules import Categories, Numbers, as_column, as_words
 from feedline._ops.encoding.supervised import Supervised
-from feedline._ops.select import Select
 from feedline._ops.windowing.windows import Windows
 
 _CODE = "encoding-mismatch"
@@ -27,35 +24,36 @@ _ONE_ENCODER = "Fit one encoder, on train, and encode every part with it."
 _MOST_ELEMENTS, _FEW_ROWS = 20_000, 10
 # Scaled values are about 1 in size.
 _TIMES_TOO_LARGE = 5
-
 Use = tuple[Encode, Numbers | Categories]
 
 
-def check_encodings(parts: list[Part], ledger: Ledger) -> None:
+@declare(once, finds=[_CODE], reads=[Sample])
+def check_encodings(context: Context) -> None:
+    parts, report = context.parts, context.report
     uses = [list(_uses(part.plan, None)) for part in parts]
     if not any(uses):
         return
-    ledger.not_checked.append(f"{_CODE}: which rows the encoder was fitted on.")
+    report.not_checked.append(f"{_CODE}: which rows the encoder was fitted on.")
     for held, theirs in zip(parts[1:], uses[1:], strict=True):
         if uses[0] and theirs:
-            _compare(parts[0], uses[0], held, theirs, ledger)
+            _compare(parts[0], uses[0], held, theirs, report)
         elif uses[0]:
-            _check_plain(parts[0], uses[0], held, ledger)
+            _check_plain(parts[0], uses[0], held, report)
         elif theirs:
-            _check_plain(held, theirs, parts[0], ledger)
+            _check_plain(held, theirs, parts[0], report)
     for part, used in zip(parts, uses, strict=True):
         for step in dict.fromkeys(step for step, _ in used if part.scan.rows):
             rules = [r for s, r in used if s is step and isinstance(r, Categories) and r.is_feature]
             try:
-                _check_categories(part, step, rules, ledger)
+                _check_categories(part, step, rules, report)
             except (OutOfTime, Exception):  # It may read rows that the part itself never does.
-                ledger.not_checked.append(f"{_CODE}: the categories of {part.name}.")
+                report.not_checked.append(f"{_CODE}: the categories of {part.name}.")
 
 
 def _uses(node: Node, wanted: tuple[Any, ...] | None) -> Iterator[Use]:
     """What was learnt, for the fields that no later step leaves out."""
-    if isinstance(node, Select):
-        wanted = wanted or node.fields
+    if isinstance(selected := node.row_mapping.operation, tuple):
+        wanted = wanted or selected
     elif isinstance(node, (Supervised, Windows)):
         chosen = [c if isinstance(c, tuple) else (c,) for c in (node.features, node.target)]
         wanted = None if node.features is None else (*chosen[0], *chosen[1])
@@ -75,7 +73,9 @@ def _learnt(rule: Numbers | Categories) -> Any:
     return rule.values if isinstance(rule, Categories) else (rule.center, rule.scale, rule.fill)
 
 
-def _compare(train: Part, ours: list[Use], held: Part, theirs: list[Use], ledger: Ledger) -> None:
+def _compare(
+    train: Part, ours: list[Use], held: Part, theirs: list[Use], report: ReportBuilder
+) -> None:
     by_field: dict[tuple[Path, bool], dict[Any, Use]] = {}
     for step, rule in ours:
         by_field.setdefault((rule.path, rule.is_feature), {})[_learnt(rule)] = step, rule
@@ -91,11 +91,11 @@ def _compare(train: Part, ours: list[Use], held: Part, theirs: list[Use], ledger
             )
             # Data from another instrument or site may be scaled on its own.
             is_certain = isinstance(rule, Categories) or train.sources == held.sources
-            return ledger.add(_CODE, is_certain, message, _ONE_ENCODER)
-    ledger.proved.append(f"{_CODE}: {held.name} has no encoder at odds with that of train.")
+            return report.add(_CODE, is_certain, message, _ONE_ENCODER)
+    report.proved.append(f"{_CODE}: {held.name} has no encoder at odds with that of train.")
 
 
-def _check_plain(encoded: Part, uses: list[Use], plain: Part, ledger: Ledger) -> None:
+def _check_plain(encoded: Part, uses: list[Use], plain: Part, report: ReportBuilder) -> None:
     """`plain` has no encoder, but may have been encoded before it was stored, or by a function."""
     scalings = [
         (step, rule)
@@ -110,7 +110,7 @@ def _check_plain(encoded: Part, uses: list[Use], plain: Part, ledger: Ledger) ->
     may_scale = any(node.calls_user_code and not node.row_mapping.by_content for node in own_steps)
     if plain.sources == encoded.sources and not may_scale:
         message = f"{start}, so {field_name(rule.path)} is scaled in {encoded.name} alone."
-        return ledger.add(_CODE, True, message, _ONE_ENCODER)
+        return report.add(_CODE, True, message, _ONE_ENCODER)
     ours, theirs = _sizes(encoded), _sizes(plain)
     for path in (
         path for path in ours if path in theirs and ours[path].shape == theirs[path].shape
@@ -121,14 +121,14 @@ def _check_plain(encoded: Part, uses: list[Use], plain: Part, ledger: Ledger) ->
                 f"{start}. Column {at} of {field_name(path)} is about {theirs[path][at]:.3g} in "
                 f"size there, against {ours[path][at]:.3g}."
             )
-            return ledger.add(_CODE, False, message, _ONE_ENCODER)
-    ledger.not_checked.append(f"{_CODE}: whether {plain.name} was encoded beforehand.")
+            return report.add(_CODE, False, message, _ONE_ENCODER)
+    report.not_checked.append(f"{_CODE}: whether {plain.name} was encoded beforehand.")
 
 
 def _sizes(part: Part) -> dict[Path, Array]:
     """The mean magnitude of each column of the inputs."""
     sizes = {}
-    for runs in zip(*map(input_fields, part.scan.sample), strict=False):
+    for runs in zip(*map(input_fields, part.scan[Sample].runs), strict=False):
         columns = [column for _, column in runs]
         if all(isinstance(c, np.ndarray) and c.dtype.kind in "iuf" and c.size for c in columns):
             tables = [c.reshape(-1, c.shape[-1] if c.ndim > 1 else 1) for c in columns]
@@ -137,13 +137,15 @@ def _sizes(part: Part) -> dict[Path, Array]:
     return sizes
 
 
-def _check_categories(part: Part, step: Encode, rules: list[Categories], ledger: Ledger) -> None:
+def _check_categories(
+    part: Part, step: Encode, rules: list[Categories], report: ReportBuilder
+) -> None:
     """Reads until each field has shown one known value, which is usually in the first row."""
     if not rules:
         return
     unseen: dict[Path, Counter[Any]] = {rule.path: Counter() for rule in rules}
     known = {rule.path: set(rule.values) for rule in rules}
-    with closing(elements_of(part, step.input)) as elements:
+    with closing(part.elements_of(step.input)) as elements:
         for element in islice(elements, _MOST_ELEMENTS):
             values = dict(fields(element))
             for path in list(unseen):
@@ -159,7 +161,7 @@ def _check_categories(part: Part, step: Encode, rules: list[Categories], ledger:
         is_misspelt = any(str(word).strip().casefold() in spellings for word in counts)
         if counts.total() >= _FEW_ROWS or is_misspelt:
             examples = ", ".join(repr(word)[:40] for word, _ in counts.most_common(3))
-            ledger.add(
+            report.add(
                 _CODE,
                 False,
                 f"In {part.name}, {step.label} knows none of the {counts.total():,} values of "

@@ -1,30 +1,37 @@
-"""Describes whatever `fl.check` was given as a plan."""
+"""Describes what `fl.check` was given as a plan: arrays, tf.data and PyTorch's loaders too."""
 
 import inspect
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from feedline._adapters.probes.data_loader import batches_of_loader
-from feedline._adapters.probes.tf_data import describe_tf, untouched_reader
-from feedline._checks.clock import Clock
-from feedline._checks.part import Part
+from feedline._checks.context import Part
+from feedline._checks.guarded import Clock
 from feedline._core.arguments import function_name
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable
 from feedline._core.length import Endless, Length, Unknown
 from feedline._core.node import Node, walk
 from feedline._core.origin import here
+from feedline._core.structure import leaves
 from feedline._core.values import is_instance
 from feedline._dataset import Dataset
 from feedline._formats.arrays import from_arrays
-from feedline._formats.generator import Generated
-from feedline._formats.sequence import from_sequence
+from feedline._formats.user_sources import Generated, from_sequence
 from feedline._ops.splitting.split import Splits
 from feedline.errors import PlanError
 
 _TURNS = ("train", "validation", "test")
+# A copy goes through a serialised graph, which holds the data several times over.
+_MOST_COPIED_BYTES = 256 << 20
+_WITH_OWN_STATE = {
+    "ShuffleDatasetV3": "ShuffleDataset",
+    "ShuffleAndRepeatDatasetV2": "ShuffleAndRepeatDataset",
+    "CacheDatasetV2": "CacheDataset",
+}
+"""For the ops whose last input is state that every copy would share: the op without it."""
 
 
 def as_part(name: str, data: Any, clock: Clock) -> Part:
@@ -72,6 +79,18 @@ def _plan_of(data: Any, turn: int) -> Node | None:
     return None
 
 
+def _one_shot_source(plan: Node) -> str | None:
+    """A generator function that draws on an iterator from outside would lose what we read."""
+    for node in walk(plan):
+        if type(node) is Generated and inspect.isfunction(node.fn):
+            with suppress(ValueError):
+                outside = inspect.getclosurevars(node.fn)
+                for name, value in {**outside.nonlocals, **outside.globals}.items():
+                    if isinstance(value, Iterator) and not hasattr(value, "seek"):
+                        return f"{function_name(node.fn)} would use up the iterator {name!r}"
+    return None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class _Foreign(Generated):
     """Another library's pipeline, of which only the elements and their number are known."""
@@ -99,26 +118,98 @@ class _Foreign(Generated):
 
 
 def _from_tf(data: Any, turn: int) -> Node:
-    found = describe_tf(data)
-    count = found.cardinality
-    untouched = untouched_reader(data, turn)
-    node = _Foreign(
+    # tf.data has no public way to list its steps, so this may find the last one alone.
+    chain = [data]
+    while (inner := getattr(chain[0], "_input_dataset", None)) is not None:
+        chain.insert(0, inner)
+    count = int(data.cardinality())
+    if count == 0 and (rows := int(chain[0].cardinality())) > 0:
+        return _emptied(rows, chain[1:])
+    untouched = _untouched_reader(data, turn)
+    return _Foreign(
         None,
         untouched or data.as_numpy_iterator,
         None,
         title="the tf.data dataset",
         size=count if count >= 0 else None,
         is_endless=count == -1,
-        is_batched=found.is_batched,
+        is_batched=_gives_batches(chain),
         moves_on=untouched is None,
     )
-    if count != 0 or found.emptied is None:
-        return node
-    # The same steps on row numbers, so that the message can name the one that emptied it.
-    same: Dataset = found.emptied(
-        lambda rows: Dataset(_Foreign(None, tuple, None, title="its source", size=rows))
+
+
+def _gives_batches(chain: list[Any]) -> bool:
+    is_batched = False
+    for step in chain:
+        name = type(step).__name__
+        is_batched = ("Batch" in name or is_batched) and "Unbatch" not in name
+    shapes = [getattr(spec, "shape", None) for spec in leaves(chain[-1].element_spec)]
+    return is_batched or all(
+        shape is not None and bool(shape.rank) and shape[0] is None for shape in shapes
     )
-    return same._plan
+
+
+def _emptied(rows: int, steps: list[Any]) -> Node:
+    """The same steps on row numbers, so that the message can name the one that left nothing."""
+    source = _Foreign(None, tuple, None, title="its source", size=rows)
+    dataset = Dataset(source)
+    for step in steps:
+        name = type(step).__name__.strip("_").removesuffix("Dataset").lower()
+        if name in ("take", "skip", "repeat"):
+            dataset = getattr(dataset, name)(int(step._count))
+        elif name in ("batch", "parallelbatch", "paddedbatch"):
+            dataset = dataset.batch(int(step._batch_size), bool(step._drop_remainder))
+    return dataset._plan if dataset._plan.length == 0 else replace(source, size=0)
+
+
+def _untouched_reader(data: Any, epoch: int) -> Callable[[], Iterator[Any]] | None:
+    """Reads that epoch of a copy, since each reading moves a shuffle on. None if it cannot.
+
+    Parts that are cut from one shuffle show their leak only when read at different epochs.
+    """
+    steps = list(_tf_steps(data))
+    if not any("Shuffle" in type(step).__name__ for step in steps):
+        reader: Callable[[], Iterator[Any]] = data.as_numpy_iterator
+        return reader
+    tensors = {id(t): t for step in steps for t in getattr(step, "_tensors", ())}
+    if sum(map(_bytes_in, tensors.values())) > _MOST_COPIED_BYTES:
+        return None
+    import tensorflow as tf
+
+    def read() -> Iterator[Any]:
+        copy = tf.data.experimental.from_variant(
+            tf.raw_ops.DatasetFromGraph(graph_def=serialised), data.element_spec
+        )
+        for _ in range(epoch):
+            iter(copy)
+        elements: Iterator[Any] = copy.as_numpy_iterator()
+        return elements
+
+    try:
+        variant = tf.data.experimental.to_variant(data)
+        found = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
+        graph = tf.compat.v1.GraphDef.FromString(found.numpy())
+        for node in graph.node:
+            if node.op in _WITH_OWN_STATE:
+                node.op = _WITH_OWN_STATE[node.op]
+                del node.input[-1]
+        serialised = graph.SerializeToString()
+        read()
+    except tf.errors.OpError:
+        return None
+    return read
+
+
+def _tf_steps(data: Any) -> Iterator[Any]:
+    yield data
+    for source in getattr(data, "_inputs", tuple)():
+        yield from _tf_steps(source)
+
+
+def _bytes_in(tensor: Any) -> int:
+    if tensor.dtype.name == "string":
+        return int(sys.modules["tensorflow"].strings.length(tensor).numpy().sum(dtype="int64"))
+    return int((tensor.shape.num_elements() or 0) * tensor.dtype.size)
 
 
 def _from_loader(loader: Any) -> Node:
@@ -142,7 +233,7 @@ def _from_loader(loader: Any) -> Node:
         size = len(loader)
     return _Foreign(
         None,
-        lambda: batches_of_loader(loader),
+        lambda: _batches_of_loader(loader),
         None,
         title="the DataLoader",
         size=size,
@@ -158,13 +249,22 @@ def _from_torch_dataset(data: Any) -> Dataset:
     return from_sequence(data)
 
 
-def _one_shot_source(plan: Node) -> str | None:
-    """A generator function that draws on an iterator from outside would lose what we read."""
-    for node in walk(plan):
-        if type(node) is Generated and inspect.isfunction(node.fn):
-            with suppress(ValueError):
-                outside = inspect.getclosurevars(node.fn)
-                for name, value in {**outside.nonlocals, **outside.globals}.items():
-                    if isinstance(value, Iterator) and not hasattr(value, "seek"):
-                        return f"{function_name(node.fn)} would use up the iterator {name!r}"
-    return None
+def _batches_of_loader(loader: Any) -> Iterator[Any]:
+    """A `DataLoader`'s batches, with its own generators left as they were."""
+    owners = (loader, loader.sampler)
+    generators = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield from map(_with_tuples, loader)
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def _with_tuples(batch: Any) -> Any:
+    """PyTorch collates a tuple into a list, which to us would be one array."""
+    if isinstance(batch, dict):
+        return {key: _with_tuples(value) for key, value in batch.items()}
+    if isinstance(batch, (list, tuple)) and batch and not isinstance(batch[0], (str, bytes)):
+        return tuple(map(_with_tuples, batch))
+    return list(batch) if isinstance(batch, tuple) else batch

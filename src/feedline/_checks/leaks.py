@@ -1,35 +1,83 @@
-"""`split-leak`."""
+"""`split-leak` and `overlapping-rows`, as far as the plans show them."""
+
+import functools
+from collections.abc import Iterator
 
 import numpy as np
 
-from feedline._checks.clock import Clock
-from feedline._checks.part import Part
-from feedline._checks.randomness import live_steps
-from feedline._checks.reach import Reach, has_distinct_rows, reach_of
-from feedline._checks.report import Ledger, share
-from feedline._checks.window_leaks import report_overlap
+from feedline._checks.context import Context, Part, declare, each_pair
+from feedline._checks.findings import ReportBuilder, share
+from feedline._checks.guarded import Clock
+from feedline._checks.plans import (
+    Mask,
+    RowTrace,
+    cuts_among,
+    follow,
+    hides_steps,
+    live_steps,
+    reshuffles,
+    trace_sources,
+    windows_steps,
+)
 from feedline._core.emptiness import SPLIT_FIRST
 from feedline._core.node import Node, identity_of, walk
-from feedline._core.row_mapping import Kind
-from feedline._core.seeds import Purpose
-from feedline._ops.repeat import Repeat
-from feedline._ops.shuffle import Shuffle
-from feedline._ops.slicing import Skip, Take
+from feedline._core.positions import Positions
+from feedline._core.structure import Index
+from feedline._ops.combining.tracing import trace_rows
+from feedline._ops.splitting.copies import may_hold_copies
 from feedline._ops.splitting.parts import Part as SplitPart
 from feedline._ops.splitting.parts import RandomPart
 from feedline._ops.windowing.windows import Windows
 
 _CUT_FIRST = "Use take and skip before shuffle, or split before the step that makes a stream."
+# Validation windows that only reach back over the border for context are a common choice.
+BORDER_SHARE = 0.1
+_SPLIT_WINDOWS = "Split the windows of one series, in time: windows(...).split(validation=0.2)"
 
 
-def are_parts_of_one_split(one: Part, other: Part) -> bool:
+@declare(each_pair, finds=["split-leak", "overlapping-rows"])
+def check_leak(context: Context, fitted: Part, held: Part) -> None:
+    report, ours, theirs = context.report, fitted.trace, held.trace
+    pair = f"{fitted.name} and {held.name}"
+    if _are_parts_of_one_split(fitted, held):
+        return report.proved.append(f"split-leak: {pair} are parts of one split.")
+    is_exact, shared = ours.is_exact and theirs.is_exact, _shared(ours, theirs)
+    if shared and is_exact:
+        return _report_leak(fitted, held, report)
+    if not is_exact and ours.may_vary and _report_trade(fitted, held, report):
+        return
+    if is_exact and _report_overlap(fitted, held, report):
+        return
+    hidden = _hidden_steps(fitted, held)
+    if shared:
+        context.may_leak.add((fitted, held))
+        report.not_checked.append(
+            f"split-leak: {pair} are streams over the same rows; see content."
+        )
+    elif untraced := hidden or _untraced(ours, theirs):
+        if not hidden and fitted.sources & held.sources:
+            context.may_leak.add((fitted, held))
+        report.not_checked.append(
+            f"split-leak: the rows of {pair} cannot be traced through {untraced[0].label}; "
+            "see content."
+        )
+    elif fitted.sources != held.sources and ours.found and theirs.found:
+        # Two slices of one array, or two lists of files, may overlap all the same.
+        report.not_checked.append(f"split-leak: {pair} have different sources; see content.")
+    elif ours.is_whole and theirs.is_whole:
+        report.proved.append(f"split-leak: {pair} share no source row.")
+    elif ours.found and theirs.found:
+        report.sampled.append(f"split-leak: {pair} share none of the rows that were traced.")
+    else:
+        report.not_checked.append(f"split-leak: the rows of {pair} cannot be traced.")
+
+
+def _are_parts_of_one_split(one: Part, other: Part) -> bool:
     """A proof for any size: each is a chain on a different part of one split of distinct rows."""
-    ours, theirs = _split_under(one.plan), _split_under(other.plan)
+    ours, theirs = _random_split_under(one.plan), _random_split_under(other.plan)
     if ours is None or theirs is None or ours.input is not theirs.input:
         return False
-    if not has_distinct_rows(ours.input) or _hidden_steps(one, other):
-        return False
-    if not (isinstance(ours, RandomPart) and isinstance(theirs, RandomPart)):
+    if not _has_distinct_rows(ours.input) or _hidden_steps(one, other):
         return False
     assert ours.seed is not None
     assert theirs.seed is not None
@@ -40,81 +88,49 @@ def are_parts_of_one_split(one: Part, other: Part) -> bool:
     return ours.window.stop <= theirs.window.start or theirs.window.stop <= ours.window.start
 
 
-def _hidden_steps(*parts: Part) -> list[Node]:
-    """Those that may give rows of any dataset, such as `flat_map`."""
-    steps = (node for part in parts for node in walk(part.plan) if node.inputs)
-    return [node for node in steps if node.row_mapping.kind is Kind.UNKNOWN]
-
-
-def _split_under(node: Node) -> SplitPart | None:
+def _random_split_under(node: Node) -> RandomPart | None:
+    """The last split of a chain, if it is a random one."""
     while not isinstance(node, SplitPart) and len(node.inputs) == 1:
         node = node.inputs[0]
-    return node if isinstance(node, SplitPart) else None
+    return node if isinstance(node, RandomPart) else None
 
 
-def check_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: Ledger) -> bool:
-    """Returns whether the two may share source rows without this having been settled."""
-    pair = f"{fitted.name} and {held.name}"
-    is_whole, is_exact = ours.is_whole and theirs.is_whole, ours.is_exact and theirs.is_exact
-    shared = _shared(ours, theirs)
-    if shared and is_exact:
-        _report_leak(fitted, held, ours, theirs, ledger)
-    elif not is_exact and ours.may_vary and _report_trade(fitted, held, ledger):
-        return False
-    elif shared:
-        ledger.not_checked.append(
-            f"split-leak: {pair} are streams over the same rows; see content."
-        )
-        return True
-    elif not (is_exact and report_overlap(fitted, held, ours, theirs, ledger)):
-        if untraced := _hidden_steps(fitted, held) or _untraced(ours, theirs):
-            ledger.not_checked.append(
-                f"split-leak: the rows of {pair} cannot be traced through {untraced[0].label}; "
-                "see content."
-            )
-            return not _hidden_steps(fitted, held) and bool(fitted.sources & held.sources)
-        if fitted.sources != held.sources and ours.found and theirs.found:
-            # Two slices of one array, or two lists of files, may overlap all the same.
-            ledger.not_checked.append(f"split-leak: {pair} have different sources; see content.")
-        elif is_whole:
-            ledger.proved.append(f"split-leak: {pair} share no source row.")
-        elif ours.found and theirs.found:
-            ledger.sampled.append(f"split-leak: {pair} share none of the rows that were traced.")
-        else:
-            ledger.not_checked.append(f"split-leak: the rows of {pair} cannot be traced.")
-    return False
+def _hidden_steps(*parts: Part) -> list[Node]:
+    return [step for part in parts for step in part.steps if hides_steps(step)]
 
 
-def _untraced(ours: Reach, theirs: Reach) -> list[Node]:
+def _has_distinct_rows(plan: Node) -> bool:
+    """Whether its steps show that no two of its elements are the same source row."""
+    return not any(map(hides_steps, walk(plan))) and not may_hold_copies(plan)
+
+
+def _untraced(ours: RowTrace, theirs: RowTrace) -> list[Node]:
     """The steps at which tracing ended early, unless it is one for both, whose rows differ."""
-    ends = [reached.node for reach in (ours, theirs) for reached in reach.found.values()]
+    ends = [reached.node for trace in (ours, theirs) for reached in trace.found.values()]
     is_one = len({identity_of(node) for node in ends}) == 1
     return [
         node
         for node in ends
-        if node.inputs and not (is_one and has_distinct_rows(node))
-        if not (isinstance(node, Windows) and _is_traced_to_sources(node))
+        if node.inputs and not (is_one and _has_distinct_rows(node))
+        if not (node.row_mapping.cuts_windows and all(step.indexed for step in walk(node)))
     ]
 
 
-def _is_traced_to_sources(windows: Node) -> bool:
-    return all(node.indexed for node in walk(windows))
-
-
-def _shared(ours: Reach, theirs: Reach) -> int:
+def _shared(ours: RowTrace, theirs: RowTrace) -> int:
     both = (
         ours.found[key].mask & theirs.found[key].mask for key in ours.found.keys() & theirs.found
     )
     return sum(int(np.count_nonzero(mask)) for mask in both)
 
 
-def _report_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: Ledger) -> None:
+def _report_leak(fitted: Part, held: Part, report: ReportBuilder) -> None:
+    ours, theirs = fitted.trace, held.trace
     # Where the held-out rows change every epoch, the share is clearer for those of one epoch.
-    if theirs.epochs > 1 and _shared(ours, first := reach_of(held.plan, 1, Clock(1.0))):
+    if theirs.epochs > 1 and _shared(ours, first := trace_sources(held.plan, 1, Clock(1.0))):
         theirs = first
     shared, total = _shared(ours, theirs), theirs.count
     source = next(reached.node for key, reached in theirs.found.items() if key in ours.found)
-    unit = "windows" if isinstance(source, Windows) else "rows"
+    unit = "windows" if source.row_mapping.cuts_windows else "rows"
     when = (
         f" within {ours.epochs} epochs"
         if ours.epochs > 1 and shared < total and _cause(fitted)
@@ -125,23 +141,19 @@ def _report_leak(fitted: Part, held: Part, ours: Reach, theirs: Reach, ledger: L
         f"{total:,} {unit} ({share(shared, total)}) are in {fitted.name} too{when}. "
         f"They come from {source.label}."
     )
-    ledger.add(
+    report.add(
         "split-leak", True, message + (_cause(held) or _cause(fitted)), SPLIT_FIRST.format(0.2)
     )
 
 
-def _report_trade(fitted: Part, held: Part, ledger: Ledger) -> bool:
+def _report_trade(fitted: Part, held: Part, report: ReportBuilder) -> bool:
     """Streams cannot be traced, but two cuts of one changing order leak whatever it holds."""
-    ours, theirs = _cuts(fitted), _cuts(held)
+    ours, theirs = (set(cuts_among(live_steps(part.plan))) for part in (fitted, held))
     if not _shuffles_before(ours - theirs) & _shuffles_before(theirs - ours):
         return False
     message = f"Rows of {held.name} are in {fitted.name} too, from the second epoch on."
-    ledger.add("split-leak", True, message + _cause(held), _CUT_FIRST)
+    report.add("split-leak", True, message + _cause(held), _CUT_FIRST)
     return True
-
-
-def _cuts(part: Part) -> set[Node]:
-    return {step for step in live_steps(part.plan) if isinstance(step, (Take, Skip))}
 
 
 def _shuffles_before(cuts: set[Node]) -> set[Node]:
@@ -149,19 +161,84 @@ def _shuffles_before(cuts: set[Node]) -> set[Node]:
         step
         for cut in cuts
         for step in live_steps(cut.inputs[0])
-        if isinstance(step, Shuffle) and step.reshuffle and (step.indexed or step.buffer_size != 1)
+        if reshuffles(step) and step.settings().get("buffer_size") != 1
     }
 
 
 def _cause(part: Part) -> str:
-    for cut in part.steps((Take, Skip)):
-        for node in walk(cut.input):
-            if isinstance(node, Repeat):
+    for cut in cuts_among(part.steps):
+        for node in walk(cut.inputs[0]):
+            if node.row_mapping.repeats_passes:
                 return f"\n  {cut.label} cuts after {node.label}, so both sides get every row."
-        for node in walk(cut.input):
-            if node.purpose is Purpose.SHUFFLE and node.row_mapping.by_epoch:
+        for node in walk(cut.inputs[0]):
+            if reshuffles(node):
                 return (
                     f"\n  {cut.label} cuts after {node.label}, so the two sides trade rows from "
                     "one epoch to the next."
                 )
     return ""
+
+
+def _report_overlap(fitted: Part, held: Part, report: ReportBuilder) -> bool:
+    """Whether some of the held-out windows cover a row that the fitted ones cover too."""
+    covered = RowTrace()
+    for step, starts in _window_starts(fitted):
+        follow(step.input, Positions.of(_covered_rows(step, starts)), covered)
+    touching, total, label = 0, 0, ""
+    for step, starts in _window_starts(held) if covered.found else ():
+        touching += int(np.count_nonzero(_any_in_window(_is_in(step.input, covered), starts, step)))
+        total, label = total + len(starts), step.label
+    if touching:
+        report.add(
+            "overlapping-rows",
+            touching > BORDER_SHARE * total,
+            f"{touching:,} of {held.name}'s {total:,} windows ({share(touching, total)}) share "
+            f"steps with windows in {fitted.name}. They come from {label}.",
+            _SPLIT_WINDOWS,
+        )
+    return touching > 0
+
+
+def _window_starts(part: Part) -> Iterator[tuple[Windows, Index]]:
+    """Each `windows` step, and the first rows of those of its windows that reach the part."""
+    for step in windows_steps(part.plan):
+        if step in part.trace.found:
+            yield step, step.layout.starts(np.flatnonzero(part.trace.found[step].mask))
+
+
+def _offsets(node: Windows) -> list[tuple[int, int]]:
+    """The runs of rows in a window, counted from its first."""
+    shape = node.shape
+    inputs = [(row * shape.dilation, 1) for row in range(shape.length)]
+    inputs = inputs if shape.dilation > 1 else [(0, shape.length)]
+    return inputs + [(shape.target_offset, shape.horizon)] * bool(shape.horizon)
+
+
+def _covered_rows(node: Windows, starts: Index) -> Index:
+    assert isinstance(node.input.length, int)
+    edges = np.zeros(node.input.length + 1, np.int32)
+    for offset, size in _offsets(node):
+        edges[starts + offset] += 1
+        edges[starts + offset + size] -= 1
+    return np.flatnonzero(np.cumsum(edges[:-1], dtype=np.int32) > 0)
+
+
+def _is_in(series: Node, covered: RowTrace) -> Mask:
+    """For each row of the series, whether its source row is covered."""
+    assert isinstance(series.length, int)
+    if (whole := covered.found.get(identity_of(series))) is not None:
+        return whole.mask
+    seen = np.zeros(series.length, bool)
+    for traced in trace_rows(series, series.length):
+        if (theirs := covered.found.get(identity_of(traced.source))) is not None:
+            seen[traced.places] |= theirs.mask[traced.rows]
+    return seen
+
+
+def _any_in_window(seen: Mask, starts: Index, node: Windows) -> Mask:
+    before = np.concatenate([[0], np.cumsum(seen, dtype=np.int32)])
+    hits = (
+        before[starts + offset + size] > before[starts + offset] for offset, size in _offsets(node)
+    )
+    touches: Mask = functools.reduce(np.logical_or, hits)
+    return touches

@@ -1,61 +1,71 @@
-"""`frozen-randomness` and `random-evaluation`."""
+"""Checks on order and chance: too little in training, and too much in evaluation or among ranks."""
 
-from contextlib import suppress
+from collections import Counter
+from contextlib import closing, suppress
+from itertools import islice
 
-from feedline._checks.clock import OutOfTime
-from feedline._checks.part import Part
-from feedline._checks.report import Ledger
-from feedline._core.bases import RowByRow
+import numpy as np
+
+from feedline._checks.context import (
+    UNTIL_SOUND,
+    Context,
+    Part,
+    declare,
+    each_held_out,
+    each_part,
+    train_only,
+)
+from feedline._checks.findings import ReportBuilder
+from feedline._checks.guarded import OutOfTime
+from feedline._checks.plans import cuts_among, hides_steps, is_generator, live_steps, reshuffles
+from feedline._checks.values import Targets
 from feedline._core.digest import digest
 from feedline._core.node import Node, walk
 from feedline._core.seeds import Purpose
-from feedline._formats.generator import Generated
-from feedline._formats.sequence import Sequence
-from feedline._ops.caching.cache import Cache
-from feedline._ops.repeat import Repeat
-from feedline._ops.shuffle import Shuffle
-from feedline._ops.slicing import Shard, Skip, Take
+from feedline._core.structure import Array, field_name
+from feedline._ops.row_values import codes_of
 from feedline._runtime.looking import first_elements
 
-
-def live_steps(node: Node) -> list[Node]:
-    """The steps that run again in each epoch: all but those behind a cache."""
-    if isinstance(node, Cache):
-        return []
-    return [*(step for source in node.inputs for step in live_steps(source)), node]
+_UNBATCHED_RUN = 32
+_MOST_ROWS = 5000
 
 
-def check_frozen(train: Part, epochs: int | None, ledger: Ledger) -> None:
-    if epochs == 1 and not train.steps(Repeat):
+@declare(train_only, finds=["frozen-randomness"], **UNTIL_SOUND)
+def check_frozen(context: Context, train: Part) -> None:
+    report = context.report
+    if context.epochs == 1 and not any(step.row_mapping.repeats_passes for step in train.steps):
         return
-    live = live_steps(train.plan)
-    reshuffles = any(isinstance(step, Shuffle) and step.row_mapping.by_epoch for step in live)
+    is_reshuffled = any(map(reshuffles, live_steps(train.plan)))
     # A fixed order that is then cut is a way to split.
-    is_cut = {n for cut in train.steps((Take, Skip, Shard)) for n in walk(cut.input)}
-    for cache in train.steps(Cache):
-        for step in walk(cache.input):
-            is_shuffle = isinstance(step, Shuffle) and step.row_mapping.by_epoch
-            if step.purpose is Purpose.DRAWS or (is_shuffle and not reshuffles):
-                return _report_cached(cache, step, ledger)
-        if (function := _hidden_randomness(train, cache.input)) is not None:
-            return _report_cached(cache, function, ledger)
-    for step in train.steps(Shuffle):
-        if not (step.row_mapping.by_epoch or reshuffles or step in is_cut):
-            return ledger.add(
+    cuts = cuts_among(train.steps) + [step for step in train.steps if step.row_mapping.stride]
+    is_cut = {step for cut in cuts for step in walk(cut.inputs[0])}
+    for cache in (step for step in train.steps if step.row_mapping.keeps_first_epoch):
+        for step in walk(cache.inputs[0]):
+            if step.purpose is Purpose.DRAWS or (reshuffles(step) and not is_reshuffled):
+                return _report_cached(cache, step, report)
+        if (function := _hidden_randomness(train, cache.inputs[0])) is not None:
+            return _report_cached(cache, function, report)
+    for step in _shuffles(train):
+        if not (step.row_mapping.by_epoch or is_reshuffled or step in is_cut):
+            return report.add(
                 "frozen-randomness",
                 False,
                 f"{step.label} gives train the same batches in every epoch.",
                 "Leave out reshuffle_each_iteration=False.",
             )
-    for step in walk(train.plan):
-        if isinstance(step, Generated) or step.name in ("interleave", "flat_map"):
-            return ledger.not_checked.append(f"frozen-randomness: the steps within {step.label}.")
-    ledger.proved.append("frozen-randomness: no random step of train repeats in every epoch.")
+    for step in train.steps:
+        if is_generator(step) or hides_steps(step):
+            return report.not_checked.append(f"frozen-randomness: the steps within {step.label}.")
+    report.proved.append("frozen-randomness: no random step of train repeats in every epoch.")
 
 
-def _report_cached(cache: Node, step: Node, ledger: Ledger) -> None:
-    what = "order" if isinstance(step, Shuffle) else "draws"
-    ledger.add(
+def _shuffles(part: Part) -> list[Node]:
+    return [step for step in part.steps if step.purpose is Purpose.SHUFFLE]
+
+
+def _report_cached(cache: Node, step: Node, report: ReportBuilder) -> None:
+    what = "order" if step.purpose is Purpose.SHUFFLE else "draws"
+    report.add(
         "frozen-randomness",
         False,
         f"{cache.label} keeps the first epoch of {step.label}, so every epoch of train has the "
@@ -64,12 +74,14 @@ def _report_cached(cache: Node, step: Node, ledger: Ledger) -> None:
     )
 
 
-def check_evaluation(held: Part, ledger: Ledger) -> None:
+@declare(each_held_out, finds=["random-evaluation"], **UNTIL_SOUND)
+def check_evaluation(context: Context, held: Part) -> None:
+    report = context.report
     step = next(iter(held.random_functions), None) or _hidden_randomness(held, held.plan)
     if step is None:
-        ledger.sampled.append(f"random-evaluation: no random step was seen in {held.name}.")
+        report.sampled.append(f"random-evaluation: no random step was seen in {held.name}.")
         return
-    ledger.add(
+    report.add(
         "random-evaluation",
         False,
         f"{held.name} goes through {step.label}, which is random, so its score is not that of "
@@ -83,7 +95,7 @@ def _hidden_randomness(part: Part, plan: Node) -> Node | None:
     for step in walk(plan) if part.unreadable is None and part.scan.first is not None else ():
         if not step.calls_user_code:
             continue
-        if not isinstance(step, (RowByRow, Sequence)):
+        if not (step.row_mapping.transforms_rows if step.inputs else step.indexed):
             return None  # A generator may rightly give new data each time.
         with suppress(OutOfTime):
             count = 2 if step.batch_depth else 12
@@ -91,3 +103,134 @@ def _hidden_randomness(part: Part, plan: Node) -> Node | None:
             if one != two:
                 return step
     return None
+
+
+@declare(train_only, finds=["weak-shuffle"], reads=[Targets], **UNTIL_SOUND)
+def check_mixing(context: Context, train: Part) -> None:
+    report = context.report
+    if train.is_loaded_by_others:
+        report.not_checked.append("weak-shuffle: plain arrays are left to the framework's shuffle.")
+        return
+    shuffles, ordering = _shuffles(train), _last_to_order(train.plan)
+    if ordering.purpose is Purpose.SHUFFLE:
+        report.proved.append("weak-shuffle: all rows of train are permuted.")
+        return
+    size = train.scan.rows_per_step if train.is_batched else _UNBATCHED_RUN
+    size = size if size >= 4 else _UNBATCHED_RUN
+    classes = train.scan[Targets].classes
+    for path, labels in classes.items():
+        if (found := _poor_mix(codes_of(labels), size)) is not None:
+            live = [step for step in shuffles if step in live_steps(train.plan)]
+            cause, fix = _cause(live or shuffles, ordering)
+            message = (
+                f"A batch of train has {found[0]:.1f} classes of {field_name(path)}, and its "
+                f"commonest makes up {found[1]:.0%}. Shuffled, it would be {found[2]:.1f} and "
+                f"{found[3]:.0%}: the labels are in order, and {cause}."
+            )
+            return report.add("weak-shuffle", False, message, fix)
+    if not classes:
+        report.not_checked.append("weak-shuffle: train has no class labels to judge by.")
+    else:
+        line = f"weak-shuffle: the classes of {train.scan.rows:,} rows of train are well mixed."
+        is_one = all(len(set(labels[:100_000].tolist())) == 1 for labels in classes.values())
+        if is_one and not train.scan.is_whole:
+            report.not_checked.append("weak-shuffle: the rows that were read are all of one class.")
+        else:
+            report.cover(train.scan.is_whole, line)
+
+
+def _poor_mix(codes: Array, size: int) -> tuple[float, float, float, float] | None:
+    """Compares the batches with those of a true shuffle of the same rows."""
+    count = min(len(codes) // size, 2000)
+    if count < 3:
+        return None
+    batches = codes[: len(codes) // size * size].reshape(-1, size)
+    chosen = np.linspace(0, len(batches) - 1, count).astype(int)
+    mixed = np.random.default_rng(0).permutation(codes)[: count * size].reshape(count, size)
+    (classes, top), (ideal_classes, ideal_top) = _variety(batches[chosen]), _variety(mixed)
+    noise = 4 * ideal_top.std() / count**0.5 + 1 / size
+    fewer = classes.mean() < 0.7 * ideal_classes.mean() - 4 * ideal_classes.std() / count**0.5
+    if fewer or top.mean() - ideal_top.mean() > max(0.3 * (1 - ideal_top.mean()), 0.02) + noise:
+        return classes.mean(), top.mean(), ideal_classes.mean(), ideal_top.mean()
+    return None
+
+
+def _variety(batches: Array) -> tuple[Array, Array]:
+    """Each batch's number of classes, and the share of its commonest."""
+    counts = [np.unique(batch, return_counts=True)[1] for batch in batches]
+    return np.array(list(map(len, counts))), np.array(list(map(max, counts))) / batches.shape[1]
+
+
+def _last_to_order(node: Node) -> Node:
+    """The last shuffle of all rows, unless a later step joins datasets or spreads elements."""
+    while node.inputs:
+        mapping = node.row_mapping
+        joins = len(node.inputs) > 1 and not mapping.pairs_inputs
+        spreads = mapping.unstacks or mapping.cuts_windows or hides_steps(node)
+        permutes = node.purpose is Purpose.SHUFFLE and node.indexed and not node.batch_depth
+        if joins or spreads or permutes:
+            break
+        node = node.inputs[0]
+    return node
+
+
+def _cause(shuffles: list[Node], ordering: Node) -> tuple[str, str]:
+    on_rows = [step for step in shuffles if not step.batch_depth]
+    if on_rows and on_rows[-1] in walk(ordering):
+        return f"no shuffle comes after {ordering.label}", f"Shuffle after {ordering.name}."
+    if on_rows:
+        return (
+            f"the buffer of {on_rows[-1].label} is too small for them",
+            "Shuffle before the step that makes a stream, or call materialize() before shuffle.",
+        )
+    if shuffles:
+        return f"{shuffles[-1].label} only moves whole batches", "Shuffle before batch."
+    return "no shuffle mixes them", "Shuffle all rows before batching."
+
+
+@declare(each_part, finds=["ranks-disagree"], needs_rows=True)
+def check_rank_order(context: Context, part: Part) -> None:
+    """A generator whose order changes, from which ranks take rows by position."""
+    report = context.report
+    for cut in (step for step in part.steps if step.row_mapping.splits_among_ranks):
+        if (cut.row_mapping.stride or (cut.world and cut.world.size)) == 1:
+            continue
+        unbatched = {node.inputs[0]: node for node in walk(cut) if node.row_mapping.unstacks}
+        for source in filter(is_generator, walk(cut)):
+            rows = unbatched.get(source, source)
+            first = _digests(part, rows, 0.2, _MOST_ROWS)
+            second = _digests(part, rows, 0.4, len(first))
+            if second and second == first[: len(second)]:
+                report.sampled.append(f"ranks-disagree: {source.label} gave one order twice.")
+            elif _is_reordered(first, second):
+                report.add(
+                    "ranks-disagree",
+                    False,
+                    f"{source.label} yields its rows in another order on each call, and "
+                    f"{cut.label} picks them by position. Unless every rank draws the same order, "
+                    f"some rows of {part.name} reach several ranks and others none.",
+                    "Yield the rows in one order, and follow from_generator with "
+                    "shuffle(buffer_size, seed=0).",
+                )
+            else:  # New data on each call does no harm.
+                report.not_checked.append(f"ranks-disagree: the order of {source.label}.")
+
+
+def _digests(part: Part, step: Node, portion_of_time: float, count: int) -> list[str]:
+    digests: list[str] = []
+    part.clock.allow(portion_of_time)
+    # A failure may lie beyond the rows that the part uses. Any other has been reported.
+    with suppress(OutOfTime, Exception), closing(part.elements_of(step)) as elements:
+        digests.extend(map(digest, islice(elements, count)))
+    part.clock.allow(1)
+    return digests
+
+
+def _is_reordered(first: list[str], second: list[str]) -> bool:
+    """Values that are drawn anew recur across two calls only as often as within them."""
+    if first and Counter(first) == Counter(second):
+        return True
+    stayed = {one for one, other in zip(first, second, strict=False) if one == other}
+    moved = len((set(first) & set(second)) - stayed)
+    repeats = len(first) - len(set(first)) + len(second) - len(set(second))
+    return moved >= 10 + 3 * repeats

@@ -1,28 +1,37 @@
-"""Reads as much of a plan as time allows, into a `Scan`."""
+"""Reads as much of a plan as time allows into a `Scan`, as all of its ranks would see it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
-from feedline._checks.clock import Clock, OutOfTime
-from feedline._checks.ranks import Ranks, real_rows
-from feedline._checks.scan import MOST_ROWS, Scan
+from feedline._checks.guarded import Clock, OutOfTime
+from feedline._checks.plans import distribute_steps
+from feedline._checks.scan import Scan
+from feedline._core.bases import RowByRow
 from feedline._core.blocks import Batches, Block, Columns, Items
 from feedline._core.node import Node, source_of
+from feedline._core.padded import Padded
 from feedline._core.positions import Positions
+from feedline._core.ragged import take_rows
+from feedline._core.row_mapping import Kind
 from feedline._core.spec import spec_of
 from feedline._core.stacking import stack
+from feedline._core.stage import Run
 from feedline._core.structure import Index, leaves, map_leaves
 from feedline._core.values import own
-from feedline._kernels.permutation import permute
+from feedline._core.world import World
+from feedline._kernels.hashing import permute
+from feedline._ops.distribution.distribute import Distribute
+from feedline._ops.distribution.share import Cutter
 from feedline._runtime.run import Iteration
 from feedline.errors import DataError
 
+MOST_ROWS = 2_000_000
 _BYTES_AT_ONCE = 8 << 20
 _SECONDS_AT_ONCE = 0.05
 _Locate = Callable[[int, int | None], str]
@@ -31,21 +40,21 @@ _Add = Callable[[Block, _Locate], None]
 
 
 @dataclass(frozen=True)
-class Reading:
+class ScanTarget:
     """A plan that is safe to read, and what its elements are."""
 
     plan: Node
     is_batched: bool
-    ranks: Ranks | None = None
+    ranks: "Ranks | None" = None
     """Where `plan` gives global batches: what the ranks make of them."""
 
 
-def scan_plan(reading: Reading, clock: Clock, scan: Scan) -> None:
+def scan_plan(target: ScanTarget, clock: Clock, scan: Scan) -> None:
     """What a user's function raises is left to the caller."""
-    plan = reading.plan
+    plan = target.plan
     with closing(Iteration()) as run, suppress(OutOfTime):
         read = _read_indexed if plan.indexed else _read_stream
-        read(plan, run, clock, scan, partial(_add, reading, run, clock, scan))
+        read(plan, run, clock, scan, partial(_add, target, run, clock, scan))
     # Another rank's rows cannot be seen from here.
     scan.is_whole &= plan.world is None or plan.world.size == 1
 
@@ -117,15 +126,15 @@ def _locate_in_stream(run: Iteration, origins: Index, start: int, i: int, row: i
 
 
 def _add(
-    reading: Reading, run: Iteration, clock: Clock, scan: Scan, block: Block, locate: _Locate
+    target: ScanTarget, run: Iteration, clock: Clock, scan: Scan, block: Block, locate: _Locate
 ) -> None:
-    ranks, is_batched = reading.ranks, reading.is_batched
+    ranks, is_batched = target.ranks, target.is_batched
     if not (isinstance(block, Batches) and isinstance(block.rows, Columns)):
         block = block.computed()
-    if ranks is None and reading.plan.world is not None:
+    if ranks is None and target.plan.world is not None:
         block = Items(list(map(real_rows, block)))
     if scan.first is None:
-        _note_first(reading, own(next(iter(block))), partial(locate, 0, None), run, scan)
+        _note_first(target, own(next(iter(block))), partial(locate, 0, None), run, scan)
     if ranks is None or ranks.only_cuts:
         return _add_rows(block, is_batched, locate, scan)
     for i, batch in enumerate(block):
@@ -141,13 +150,13 @@ def _locate_in_part(locate: _Locate, i: int, start: int, _: int, row: int | None
 
 
 def _note_first(
-    reading: Reading, element: Any, where: Callable[[], str], run: Iteration, scan: Scan
+    target: ScanTarget, element: Any, where: Callable[[], str], run: Iteration, scan: Scan
 ) -> None:
     shape = leaves(spec_of(element))[0].shape
-    scan.rows_per_step = shape[0] if reading.is_batched and shape else 1
-    if reading.plan.world is not None:
-        scan.rows_per_step *= reading.plan.world.size
-    ranks = reading.ranks
+    scan.rows_per_step = shape[0] if target.is_batched and shape else 1
+    if target.plan.world is not None:
+        scan.rows_per_step *= target.plan.world.size
+    ranks = target.ranks
     scan.first = element if ranks is None else next(ranks.parts(element, where, run), None)
 
 
@@ -189,3 +198,92 @@ def _runs_of_rows(
 
 def _as_one_row(element: Any) -> Any:
     return map_leaves(lambda leaf: stack([leaf], frozenset(), ""), element)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A distributed plan for all of its ranks, so that each comes to the same verdict."""
+
+    whole: Node
+    """Gives the global batches."""
+    step: Distribute
+    later: tuple[RowByRow, ...]
+    """What each rank does to its part, from first to last."""
+    is_one_pass: bool = False
+    """Whether `whole` is cut from an endless plan, so that its short last batch never comes."""
+
+    @classmethod
+    def of(cls, plan: Node) -> "Ranks | None":
+        """None also where a later step joins or regroups the parts."""
+        if not (steps := distribute_steps(plan)):
+            return None
+        after = []
+        while plan is not steps[-1] and len(plan.inputs) == 1:
+            after.append(plan)
+            plan = plan.inputs[0]
+        if plan is not steps[-1]:
+            return None
+        whole, later = plan.inputs[0], []
+        for node in reversed(after):
+            mapping = node.row_mapping
+            if mapping.passes_through or mapping.keeps_first_epoch:
+                continue
+            if isinstance(node, RowByRow):
+                later.append(node)
+            elif mapping.keeps_fields and mapping.kind is not Kind.GROUP:
+                whole = node.with_inputs([whole])
+            else:
+                return None
+        return cls(whole, steps[-1], tuple(later))
+
+    @property
+    def only_cuts(self) -> bool:
+        """Whether the global batches show all that the parts would."""
+        return not self.later and self.whole.indexed and not self.step.row_mapping.needs_same_values
+
+    def rows_each(self, batch: Any, where: Callable[[], str]) -> int:
+        return self.step.share.part(self._cutter(0).count(batch, where))
+
+    def _cutter(self, rank: int) -> Cutter:
+        share = replace(self.step.share, world=World(rank, self.step.world.size))
+        if self.is_one_pass and not share.pads:
+            share = replace(share, remainder="drop")
+        return Cutter(share, f"distribute at {self.step.origin}")
+
+    def parts(self, batch: Any, where: Callable[[], str], run: Run) -> Iterator[Any]:
+        """What each rank gets of a global batch, as long as that holds a real row."""
+        if self._cutter(0).share.remainder == "drop" and not self.rows_each(batch, where):
+            return
+        for rank in range(self.step.world.size):
+            part = self._cutter(rank).cut(batch, where)
+            mask = part.mask.copy() if isinstance(part, Padded) else None
+            if mask is not None and not mask.any():
+                return
+            block: Block = Items([part])
+            for node in self.later:
+                block = node.apply_in(run, block, Positions.of([rank]), lambda _: where())
+            yield real_rows(next(iter(block)), mask)
+
+
+def unpadded(element: Any) -> Any:
+    """What a model gets of an element, or of its spec."""
+    return element.data if isinstance(element, Padded) else element
+
+
+def real_rows(element: Any, mask: Any = None) -> Any:
+    """Without the rows that only fill a part up, which would pass for duplicates."""
+    if mask is None and isinstance(element, Padded):
+        mask = element.mask
+    # A function that was given `data, mask` hands them on as a plain pair.
+    is_pair = type(element) is tuple and len(element) == 2 and _is_mask(element[1], mask)
+    data = element[0] if is_pair else unpadded(element)
+    if mask is None or mask.ndim != 1 or mask.all():
+        return data
+    rows = np.flatnonzero(mask)
+    return map_leaves(
+        lambda v: take_rows(v, rows) if getattr(v, "shape", ())[:1] == mask.shape else v, data
+    )
+
+
+def _is_mask(value: Any, mask: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == bool and np.array_equal(value, mask)

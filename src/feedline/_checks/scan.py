@@ -1,149 +1,92 @@
-"""One reading of a part, which collects what all the checks on content need."""
+"""One pass over the rows of a part, which feeds the accumulators that the checks ask for."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, field
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
-from feedline._checks.hashes import joint_hashes, row_hashes
-from feedline._checks.roles import content_fields, target_fields
 from feedline._core.ragged import Column, Ragged, column_bytes, take_rows, trusted_ragged
 from feedline._core.spec import SpecMismatch, common_spec, spec_of, without_leading_axis
-from feedline._core.structure import Array, Path, StructureMismatch, fields, leaves, map_leaves
-from feedline._kernels.hashing import Keys
+from feedline._core.structure import Path, StructureMismatch, fields, leaves, map_leaves
 
-MOST_ROWS = 2_000_000
 _SAMPLE_ROWS, _SAMPLE_BYTES = 2000, 32 << 20
+_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
-@dataclass
-class NonFinite:
-    value: Any
-    where: str
-    rows: int = 0
+@dataclass(frozen=True)
+class Rows:
+    """Consecutive rows of a part, as an accumulator gets them."""
+
+    columns: Any
+    """A column for each field, in the structure of a row."""
+    count: int
+    locate: Callable[[int], str]
+    """Names the source of row `i`, for a message."""
 
 
-@dataclass
-class Extremes:
-    least: float = np.inf
-    greatest: float = -np.inf
-    fraction: float | None = None
-    """A value that is not whole."""
-    negatives: frozenset[float] = frozenset()
-    """A few of the negative values: one may be the padding label, and another a mistake."""
+class Accumulator(ABC):
+    """Keeps what some check needs of the rows. It is made without arguments, once for each part.
 
-    def add(self, values: Array) -> None:
-        if values.dtype.kind == "f" and self.fraction is None:
-            broken = values[np.isfinite(values) & (values != np.floor(values))]
-            self.fraction = float(broken[0]) if len(broken) else None
-        low = float(np.fmin.reduce(values))
-        if low < 0 and len(self.negatives) < 3:
-            self.negatives |= set(map(float, np.unique(values[values < 0])[-3:]))
-        self.least = min(self.least, low)
-        self.greatest = max(self.greatest, float(np.fmax.reduce(values)))
+    It may be given two million rows of any size, so it keeps a summary or a few bytes a row.
+    """
+
+    @abstractmethod
+    def add(self, rows: Rows) -> None: ...
 
 
-@dataclass
+A = TypeVar("A", bound=Accumulator)
+
+
 class Scan:
-    rows: int = 0
-    is_whole: bool = False
-    """Whether every element of an epoch was read."""
-    first: Any = None
-    """The first element, as a model gets it."""
-    rows_per_step: int = 1
-    """In the first element, over all ranks."""
-    elements: int | None = None
-    """How many a stream had, if it was read to its end."""
-    spec: Any = None
-    """Of a row, over all that was read."""
-    hashes: list[Keys] = field(default_factory=list)
-    """Of each row's inputs."""
-    ends: dict[Path, list[Keys]] = field(default_factory=dict)
-    """For a field that may be a window: the hashes of each row's first and last few steps."""
-    labels: dict[Path, list[Array]] = field(default_factory=dict)
-    """Of targets with one value a row, or one-hot: a run of consecutive rows in each array."""
-    extremes: dict[Path, Extremes] = field(default_factory=dict)
-    """Of each target."""
-    non_finite: dict[Path, NonFinite] = field(default_factory=dict)
-    sample: list[Any] = field(default_factory=list)
-    """A few runs of whole rows."""
-    _sampled: tuple[int, int] = (0, 0)
+    """What reading a part has shown. `scan[kind]` is its accumulator of that class."""
 
-    def add(self, rows: Any, count: int, locate: Any) -> None:
-        """`rows` is a structure of columns, and `locate(i)` names row `i`."""
-        self._add_spec(rows)
-        rows = map_leaves(_in_numpys_types, rows)
-        self.hashes.append(joint_hashes([column for _, column in content_fields(rows)]))
-        for path, column in fields(rows):
-            self._look_for_non_finite(path, column, locate)
-            if (size := stretch_size(column)) is not None:
-                ends = [row_hashes(column[:, :size]), row_hashes(column[:, -size:])]
-                self.ends.setdefault(path, []).append(np.stack(ends, axis=1))
-        for path, column in target_fields(rows):
-            self._add_labels(path, column)
-        self._add_to_sample(rows, count)
-        self.rows += count
+    def __init__(self, kinds: Iterable[type[Accumulator]] = ()) -> None:
+        self.rows = 0
+        self.is_whole = False
+        """Whether every element of an epoch was read."""
+        self.first: Any = None
+        """The first element, as a model gets it."""
+        self.rows_per_step = 1
+        """In the first element, over all ranks."""
+        self.elements: int | None = None
+        """How many a stream had, if it was read to its end."""
+        self.spec: Any = None
+        """Of a row, over all that was read."""
+        self._accumulators: dict[type, Any] = {kind: kind() for kind in kinds}
 
-    def _add_spec(self, rows: Any) -> None:
-        spec = without_leading_axis(spec_of(rows))
+    def __getitem__(self, kind: type[A]) -> A:
+        found: A = self._accumulators[kind]
+        return found
+
+    def add(self, columns: Any, count: int, locate: Callable[[int], str]) -> None:
+        spec = without_leading_axis(spec_of(columns))
         try:
             self.spec = spec if self.spec in (None, spec) else common_spec([self.spec, spec])
         except (SpecMismatch, StructureMismatch):
             raise ValueError(f"its rows change form, from {self.spec} to {spec}") from None
+        rows = Rows(map_leaves(_in_numpys_types, columns), count, locate)
+        for accumulator in self._accumulators.values():
+            accumulator.add(rows)
+        self.rows += count
 
-    def _look_for_non_finite(self, path: Path, column: Column, locate: Any) -> None:
-        values: Any = column
-        while isinstance(values, Ragged):
-            values = values.values
-        if values.dtype.kind not in "fc" or np.isfinite(values).all():
-            return
-        bad = np.flatnonzero(~np.isfinite(values).reshape(len(values), -1).all(axis=1))
-        value = values[bad[0]][~np.isfinite(values[bad[0]])].flat[0]
-        for offsets in reversed(_offsets(column)):
-            bad = np.unique(np.searchsorted(offsets, bad, "right") - 1)
-        if path not in self.non_finite:
-            self.non_finite[path] = NonFinite(value, locate(int(bad[0])))
-        self.non_finite[path].rows += len(bad)
 
-    def _add_labels(self, path: Path, column: Column) -> None:
-        if not isinstance(column, np.ndarray) or column.size == 0:
-            return
-        is_numeric = column.dtype.kind in "biuf"
-        if is_numeric:
-            self.extremes.setdefault(path, Extremes()).add(column.reshape(-1))
-        if column.size == len(column):
-            self.labels.setdefault(path, []).append(column.reshape(-1).copy())
-        elif is_numeric and column.ndim == 2 and _is_one_hot(column):
-            self.labels.setdefault(path, []).append(column.argmax(axis=1))
+class Sample(Accumulator):
+    """The first rows that were read, whole, in `runs` of consecutive ones."""
 
-    def _add_to_sample(self, rows: Any, count: int) -> None:
-        kept, size = self._sampled
-        if kept < _SAMPLE_ROWS and size < _SAMPLE_BYTES:
-            row_bytes = max(1, sum(map(column_bytes, leaves(rows))) // count)
-            wanted = min(count, _SAMPLE_ROWS - kept, 1 + _SAMPLE_BYTES // row_bytes)
+    def __init__(self) -> None:
+        self.runs: list[Any] = []
+        self._rows = self._bytes = 0
+
+    def add(self, rows: Rows) -> None:
+        if self._rows < _SAMPLE_ROWS and self._bytes < _SAMPLE_BYTES:
+            row_bytes = max(1, sum(map(column_bytes, leaves(rows.columns))) // rows.count)
+            wanted = min(rows.count, _SAMPLE_ROWS - self._rows, 1 + _SAMPLE_BYTES // row_bytes)
             chosen = np.arange(wanted, dtype=np.int64)
-            self.sample.append(map_leaves(lambda column: take_rows(column, chosen), rows))
-            self._sampled = kept + wanted, size + wanted * row_bytes
-
-    def all_hashes(self) -> Keys:
-        return np.concatenate(self.hashes)
-
-    def labels_of(self, path: Path) -> Array | None:
-        """None unless every row that was read gave one."""
-        runs = self.labels.get(path, [])
-        return np.concatenate(runs) if runs and sum(map(len, runs)) == self.rows else None
-
-
-def stretch_size(column: Column) -> int | None:
-    """How many equal steps in a row are no coincidence, if this field could be a window."""
-    if not isinstance(column, np.ndarray) or column.ndim < 2 or column.dtype.kind not in "iuf":
-        return None
-    half = column.shape[1] // 2
-    if column.dtype.kind == "f":
-        return min(half, 8) if half >= 3 else None
-    return half if half >= 12 else None
+            self.runs.append(map_leaves(lambda column: take_rows(column, chosen), rows.columns))
+            self._rows += wanted
+            self._bytes += wanted * row_bytes
 
 
 def _in_numpys_types(column: Column) -> Column:
@@ -154,13 +97,45 @@ def _in_numpys_types(column: Column) -> Column:
     return column.astype(np.float32) if is_foreign else column
 
 
-def _offsets(column: Column) -> list[Array]:
-    return [column.offsets, *_offsets(column.values)] if isinstance(column, Ragged) else []
+def targets_path(element: Any) -> Path | None:
+    """The second of a tuple, as `fit` has it, or a dict's key that is named like a label."""
+    if isinstance(element, tuple) and len(element) > 1:
+        return (1,)
+    if isinstance(element, dict) and len(element) > 1:
+        return next(((key,) for key in _LABEL_KEYS if key in element), None)
+    return None
 
 
-def _is_one_hot(column: Array) -> bool:
-    return bool(
-        column[0].sum() == 1
-        and ((column == 0) | (column == 1)).all()
-        and (column.sum(axis=1) == 1).all()
-    )
+def inputs_and_targets(element: Any) -> tuple[Any, Any]:
+    where = targets_path(element)
+    targets = None if where is None else element[where[0]]
+    if isinstance(element, dict):
+        return {key: value for key, value in element.items() if (key,) != where}, targets
+    return (element[0] if isinstance(element, tuple) else element), targets
+
+
+def input_fields(element: Any) -> list[tuple[Path, Any]]:
+    where = targets_path(element)
+    if isinstance(element, tuple):
+        return list(fields(element[0], (0,)))
+    return [(path, leaf) for path, leaf in fields(element) if path[:1] != where]
+
+
+def content_fields(element: Any) -> list[tuple[Path, Any]]:
+    """The inputs that tell rows apart, in a fixed order. A file's copy has another `path`."""
+    named = sorted(input_fields(element), key=lambda pair: repr(pair[0]))
+    is_image_file = {("image",), ("path",)} <= {path for path, _ in named}
+    return [pair for pair in named if not (is_image_file and pair[0] == ("path",))]
+
+
+def batch_size_of(element: Any) -> int | None:
+    """Its rows, if it has the form of a batch: several fields that share a first axis."""
+    shapes = [spec.shape for spec in leaves(spec_of(element))]
+    sizes = {shape[:1] for shape in shapes}
+    is_batch = len(shapes) > 1 and len(sizes) == 1 and max(map(len, shapes)) > 1
+    return shapes[0][0] if is_batch else None
+
+
+def target_fields(element: Any) -> list[tuple[Path, Any]]:
+    where = targets_path(element)
+    return [] if where is None else list(fields(element[where[0]], where))

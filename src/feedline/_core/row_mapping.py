@@ -64,7 +64,7 @@ class RowMapping:
     predicate: object = None
     """The test by which it keeps elements, which it leaves as they are."""
     operation: object = None
-    """Equal for two steps that are known to change each element alike, such as one function."""
+    """What it does to each element, where known: a function, or the tuple of fields it keeps."""
     pairs_inputs: bool = False
     """Each input gives a field of its elements, as in `zip`."""
     unstacks: bool = False

@@ -7,20 +7,22 @@ import keras
 import numpy as np
 
 from feedline._adapters.numbers import dense_numbers
-from feedline._adapters.probes.probe import Head, Kind, Probe
+from feedline._adapters.probes.probe import Head, LossKind, Probe
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Path, leaves, map_leaves
 
 _KINDS = {
-    Kind.CLASSES: ("sparsecategorical",),
-    Kind.DISTRIBUTION: ("categoricalcrossentropy", "categoricalfocal"),
-    Kind.BINARY: ("binary",),
-    Kind.ELEMENTWISE: ("meansquared", "meanabsolute", "huber", "logcosh", "poisson"),
+    LossKind.CLASSES: ("sparsecategorical",),
+    LossKind.DISTRIBUTION: ("categoricalcrossentropy", "categoricalfocal"),
+    LossKind.BINARY: ("binary",),
+    LossKind.ELEMENTWISE: ("meansquared", "meanabsolute", "huber", "logcosh", "poisson"),
 }
 
 
 class KerasProbe(Probe):
+    """A Keras model on any backend, by default with the loss that it was compiled with."""
+
     given = None
 
     def __init__(self, model: Any, loss: Any) -> None:
@@ -120,7 +122,7 @@ class KerasProbe(Probe):
     def may_mask_targets(self) -> bool:
         losses: Any = self.loss if isinstance(self.loss, (list, tuple, dict)) else [self.loss]
         losses = losses.values() if isinstance(losses, dict) else losses
-        return any(loss and _kind_of(keras.losses.get(loss)) is Kind.OTHER for loss in losses)
+        return any(loss and _kind_of(keras.losses.get(loss)) is LossKind.OTHER for loss in losses)
 
 
 def _aligned(tensor: Any, other: Any) -> Any:
@@ -134,9 +136,11 @@ def _unbuilt_twin(model: Any) -> Any:
     return type(model).from_config(model.get_config())
 
 
-def _kind_of(loss: Any) -> Kind:
+def _kind_of(loss: Any) -> LossKind:
     owner = loss if hasattr(loss, "__name__") else type(loss)
     if not str(owner.__module__).startswith("keras."):
-        return Kind.OTHER
+        return LossKind.OTHER
     name = owner.__name__.lower().replace("_", "")
-    return next((kind for kind, starts in _KINDS.items() if name.startswith(starts)), Kind.OTHER)
+    return next(
+        (kind for kind, starts in _KINDS.items() if name.startswith(starts)), LossKind.OTHER
+    )

@@ -1,7 +1,9 @@
 """A model and its loss, tried on NumPy arrays."""
 
 import re
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -11,11 +13,14 @@ import numpy as np
 
 from feedline._adapters.numbers import dense_numbers
 from feedline._core.arguments import function_name
+from feedline._core.origin import here
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Path, map_leaves
+from feedline._core.values import is_instance
+from feedline.errors import PlanError
 
 
-class Kind(Enum):
+class LossKind(Enum):
     """What a loss takes its targets to be."""
 
     CLASSES = auto()
@@ -36,13 +41,13 @@ class Head:
     loss: Callable[[Any, Any], Array] | None = None
     """Takes the output, and then the targets."""
     name: str = "the loss"
-    kind: Kind = Kind.NONE
+    kind: LossKind = LossKind.NONE
     class_axis: int = -1
     ignored: int | None = None
 
 
 class Probe:
-    """A plain function, such as one in JAX. The frameworks' probes refine it."""
+    """Runs a model and its loss on NumPy arrays. A subclass does so for a framework's models."""
 
     unusable: str | None = None
     given: str | None = "NumPy arrays"
@@ -50,7 +55,7 @@ class Probe:
 
     def __init__(self, model: Any, loss: Any) -> None:
         self.model, self.loss = model, loss
-        self._kinds: set[Kind] = set()
+        self._kinds: set[LossKind] = set()
 
     def convert(self, value: Any) -> Any:
         return dense_numbers(value)
@@ -125,7 +130,9 @@ class Probe:
     def _head(self, path: Path, output: Any, target: Any, loss: Any) -> Head:
         if loss is None:
             return Head(path, output, target)
-        return Head(path, output, target, partial(self._run, loss), function_name(loss), Kind.OTHER)
+        return Head(
+            path, output, target, partial(self._run, loss), function_name(loss), LossKind.OTHER
+        )
 
     def _run(self, loss: Any, output: Any, target: Any) -> Array:
         return np.asarray(loss(map_leaves(self.convert, output), map_leaves(self.convert, target)))
@@ -138,9 +145,9 @@ class Probe:
     @property
     def classifies(self) -> bool | None:
         """Known once `heads` has met a loss that tells."""
-        if self._kinds & {Kind.CLASSES, Kind.DISTRIBUTION, Kind.BINARY}:
+        if self._kinds & {LossKind.CLASSES, LossKind.DISTRIBUTION, LossKind.BINARY}:
             return True
-        return False if self._kinds == {Kind.ELEMENTWISE} else None
+        return False if self._kinds == {LossKind.ELEMENTWISE} else None
 
 
 def _paired(outputs: Any, targets: Any) -> list[tuple[Path, Any, Any]]:
@@ -152,3 +159,44 @@ def _paired(outputs: Any, targets: Any) -> list[tuple[Path, Any, Any]]:
         return [((i,), *pair) for i, pair in enumerate(zip(outputs, targets, strict=True))]
     is_single = isinstance(outputs, np.ndarray) and not isinstance(targets, (tuple, dict))
     return [((), outputs, targets)] if is_single else []
+
+
+def probe_for(model: Any, loss: Any) -> Probe:
+    """Recognises the framework of a model without importing any."""
+    # On its torch backend a Keras model is a torch module too, so Keras comes first.
+    if is_instance(model, "keras", "Layer"):
+        from feedline._adapters.probes.keras import KerasProbe
+
+        return KerasProbe(model, loss)
+    if not callable(model) or isinstance(loss, str):
+        raise PlanError(
+            f"{here('check')} needs model= to be a Keras model, a PyTorch module or a function of "
+            "the inputs, and loss= to be a function.\n"
+            "  In JAX: model=lambda x: apply(params, x)."
+        )
+    if is_instance(model, "torch.nn", "Module"):
+        from feedline._adapters.probes.torch import TorchProbe
+
+        return TorchProbe(model, loss)
+    return JaxProbe(model, loss) if "jax" in sys.modules else Probe(model, loss)
+
+
+class JaxProbe(Probe):
+    """A plain function, in a program that has imported JAX."""
+
+    given = "NumPy arrays, or JAX arrays once JAX is imported, as here"
+
+    def convert(self, value: Any) -> Any:
+        from feedline._adapters.jax import for_jax
+
+        return sys.modules["jax"].numpy.asarray(for_jax(value))
+
+
+def torch_random_state_kept() -> AbstractContextManager[Any]:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return nullcontext()
+    # Asking for the state of a GPU that is not in use would start it.
+    devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+    kept: AbstractContextManager[Any] = torch.random.fork_rng(devices)
+    return kept

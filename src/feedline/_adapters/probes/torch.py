@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline._adapters.probes.probe import Head, Kind, Probe
+from feedline._adapters.probes.probe import Head, LossKind, Probe
 from feedline._adapters.torch.tensors import as_tensor, moved
 from feedline._core.structure import Array, Path, leaves, map_leaves
 
 _KINDS = {
-    Kind.CLASSES: ("crossentropy", "nll"),
-    Kind.BINARY: ("bce", "bcewithlogits", "binarycrossentropy", "binarycrossentropywithlogits"),
-    Kind.ELEMENTWISE: ("mse", "l1", "smoothl1", "huber"),
+    LossKind.CLASSES: ("crossentropy", "nll"),
+    LossKind.BINARY: ("bce", "bcewithlogits", "binarycrossentropy", "binarycrossentropywithlogits"),
+    LossKind.ELEMENTWISE: ("mse", "l1", "smoothl1", "huber"),
 }
 
 
 class TorchProbe(Probe):
+    """A copy of a PyTorch module, in evaluation mode."""
+
     def __init__(self, model: Any, loss: Any) -> None:
         # Its forward pass would wait for the other ranks, which may not be checking.
         if isinstance(model, torch.nn.parallel.DistributedDataParallel):
@@ -58,7 +60,7 @@ class TorchProbe(Probe):
         )
 
     def _takes_all_outputs(self) -> bool:
-        return callable(self.loss) and _kind_of(self.loss) is Kind.OTHER
+        return callable(self.loss) and _kind_of(self.loss) is LossKind.OTHER
 
     def _head(self, path: Path, output: Any, target: Any, loss: Any) -> Head:
         head = super()._head(path, output, target, loss)
@@ -66,10 +68,10 @@ class TorchProbe(Probe):
             channels_first = np.ndim(output) > 2 and np.shape(target)[1:] == np.shape(output)[2:]
             return replace(head, class_axis=1 if channels_first else -1)
         kind = _kind_of(loss)
-        if kind is not Kind.CLASSES:
+        if kind is not LossKind.CLASSES:
             return replace(head, kind=kind)
         if np.shape(target) == np.shape(output) and target.dtype.kind == "f":
-            kind = Kind.DISTRIBUTION
+            kind = LossKind.DISTRIBUTION
         keywords = getattr(loss, "keywords", {})
         ignored = getattr(loss, "ignore_index", keywords.get("ignore_index", -100))
         return replace(head, kind=kind, class_axis=1, ignored=ignored)
@@ -90,13 +92,13 @@ class TorchProbe(Probe):
 
     @property
     def may_mask_targets(self) -> bool:
-        return self.loss is not None and _kind_of(self.loss) is Kind.OTHER
+        return self.loss is not None and _kind_of(self.loss) is LossKind.OTHER
 
 
-def _kind_of(loss: Any) -> Kind:
+def _kind_of(loss: Any) -> LossKind:
     inner = getattr(loss, "func", loss)
     owner = inner if hasattr(inner, "__name__") else type(inner)
     name = owner.__name__.lower().replace("_", "").removesuffix("loss")
     if not str(owner.__module__).startswith("torch."):
-        return Kind.OTHER
-    return next((kind for kind, names in _KINDS.items() if name in names), Kind.OTHER)
+        return LossKind.OTHER
+    return next((kind for kind, names in _KINDS.items() if name in names), LossKind.OTHER)

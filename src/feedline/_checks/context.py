@@ -1,0 +1,237 @@
+"""What a check is given, and how it declares what it reads and what silences it."""
+
+from collections.abc import Callable, Generator, Hashable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+from typing import Any, TypeVar
+
+from feedline._adapters.probes.probe import Probe
+from feedline._checks.findings import ReportBuilder, quoted
+from feedline._checks.guarded import Clock, guarded
+from feedline._checks.plans import RowTrace, cuts_among
+from feedline._checks.reading import Ranks, ScanTarget, scan_plan
+from feedline._checks.scan import Accumulator, Scan, batch_size_of
+from feedline._core.cached import cached_property
+from feedline._core.length import Endless
+from feedline._core.node import Node, identity_of, unit_of, walk
+from feedline._core.passes import rewrite
+from feedline._core.seeds import Purpose
+from feedline._ops.repeat import Repeat
+from feedline._runtime.run import Iteration, Progress, blocks_left
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Part:
+    """One of the datasets under check, and what is known of it."""
+
+    name: str
+    plan: Node
+    """As written. Other libraries' datasets are described by a plan too."""
+    clock: Clock
+    is_loaded_by_others: bool = False
+    """Plain arrays, which the framework will shuffle and batch."""
+    unreadable: str | None = None
+    """Why its elements must not be read, if so."""
+    moves_on: bool = False
+    """Whether reading it cannot be kept from changing its later epochs."""
+    has_own_batches: bool = False
+    """Whether the elements of a generator are taken for batches."""
+    trace: RowTrace = field(default_factory=RowTrace)
+    scan: Scan = field(default_factory=Scan)
+    _copies: dict[Node, Node] = field(default_factory=dict)
+
+    @cached_property
+    def steps(self) -> list[Node]:
+        """Each once, inputs first."""
+        return list(dict.fromkeys(walk(self.plan)))
+
+    @property
+    def sources(self) -> set[Hashable]:
+        return {identity_of(step) for step in self.steps if not step.inputs}
+
+    @property
+    def random_functions(self) -> list[Node]:
+        return [step for step in self.steps if step.purpose is Purpose.DRAWS]
+
+    @property
+    def is_train(self) -> bool:
+        return self.name == "train"
+
+    @property
+    def is_batched(self) -> bool:
+        return bool(self.plan.batch_depth) or self.has_own_batches
+
+    @property
+    def unit(self) -> str:
+        return "batches" if self.has_own_batches else unit_of(self.plan)
+
+    @property
+    def may_hold_batches(self) -> bool:
+        """A generator's `(32, 6)` and `(32,)` may be a batch, or one labelled sequence."""
+        if self.is_batched or self.is_loaded_by_others or not self.scan.rows:
+            return False
+        is_users = any(step.calls_user_code for step in self.steps if not step.inputs)
+        return is_users and batch_size_of(self.scan.first) is not None
+
+    def readable(self, step: Node | None = None) -> Node:
+        """The plan, or one of its steps, in the form that is safe to read."""
+        return guarded(step or self.plan, self.clock, self._copies)
+
+    def elements_of(self, step: Node) -> Generator[Any, None, None]:
+        """From its start, for a check that stops once it has seen enough. May raise `OutOfTime`."""
+        plan = self.readable(step)
+        self.clock.check()
+        with closing(blocks_left(plan, Progress(plan, 0), Iteration(only_looks=True))) as blocks:
+            for block in blocks:
+                for element in block:
+                    yield self.clock.check(element)
+
+    def read_into(self, scan: Scan, report: ReportBuilder, step: Node | None = None) -> None:
+        """Reads the plan, or one of its steps, and reports what kept it from seeing every row."""
+        target = self._scan_target(step)
+        if self.unreadable is None:
+            try:
+                scan_plan(target, self.clock, scan)
+            except Exception as error:
+                notes = "".join(f"\n  {note}" for note in getattr(error, "__notes__", ()))
+                message = f"Reading {self.name} fails.\n  {quoted(error)}{notes}"
+                report.add("unreadable-data", True, message, "Iterate it to see the traceback.")
+                return
+        if self.moves_on:
+            report.sampled.append(
+                f"{self.name} could not be copied, so reading it has moved its shuffle on."
+            )
+        if (world := target.plan.world) is not None and world.size > 1:
+            report.not_checked.append(
+                f"The content of {self.name} on other ranks: only that of {world} was read."
+            )
+        if not scan.rows and scan.elements != 0:
+            why = self.unreadable or "nothing came within time_budget"
+            report.not_checked.append(f"The content of {self.name}: {why}.")
+
+    def _scan_target(self, step: Node | None) -> ScanTarget:
+        """Of the plan or of a step. Where a `repeat()` only makes it endless, of one pass."""
+        plan = step or self.plan
+        once = self._one_pass() if step is None else None
+        ranks = Ranks.of(once or plan)
+        if ranks is None:
+            plan = plan if plan.world is not None else once or plan
+            return ScanTarget(self.readable(plan), bool(plan.batch_depth) or self.has_own_batches)
+        return ScanTarget(self.readable(ranks.whole), True, replace(ranks, is_one_pass=bool(once)))
+
+    def _one_pass(self) -> Node | None:
+        plan = self.plan
+        if not (isinstance(plan.length, Endless) and plan.indexed):
+            return None
+        if cuts_among(self.steps) or any(step.row_mapping.pairs_inputs for step in self.steps):
+            return None
+        once = rewrite(plan, lambda n: replace(n, count=1) if isinstance(n, Repeat) else n)
+        return once if once.indexed and once.length != 0 else None
+
+
+@dataclass
+class Context:
+    """The arguments of one call of `fl.check`, and the report so far."""
+
+    parts: list[Part]
+    """Train comes first."""
+    probe: Probe | None
+    expect: Any
+    epochs: int | None
+    steps_per_epoch: int | None
+    clock: Clock
+    report: ReportBuilder
+    may_leak: set[tuple[Part, Part]] = field(default_factory=set)
+    """The pairs that may hold the same source rows, where their plans do not settle it."""
+    _computed: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def train(self) -> Part:
+        return self.parts[0]
+
+    def shared(self, compute: Callable[["Context"], T]) -> T:
+        """`compute(self)`, worked out for the first check that asks for it."""
+        if compute not in self._computed:
+            self._computed[compute] = compute(self)
+        found: T = self._computed[compute]
+        return found
+
+
+Subjects = Sequence[tuple[Part, ...]]
+Scope = Callable[[list[Part]], Subjects]
+"""Given all parts: those that a check gets, in each of its calls."""
+
+
+def once(parts: list[Part]) -> Subjects:
+    return [()]
+
+
+def each_part(parts: list[Part]) -> Subjects:
+    return [(part,) for part in parts]
+
+
+def train_only(parts: list[Part]) -> Subjects:
+    return [(parts[0],)]
+
+
+def each_held_out(parts: list[Part]) -> Subjects:
+    return [(part,) for part in parts[1:]]
+
+
+def train_with_each(parts: list[Part]) -> Subjects:
+    return [(parts[0], part) for part in parts[1:]]
+
+
+def each_pair(parts: list[Part]) -> Subjects:
+    return list(combinations(parts, 2))
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """A function that adds to the report, and what it declares. `declare` explains each field."""
+
+    run: Callable[..., None]
+    scope: Scope
+    finds: Sequence[str]
+    reads: Sequence[type[Accumulator]]
+    needs_rows: bool
+    silenced_by: Sequence["str | Check"]
+    silences_later_parts: Sequence[str]
+    if_silenced: str | None
+
+
+def declare(
+    scope: Scope,
+    *,
+    finds: Sequence[str] = (),
+    reads: Sequence[type[Accumulator]] = (),
+    needs_rows: bool | None = None,
+    silenced_by: Sequence[str | Check] = (),
+    silences_later_parts: Sequence[str] = (),
+    if_silenced: str | None = None,
+) -> Callable[[Callable[..., None]], Check]:
+    """Makes a check of a function of the context, and of the parts that `scope` picks.
+
+    `finds` has the codes that it may report, and `reads` the accumulators that it takes from a
+    part's scan. With `needs_rows`, which is the default if it reads any, it passes over the parts
+    of which no row could be read.
+
+    A check is silenced where it would only echo a cause. A code in `silenced_by` does that once it
+    has been found anywhere, and a check there once it has found something in the same parts. A
+    code in `silences_later_parts` does it from the next part on. The report then has `if_silenced`
+    among what was not checked.
+    """
+    skips_unread = bool(reads) if needs_rows is None else needs_rows
+    return lambda run: Check(
+        run, scope, finds, reads, skips_unread, silenced_by, silences_later_parts, if_silenced
+    )
+
+
+UNTIL_SOUND: dict[str, Any] = {
+    "silenced_by": ["split-leak", "misaligned-zip"],
+    "if_silenced": "Shuffling and unused data, until the parts are sound.",
+}
+"""For `declare`, where the verdict may change once the parts are cut and paired anew."""

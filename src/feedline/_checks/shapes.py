@@ -1,0 +1,242 @@
+"""The shapes and dtypes of a part, without a model: what a row is, and whether it fits."""
+
+from contextlib import suppress
+from typing import Any
+
+from feedline._adapters.probes.probe import Probe
+from feedline._checks.context import Context, Part, declare, each_part
+from feedline._checks.findings import ReportBuilder
+from feedline._checks.guarded import OutOfTime
+from feedline._checks.plans import is_generator
+from feedline._checks.reading import unpadded
+from feedline._checks.scan import batch_size_of, input_fields, inputs_and_targets, targets_path
+from feedline._core.node import Node, unit_of
+from feedline._core.row_mapping import Kind
+from feedline._core.spec import Spec, spec_of
+from feedline._core.structure import Path, field_name, fields, render
+from feedline._ops.combining.zip import Zip
+from feedline._runtime.looking import first_elements
+from feedline.errors import FeedlineError
+
+Shape = tuple[int | None, ...]
+_LOOKED_AT = 3
+FORM_CODES = (
+    "shape-mismatch",
+    "dtype-mismatch",
+    "model-failed",
+    "degenerate-loss",
+    "silent-broadcast",
+    "label-range",
+)
+"""Once one part has any of these, the next would only say the same again."""
+
+
+@declare(
+    each_part, finds=["shape-mismatch", "dtype-mismatch"], needs_rows=True, silenced_by=FORM_CODES
+)
+def check_form(context: Context, part: Part) -> None:
+    if context.expect is not None:
+        _check_expected(part, unpadded(context.expect), context.report)
+    elif not part.is_train and context.train.scan.rows:
+        _check_alike(context.train, part, context.report)
+
+
+def _check_expected(part: Part, expect: Any, report: ReportBuilder) -> None:
+    """`expect` may describe a row or a batch."""
+    ours, wanted = dict(fields(part.scan.spec)), dict(fields(expect))
+    if ours.keys() != wanted.keys():
+        message = (
+            f"{part.name} has rows of {render(part.scan.spec)}, and expect= is {render(expect)}."
+        )
+        return report.add("shape-mismatch", True, message, "Give both the same fields.")
+    of_batches = all(len(wanted[path].shape) == len(spec.shape) + 1 for path, spec in ours.items())
+    for path, spec in ours.items():
+        row = Spec(wanted[path].shape[of_batches:], wanted[path].dtype)
+        if _report_unlike(part, path, spec, row, "expect=", report, is_certain=True):
+            return
+    report.cover(part.scan.is_whole, f"shape-mismatch: {part.name} fits expect=.")
+
+
+def _check_alike(train: Part, held: Part, report: ReportBuilder) -> None:
+    ours, theirs = train.scan.spec, held.scan.spec
+    # A test part may have no labels, and only train may have weights.
+    wanted, found = dict(fields(ours)), dict(fields(theirs))
+    if isinstance(ours, tuple) and (
+        not isinstance(theirs, tuple) or found.keys() == dict(fields(ours[0])).keys()
+    ):
+        wanted = dict(fields(ours[0]))
+    elif (
+        targets_path(theirs)
+        and dict(input_fields(ours)).keys() != dict(input_fields(theirs)).keys()
+    ):
+        message = (
+            f"The rows of {held.name} are {render(theirs)}, and those of train {render(ours)}."
+        )
+        return report.add("shape-mismatch", True, message, "Give both parts the same steps.")
+    for path in (path for path in found if path in wanted):
+        spec, other = _loosened(held, path, found[path]), _loosened(train, path, wanted[path])
+        spec, other = _without_batch_axis(held, spec, train, other)
+        # Images and sequences may be evaluated at another size, but not with other channels.
+        certain = len(spec.shape) != len(other.shape) or spec.shape[-1:] != other.shape[-1:]
+        if _report_unlike(held, path, spec, other, "train", report, is_certain=certain):
+            return
+    report.cover(
+        train.scan.is_whole and held.scan.is_whole, f"shape-mismatch: {held.name} is like train."
+    )
+
+
+def _without_batch_axis(one: Part, ours: Spec, other: Part, theirs: Spec) -> tuple[Spec, Spec]:
+    """Ready-made batches may differ in size, and the other part may hold rows."""
+    extra_axes = len(ours.shape) - len(theirs.shape)
+    if extra_axes == 1 and one.may_hold_batches:
+        return Spec(ours.shape[1:], ours.dtype), theirs
+    if extra_axes == -1 and other.may_hold_batches:
+        return ours, Spec(theirs.shape[1:], theirs.dtype)
+    if one.may_hold_batches and other.may_hold_batches and ours.shape:
+        return Spec((None, *ours.shape[1:]), ours.dtype), theirs
+    return ours, theirs
+
+
+def _loosened(part: Part, path: Path, spec: Spec) -> Spec:
+    """A padded width is the same in all of one batch, and still not fixed."""
+    planned = None if part.plan.spec_is_observed else _specs(part.plan).get(path)
+    is_padded = any(map(_may_pad, part.steps))
+    if planned is not None and len(planned.shape) == len(spec.shape) + part.is_batched:
+        return Spec(planned.shape[len(planned.shape) - len(spec.shape) :], spec.dtype)
+    return Spec((None, *spec.shape[1:]), spec.dtype) if is_padded and spec.shape else spec
+
+
+def _may_pad(step: Node) -> bool:
+    """Whether it makes batches in any other way than by stacking rows as they are."""
+    mapping = step.row_mapping
+    batches = mapping.kind is Kind.GROUP and step.batch_depth > step.inputs[0].batch_depth
+    return batches and mapping.batch_size is None
+
+
+def _report_unlike(
+    part: Part,
+    path: Path,
+    spec: Spec,
+    wanted: Spec,
+    whose: str,
+    report: ReportBuilder,
+    *,
+    is_certain: bool,
+) -> bool:
+    field = f"In {part.name}, {field_name(path)}"
+    if (sizes := difference(spec.shape, wanted.shape, int(part.is_batched))) is not None:
+        message = (
+            f"{field} has {sizes[0]}, where {whose} has {sizes[1]}: rows are {spec} and {wanted}."
+        )
+        code, fix = (
+            "shape-mismatch",
+            "Make them agree there. Cropping or padding would hide the cause.",
+        )
+    elif spec.dtype != wanted.dtype and (whose == "expect=" or _kind(spec) != _kind(wanted)):
+        message = f"{field} is {spec.dtype}, where {whose} has {wanted.dtype}."
+        code, fix = (
+            "dtype-mismatch",
+            "Convert it there. Is a step such as scaling missing from one side?",
+        )
+        is_certain = whose == "expect=" or object in (spec.dtype, wanted.dtype)
+    else:
+        return False
+    report.add(code, is_certain, f"{message}\n  It comes from {maker_of(part, path)}.", fix)
+    return True
+
+
+def _kind(spec: Spec) -> str:
+    return "i" if spec.dtype.kind in "biu" else spec.dtype.kind
+
+
+def difference(found: Shape, wanted: Shape, first_axis: int = 0) -> tuple[str, str] | None:
+    """How two shapes differ, as what the one has and what the other has."""
+    if len(found) != len(wanted):
+        return f"{len(found) + first_axis} axes", f"{len(wanted) + first_axis}"
+    for axis, (ours, theirs) in enumerate(zip(found, wanted, strict=True), first_axis):
+        if None not in (ours, theirs) and ours != theirs:
+            return f"size {ours:,} on axis {axis}", f"{theirs:,}"
+    return None
+
+
+def maker_of(part: Part, path: Path) -> str:
+    """The step that gave a field its shape and dtype."""
+    node = part.plan
+    with suppress(OutOfTime, FeedlineError):
+        while node.inputs:
+            if (
+                isinstance(node, Zip)
+                and path
+                and not isinstance(node.parts[path[0]], (tuple, dict))
+            ):
+                node, path = node.parts[path[0]], path[1:]
+                continue
+            if _changes(part, node, path):
+                break
+            node = node.inputs[0]
+    return node.label
+
+
+def _changes(part: Part, node: Node, path: Path) -> bool:
+    if not node.row_mapping.transforms_rows and unit_of(node) == unit_of(node.inputs[0]):
+        return node.calls_user_code and not node.row_mapping.by_content
+    after, before = (_specs(part.readable(n)).get(path) for n in (node, node.inputs[0]))
+    if after is None or before is None:
+        return True
+    return (after.shape[node.batch_depth :], after.dtype) != (
+        before.shape[node.inputs[0].batch_depth :],
+        before.dtype,
+    )
+
+
+def _specs(plan: Node) -> dict[Path, Spec]:
+    return dict(fields(unpadded(plan.spec)))
+
+
+@declare(each_part)
+def note_unsure_rows(context: Context, part: Part) -> None:
+    if part.may_hold_batches:
+        context.report.not_checked.append(
+            f"The rows within elements of {part.name}: if those are batches, add unbatch()."
+        )
+
+
+def find_own_batches(parts: list[Part], probe: Probe | None, report: ReportBuilder) -> None:
+    """Elements of one size are batches, unless the model or another part takes them for rows."""
+    candidates = [
+        part for part in parts if not part.is_batched and any(map(is_generator, part.steps))
+    ]
+    for part in candidates:
+        elements = _first(part, _LOOKED_AT)
+        sizes = [batch_size_of(element) or 0 for element in elements]
+        # Only the last may be shorter.
+        if not (sizes and all(sizes) and {*sizes[:-1], max(sizes)} == {sizes[0]} != {1}):
+            continue
+        others = [other for other in parts if other not in candidates]
+        if _axes(elements[0]) not in _axes_of_rows(elements[0], others, probe):
+            part.has_own_batches = True
+            report.sampled.append(
+                f"The elements of {part.name} were taken for batches of {sizes[0]:,} rows. If each "
+                "is one row, check it after batch()."
+            )
+
+
+def _axes_of_rows(element: Any, others: list[Part], probe: Probe | None) -> list[int]:
+    """How many the first input has in one row, by all that is sure of it."""
+    declared = [] if probe is None else probe.declared_inputs(inputs_and_targets(element)[0])
+    found = [len(spec.shape) - 1 for spec in declared[:1]]
+    for part in others:
+        for first in _first(part, 1):
+            if part.is_batched or batch_size_of(first) is None or part.is_loaded_by_others:
+                found.append(_axes(unpadded(first)) - part.is_batched)
+    return found
+
+
+def _axes(element: Any) -> int:
+    return len(input_fields(spec_of(element))[0][1].shape)
+
+
+def _first(part: Part, count: int) -> list[Any]:
+    with suppress(OutOfTime, Exception):  # The scan meets the same, and reports it.
+        return [] if part.unreadable else first_elements(part.readable(), count)
+    return []
