@@ -86,3 +86,9 @@ def test_windows_of_joined_series_that_overlap_are_not_proved_apart():
     parts = [windows.subset(np.arange(start, 50, 2)) for start in (0, 1)]
     assert standing("overlapping-rows", *parts) == ["found"]
     assert standing("split-leak", *parts) == []
+
+
+def test_labels_that_only_begin_with_a_range_are_no_counter():
+    labels = fl.range(30).concatenate(fl.from_arrays(Y[30:]))
+    pairs = fl.zip(fl.from_arrays(X).shuffle(seed=0), labels)
+    assert standing("misaligned-zip", pairs) == ["not checked"]

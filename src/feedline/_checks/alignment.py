@@ -104,9 +104,7 @@ def _steps(node: Node) -> list[Node]:
 
 def _is_counter(chain: list[Node]) -> bool:
     """Such as a range that numbers the rows as they come."""
-    return only_counts(chain[:1]) and not any(
-        step.calls_user_code or _places_rows(step) for step in chain
-    )
+    return only_counts(chain) and not any(map(_places_rows, chain))
 
 
 def _choices(chain: list[Node]) -> list[Any]:
