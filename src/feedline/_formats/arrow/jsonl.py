@@ -20,7 +20,7 @@ from feedline._formats.arrow.convert import (
 )
 from feedline._formats.arrow.json_parsing import Records, chunks_of, parsed
 from feedline._formats.arrow.layouts import ArrowTable, ArrowType
-from feedline._formats.arrow.schema import TypeAccumulator, check_as_inferred
+from feedline._formats.arrow.schema import TypeAccumulator, as_inferred
 from feedline._formats.file_format import FileFormat, Schema, SchemaAccumulator
 from feedline._formats.file_stream import Damage, Piece, are_counts, until_damage
 from feedline._formats.reader_arguments import CLOSE_NAMES, Selection
@@ -65,8 +65,7 @@ class JsonLines(FileFormat[Records]):
 
     def convert(self, part: Records, file: File, schema: Schema) -> Iterator[Piece | Damage]:
         def converted(table: ArrowTable) -> Any:
-            check_as_inferred(_inferred_part(table, self.chosen), schema.details)
-            return to_columns(table, schema.spec)
+            return to_columns(as_inferred(table, self.chosen.infers, schema.details), schema.spec)
 
         def token_at(row: int) -> list[int] | None:
             return None if part.offsets is None else [int(part.offsets[row]), int(part.lines[row])]
@@ -75,8 +74,8 @@ class JsonLines(FileFormat[Records]):
 
     def stored(self, part: Records, file: File, schema: Schema) -> list[Any]:
         with naming_rows(_lines_of(file, part.lines)):
-            check_as_inferred(_inferred_part(part.table, self.chosen), schema.details)
-            return [storable(part.table, schema.spec)]
+            table = as_inferred(part.table, self.chosen.infers, schema.details)
+            return [storable(table, schema.spec)]
 
 
 def _lines_of(file: File, lines: Index) -> Locate:
@@ -97,8 +96,9 @@ class _KeyAccumulator(SchemaAccumulator[Records]):
         self.rows = self.size = 0
 
     def add(self, part: Records, file: File) -> None:
-        table = _inferred_part(part.table, self.chosen)
-        self.found.update(dict.fromkeys(part.table.schema.names))
+        names = part.table.schema.names
+        table = part.table.select([i for i, name in enumerate(names) if self.chosen.infers(name)])
+        self.found.update(dict.fromkeys(names))
         self.keys.update(p for field in table.schema for p in _paths(field.type, (field.name,)))
         self.rows, self.size = self.rows + len(part.lines), self.size + part.size
         self._check_keys_are_names(file)
@@ -182,7 +182,3 @@ def _paths(kind: ArrowType, path: Path) -> Iterator[Path]:
 
 def _can_be_missing(spec: Any) -> bool:
     return all(leaf.dtype.kind not in "biu" or None in leaf.shape for leaf in leaves(spec))
-
-
-def _inferred_part(table: ArrowTable, chosen: Selection) -> ArrowTable:
-    return table.select([i for i, name in enumerate(table.schema.names) if chosen.infers(name)])

@@ -34,12 +34,7 @@ from feedline._formats.arrow.convert import (
 )
 from feedline._formats.arrow.layouts import ArrowTable, is_period
 from feedline._formats.arrow.parquet_file import ParquetFile, opened
-from feedline._formats.arrow.schema import (
-    TypeAccumulator,
-    check_as_inferred,
-    check_names,
-    spec_of_table,
-)
+from feedline._formats.arrow.schema import TypeAccumulator, as_inferred, check_names, spec_of_table
 from feedline._formats.file_format import FileColumns, IndexedFiles, evenly_spread, scan_files
 from feedline._formats.file_stream import Damage, FileStream, Piece
 from feedline._formats.reader_arguments import Selection
@@ -317,8 +312,7 @@ class ParquetStream(FileStream):
             yield Damage.of(error, max(1, stop - row))
 
     def _converted(self, table: ArrowTable) -> Any:
-        inferred = list(filter(self.summary.infers, table.schema.names))
-        check_as_inferred(table.select(inferred), self.summary.as_found)
+        table = as_inferred(table, self.summary.infers, self.summary.as_found)
         return to_columns(table, self.schema)
 
 

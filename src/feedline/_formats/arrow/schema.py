@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -185,19 +186,22 @@ def _spec(kind: _Kind, shape: tuple[int | None, ...], widen: bool) -> Any:
     return Spec(shape, kind.dtype)
 
 
-def check_as_inferred(table: ArrowTable, inferred: dict[str, Any]) -> None:
-    """Raises `UnfitValue` for a field that was not foreseen, or a value of another sort.
+def as_inferred(
+    table: ArrowTable, infers: Callable[[str], bool], inferred: dict[str, Any]
+) -> ArrowTable:
+    """The table. Raises `UnfitValue` for an unforeseen field, or a value of another sort.
 
     The conversion would drop the first, and turn "12" into 12, as it does for a given schema.
-    `inferred` is from `TypeAccumulator.as_found`.
+    `inferred` is from `TypeAccumulator.as_found`, of the columns that `infers` picks.
     """
     for name, column in zip(table.schema.names, table.columns, strict=True):
         start = 0
-        for chunk in layouts.chunks_of(column):
+        for chunk in layouts.chunks_of(column) if infers(name) else ():
             if (unfit := _first_unforeseen(chunk, inferred.get(name), (name,))) is not None:
                 unfit.row += start
                 raise unfit
             start += len(chunk)
+    return table
 
 
 def _first_unforeseen(array: ArrowArray, spec: Any, path: Path) -> UnfitValue | None:
