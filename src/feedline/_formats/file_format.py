@@ -299,7 +299,13 @@ class IndexedFiles(Source):
 
     @property
     def file_rows(self) -> FileRows:
-        return file_rows(self.files, self.rows_per_file)
+        files = self.files
+        return FileRows(
+            lambda: [file.path for file in files],
+            lambda: [file.location for file in files],
+            offsets_of(np.array(self.rows_per_file, np.int64)),
+            getattr(files, "is_listed", False),
+        )
 
     def row_name(self, row: int) -> str:
         files = self.file_rows
@@ -313,13 +319,3 @@ class FileColumns(IndexedFiles, Arrays):  # type: ignore[override]
 
     def settings(self) -> dict[str, Any]:
         return {**self.files.listing, **self.options, **Arrays.settings(self)}
-
-
-def file_rows(files: Files, rows_per_file: Sequence[int]) -> FileRows:
-    """For `Source.file_rows`."""
-    return FileRows(
-        lambda: [file.path for file in files],
-        lambda: [file.location for file in files],
-        offsets_of(np.array(rows_per_file, np.int64)),
-        getattr(files, "is_listed", False),
-    )

@@ -1,8 +1,9 @@
 """Checks of the arguments that all readers share. They need no pyarrow."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from typing import Any
 
 import numpy as np
@@ -175,3 +176,19 @@ def _nested(schema: Any, reader: str, argument: str) -> dict[str, Any]:
         name: _nested(kind, reader, argument) if isinstance(kind, Mapping) else kind
         for name, kind in checked.items()
     }
+
+
+def likely_meant(name: str, others: Iterable[str]) -> str | None:
+    """The one of `others` that is nearly `name`.
+
+    Names of one family are no slips: "image/mask" beside "image/area", or "age_1" beside "age_2".
+    """
+    digits = re.findall(r"\d+", name)
+    for other in others:
+        parts = [text.lower().split("/") for text in (name, other)]
+        shared = set(parts[0]) & set(parts[1])
+        ours, theirs = ("/".join(part for part in side if part not in shared) for side in parts)
+        matcher = SequenceMatcher(None, ours, theirs)
+        if re.findall(r"\d+", other) == digits and matcher.ratio() >= 0.8:
+            return other
+    return None

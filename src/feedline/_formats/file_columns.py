@@ -1,2 +1,0 @@
-# MOVED
-from feedline._formats.file_format import FileColumns, file_rows  # noqa: F401
