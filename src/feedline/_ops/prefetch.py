@@ -1,7 +1,6 @@
 """`prefetch`."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from feedline._core.arguments import whole_number
 from feedline._core.bases import RowByRow
@@ -13,8 +12,9 @@ from feedline._core.positions import Positions
 from feedline._core.row_mapping import PASS_THROUGH
 from feedline._core.stage import Run, Stage, State
 from feedline._runtime.background import BackgroundStage
-from feedline._runtime.executors.lanes import worked_ahead
 from feedline._runtime.executors.tuner import THREADS, Tuner
+from feedline._runtime.placement import RunsInBackground
+from feedline._runtime.scheduler import worked_ahead
 
 
 def prefetch(self: D, buffer_size: int = AUTOTUNE) -> D:
@@ -32,13 +32,14 @@ def prefetch(self: D, buffer_size: int = AUTOTUNE) -> D:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Prefetch(RowByRow):
+class Prefetch(RowByRow, RunsInBackground):
+    """Computes its input on a thread of its own, up to `size` elements ahead."""
+
     size: int | None
     tuner: Tuner = field(default_factory=lambda: Tuner(1, THREADS))
 
     name = "prefetch"
     row_mapping = PASS_THROUGH
-    runs_input_in_background: ClassVar[bool] = True
 
     def arguments(self) -> str:
         return "AUTOTUNE" if self.size is None else str(self.size)

@@ -10,7 +10,7 @@ from feedline._core.blocks import Columns, Items
 from feedline._core.node import Node
 from feedline._core.parallelism import AUTOTUNE, Abandoned, stop_if_abandoned
 from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, joined_chunks
-from feedline._runtime.executors.task import block_of, outcomes
+from feedline._runtime.executors.base import block_of, outcomes
 from feedline._runtime.run import Skip, iteration_of
 from feedline._runtime.threads import ThreadGroup
 from feedline.errors import FeedlineError

@@ -1,28 +1,50 @@
 """Says where each step of a plan runs."""
 
+from typing import Protocol, runtime_checkable
+
+from feedline._core.cached import cached_property
 from feedline._core.node import Node, walk
 from feedline._runtime.executors.tuner import Tuner
 
 ON_RAY = "Ray tasks"
 
 
+class RunsInBackground:
+    """A base for a step that has its input computed on a thread of its own."""
+
+
+class RunsOnCluster:
+    """A base for a step that has steps before it run on a cluster."""
+
+    @cached_property
+    def remote_steps(self) -> set[Node]:
+        raise NotImplementedError
+
+
+@runtime_checkable
+class Tuned(Protocol):
+    """A step whose function may run on workers."""
+
+    @property
+    def tuner(self) -> Tuner | None: ...
+
+
 def is_prefetch(node: Node) -> bool:
-    return bool(getattr(node, "runs_input_in_background", False))
+    return isinstance(node, RunsInBackground)
 
 
 def is_sender(node: Node) -> bool:
-    """Whether it has steps before it run on a cluster. Its `remote_steps` are those."""
-    return hasattr(type(node), "remote_steps")
+    return isinstance(node, RunsOnCluster)
 
 
 def tuner_of(node: Node) -> Tuner | None:
     """What picks the workers for a step's function, if it has any."""
-    return None if is_prefetch(node) else getattr(node, "tuner", None)
+    return node.tuner if isinstance(node, Tuned) and not is_prefetch(node) else None
 
 
 def places(plan: Node) -> dict[Node, str]:
     prefetched = {step for node in walk(plan) if is_prefetch(node) for step in walk(node)}
-    remote = {step for node in walk(plan) for step in getattr(node, "remote_steps", ())}
+    remote = {step for n in walk(plan) if isinstance(n, RunsOnCluster) for step in n.remote_steps}
     return {n: ON_RAY if n in remote else _place(n, n in prefetched) for n in walk(plan)}
 
 

@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 _GRACE_SECONDS = 0.5
 _STEPS_KEPT = 32
+_RETIRE = object()
+"""In a queue of jobs, ends the one thread that takes it."""
 
 
 class ThreadGroup:
@@ -65,9 +67,6 @@ class ThreadGroup:
             self._threads.remove(thread)
             return False
         return True
-
-    def forget_ended(self) -> None:
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
 
     def wake(self) -> None:
         """Makes idle threads see `halt`. It may be called twice."""
@@ -169,7 +168,7 @@ def _close_all() -> None:
     close_together(list(_open))
 
 
-class _Job(Future[T]):
+class PlainFuture(Future[T]):
     """A future on plain locks, without callbacks.
 
     Ctrl-C can leave the condition of the usual one locked, and its worker then waits for ever.
@@ -202,11 +201,15 @@ class _Job(Future[T]):
     def done(self) -> bool:
         return self._is_done
 
-    def exception(self, timeout: float | None = None) -> BaseException | None:
+    def wait(self, timeout: float | None) -> bool:
+        """Whether it is done within `timeout`."""
         patience = -1 if timeout is None else timeout
         if not self._is_done and self._unfinished.acquire(timeout=patience):
             self._unfinished.release()
-        if not self._is_done:
+        return self._is_done
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.wait(timeout):
             raise TimeoutError
         return self._error
 
@@ -221,11 +224,16 @@ class _Job(Future[T]):
 
 
 class Workers(ThreadGroup):
-    """Unlike `ThreadPoolExecutor`, still takes work after the main thread has ended."""
+    """A pool of up to `count` threads, which start as work comes.
+
+    Unlike `ThreadPoolExecutor`, it still takes work after the main thread has ended.
+    """
+
+    role = "read"
 
     def __init__(self, count: int) -> None:
         self._tasks: SimpleQueue[object] = SimpleQueue()
-        self._count = count
+        self._count, self._serving = count, 0
         # Re-entrant, since the garbage collector may close an iterator at any point.
         self._lock = threading.RLock()
         super().__init__()
@@ -239,21 +247,33 @@ class Workers(ThreadGroup):
     def running(self) -> bool:
         return self.usable and bool(self._threads)
 
-    def submit(self, work: Callable[[], T]) -> Future[T]:
+    def resize(self, count: int) -> None:
+        """Threads that are too many end after the work that is queued now."""
+        with self._lock:
+            self._count = count
+            if self._serving > count:
+                self._threads = [thread for thread in self._threads if thread.is_alive()]
+            while self._serving > count:
+                self._tasks.put(_RETIRE)
+                self._serving -= 1
+
+    def submit(self, work: Callable[[], T]) -> PlainFuture[T]:
         """Queues `work`. If no thread can start, it waits for the caller to cancel and do it."""
-        job = _Job(work)
+        job = PlainFuture(work)
         with self._lock:
             if not self.halt.requested:
                 self._tasks.put(job)
-                if len(self._threads) < self._count:
+                if self._serving < self._count:
                     self._add_thread()
         return job
 
     def _add_thread(self) -> None:
         # Should Ctrl-C keep `close` from running, dropping the workers ends their threads.
         owner = ref(self, self._tasks.put)
-        if not self.spawn(partial(_serve, self._tasks, owner), "read"):
-            self._count = len(self._threads)
+        if self.spawn(partial(_serve, self._tasks, owner), self.role):
+            self._serving += 1
+        else:
+            self._count = self._serving
 
     def wake(self) -> None:
         with self._lock:
@@ -277,8 +297,12 @@ def _is_in_users_code(thread: threading.Thread) -> bool:
 
 
 def _serve(tasks: SimpleQueue[object], _owner: object) -> None:
-    """Anything but a job is the mark to stop, which each thread passes on to the next."""
-    while isinstance(job := tasks.get(), _Job):
+    """Anything but a job is the mark to stop, which each thread passes on to the next.
+
+    So it also reaches a thread that Ctrl-C has kept from being counted.
+    """
+    while isinstance(job := tasks.get(), PlainFuture):
         job.run()
         del job  # An idle thread must not keep its last block alive.
-    tasks.put(None)
+    if job is not _RETIRE:
+        tasks.put(None)

@@ -41,12 +41,12 @@ assert "ray" not in sys.modules, "looking needs no cluster"
 
 from ray._private.runtime_env import uv_runtime_env_hook  # noqa: E402
 
-from feedline._ops.on_ray import cluster  # noqa: E402
+from feedline._runtime.executors import ray_cluster  # noqa: E402
 
 # As under `uv run`, where the hook uploads the working directory.
 uv_runtime_env_hook._get_uv_run_cmdline = lambda: ["uv", "run", __file__]
 uv_runtime_env_hook.hook = lambda _: pytest.fail("a local cluster needs no upload")
-cluster.LINGER_SECONDS = 0.5
+ray_cluster.LINGER_SECONDS = 0.5
 assert np.array_equal(list(ds.prefetch()), list(here))
 started = services()
 assert len(started) == 2

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import feedline as fl
-from feedline._ops.on_ray import cluster
+from feedline._runtime.executors import ray_cluster
 
 HERE = Path(__file__).parent
 
@@ -94,22 +94,18 @@ def test_bad_arguments(arguments, message):
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):
-    monkeypatch.setattr(cluster, "find_spec", lambda name: None)
+    monkeypatch.setattr(ray_cluster, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match="the `ray` extra"):
         fl.range(3).on_ray()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("address", "gone"),
-    [(None, "services.get_ray_address_from_environment"), ("local", "node.Node.start_api_server")],
-)
-def test_a_ray_without_the_names_that_we_use_starts_nothing(address, gone, monkeypatch):
+def test_a_ray_without_the_names_that_we_patch_starts_nothing(monkeypatch):
     ray = pytest.importorskip("ray")
     monkeypatch.setattr(ray, "init", lambda *_, **__: 1 / 0)
-    monkeypatch.delattr(f"ray._private.{gone}")
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
     with pytest.raises(fl.FeedlineError, match="all ray.init yourself first") as caught:
-        list(fl.range(3).on_ray(address))
+        list(fl.range(3).on_ray("local"))
     assert isinstance(caught.value.__cause__, AttributeError)
 
 

@@ -21,7 +21,8 @@ from hypothesis import strategies as st
 from ray.cluster_utils import Cluster
 
 import feedline as fl
-from feedline._ops.on_ray import dispatch, local, own_modules
+from feedline._runtime.executors import ray_cluster, ray_worker
+from feedline._runtime.executors.ray_executor import RayExecutor
 from tests.contract.checks import check_contract, epoch_of, plain, through_json, values
 from tests.contract.model import pipelines
 from tests.contract.test_chains import SEEDED
@@ -38,7 +39,7 @@ CONFIG = {
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    with local.private():
+    with ray_cluster.private():
         cluster = Cluster()
         cluster.add_node(**NODE, no_monitor=True, include_log_monitor=False, _system_config=CONFIG)
         cluster.add_node(**NODE)
@@ -54,27 +55,27 @@ def cluster():
 @pytest.fixture
 def submitted(monkeypatch):
     """The size of each task that is sent."""
-    sizes, submit = [], dispatch.Dispatcher.submit
+    sizes, submit = [], RayExecutor.submit
 
-    def counting(self, order):
-        sizes.append(len(order.at))
-        return submit(self, order)
+    def counting(self, task):
+        sizes.append(len(task.at))
+        return submit(self, task)
 
-    monkeypatch.setattr(dispatch.Dispatcher, "submit", counting)
+    monkeypatch.setattr(RayExecutor, "submit", counting)
     return sizes
 
 
 @pytest.fixture
 def repeated(monkeypatch):
     """The tasks that are sent again."""
-    orders, submit = [], dispatch.Dispatcher.submit
+    tasks, submit = [], RayExecutor.submit
 
-    def noting(self, order):
-        orders.extend([order] * bool(order.losses))
-        return submit(self, order)
+    def noting(self, task):
+        tasks.extend([task] * bool(task.losses))
+        return submit(self, task)
 
-    monkeypatch.setattr(dispatch.Dispatcher, "submit", noting)
-    return orders
+    monkeypatch.setattr(RayExecutor, "submit", noting)
+    return tasks
 
 
 def augmented(rows=200):
@@ -263,7 +264,7 @@ def test_workers_run_the_code_that_the_driver_has_imported(tmp_path, monkeypatch
     assert scaled() == list(range(10, 401, 10))
     write(100)
     importlib.reload(module)
-    own_modules.version_of(module)
+    ray_worker.version_of(module)
     write(1000)
     with pytest.raises(fl.PlanError, match="edited.py there is not the code that the driver has"):
         scaled()

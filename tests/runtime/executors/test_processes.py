@@ -102,10 +102,10 @@ def test_a_large_source_is_shared_and_not_copied(kind, tmp_path):
     totals, private_megabytes = ds.to_numpy()
     assert set(totals) == {array[::512].sum()}
     assert private_megabytes.max() < 80
-    shipment = ds._plan.tuner.shipment
-    assert (os.fstat(shipment.descriptor).st_size < 1e6) is (kind == "mapped")
+    shared = ds._plan.tuner.shared_pickle
+    assert (os.fstat(shared.descriptor).st_size < 1e6) is (kind == "mapped")
     ds.to_numpy()
-    assert ds._plan.tuner.shipment is shipment
+    assert ds._plan.tuner.shared_pickle is shared
 
 
 def test_strided_views_of_a_mapped_file_arrive_as_they_are(tmp_path):
@@ -257,6 +257,6 @@ def test_the_tensors_of_a_pytorch_dataset_are_shared(run_script):
         data = torch.utils.data.TensorDataset(torch.ones(1000, 1000), torch.arange(1000))
         ds = fl.from_sequence(data, num_parallel_calls=1, workers="processes")
         x, y = ds.to_numpy()
-        pickled = ds._plan.tuner.shipment.spans[0]
+        pickled = ds._plan.tuner.shared_pickle.spans[0]
         print(int(x.sum()), y.sum(), pickled[1] < 10_000)
     """) == ["1000000", "499500", "True"]

@@ -1,22 +1,45 @@
-"""`on_ray`."""
+"""`on_ray`, and which steps it sends to Ray.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+A part of the plan that any process can read at any position goes whole. What keeps state, which
+is a stream or a cache, stays on the driver, and the costly row-by-row steps after it are sent its
+elements.
+"""
 
-from feedline._core.arguments import positive_seconds, whole_number
-from feedline._core.bases import RowByRow
-from feedline._core.blocks import Block
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from feedline._core.arguments import function_name, positive_seconds, whole_number
+from feedline._core.bases import Locate, RowByRow
+from feedline._core.blocks import Block, Columns, Items, mapped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.node import Node, walk
+from feedline._core.node import Node, source_of, walk
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import PASS_THROUGH
 from feedline._core.stage import Run, Stage, State
-from feedline._ops.on_ray.placing import placed, remote_steps
-from feedline._ops.on_ray.target import Target
+from feedline._core.user_code import raise_with_context
+from feedline._core.values import own
+from feedline._ops.caching.cache import Cache, Materialize
+from feedline._ops.filter import Filter
+from feedline._ops.images.step import ImageStep
+from feedline._ops.map import Map
+from feedline._ops.streams import SkippingStage
+from feedline._runtime.executors.base import Executor
+from feedline._runtime.metering import meter_of, with_meter
+from feedline._runtime.placement import RunsOnCluster
+from feedline._runtime.run import iteration_of
+from feedline._runtime.scheduler import ScheduledStage, scheduled
 from feedline.errors import PlanError
+
+if TYPE_CHECKING:
+    from feedline._runtime.executors.ray_cluster import RayOptions
+
+Place = tuple[int, ...]
+"""Which input to follow at each step, from `on_ray` back to a part of its plan."""
 
 _SET_BY_US = ("max_retries", "num_returns", "retry_exceptions")
 
@@ -46,7 +69,7 @@ def on_ray(
     >>> len(fl.range(100).map(lambda x: x * x).batch(10).on_ray())
     10
     """
-    from feedline._ops.on_ray.cluster import host_and_port, require_ray
+    from feedline._runtime.executors.ray_cluster import RayOptions, host_and_port, require_ray
 
     step = here("on_ray")
     is_named = isinstance(address, str) and (address in ("auto", "local") or host_and_port(address))
@@ -65,7 +88,7 @@ def on_ray(
             f"{', '.join(_SET_BY_US)}, which it sets itself. It got {options!r}."
         )
     require_ray(step)
-    node = OnRay(self._plan, Target(step, address, max_tasks, dict(options), timeout))
+    node = OnRay(self._plan, RayOptions(step, address, max_tasks, dict(options), timeout))
     if not node.remote_steps:
         raise PlanError(
             f"{step} has nothing to run on Ray: after a stream or a cache only map, random_map, "
@@ -76,8 +99,10 @@ def on_ray(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class OnRay(RowByRow):
-    target: Target = field(metadata={"affects_results": False})
+class OnRay(RowByRow, RunsOnCluster):
+    """Reads a copy of its input's plan in which a `Sent` follows each part that runs on Ray."""
+
+    target: "RayOptions" = field(metadata={"affects_results": False})
 
     name = "on_ray"
     row_mapping = PASS_THROUGH
@@ -96,11 +121,11 @@ class OnRay(RowByRow):
 
     @cached_property
     def remote_steps(self) -> set[Node]:
-        return remote_steps(self.input)
+        return _remote_steps(self.input)
 
     @cached_property
     def _placed(self) -> Node:
-        return placed(self.input, self.target)
+        return _placed(self.input, self.target)
 
     def read(self, at: Positions, run: Run) -> Block:
         return self._placed.read(at, run)
@@ -111,3 +136,172 @@ class OnRay(RowByRow):
     def narrowed(self, keys: frozenset[str]) -> Node | None:
         fewer = self.input.narrowed(keys)
         return fewer and self.with_inputs([fewer])
+
+
+def _is_portable(node: Node) -> bool:
+    return node.indexed and not any(isinstance(n, (Cache, OnRay)) for n in walk(node))
+
+
+def _goes_whole(node: Node, place: Place) -> bool:
+    """Rows that are only read are not worth the trip, unless that is all that was asked for."""
+    is_costly = any(n.calls_user_code or isinstance(n, ImageStep) for n in walk(node))
+    return _is_portable(node) and (is_costly or not place)
+
+
+def _is_sent_elements(node: Node) -> bool:
+    return isinstance(node, (Map, ImageStep, WithVerdicts)) and not node.row_mapping.by_content
+
+
+def _skips(node: Node) -> bool:
+    return isinstance(node, Map) and node.row_mapping.by_content
+
+
+def _remote_steps(node: Node, place: Place = ()) -> set[Node]:
+    if _goes_whole(node, place):
+        return set(walk(node))
+    if isinstance(node, (Materialize, OnRay)):
+        return set()
+    leaves_out = _skips(node) or isinstance(node, Filter)
+    if leaves_out and _is_portable(node.inputs[0]):
+        return set(walk(node))
+    below = (_remote_steps(source, (*place, i)) for i, source in enumerate(node.inputs))
+    return ({node} if _is_sent_elements(node) or leaves_out else set()).union(*below)
+
+
+def _placed(node: Node, target: "RayOptions", place: Place = ()) -> Node:
+    """The same elements and states, with a `Sent` after each part that runs on Ray."""
+    if _goes_whole(node, place):
+        return Sent(node, target, place, 0)
+    if _skips(node):
+        return _SentSkipping(node, target, place, 0)
+    if isinstance(node, Filter):
+        verdicts = WithVerdicts(node.input, node.predicate, node.label, origin=node.origin)
+        return _by_verdicts(node, _placed(_metered_as(node, verdicts), target, place))
+    if isinstance(node, (Materialize, OnRay)):
+        return node
+    inputs = [_placed(source, target, (*place, i)) for i, source in enumerate(node.inputs)]
+    if not _is_sent_elements(node):
+        return node if inputs == list(node.inputs) else node.with_inputs(inputs)
+    below = inputs[0]
+    if isinstance(below, Sent) and below.count:
+        return Sent(node.with_inputs([below.input]), target, place, below.count + 1)
+    return Sent(node.with_inputs(inputs), target, place, 1)
+
+
+def _metered_as(step: Node, stand_in: Node) -> Node:
+    meter = meter_of(step)
+    return stand_in if meter is None else with_meter(stand_in, meter)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sent(RowByRow):
+    """Gives the elements of its input, which Ray tasks compute."""
+
+    target: "RayOptions" = field(metadata={"affects_results": False})
+    place: Place
+    count: int
+    """How many of the steps before it are sent their elements. With 0, tasks read them all."""
+
+    name = "on_ray"
+    row_mapping = PASS_THROUGH
+
+    @cached_property
+    def _steps(self) -> list[Any]:
+        steps: list[Any] = [self]
+        for _ in range(self.count):
+            steps.append(steps[-1].input)
+        return steps[:0:-1]
+
+    def _executor(self, run: Run) -> Executor[Any, Any]:
+        from feedline._runtime.executors.ray_executor import RayExecutor, TaskHistory
+        from feedline._runtime.executors.ray_worker import Applies, Reads, Work
+
+        def work() -> Work:
+            return Applies.of(self._steps) if self.count else Reads(self.input)
+
+        resources, target = iteration_of(run).resources, self.target
+        history = target.histories.setdefault(self.place, TaskHistory())
+        return resources.one_for(self, lambda: RayExecutor(resources, target, history, work))
+
+    def read(self, at: Positions, run: Run) -> Block:
+        if iteration_of(run).only_looks:
+            return self.input.read(at, run)
+        from feedline._runtime.executors.ray_tasks import Rows
+
+        def inputs(rows: slice) -> Block:
+            chosen = at.pick(rows)
+            if not self.count:  # Tasks need only positions, so these rows are empty.
+                return Columns(np.empty((len(chosen), 0)), len(chosen))
+            below: Node = self._steps[0].input
+            return below.read(chosen, run)
+
+        rows = Rows(at, lambda i: source_of(self, at.pick([i])))
+        return scheduled(self._executor(run), rows, inputs(slice(None)), inputs)
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        if iteration_of(run).only_looks:
+            return run.open(self.input, epoch, state)
+        from feedline._runtime.executors.ray_tasks import Rows
+
+        return ScheduledStage(self._steps, self._executor(run), Rows, run, epoch, state)
+
+
+class _SentSkipping(Sent):
+    """For a step that skips: tasks mark the rows that fail, and the driver leaves them out."""
+
+    @cached_property
+    def _marking(self) -> Node:
+        marking = self.input._marking  # type: ignore[attr-defined]
+        return _placed(_metered_as(self.input, marking), self.target, self.place)
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return SkippingStage(self.input, run, run.open(self._marking, epoch, state))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WithVerdicts(RowByRow):
+    """The part of a `filter` that can run on Ray. It gives `(verdict, element)`.
+
+    The filter, on the driver, sees to verdicts that are not plain truth values.
+    """
+
+    predicate: Callable[..., Any]
+    step: str
+
+    name = "filter"
+    calls_user_code: ClassVar[bool] = True
+
+    @property
+    def label(self) -> str:
+        return self.step
+
+    def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
+        def with_verdict(element: Any, i: int) -> tuple[Any, Any]:
+            try:
+                copy = own(element)
+                verdict = self.predicate(*copy) if isinstance(copy, tuple) else self.predicate(copy)
+            except Exception as error:
+                raise_with_context(error, self.step, locate(i))
+            is_rejected = isinstance(verdict, (bool, np.bool_)) and not verdict
+            return verdict, None if is_rejected else element
+
+        return mapped(block, with_verdict)
+
+
+class _WithoutVerdicts(RowByRow):
+    """Takes the elements out of the pairs that `WithVerdicts` made."""
+
+    name = "filter"
+
+    def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
+        return Items([element for _, element in block])
+
+
+def _by_verdicts(step: Filter, verdicts: Node) -> Node:
+    """The elements and states of `step`, from a plan that gives what `WithVerdicts` does."""
+
+    def verdict(verdict: Any, _: Any) -> Any:
+        return verdict
+
+    verdict.__name__ = function_name(step.predicate)  # For the filter's messages.
+    return _WithoutVerdicts(replace(step, input=verdicts, predicate=verdict))

@@ -5,6 +5,7 @@ and inherits no thread or lock. It has a session of its own, so Ctrl-C reaches o
 """
 
 import atexit
+import itertools
 import json
 import mmap
 import os
@@ -12,24 +13,32 @@ import pickle
 import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 from feedline._core.introspection import is_library_file
-from feedline._runtime.executors import channel
-from feedline._runtime.executors.shipping import SharedPickle
+
+ROW, CANCEL = 0, 1
+"""The numbers in a worker's status page: the row that it is on, and whether it should stop."""
+_STATUS_BYTES = 16
+_LENGTH = struct.Struct("<Q")
+_ALIGNMENT = 64
+_COMPARED_AT_ONCE = 4 << 20
+_numbers = itertools.count()
 
 _PROGRAM = (
     "import json, sys; sys.path[:], arguments = json.loads(sys.argv.pop());"
-    "from feedline._runtime.executors.worker import serve; serve(*arguments)"
+    "from feedline._runtime.executors.process_worker import serve; serve(*arguments)"
 )
 _INNER_POOLS = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"),
@@ -54,11 +63,43 @@ def why_no_processes() -> str | None:
     return None
 
 
+class SharedPickle:
+    """A pickle and every array in it, in one file in memory.
+
+    Workers map it copy-on-write, so they share its arrays, and one that writes disturbs nobody.
+    """
+
+    def __init__(self, parts: list[Any]) -> None:
+        self.number = next(_numbers)
+        self.spans, size = [], 0
+        for part in parts:
+            self.spans.append((size, size + len(part)))
+            size += -(-len(part) // _ALIGNMENT) * _ALIGNMENT
+        self.descriptor = _nameless_file(size)
+        weakref.finalize(self, os.close, self.descriptor)
+        with open(self.descriptor, "wb", closefd=False) as file:
+            for (start, _), part in zip(self.spans, parts, strict=True):
+                file.seek(start)
+                file.write(part)
+
+    def holds(self, parts: list[Any]) -> bool:
+        if [stop - start for start, stop in self.spans] != list(map(len, parts)):
+            return False
+        for (start, _), part in zip(self.spans, parts, strict=True):
+            for at in range(0, len(part), _COMPARED_AT_ONCE):
+                piece = bytes(part[at : at + _COMPARED_AT_ONCE])
+                if os.pread(self.descriptor, len(piece), start + at) != piece:
+                    return False
+        return True
+
+
 class Process:
+    """One worker process, and the link to it."""
+
     def __init__(self) -> None:
         self.link, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
-        page = channel.nameless_file(channel.STATUS_BYTES)
+        page = _nameless_file(_STATUS_BYTES)
         try:
             for end in (self.link, theirs):
                 end.settimeout(None)
@@ -87,17 +128,17 @@ class Process:
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         _all.add(self)
 
-    def load(self, shipment: SharedPickle) -> None:
+    def load(self, shared: SharedPickle) -> None:
         """Does not wait: `load_error` does. That is also where a dead worker shows."""
         world = os.getcwd(), list(sys.path), {**os.environ, **_ENVIRONMENT}, set(self.imports)
-        order = pickle.dumps(("load", shipment.number, shipment.spans, world))
-        self.status[channel.CANCEL] = 0
+        order = pickle.dumps(("load", shared.number, shared.spans, world))
+        self.status[CANCEL] = 0
         self.loads_unanswered += 1
-        if shipment.number not in _shipments:
-            _shipments.add(shipment.number)
-            weakref.finalize(shipment, _forget, shipment.number).atexit = False
+        if shared.number not in _live_pickles:
+            _live_pickles.add(shared.number)
+            weakref.finalize(shared, _forget, shared.number).atexit = False
         with suppress(OSError):
-            channel.send(self.link, order, [shipment.descriptor])
+            send(self.link, order, [shared.descriptor])
 
     def has_answered(self, seconds: float) -> bool:
         poller = select.poll()
@@ -106,7 +147,7 @@ class Process:
 
     def load_error(self) -> Any:
         """The answer to the oldest `load`: None, or a `PackedError`."""
-        answer = pickle.loads(channel.receive(self.link)[0])
+        answer = pickle.loads(receive(self.link)[0]).refusal
         self.loads_unanswered -= 1
         return answer
 
@@ -114,10 +155,10 @@ class Process:
         """One thread may send its task while another still waits for its reply."""
         with self._sending:
             with suppress(OSError):  # Receiving tells why.
-                channel.send(self.link, order)
+                send(self.link, order)
             self._receiving.acquire()
         try:
-            return awaiting(lambda: channel.receive(self.link)[0])
+            return awaiting(lambda: receive(self.link)[0])
         finally:
             self._receiving.release()
 
@@ -135,7 +176,7 @@ class Process:
         try:
             # A worker that is still starting reads nothing, and must not make us wait.
             if self.loads_unanswered < 8:
-                channel.send(self.link, pickle.dumps(("rest", set(_shipments))))
+                send(self.link, pickle.dumps(("rest", set(_live_pickles))))
                 self.is_new = False
                 _spare.append(self)
                 return
@@ -164,7 +205,7 @@ class Process:
 _all: set[Process] = set()
 # A deque needs no lock, which a finalizer could not safely take.
 _spare: deque[Process] = deque()
-_shipments: set[int] = set()
+_live_pickles: set[int] = set()
 
 
 def borrow() -> Process:
@@ -193,7 +234,7 @@ def _imports() -> dict[str, Any]:
 
 
 def _forget(number: int) -> None:
-    _shipments.discard(number)
+    _live_pickles.discard(number)
     for _ in range(len(_spare)):
         with suppress(IndexError):
             _spare.popleft().rest()
@@ -211,6 +252,46 @@ def _disown_all() -> None:
     _spare.clear()
     while _all:
         _all.pop()._let_go()
+
+
+def _nameless_file(size: int) -> int:
+    """A file that has no name, so that nothing is left however its holders end."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("feedline")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def send(link: socket.socket, message: bytes, descriptors: Sequence[int] = ()) -> None:
+    header = _LENGTH.pack(len(message))
+    if descriptors:
+        socket.send_fds(link, [header], descriptors)
+        link.sendall(message)
+    elif len(message) < 1 << 16:
+        link.sendall(header + message)
+    else:
+        link.sendall(header)
+        link.sendall(message)
+
+
+def receive(link: socket.socket) -> tuple[bytearray, list[int]]:
+    """Raises `EOFError` if the other side has gone."""
+    header, descriptors, _, _ = socket.recv_fds(link, _LENGTH.size, 1)
+    (length,) = _LENGTH.unpack(header + _exactly(link, _LENGTH.size - len(header)))
+    return _exactly(link, length), descriptors
+
+
+def _exactly(link: socket.socket, count: int) -> bytearray:
+    data = bytearray(count)
+    rest = memoryview(data)
+    while rest:
+        if not (got := link.recv_into(rest, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        rest = rest[got:]
+    return data
 
 
 if hasattr(os, "register_at_fork"):

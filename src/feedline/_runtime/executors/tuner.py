@@ -128,7 +128,8 @@ class Tuner:
         """Of the calls that workers have made."""
         self.why_not_processes: str | None = None
         self.short_of_memory = False
-        self.shipment: Any = None
+        self.shared_pickle: Any = None
+        """The function as worker processes last got it."""
         self.untimed_until = 0.0
         """Until then, by `perf_counter`, calls stay on the calling thread and are not timed."""
         self._barred = False
@@ -157,7 +158,7 @@ class Tuner:
 
     def bar_processes(self, reason: str) -> None:
         """The function cannot run elsewhere. The reason ends 'It stays on threads, because'."""
-        self.why_not_processes, self._barred, self.shipment = reason, True, None
+        self.why_not_processes, self._barred, self.shared_pickle = reason, True, None
         if self.setting.kind == PROCESSES:
             workers, self._trial = self.settled.workers, None
             self._choose(Setting(THREADS, workers))

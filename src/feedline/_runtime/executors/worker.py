@@ -1,191 +1,183 @@
-"""The program of a worker process."""
+"""Runs a task in a worker, in a process or on Ray, and packs the reply."""
 
-import fcntl
-import importlib
-import io
-import mmap
-import os
+from __future__ import annotations
+
+import linecache
 import pickle
-import socket
-import sys
-import threading
-import time
+import re
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any, NoReturn
-
-import cloudpickle
+from dataclasses import dataclass, field, replace
+from time import perf_counter, thread_time
+from typing import Any
 
 from feedline._core.blocks import Columns, Items
-from feedline._core.introspection import is_library_file
-from feedline._core.opened_files import recorded
+from feedline._core.opened_files import Access, recorded
 from feedline._core.stacking import stack_alike
-from feedline._core.user_code import Calls
-from feedline._core.values import UnfitValue
-from feedline._runtime.executors.channel import CANCEL, ROW, receive, send
-from feedline._runtime.executors.remote_errors import packed_error
+from feedline._core.user_code import Skipped
+from feedline._runtime.executors.base import Failure
+from feedline._runtime.executors.packing import Unpacked
 from feedline._runtime.executors.reseeding import Reseeder
-from feedline._runtime.executors.shipping import Unpacked, mapped_parts, original_class
-from feedline._runtime.executors.task import HEAVY_BYTES, WEIGHED_EVERY
 
-_SPARE_SECONDS = 600
 _SMALL_ROW_BYTES = 8 << 10
+_BARE_FRAME = re.compile(r'^  File "(.*)", line (\d+), in .*\n(?!    )', re.MULTILINE)
+_reseeder = Reseeder()
 
 
-def serve(link: int, lifeline: int, status: int, started: float) -> None:
-    for descriptor in (link, lifeline, status):
-        os.set_inheritable(descriptor, False)
-    _die_with_parent(lifeline)
-    worker = _Worker(
-        socket.socket(fileno=link), memoryview(mmap.mmap(status, 0)).cast("q"), started
-    )
-    # A child of the function's must not hide this process's death from the parent.
-    os.register_at_fork(after_in_child=worker.link.close)
-    with suppress(EOFError, ConnectionError, TimeoutError):
-        worker.serve()
-    os._exit(0)  # Threads that the function started must not keep the process.
+@dataclass
+class Reply:
+    """A worker's answer to one task."""
+
+    block: Columns | Items = field(default_factory=lambda: Items([]))
+    """The results, with a `PackedError` or an `Unpicklable` for each that is missing."""
+    refusal: PackedError | None = None
+    """Why this worker cannot do the work at all."""
+    opened: list[Access] = field(default_factory=list)
+    seconds: float = 0
+    cpu_seconds: float = 0
+    readings: list[tuple[float, int]] = field(default_factory=list)
+    """In a profile, the seconds and the elements of each step."""
 
 
-def _die_with_parent(lifeline: int) -> None:
-    """Nothing is ever written to the pipe, and it closes when the parent ends in whatever way."""
-    # On Linux the signal ends even a function that never lets go of the GIL.
-    with suppress(OSError):
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+@dataclass
+class Unpicklable:
+    """Stands in for a result that cannot leave its worker."""
 
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os._exit(0)
-
-    threading.Thread(target=watch, daemon=True).start()
+    reason: str
 
 
-def compact(results: list[Any]) -> list[Any] | Columns:
-    """Small rows by column, since pickling costs microseconds for each array or NumPy number."""
-    if results and Items(results[:1]).nbytes() < _SMALL_ROW_BYTES:
-        columns = stack_alike(results)
-        if columns is not None:
-            return Columns(columns, len(results))
-    return results
+def activate(work: Unpacked, is_new: bool) -> None:
+    """Makes this worker ready for `work`. Other work may have run in it since."""
+    if is_new or work.restore_settings():
+        _reseeder.start()
 
 
-class Replier(cloudpickle.Pickler):  # type: ignore[misc]
-    classes: dict[int, int]
+def answer(work: Unpacked, compute: Callable[[], Columns | Items], records_files: bool) -> Reply:
+    """Runs one task. `compute` may be called twice, and gives errors in the place of their rows."""
 
-    def reducer_override(self, value: Any) -> Any:
-        if id(value) in self.classes:
-            return original_class, (self.classes[id(value)],)
-        return super().reducer_override(value)
+    def measured() -> Reply:
+        began, cpu = perf_counter(), thread_time()
+        reply = Reply(compute(), seconds=perf_counter() - began, cpu_seconds=thread_time() - cpu)
+        reply.readings = [meter.drained() for meter in work.meters]
+        return reply
+
+    with recorded(records_files) as opened:
+        reply = _reseeder.run(measured)
+    reply.opened = opened
+    return reply
 
 
-class _BareCalls(Calls):
-    def failed(self, error: Exception, i: int) -> NoReturn:
-        raise error  # The parent knows the step and the row, and whether to skip it.
+def refusal(error: BaseException, work: Unpacked | None = None) -> bytes:
+    """The pickled reply of a worker that cannot take up a task."""
+    return pickle.dumps(Reply(refusal=packed_error(error, work.dumps if work else pickle.dumps)))
 
 
-class _Worker:
-    def __init__(self, link: socket.socket, status: memoryview, started: float) -> None:
-        self.link, self.status, self.started = link, status, started
-        self.shipments: dict[int, Unpacked] = {}
-        self.reseeder = Reseeder()
-        self.work: Any = None
-        self.classes: dict[int, int] = {}
+def pickled(reply: Reply, work: Unpacked, keep_apart: Callable[[Any], bool] | None = None) -> bytes:
+    """`keep_apart` is pickle's `buffer_callback`. The pickle may not use what it was given."""
+    try:
+        return work.dumps(replace(reply, block=_compact(reply.block, work)), keep_apart)
+    except Exception:
+        rows = [_sendable(row, work) for row in reply.block]
+        return work.dumps(replace(reply, block=Items(rows)))
 
-    def serve(self) -> None:
-        while True:
-            message, descriptors = receive(self.link)
-            self.link.settimeout(None)
-            order, *arguments = pickle.loads(message)
-            try:
-                reply = getattr(self, order)(*arguments, *descriptors)
-            except Exception as error:
-                reply = self._dumps(packed_error(error, self._dumps))
-            for stream in (sys.stdout, sys.stderr):
-                with suppress(Exception):
-                    stream.flush()
-            if reply is not None:
-                send(self.link, reply)
 
-    def _dumps(self, value: Any) -> bytes:
-        file = io.BytesIO()
-        pickler = Replier(file, protocol=5)
-        pickler.classes = self.classes
-        pickler.dump(value)
-        return file.getvalue()
+def _compact(block: Columns | Items, work: Unpacked) -> Columns | Items:
+    """Small rows go by column, since pickling costs microseconds for each array or NumPy number."""
+    if isinstance(block, Columns) or not block.items:
+        return block
+    if not {Failure, Skipped, PackedError}.isdisjoint(map(type, block.items)):
+        return Items([_with_error_packed(row, work) for row in block.items])
+    if block.slice(0, 1).nbytes() >= _SMALL_ROW_BYTES:
+        return block
+    columns = stack_alike(block.items)
+    return block if columns is None else Columns(columns, len(block))
 
-    def load(self, number: int, spans: Any, world: Any, descriptor: int) -> bytes:
-        try:
-            folder, sys.path[:], environment, imported = world
-            if self._has_outdated_code(imported):
-                os._exit(0)  # The parent starts another.
-            os.chdir(folder)
-            if dict(os.environ) != environment:
-                os.environ.clear()
-                os.environ.update(environment)
-                time.tzset()
-            if is_new := number not in self.shipments:
-                importlib.invalidate_caches()
-                self.shipments[number] = Unpacked(mapped_parts(descriptor, spans))
-        finally:
-            os.close(descriptor)
-        shipment = self.shipments[number]
-        if is_new or shipment.restore_settings():
-            self.reseeder.start()
-        self.work, self.classes = shipment.work, shipment.classes
-        return self._dumps(None)
 
-    def _has_outdated_code(self, imported: set[str]) -> bool:
-        """Whether the user has edited a module that came here, and that the parent would now read.
+def _with_error_packed(row: Any, work: Unpacked) -> Any:
+    if type(row) not in (Failure, Skipped):
+        return row
+    return replace(packed_error(row.error, work.dumps), is_skipped=type(row) is Skipped)
 
-        Of those that it has `imported`, the parent knows itself when it has reloaded one.
-        """
-        if not self.shipments and self.work is None:
-            return False
-        for name, module in list(sys.modules.items()):
-            path = None if name in imported else getattr(module, "__dict__", {}).get("__file__")
-            if isinstance(path, str) and not is_library_file(path):
-                with suppress(OSError):
-                    if self.started < os.path.getmtime(path) <= time.time():
-                        return True
-        return False
 
-    def rest(self, wanted: set[int]) -> None:
-        """Waits for the next epoch, with the functions of the datasets that still exist."""
-        self.shipments = {n: held for n, held in self.shipments.items() if n in wanted}
-        self.work, self.classes = (), {}
-        self.link.settimeout(_SPARE_SECONDS)
+def _sendable(row: Any, work: Unpacked) -> Any:
+    row = _with_error_packed(row, work)
+    try:
+        work.dumps(row)
+    except Exception as error:
+        return Unpicklable(str(error))
+    return row
 
-    def run(self, task: bytes, records_files: bool) -> bytes:
-        with recorded(records_files) as opened:
-            results, cost = self.reseeder.run(partial(self._results, task))
-        try:
-            return self._dumps((compact(results), True, cost, opened))
-        except Exception:
-            return self._dumps((list(map(self._sendable, results)), False, cost, opened))
 
-    def _results(self, task: bytes) -> tuple[list[Any], tuple[float, float]]:
-        began, cpu = time.perf_counter(), time.thread_time()
-        (function, spec, _), status = self.work, self.status
-        inputs, keys = pickle.loads(task)
-        calls, results = _BareCalls(function, spec, keys, "", str), list[Any]()
-        weight = 0
-        for row, element in enumerate(inputs):
-            if row and not row % WEIGHED_EVERY:
-                weight += Items(results[-1:]).nbytes() * WEIGHED_EVERY
-            if status[CANCEL] or weight > HEAVY_BYTES:
+class WorkerTraceback(Exception):
+    """Shown as the cause, since a traceback cannot leave its process."""
+
+
+@dataclass
+class PackedError:
+    """An exception that keeps its type and its traceback, even if it does not pickle."""
+
+    forms: list[bytes]
+    """Pickles, from the most faithful to the least."""
+    summary: str
+    trace: str
+    is_skipped: bool = False
+
+    def unpacked(self) -> BaseException:
+        error: BaseException = RuntimeError(self.summary)
+        for form in self.forms:
+            with suppress(Exception):
+                error = pickle.loads(form)
                 break
-            status[ROW] = row
-            try:
-                results.append(calls.result(element, row))
-            except BaseException as error:
-                results.append(packed_error(error, self._dumps))
-        status[ROW] = 0
-        return results, (time.perf_counter() - began, time.thread_time() - cpu)
+        trace = _BARE_FRAME.sub(_with_source, self.trace.rstrip())
+        error.__cause__ = WorkerTraceback(f"in a worker process\n{trace}")
+        return error
 
-    def _sendable(self, result: Any) -> Any:
+
+def _with_source(frame: re.Match[str]) -> str:
+    """The text of a notebook's cell is known only in this process."""
+    line = linecache.getline(frame[1], int(frame[2])).strip()
+    return frame[0] + (f"    {line}\n" if line else "")
+
+
+def packed_error(error: BaseException, dumps: Callable[[Any], bytes]) -> PackedError:
+    def or_repr(value: Any) -> Any:
         try:
-            self._dumps(result)
-        except Exception as error:
-            unfit = UnfitValue(f"it cannot be pickled to leave its worker process ({error})")
-            return packed_error(unfit, self._dumps)
-        return result
+            dumps(value)
+        except Exception:
+            return repr(value)
+        return value
+
+    forms, text = [], ""
+    with suppress(Exception):
+        text = str(error)
+        # Unpickling calls __init__ with `args`, which for many classes fails or garbles the text.
+        if str(pickle.loads(pickle.dumps(error))) == text:
+            forms.append(dumps(error))
+    arguments = tuple(map(or_repr, error.args))
+    attributes = {name: or_repr(value) for name, value in vars(error).items()}
+    summary = f"{type(error).__name__}: {text}"
+    for kind in type(error).__mro__[:-2]:
+        with suppress(Exception):
+            same = kind is type(error)
+            forms.append(dumps(_Rebuilt(kind, arguments if same else (summary,), attributes)))
+    return PackedError(forms, summary, "".join(traceback.format_exception(error)))
+
+
+@dataclass
+class _Rebuilt:
+    """Unpickles as an exception, without a call of its `__init__`."""
+
+    kind: type
+    arguments: tuple[Any, ...]
+    attributes: dict[str, Any]
+
+    def __reduce__(self) -> Any:
+        return _without_init, (self.kind, self.arguments, self.attributes)
+
+
+def _without_init(kind: Any, arguments: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+    error = kind.__new__(kind)
+    error.args = arguments
+    vars(error).update(attributes)
+    return error

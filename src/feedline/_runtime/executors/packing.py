@@ -1,18 +1,14 @@
-"""Packs a function for other processes, once an epoch.
-
-The pickle and every array in it lie in one file in memory. Workers map it copy-on-write, so they
-share its arrays, and one that writes to them disturbs nobody.
-"""
+"""Pickles a step's work for a worker, in a process or on Ray, with its arrays kept apart."""
 
 import hashlib
 import io
-import itertools
 import marshal
 import mmap
 import os
 import pickle
 import sys
 import weakref
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -20,20 +16,19 @@ import cloudpickle
 import numpy as np
 
 from feedline._core.values import is_instance
-from feedline._runtime.executors.channel import nameless_file
 from feedline._runtime.executors.module_state import ModuleScan, Place, Variable, install
+from feedline._runtime.metering import Meter
 
-_ALIGNMENT = 64
-_COMPARED_AT_ONCE = 4 << 20
-_numbers = itertools.count()
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
 class TooLarge(Exception):
-    pass
+    """The work is larger than the caller is willing to send."""
 
 
 class _Bounded(io.BytesIO):
+    """A file that refuses to grow past `most` bytes."""
+
     most: float
 
     def write(self, data: Any) -> int:
@@ -43,6 +38,8 @@ class _Bounded(io.BytesIO):
 
 
 class _Pickled(NamedTuple):
+    """A pickle, and the buffers that were kept out of it."""
+
     stream: bytes
     buffers: list[Any]
 
@@ -57,6 +54,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.file, self.place = _Bounded(), place
         self.file.most = most
         self.buffers: list[pickle.PickleBuffer] = []
+        self.meters: list[Meter] = []
         self.classes: dict[int, type] = outer.classes if outer else {}
         self.scan: ModuleScan = outer.scan if outer else ModuleScan()
         super().__init__(self.file, protocol=5, buffer_callback=self.buffers.append)
@@ -66,14 +64,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump(work)
         variables = self.scan.variables(self.variable)
         self.dump(dict(self.classes))
-        self.dump(self.extras())
+        self.dump(list(self.meters))  # In one pickle with the work, so they are those of its steps.
         whole = variables, _Pickled(self.file.getvalue(), self.buffers), _torch_dtype()
         buffers: list[pickle.PickleBuffer] = []
         stream = pickle.dumps(whole, 5, buffer_callback=buffers.append)
         return [memoryview(stream), *(buffer.raw() for buffer in buffers)]
-
-    def extras(self) -> Any:
-        """What else must be in the same pickle as the work."""
 
     def variable(self, place: Place, value: Any) -> Variable | None:
         packer = Packer(self.file.most, self, place)
@@ -151,49 +146,9 @@ def mapped_again(path: str, start: int, size: int, offset: int, *layout: Any) ->
     return np.ndarray(shape, dtype, memory, offset, strides)
 
 
-def original_class(key: int) -> type:
+def _original_class(key: int) -> type:
     """A class that went to a worker by value comes back as itself, not as a copy."""
     return _classes[key]
-
-
-class SharedPickle:
-    def __init__(self, parts: list[Any]) -> None:
-        self.number = next(_numbers)
-        self.spans, size = [], 0
-        for part in parts:
-            self.spans.append((size, size + len(part)))
-            size += -(-len(part) // _ALIGNMENT) * _ALIGNMENT
-        self.descriptor = nameless_file(size)
-        weakref.finalize(self, os.close, self.descriptor)
-        with open(self.descriptor, "wb", closefd=False) as file:
-            for (start, _), part in zip(self.spans, parts, strict=True):
-                file.seek(start)
-                file.write(part)
-
-    def holds(self, parts: list[Any]) -> bool:
-        if [stop - start for start, stop in self.spans] != list(map(len, parts)):
-            return False
-        for (start, _), part in zip(self.spans, parts, strict=True):
-            for at in range(0, len(part), _COMPARED_AT_ONCE):
-                piece = bytes(part[at : at + _COMPARED_AT_ONCE])
-                if os.pread(self.descriptor, len(piece), start + at) != piece:
-                    return False
-        return True
-
-
-def packed(
-    value: Any, earlier: SharedPickle | None, most_pickled: float, most_shared: float
-) -> SharedPickle:
-    """`value` as it is now: `earlier`, if it has not changed since then."""
-    parts = Packer(most_pickled).parts(value)
-    if (shared := sum(map(len, parts[1:]))) > most_shared:
-        raise TooLarge(f"it holds {shared / 2**20:,.0f} MB of arrays, which would be copied once")
-    return earlier if earlier is not None and earlier.holds(parts) else SharedPickle(parts)
-
-
-def mapped_parts(descriptor: int, spans: list[tuple[int, int]]) -> list[memoryview]:
-    memory = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
-    return [memory[start:stop] for start, stop in spans]
 
 
 class Unpacked:
@@ -206,7 +161,15 @@ class Unpacked:
         self.work = reader.load()
         self.classes = {id(kind): key for key, kind in reader.load().items()}
         """For each class that came by value, its key in the parent."""
-        self.extras = reader.load()
+        self.meters: list[Meter] = reader.load()
+
+    def dumps(self, value: Any, keep_apart: Callable[[Any], bool] | None = None) -> bytes:
+        """Pickles something for the way back."""
+        file = io.BytesIO()
+        pickler = _ReplyPickler(file, protocol=5, buffer_callback=keep_apart)
+        pickler.classes = self.classes
+        pickler.dump(value)
+        return file.getvalue()
 
     def restore_settings(self) -> bool:
         """Other work may have brought other settings since. Whether any variable was new."""
@@ -214,3 +177,14 @@ class Unpacked:
             sys.modules["torch"].set_default_dtype(self._dtype or sys.modules["torch"].float32)
         pack = Packer(float("inf")).variable
         return install(self._variables, pack, lambda pickled: pickled.reader().load())
+
+
+class _ReplyPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles each of `classes` as its key in the parent."""
+
+    classes: dict[int, int]
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self.classes:
+            return _original_class, (self.classes[id(value)],)
+        return super().reducer_override(value)

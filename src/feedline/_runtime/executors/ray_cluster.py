@@ -1,21 +1,29 @@
-"""Joins or starts a cluster. A process has one connection to Ray, which all datasets share."""
+"""Joins or starts a Ray cluster, and counts its room for tasks.
+
+A process has one connection to Ray, which all datasets share. A cluster that it starts listens on
+loopback only, and calls nobody.
+"""
 
 from __future__ import annotations
 
 import logging
 import os
+import re
 import socket
 import threading
 import time
 import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
 from feedline._core.introspection import environment_names
-from feedline._ops.on_ray import local
+from feedline._runtime.limits import usable_cores
 from feedline.errors import FeedlineError, PlanError
 
 LINGER_SECONDS = 10.0
@@ -24,11 +32,49 @@ LINGER_SECONDS = 10.0
 _START_SECONDS = 120.0
 # A gRPC server answers this greeting of HTTP/2 with a frame whose fourth byte is 4.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+# Despite its name, "0" makes every node's address the loopback one, on Linux too. Otherwise Ray
+# listens on all interfaces, and finds its address by a route to a public name server.
+_MANY_MACHINES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+_CONDITION = re.compile(r"(!?)(?:in\((.*)\)|(.*))", re.DOTALL)
 
 _lock = threading.Lock()
 _users: weakref.WeakSet[Any] = weakref.WeakSet()
 _connected_in: int | None = None
 _ever_set: set[str] = set()
+
+
+@dataclass(eq=False)
+class RayOptions:
+    """What one call of `on_ray` asked for, and what it keeps from one epoch to the next."""
+
+    step: str
+    address: str | None
+    max_tasks: int | None
+    task_options: dict[str, Any]
+    timeout: float
+    histories: dict[tuple[int, ...], Any] = field(default_factory=dict)
+    """A `TaskHistory` for each part of the plan that runs on Ray."""
+
+    def __reduce__(self) -> Any:
+        return RayOptions, (
+            self.step,
+            self.address,
+            self.max_tasks,
+            self.task_options,
+            self.timeout,
+        )
+
+    @property
+    def needs(self) -> dict[str, float]:
+        """The resources of one task."""
+        options = self.task_options
+        wanted = {
+            "CPU": options.get("num_cpus", 1),
+            "GPU": options.get("num_gpus"),
+            "memory": options.get("memory"),
+            **(options.get("resources") or {}),
+        }
+        return {name: amount for name, amount in wanted.items() if amount}
 
 
 def require_ray(step: str) -> None:
@@ -44,18 +90,19 @@ def host_and_port(address: str) -> tuple[str, int] | None:
     return None
 
 
-def connect(address: str | None, timeout: float, step: str, user: object) -> str:
-    """The name of the connection. A cluster that this starts lasts as long as any `user`."""
+def connect(target: RayOptions) -> str:
+    """The name of the connection. A cluster that this starts lasts as long as any `target`."""
     global _connected_in
     import ray
 
+    address, timeout, step = target.address, target.timeout, target.step
     if _connected_in not in (None, os.getpid()):
         raise FeedlineError(
             f"{step} cannot run in a forked process: the connection to Ray stayed in the parent."
             "\n  Iterate in the parent, or start this process with spawn."
         )
     with _lock:
-        _users.add(user)
+        _users.add(target)
         if ray.is_initialized():
             _require_same(address, step)
         elif (found := _running_cluster(address, step)) is None:
@@ -85,11 +132,8 @@ def current_node() -> Any:
     """Another object for each connection. Unlike Ray's public calls, it never starts a cluster."""
     import ray
 
-    try:
-        worker = ray._private.worker.global_worker
-        return worker.node if worker.connected else None
-    except AttributeError:  # A later Ray, in which connections cannot be told apart.
-        return ray.is_initialized() or None
+    worker = ray._private.worker.global_worker
+    return worker.node if worker.connected else None
 
 
 def _require_same(address: str | None, step: str) -> None:
@@ -127,11 +171,6 @@ def _running_cluster(address: str | None, step: str) -> str | None:
     if address in (None, "auto"):
         try:
             address = ray._private.services.get_ray_address_from_environment(address, None)
-        except (AttributeError, TypeError) as error:
-            raise FeedlineError(
-                f"{step} cannot look for a cluster with Ray {ray.__version__}.\n"
-                "  Call ray.init yourself first."
-            ) from error
         except ConnectionError:
             raise FeedlineError(
                 f"{step} finds no running Ray cluster on this machine, and RAY_ADDRESS is not set."
@@ -184,11 +223,11 @@ def _own(address: str, started: Future[None]) -> None:
     import ray
 
     place = host_and_port(address)
-    options = local.node_options() if place is None else {}
+    options = node_options() if place is None else {}
     try:
         with (
-            local.private() if place is None or _is_loopback(place[0]) else nullcontext(),
-            local.without_upload() if place is None else nullcontext(),
+            private() if place is None or _is_loopback(place[0]) else nullcontext(),
+            _without_upload() if place is None else nullcontext(),
         ):
             ray.init(address, logging_level=logging.ERROR, **options)
         ours = current_node()
@@ -207,3 +246,94 @@ def _own(address: str, started: Future[None]) -> None:
             elif time.monotonic() - needed > LINGER_SECONDS:
                 ray.shutdown()
                 return
+
+
+@contextmanager
+def private() -> Iterator[None]:
+    """Nodes that start within it listen on loopback only, and call nobody."""
+    from unittest.mock import patch
+
+    from ray._private import node, ray_constants
+
+    # It stays off, as after `ray.init`: Ray's libraries read it whenever they run.
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    with (
+        _one_machine(),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # With the dashboard and usage reports both off, this process still starts, and asks
+        # three clouds' metadata servers where it is. Ray has no switch for that.
+        patch.object(node.Node, "start_api_server", lambda *_, **__: None),
+    ):
+        yield
+
+
+def _without_upload() -> Any:
+    """Under `uv run`, Ray would zip the working directory, data and all, for its own machine."""
+    from unittest.mock import patch
+
+    from ray._private import ray_constants
+
+    return patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+
+
+@contextmanager
+def _one_machine() -> Iterator[None]:
+    """`patch.dict` would also undo what other threads set meanwhile."""
+    before, os.environ[_MANY_MACHINES] = os.environ.get(_MANY_MACHINES), "0"
+    try:
+        yield
+    finally:
+        del os.environ[_MANY_MACHINES]
+        if before is not None:
+            os.environ[_MANY_MACHINES] = before
+
+
+def node_options() -> dict[str, Any]:
+    """For `ray.init`. A TPU that Ray detected would have it ask Google's metadata server."""
+    return {"num_cpus": usable_cores(), "resources": {"TPU": 0}, "include_dashboard": False}
+
+
+def slots_on_nodes(target: RayOptions) -> int:
+    """On the nodes that the task's labels allow, less what placement groups have reserved."""
+    import ray
+
+    options = target.task_options
+    fallbacks = options.get("fallback_strategy") or ()
+    selectors = [choice.get("label_selector") or {} for choice in (options, *fallbacks)]
+    free = {
+        node["NodeID"]: Counter(node["Resources"])
+        for node in ray.nodes()
+        if node["Alive"] and any(_matches(node["Labels"], selector) for selector in selectors)
+    }
+    names_group = hasattr(options.get("scheduling_strategy"), "placement_group")
+    for group in () if names_group else ray.util.placement_group_table().values():
+        if group["state"] == "CREATED":
+            for number, node in group["bundles_to_node_id"].items():
+                free.get(node, Counter()).subtract(group["bundles"][number])
+    return sum(_slots(has, target) for has in free.values())
+
+
+def slots_in_own_group(target: RayOptions) -> int:
+    """In a Tune trial, the bundles after the first are reserved for the trial's tasks."""
+    import ray
+
+    if not ray.get_runtime_context().should_capture_child_tasks_in_placement_group:
+        return 0
+    group = ray.util.get_current_placement_group()
+    return sum(_slots(bundle, target) for bundle in group.bundle_specs[1:]) if group else 0
+
+
+def _slots(has: Mapping[str, Any], target: RayOptions) -> int:
+    if not (needs := target.needs):
+        return max(1, int(has.get("CPU", 0)))
+    return max(0, int(min(has.get(name, 0) / amount for name, amount in needs.items())))
+
+
+def _matches(labels: dict[str, str], selector: dict[str, str]) -> bool:
+    for key, condition in selector.items():
+        parts = _CONDITION.fullmatch(condition)
+        assert parts is not None
+        values = [value.strip() for value in (parts[2] or parts[3]).split(",")]
+        if (labels.get(key) in values) == bool(parts[1]):
+            return False
+    return True

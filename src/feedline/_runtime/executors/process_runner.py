@@ -11,20 +11,27 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from feedline._core.blocks import Block, Columns, Items
+from feedline._core.blocks import Block, Columns
 from feedline._core.opened_files import is_recorded, report
 from feedline._core.parallelism import Abandoned, stop_if_abandoned
 from feedline._core.ragged import Ragged
 from feedline._core.structure import fields, leaves
 from feedline._core.user_code import Calls
-from feedline._core.values import own
-from feedline._runtime.executors.channel import CANCEL, ROW
+from feedline._core.values import UnfitValue, own
+from feedline._runtime.executors.base import Failure, among_failures, sound_rows
+from feedline._runtime.executors.local import LocalTask
 from feedline._runtime.executors.module_state import own_module
-from feedline._runtime.executors.processes import Process, borrow, why_no_processes
-from feedline._runtime.executors.remote_errors import PackedError
-from feedline._runtime.executors.shipping import SharedPickle, TooLarge, packed
-from feedline._runtime.executors.task import Failure, Task
+from feedline._runtime.executors.packing import Packer, TooLarge
+from feedline._runtime.executors.processes import (
+    CANCEL,
+    ROW,
+    Process,
+    SharedPickle,
+    borrow,
+    why_no_processes,
+)
 from feedline._runtime.executors.tuner import Tuner
+from feedline._runtime.executors.worker import PackedError, Reply, Unpicklable
 from feedline.errors import FeedlineError, PlanError
 
 # What the tuner will send unasked. Each worker gets its own copy of the first.
@@ -41,12 +48,15 @@ class _Unsuited(Exception):
     """The function cannot run in processes. The text says why."""
 
 
-class Remote:
-    """Where the tuner chose processes, any trouble but a death sends the work back to threads."""
+class ProcessRunner:
+    """Borrows worker processes for a step, and has them run the tasks of the threads that call it.
+
+    Where the tuner chose processes, any trouble but a death sends the work back to threads.
+    """
 
     def __init__(self, tuner: Tuner) -> None:
         self._tuner, self._forced = tuner, tuner.kind is not None
-        self._shipment: SharedPickle | None = None
+        self._shared: SharedPickle | None = None
         self._ready: list[Process] = []
         self._loading: list[Process] = []
         self._patient_until = monotonic() + _WARM_START_SECONDS
@@ -56,7 +66,7 @@ class Remote:
         self._preparing, self._choosing = threading.Lock(), threading.RLock()
         self._checking = threading.Lock()
 
-    def run(self, task: Task, count: int) -> bool:
+    def run(self, task: LocalTask, count: int) -> bool:
         """False leaves the task, untouched, to the calling thread."""
         calls = task.calls
         assert calls is not None
@@ -66,10 +76,10 @@ class Remote:
                     raise self._refusal
                 if not self._prepared(task, calls, count):
                     return False
-            results, seconds, cpu_seconds = self._results(task, calls, count)
+            results, reply = self._results(task, calls, count)
             self._check(task, calls, results)
             task.results += results
-            task.seconds, task.cpu_seconds = seconds, cpu_seconds
+            task.seconds, task.cpu_seconds = reply.seconds, reply.cpu_seconds
         except _Unsuited as unsuited:
             if not self._forced:
                 self._refusal = unsuited
@@ -81,9 +91,9 @@ class Remote:
             ) from unsuited.__cause__
         return True
 
-    def _prepared(self, task: Task, calls: Calls, count: int) -> bool:
+    def _prepared(self, task: LocalTask, calls: Calls, count: int) -> bool:
         """Starts the workers. The tuner does not wait for them: threads can work meanwhile."""
-        self._shipment = self._shipment or self._packed(calls, task.inputs)
+        self._shared = self._shared or self._packed(calls, task.inputs)
         while len(self._ready) < count:
             stop_if_abandoned()
             while len(self._ready) + len(self._loading) < count:
@@ -96,21 +106,28 @@ class Remote:
     def _packed(self, calls: Calls, inputs: Block) -> SharedPickle:
         if reason := why_no_processes():
             raise _Unsuited(reason)
-        limits = (math.inf, math.inf) if self._forced else (_MOST_PICKLED, _MOST_SHARED)
         # The function may call methods of its input, which use their module's variables.
         kinds = dict.fromkeys(type(leaf) for row in inputs.slice(0, 1) for leaf in leaves(row))
         classes = [kind for kind in kinds if own_module(kind.__module__)]
         try:
-            shipment = packed((calls.function, calls.spec, classes), self._tuner.shipment, *limits)
+            shared = self._shared_pickle((calls.function, calls.spec, classes))
         except TooLarge as error:
             raise _Unsuited(str(error)) from None
         except Exception as error:
             raise _Unsuited(f"it cannot be pickled ({_brief(error)})") from error
-        self._tuner.shipment = shipment
-        return shipment
+        self._tuner.shared_pickle = shared
+        return shared
+
+    def _shared_pickle(self, work: Any) -> SharedPickle:
+        """`work` as it is now: that of the last epoch, if it has not changed since then."""
+        parts = Packer(math.inf if self._forced else _MOST_PICKLED).parts(work)
+        if (size := sum(map(len, parts[1:]))) > _MOST_SHARED and not self._forced:
+            raise TooLarge(f"it holds {size / 2**20:,.0f} MB of arrays, which would be copied once")
+        earlier: SharedPickle | None = self._tuner.shared_pickle
+        return earlier if earlier is not None and earlier.holds(parts) else SharedPickle(parts)
 
     def _recruit(self) -> None:
-        assert self._shipment is not None
+        assert self._shared is not None
         try:
             process = borrow()
         except OSError as error:
@@ -120,7 +137,7 @@ class Remote:
                 process.rest()
                 raise Abandoned
             self._loading.append(process)
-            process.load(self._shipment)
+            process.load(self._shared)
 
     def _heard_within(self, seconds: float) -> bool:
         process, deadline = self._loading[0], monotonic() + seconds
@@ -144,7 +161,7 @@ class Remote:
                 raise _Unsuited(reason) from error.unpacked()
         return True
 
-    def _check(self, task: Task, calls: Calls, theirs: list[Any]) -> None:
+    def _check(self, task: LocalTask, calls: Calls, theirs: list[Any]) -> None:
         """A worker imports libraries afresh, and misses what this process has since set in them.
 
         No result is passed on until the first to come back has been compared with our own.
@@ -153,7 +170,7 @@ class Remote:
             if self._agrees is None:
                 rows = int(_CHECKED_SECONDS / max(self._tuner.row_seconds, 1e-6))
                 inputs = task.inputs_left.slice(0, max(1, min(rows, len(theirs))))
-                ours = Task(inputs, calls, task.ready)
+                ours = LocalTask(calls, inputs, task.ready)
                 # On a copy, since the function may change its input.
                 ours.inputs = pickle.loads(_dumps(ours.inputs))
                 ours.run_here()
@@ -161,28 +178,30 @@ class Remote:
         if not self._agrees:
             raise _Unsuited(_DIFFERS)
 
-    def _results(self, task: Task, calls: Calls, count: int) -> tuple[list[Any], float, float]:
+    def _results(self, task: LocalTask, calls: Calls, count: int) -> tuple[list[Any], Reply]:
         inputs, start = task.inputs_left, task.ready
         rows = list(range(start, task.stop))
         keys = None if calls.keys is None else calls.keys[start : task.stop]
-        results: list[Any] = [None] * len(rows) if isinstance(inputs, Columns) else list(inputs)
-        if Failure in map(type, results):
-            rows = [row for row in rows if type(results[row - start]) is not Failure]
-            inputs = Items([results[row - start] for row in rows])
+        if (sound := sound_rows(inputs)) is not None:
+            rows, inputs = [start + row for row in sound], inputs.take(np.array(sound, np.int64))
             keys = None if keys is None else [calls.keys[row] for row in rows]
         order = pickle.dumps(("run", _dumps((inputs, keys)), is_recorded([calls.step])), protocol=5)
-        made, cost = self._exchange(order, calls, rows or [start], count)
-        if len(made) < len(rows):  # It was told to stop, or has paused.
-            if self._closed:
-                raise Abandoned
-            del results[rows[len(made)] - start :]
-        for row, outcome in zip(rows, made, strict=False):
-            if type(outcome) is PackedError:
-                outcome = _settled(outcome.unpacked(), calls, row)
-            results[row - start] = outcome
-        return results, cost[0], cost[1]
+        reply = self._exchange(order, calls, rows or [start], count)
+        if len(reply.block) < len(rows) and self._closed:  # If not closed, it has only paused.
+            raise Abandoned
+        if isinstance(reply.block, Columns):
+            # Each row gets memory of its own, so that keeping one does not keep them all.
+            made = list(map(own, reply.block))
+        else:
+            made = reply.block.items
+            if not self._forced and Unpicklable in map(type, made):
+                raise _Unsuited("its results cannot be pickled")
+            for i, outcome in enumerate(made):
+                if type(outcome) in (PackedError, Unpicklable):
+                    made[i] = _settled(outcome, calls, rows[i])
+        return made if sound is None else among_failures(task.inputs_left, made), reply
 
-    def _exchange(self, order: bytes, calls: Calls, rows: list[int], count: int) -> tuple[Any, Any]:
+    def _exchange(self, order: bytes, calls: Calls, rows: list[int], count: int) -> Reply:
         with self._choosing:
             if self._closed:
                 raise Abandoned
@@ -203,18 +222,14 @@ class Remote:
         with self._choosing:
             process.tasks -= 1  # Never after a death: `close` kills what still has tasks.
         try:
-            reply = pickle.loads(answer)
+            reply: Reply = pickle.loads(answer)
         except Exception as error:
             raise _Unsuited(f"its results cannot be unpickled ({_brief(error)})") from error
-        if type(reply) is PackedError:
-            reason = f"a worker process cannot unpickle its input ({reply.summary})"
-            raise _Unsuited(reason) from reply.unpacked()
-        made, whole, cost, opened = reply
-        report([calls.step], opened)
-        if not whole and not self._forced:
-            raise _Unsuited("its results cannot be pickled")
-        # Each row gets memory of its own, so that keeping one does not keep them all.
-        return list(map(own, made)) if type(made) is Columns else made, cost
+        if reply.refusal is not None:
+            reason = f"a worker process cannot unpickle its input ({reply.refusal.summary})"
+            raise _Unsuited(reason) from reply.refusal.unpacked()
+        report([calls.step], reply.opened)
+        return reply
 
     def _death(self, process: Process, calls: Calls, row: int) -> FeedlineError:
         # Only the first task that waits for it is the one that it was on.
@@ -250,8 +265,12 @@ def _dumps(inputs: Any) -> bytes:
     return data
 
 
-def _settled(error: BaseException, calls: Calls, row: int) -> Any:
+def _settled(outcome: PackedError | Unpicklable, calls: Calls, row: int) -> Any:
     """What the error would have led to on this side."""
+    if isinstance(outcome, PackedError):
+        error = outcome.unpacked()
+    else:
+        error = UnfitValue(f"it cannot be pickled to leave its worker process ({outcome.reason})")
     if not isinstance(error, Exception):
         return Failure(error)
     try:
