@@ -6,7 +6,9 @@ import sys
 import textwrap
 import threading
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import count, islice
 
 import h5py
@@ -16,7 +18,9 @@ import pytest
 import feedline as fl
 from feedline._kernels import memory
 from feedline._runtime import read_ahead
+from feedline._runtime.fan_out import fan_out
 from feedline._runtime.run import Iteration
+from feedline._runtime.threads import Workers
 
 
 def our_threads():
@@ -209,3 +213,21 @@ def test_blocks_grow_although_every_read_is_slow(monkeypatch):
     sizes = [len(block) for block in blocks]
     assert sum(sizes) == 1000
     assert len(sizes) < 20
+
+
+def test_pieces_that_fail_together_keep_nothing_alive():
+    both_have_begun, held = threading.Barrier(2), []
+
+    def fail(start, stop):
+        rows = np.zeros(8)
+        held.append(weakref.ref(rows))
+        both_have_begun.wait(60)
+        raise ValueError(start)
+
+    gc.disable()
+    try:
+        with closing(Workers(1)) as helpers, pytest.raises(ValueError, match="0"):
+            fan_out(fail, 2, helpers, 2)
+        assert [reference() is None for reference in held] == [True, True]
+    finally:
+        gc.enable()

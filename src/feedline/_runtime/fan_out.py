@@ -86,7 +86,10 @@ def fan_out(fn: Callable[[int, int], object], count: int, helpers: Workers, thre
         future.result()
     if failures:
         # Pieces begin in order, so every one before the first failure has run. Ctrl-C goes first.
-        raise failures.pop(min(failures, key=lambda s: (isinstance(failures[s], Exception), s)))
+        try:
+            raise failures[min(failures, key=lambda s: (isinstance(failures[s], Exception), s))]
+        finally:
+            failures.clear()  # Their tracebacks hold it, a cycle that would keep the whole block.
 
 
 def _wait_for_turn(helpers: Workers, turn: ExitStack) -> None:
