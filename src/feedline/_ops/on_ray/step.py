@@ -24,8 +24,8 @@ from feedline._core.stage import Run, Stage, State
 from feedline._core.user_code import raise_with_context
 from feedline._core.values import own
 from feedline._ops.caching.cache import Cache, Materialize
+from feedline._ops.field_step import FieldStep
 from feedline._ops.filter import Filter
-from feedline._ops.images.step import ImageStep
 from feedline._ops.map import Map
 from feedline._ops.streams import SkippingStage
 from feedline._runtime.executors.base import Executor
@@ -144,12 +144,12 @@ def _is_portable(node: Node) -> bool:
 
 def _goes_whole(node: Node, place: Place) -> bool:
     """Rows that are only read are not worth the trip, unless that is all that was asked for."""
-    is_costly = any(n.calls_user_code or isinstance(n, ImageStep) for n in walk(node))
+    is_costly = any(n.calls_user_code or isinstance(n, FieldStep) for n in walk(node))
     return _is_portable(node) and (is_costly or not place)
 
 
 def _is_sent_elements(node: Node) -> bool:
-    return isinstance(node, (Map, ImageStep, WithVerdicts)) and not node.row_mapping.by_content
+    return isinstance(node, (Map, FieldStep, WithVerdicts)) and not node.row_mapping.by_content
 
 
 def _skips(node: Node) -> bool:
