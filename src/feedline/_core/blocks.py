@@ -47,6 +47,8 @@ _BYTES_PER_ROW_AT_LEAST = 32
 
 
 class Block(ABC):
+    """Some elements, which can be chosen among and cut up before any of them is made."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -220,6 +222,8 @@ class Batches(Block):
 
 @dataclass(slots=True)
 class _Zipped(Block):
+    """Element `i` is the tuple or dict of element `i` of each block in `parts`."""
+
     parts: Any
     count: int
 
@@ -322,6 +326,8 @@ def listed(block: Block, items: Any, rows: Index, spec: Any) -> Block:
 
 @dataclass(slots=True)
 class Listed(Block):
+    """Arrays in a user's list, which a later step may join in one call in place of one by one."""
+
     general: Block
     """The same elements, fetched one by one."""
     items: Sequence[Any]
@@ -373,6 +379,8 @@ class BlockTooLarge(BaseException):
 
 @dataclass(slots=True)
 class BlockBudget:
+    """How many bytes the reading of one block may copy, and what it has claimed so far."""
+
     limit: float
     claimed: int = 0
     files: int = 0

@@ -71,7 +71,7 @@ def _file_digest(path: str) -> str:
 
 @dataclass
 class CodeFacts:
-    """Of the function and of every function, class and comprehension that is written in it."""
+    """What a function refers to, with every function, class and comprehension written in it."""
 
     digest: str = ""
     globals: set[str] = field(default_factory=set)

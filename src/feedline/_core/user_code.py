@@ -1,6 +1,6 @@
 """The boundary to a user's function: results are copied, and errors gain their context.
 
-The watch reads their local variables from another thread, so the calls themselves pay nothing.
+Stalls are found by reading the callers' locals from another thread, so the calls pay nothing.
 """
 
 from __future__ import annotations
@@ -21,7 +21,10 @@ T = TypeVar("T")
 
 
 class Watched(NamedTuple):
-    """Its functions get the marked function's local variables, as attributes."""
+    """How to tell, from the frame of a function that calls a user's code, which call it is in.
+
+    `describe` and `row` get that frame's local variables, as attributes.
+    """
 
     describe: Callable[[Any], tuple[str, str]]
     """The step, and the source row."""
