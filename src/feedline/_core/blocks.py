@@ -40,7 +40,7 @@ from feedline._core.structure import (
     merge_leaves,
     transpose,
 )
-from feedline._kernels.rows import join_listed
+from feedline._kernels.copying import join_listed
 
 # Row numbers cost memory too, which bounds a block of very narrow rows.
 _BYTES_PER_ROW_AT_LEAST = 32

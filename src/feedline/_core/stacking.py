@@ -10,7 +10,7 @@ from feedline._core.ragged import Column, Ragged, ragged_from_rows
 from feedline._core.spec import describe
 from feedline._core.structure import Path, StructureMismatch, field_name, merge_leaves
 from feedline._core.values import NUMBERS
-from feedline._kernels.rows import stack_numbers
+from feedline._kernels.copying import stack_numbers
 from feedline.errors import DataError
 
 

@@ -5,7 +5,7 @@ Stalls are found by reading the callers' locals from another thread, so the call
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from feedline._core.blocks import Block, Lazy
 from feedline._core.parallelism import Abandoned, stop_if_abandoned, this_thread
 from feedline._core.values import IMMUTABLE, UnfitValue, conform, own
-from feedline._kernels.rows import keeper
+from feedline._kernels.copying import keeper
 from feedline.errors import DataError, printable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -147,7 +147,3 @@ class Calls:
     def awaiting(self, reply: Callable[[], T], current: Callable[[], int]) -> T:
         """Waits for another process, in a frame that tells the watch for stalls its row."""
         return reply()
-
-
-def Called(inputs: Block, calls: Calls, rows: Sequence[int]) -> Block:  # RENAMED
-    return calls.on(inputs, rows[0] if rows else 0)

@@ -30,8 +30,7 @@ from feedline._ops.caching.stages import (
     seams_from_json,
     stream_start,
 )
-from feedline._runtime.run import Iteration
-from feedline._runtime.skips import Skips
+from feedline._runtime.run import Iteration, Skips
 from feedline.errors import DataError, PlanError
 
 Folder = str | os.PathLike[str] | None
