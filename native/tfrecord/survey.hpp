@@ -85,8 +85,12 @@ public:
 private:
     // Takes entries for as long as each is the single number that the one before predicts.
     Span read_scalars(Span map, int64_t record) {
-        for (size_t which; !tallies.empty(); names.last = which) {
-            Tally& tally = tallies[which = names.all[names.last].next];
+        if (tallies.empty()) return map;
+        const Names::Name* const known = names.all.data();
+        Tally* const first = tallies.data();
+        size_t last = names.last;
+        for (size_t which;; last = which) {
+            Tally& tally = first[which = known[last].next];
             uint64_t value;
             const size_t size = tally.shortcut.read(map, value);
             if (size == 0 || tally.latest.record == record) break;
@@ -95,6 +99,7 @@ private:
             seen_.push_back(which);
             map.at += size;
         }
+        names.last = last;
         return map;
     }
 
@@ -102,11 +107,9 @@ private:
         seen_.clear();
         const auto hurry = [&](Span map) { return read_scalars(map, number); };
         for_each_entry(record, true, hurry, [&](bool is_list, const Entry& entry) {
-            if (seen_.size() > most_names) {  // No more are stored, but the rest may be malformed.
-                Sighting unused;
-                return read_entry(entry, is_list, unused);
-            }
-            const size_t which = names.number_of(entry.name, is_list);
+            // Past the limit no more names are stored, but the rest may yet be malformed.
+            const bool is_full = seen_.size() > most_names;
+            const size_t which = is_full ? seen_.back() : names.number_of(entry.name, is_list);
             if (which == tallies.size()) tallies.emplace_back();
             Sighting& latest = tallies[which].latest;
             if (latest.record != number) seen_.push_back(which);

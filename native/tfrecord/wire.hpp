@@ -180,8 +180,12 @@ inline void for_each_entry(Span record, bool with_lists, Hurry&& hurry, Visit&& 
             visit(part == 2, entry);
         }
     };
-    for (uint32_t part = 1; part <= (with_lists ? 2u : 1u); ++part)
-        for_each_field(record, part, part, visit_map);
+    bool has_lists = false;
+    for_each_field(record, 1, 2, [&](uint32_t part, Span map) {
+        if (part == 1) visit_map(1, map);
+        else has_lists = true;
+    });
+    if (has_lists && with_lists) for_each_field(record, 2, 2, visit_map);
 }
 
 // Gives the sink an entry's one Feature, or each of a feature list's, and calls `done(kind)` after.
