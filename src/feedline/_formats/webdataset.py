@@ -23,8 +23,7 @@ from feedline._core.structure import Array, Index
 from feedline._dataset import Dataset
 from feedline._formats.file_format import FileColumns, scan_files
 from feedline._formats.file_stream import Damage, FileStream, Piece
-from feedline._formats.misspelling import likely_meant
-from feedline._formats.reader_arguments import checked_schema, reads_in_order
+from feedline._formats.reader_arguments import checked_schema, likely_meant, reads_in_order
 from feedline._formats.tar_samples import (
     KEY,
     LAST_DOT,

@@ -10,7 +10,7 @@ from typing import Any
 
 from feedline._core.spec import Spec
 from feedline._formats.file_stream import Damage, until_damage
-from feedline._formats.misspelling import likely_meant
+from feedline._formats.reader_arguments import likely_meant
 from feedline._formats.tfrecord.decode import (
     KIND_NAMES,
     MOST_NAMES,
