@@ -1,2 +1,0 @@
-# MOVED
-from feedline._storage.atomic_folder import acquired, host  # noqa: F401
