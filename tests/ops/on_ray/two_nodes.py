@@ -106,6 +106,7 @@ PLANS = {
     "later workers": lambda on: on(noisy(fl.range(9))).map(lambda x: x + 1, 2).batch(2).prefetch(),
     "two branches": lambda on: fl.zip(on(noisy(fl.range(6))), on(fl.range(6).shuffle(seed=0))),
     "a stream": lambda on: on(noisy(noisy(a_stream()).map(lambda x: x + 1)).batch(3)),
+    "two trips": lambda on: on(noisy(noisy(a_stream(8)).take(7)).batch(3)),
     "a filter": lambda on: on(noisy(noisy(fl.range(12)).filter(lambda x: x % 3 > 0))).batch(3),
     "a buffer": lambda on: on(noisy(a_stream(5).repeat(2))).shuffle(4, seed=0),
     "a cache": lambda on: on(noisy(noisy(fl.range(9)).cache().shuffle(seed=0)).batch(2)),
@@ -246,6 +247,14 @@ def test_a_filters_predicate_runs_there_on_a_copy_and_fails_as_it_does_here(sour
         list(source.filter(lambda x: 1 / int(x - 4) > 0).on_ray())
     with pytest.raises(fl.DataError, match=r"filter\(<lambda>\).*one True or False"):
         list(source.filter(lambda x: np.ones(2)).on_ray())
+
+
+def test_a_row_that_failed_before_it_was_sent_fails_in_its_place():
+    seen = []
+    ds = a_stream(40).map(lambda x: x + 0 // int(x - 25)).take(30).map(lambda x: 2 * x).on_ray()
+    with pytest.raises(ZeroDivisionError):
+        seen.extend(ds)
+    assert seen == list(range(0, 50, 2))
 
 
 def test_workers_run_the_code_that_the_driver_has_imported(tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0,
 # Despite its name, "0" makes every node's address the loopback one, on Linux too. Otherwise Ray
 # listens on all interfaces, and finds its address by a route to a public name server.
 _MANY_MACHINES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-_CONDITION = re.compile(r"(!?)(?:in\((.*)\)|(.*))", re.DOTALL)
+_LABEL_CONDITION = re.compile(r"(!?)(?:in\((.*)\)|(.*))", re.DOTALL)
 
 _lock = threading.Lock()
 _users: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -56,13 +56,8 @@ class RayOptions:
     """A `TaskHistory` for each part of the plan that runs on Ray."""
 
     def __reduce__(self) -> Any:
-        return RayOptions, (
-            self.step,
-            self.address,
-            self.max_tasks,
-            self.task_options,
-            self.timeout,
-        )
+        asked = self.step, self.address, self.max_tasks, self.task_options, self.timeout
+        return RayOptions, asked
 
     @property
     def needs(self) -> dict[str, float]:
@@ -331,7 +326,7 @@ def _slots(has: Mapping[str, Any], target: RayOptions) -> int:
 
 def _matches(labels: dict[str, str], selector: dict[str, str]) -> bool:
     for key, condition in selector.items():
-        parts = _CONDITION.fullmatch(condition)
+        parts = _LABEL_CONDITION.fullmatch(condition)
         assert parts is not None
         values = [value.strip() for value in (parts[2] or parts[3]).split(",")]
         if (labels.get(key) in values) == bool(parts[1]):
