@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._adapters.keras import counting
+from feedline._adapters.keras import feed
 from tests.adapters import training
 
 BACKEND = keras.backend.backend()
@@ -153,7 +153,7 @@ def test_an_endless_generator_is_not_counted_for_ever(monkeypatch):
         for number in range(10**9):
             yield np.float32([number]), np.float32([0])
 
-    monkeypatch.setattr(counting, "GENERATOR_SECONDS", 0.1)
+    monkeypatch.setattr(feed, "GENERATOR_SECONDS", 0.1)
     with pytest.warns(fl.FeedlineWarning, match="takes the generator to be endless"):
         data = fl.from_generator(pairs).batch(2).to_keras()
     assert flat(fit(data, steps_per_epoch=2, epochs=2)) == list(range(8))

@@ -1,12 +1,16 @@
-"""The `to_*` methods of `Dataset`. Each imports its framework when it is called."""
+"""What `Dataset` calls of the adapters. Each `to_*` imports its framework when it is called."""
 
 import importlib
+import os
+import sys
 from typing import Any
 
 from feedline._core.arguments import flag, whole_number
 from feedline._core.emptiness import empty_error
+from feedline._core.node import Node, walk
 from feedline._core.origin import here
 from feedline._cursor import Positioned
+from feedline.errors import PlanError
 
 
 def to_keras(self: Positioned, *, steps_per_epoch: int | None = None) -> Any:
@@ -21,7 +25,7 @@ def to_keras(self: Positioned, *, steps_per_epoch: int | None = None) -> Any:
     if steps_per_epoch is not None:
         steps_per_epoch = whole_number(steps_per_epoch, "steps_per_epoch", "to_keras")
     _require("keras", self, "to_keras")
-    from feedline._adapters.keras.routes import keras_data
+    from feedline._adapters.keras.datasets import keras_data
 
     return keras_data(self._cursor, steps_per_epoch, here("to_keras"))
 
@@ -71,3 +75,26 @@ def _require(module: str, dataset: Positioned, method: str) -> None:
             f"{method}() needs {error.name or module}, which is not installed.\n  Run: {fix}",
             name=error.name,
         ) from error
+
+
+def refuse_copies_in_workers(plan: Node) -> None:
+    """Raises if `plan` is iterated in the workers of a PyTorch `DataLoader`.
+
+    A worker may read a source that it opened itself, or its own shard of an inherited one.
+    """
+    data = sys.modules.get("torch.utils.data")  # Recognised, never imported.
+    worker = None if data is None else data.get_worker_info()
+    if data is None or worker is None or not isinstance(worker.dataset, data.IterableDataset):
+        return
+    steps = list(walk(plan))
+    inherited = any(node.process != os.getpid() for node in steps)
+    # A rank that was looked up is the same in each of that rank's workers.
+    shards = (node for node in steps if node.row_mapping.splits_among_ranks)
+    own = any(n.process == os.getpid() and not (n.world and n.world.told_by) for n in shards)
+    if inherited and not own:
+        raise PlanError(
+            f"This dataset is being iterated in a DataLoader with {worker.num_workers} workers. "
+            "Each has a copy of it, and would give every row, in the same order in every epoch.\n"
+            "  Use ds.to_torch() in place of the DataLoader. For parallel work, use "
+            "map(fn, num_parallel_calls=fl.AUTOTUNE)."
+        )

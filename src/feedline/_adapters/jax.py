@@ -1,18 +1,28 @@
 """`to_jax`."""
 
 from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import jax
 
-from feedline._adapters.converted import by_element, convert_fields, next_epoch
-from feedline._adapters.loader import Loader, one_ahead
-from feedline._adapters.numbers import dense_numbers, in_32_bits, no_such_dtype
-from feedline._core.node import Node, walk
+from feedline._adapters.conversion import (
+    by_element,
+    convert_fields,
+    dense_numbers,
+    in_32_bits,
+    no_such_dtype,
+)
+from feedline._adapters.loader import Loader, next_epoch
+from feedline._adapters.ranks import Elements, is_shared_out
 from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
-from feedline._cursor import Positioned
+from feedline._cursor import Cursor, Positioned
+from feedline._runtime.run import Progress
 from feedline.errors import PlanError
+
+_END = object()
 
 
 def for_jax(value: Any) -> Array:
@@ -23,6 +33,8 @@ def for_jax(value: Any) -> Array:
 
 
 class JaxLoader(Loader):
+    """What `to_jax` returns: it puts each batch on a device or a sharding, one step ahead."""
+
     def __init__(self, dataset: Positioned, device: Any, step: str) -> None:
         super().__init__(dataset, step)
         if device is not None and not isinstance(device, (jax.Device, jax.sharding.Sharding)):
@@ -31,13 +43,18 @@ class JaxLoader(Loader):
                 "  For example jax.devices()[0]."
             )
         self._device, self._plan = device, dataset._plan
-        if isinstance(device, jax.sharding.Sharding) and not device.is_fully_addressable:
-            _require_shared_out(self._plan, step)
+        is_global = isinstance(device, jax.sharding.Sharding) and not device.is_fully_addressable
+        if is_global and not is_shared_out(self._plan):
+            raise PlanError(
+                f"{step} joins the batches of {jax.process_count()} processes into a global array, "
+                "but each process would bring the same rows.\n"
+                "  End the pipeline with batch(global_size).distribute()."
+            )
 
     def __iter__(self) -> Iterator[Any]:
         jax.devices()  # On a TPU pod, only this shows that there are other processes.
-        finish = by_element(lambda element: convert_fields(self._put, self._step, element))
-        return one_ahead(self._cursor, next_epoch(self._cursor, finish))
+        finish = by_element(partial(convert_fields, self._put, self._step))
+        return _one_ahead(self._cursor, next_epoch(self._cursor, finish))
 
     def _put(self, value: Any) -> Any:
         array, device = for_jax(value), self._device
@@ -65,10 +82,25 @@ class JaxLoader(Loader):
         return (len(part) * world.size, *part.shape[1:])
 
 
-def _require_shared_out(plan: Node, step: str) -> None:
-    if not any(node.row_mapping.splits_among_ranks for node in walk(plan)):
-        raise PlanError(
-            f"{step} joins the batches of {jax.process_count()} processes into a global array, but "
-            "each process would bring the same rows.\n"
-            "  End the pipeline with batch(global_size).distribute()."
-        )
+def _one_ahead(cursor: Cursor, elements: Elements) -> Elements:
+    """Fetches each element before handing over the one before it. The state does not show it."""
+    received = cursor.upcoming()[1]
+
+    def fetch() -> tuple[Any, Progress, Exception | None]:
+        try:
+            return next(elements, _END), cursor.place(), None
+        except Exception as error:
+            return _END, received, error
+        finally:
+            cursor.report(received)
+
+    with closing(elements):
+        element, place, failure = fetch()
+        while element is not _END:
+            following = fetch()
+            cursor.report(received := place)
+            yield element
+            element, place, failure = following
+        if failure is not None:
+            raise failure
+        cursor.report(Progress(received.plan, received.epoch + 1))

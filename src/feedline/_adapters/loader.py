@@ -1,19 +1,19 @@
-"""What the loaders for PyTorch and JAX share."""
+"""The base of the loaders for PyTorch and JAX, and the epoch that every adapter reads."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+from feedline._adapters.conversion import Finish
+from feedline._adapters.ranks import Elements, in_step_with_other_ranks
 from feedline._core.arguments import whole_number
+from feedline._core.emptiness import empty_error
 from feedline._core.length import no_length_reason
 from feedline._cursor import Cursor, Positioned
-from feedline._runtime.run import Progress
-
-_END = object()
 
 
 class Loader:
-    """A view of a dataset: epoch and position are the dataset's own."""
+    """Iterates a dataset for a framework. Its epoch and position are the dataset's own."""
 
     def __init__(self, dataset: Positioned, step: str) -> None:
         self._dataset, self._step = dataset, step
@@ -49,25 +49,13 @@ class Loader:
         self._cursor.load(state)
 
 
-def one_ahead(cursor: Cursor, elements: Generator[Any, None, None]) -> Generator[Any, None, None]:
-    """Fetches each element before handing over the one before it. The state does not show it."""
-    received = cursor.upcoming()[1]
-
-    def fetch() -> tuple[Any, Progress, Exception | None]:
-        try:
-            return next(elements, _END), cursor.place(), None
-        except Exception as error:
-            return _END, received, error
-        finally:
-            cursor.report(received)
-
-    with closing(elements):
-        element, place, failure = fetch()
-        while element is not _END:
-            following = fetch()
-            cursor.report(received := place)
+def next_epoch(cursor: Cursor, finish: Finish) -> Elements:
+    """As `cursor.iterate`, but a whole epoch of nothing is an error."""
+    start = cursor.upcoming()[1]
+    is_empty = start.position == 0
+    with closing(in_step_with_other_ranks(cursor.iterate(finish), start)) as elements:
+        for element in elements:
+            is_empty = False
             yield element
-            element, place, failure = following
-        if failure is not None:
-            raise failure
-        cursor.report(Progress(received.plan, received.epoch + 1))
+    if is_empty:
+        raise empty_error(cursor.written)

@@ -136,6 +136,11 @@ def _difference(ours: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> str
     return "their steps differ"
 
 
+def is_shared_out(plan: Node) -> bool:
+    """Whether a step of `plan` gives each rank other rows."""
+    return any(node.row_mapping.splits_among_ranks for node in walk(plan))
+
+
 def expect_own_rows(
     plan: Node, step: str, world: World, sharder: str, escape: str
 ) -> Exchange | None:
@@ -143,11 +148,7 @@ def expect_own_rows(
 
     Ranks may well read files of their own, so only the same data on the next rank is an error.
     """
-    if (
-        world.size == 1
-        or _group() is None
-        or any(n.row_mapping.splits_among_ranks for n in walk(plan))
-    ):
+    if world.size == 1 or _group() is None or is_shared_out(plan):
         return None
     given = {node.seed.value for node in walk(plan) if node.seed and not node.seed.drawn}
     # A description does not show what a generator, or the function of a flat_map, gives.

@@ -1,7 +1,8 @@
-"""`to_tf`, and the `tf.data` route of `to_keras`."""
+"""Builds a `tf.data.Dataset`, for `to_tf` and for `to_keras` on TensorFlow."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops.map_op import _MapDataset
 
-from feedline._adapters.converted import by_element, next_epoch
-from feedline._adapters.numbers import DROP_IT, no_such_dtype
+from feedline._adapters.conversion import DROP_IT, by_element, no_such_dtype
+from feedline._adapters.loader import next_epoch
 from feedline._core.length import Endless, Length
 from feedline._core.node import Node, walk
 from feedline._core.ragged import Ragged, column_bytes
@@ -26,8 +27,16 @@ _BUNDLE_ELEMENTS, _BUNDLE_BYTES, _BUNDLE_SECONDS = 32, 2 << 20, 0.02
 _ADDED_DTYPE = 2
 
 
+def epochs_as_tf(cursor: Cursor, step: str) -> Any:
+    signature = Signature(cursor.prepared()[1], step)
+    passes = partial(next_epoch, cursor, by_element(signature.flattened))
+    dataset = as_tf(passes, signature, cursor.written.length, ahead=False)
+    dataset._feedline_cursor = cursor  # So that `fl.check` reads the plan, and moves nothing.
+    return dataset
+
+
 class Signature:
-    """Elements cross into TensorFlow as flat lists of arrays, and are put together there."""
+    """Flattens elements into lists of arrays, and puts them together again inside TensorFlow."""
 
     def __init__(self, plan: Node, step: str) -> None:
         self.step, self.spec = step, plan.spec
@@ -101,10 +110,8 @@ class Signature:
 
 def _is_shared_out(plan: Node, step: str) -> bool:
     """If it is not, tf.distribute's workers each keep their own part of the same batches."""
-    if any(
-        n.row_mapping.splits_among_ranks and (n.world is None or n.world.size > 1)
-        for n in walk(plan)
-    ):
+    shards = (node for node in walk(plan) if node.row_mapping.splits_among_ranks)
+    if any(node.world is None or node.world.size > 1 for node in shards):
         return True
     workers = tensorflow_world(step)
     for node in random_steps_that_place_rows(plan) if workers and workers.size > 1 else ():
@@ -203,11 +210,8 @@ def _in_bundles(elements: Generator[tuple[Any, ...], None, None]) -> Iterator[tu
                     yield emptied()
                 bundle.append(flat)
                 size = len(bundle) * sum(map(column_bytes, flat))
-                if (
-                    len(bundle) >= most
-                    or size > _BUNDLE_BYTES
-                    or monotonic() > began + _BUNDLE_SECONDS
-                ):
+                is_full = len(bundle) >= most or size > _BUNDLE_BYTES
+                if is_full or monotonic() > began + _BUNDLE_SECONDS:
                     yield emptied()
                     most, began = min(2 * most, _BUNDLE_ELEMENTS), monotonic()
         except Exception:
@@ -216,13 +220,3 @@ def _in_bundles(elements: Generator[tuple[Any, ...], None, None]) -> Iterator[tu
             raise
         if bundle:
             yield emptied()
-
-
-def epochs_as_tf(cursor: Cursor, step: str) -> Any:
-    signature = Signature(cursor.prepared()[1], step)
-    finish = by_element(signature.flattened)
-    dataset = as_tf(
-        lambda: next_epoch(cursor, finish), signature, cursor.written.length, ahead=False
-    )
-    dataset._feedline_cursor = cursor  # So that `fl.check` reads the plan, and moves nothing.
-    return dataset

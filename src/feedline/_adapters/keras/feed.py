@@ -2,14 +2,22 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
+from time import monotonic
 from typing import Any
 
-from feedline._adapters.callers import caller
-from feedline._adapters.converted import Finish, next_epoch
+from tqdm import tqdm
+
+from feedline._adapters.callers import keras_is_evaluating, keras_is_in_batch_hook
+from feedline._adapters.conversion import Finish
+from feedline._adapters.loader import next_epoch
+from feedline._adapters.ranks import Elements
+from feedline._core.emptiness import empty_error
+from feedline._core.length import Unknown
+from feedline._core.node import walk
 from feedline._core.origin import warn
 from feedline._core.randomness import random_steps_that_place_rows
 from feedline._cursor import Cursor
@@ -18,23 +26,24 @@ from feedline.errors import StateError
 
 # More than Keras ever fetches ahead of the step that it is taking.
 _MOST_AHEAD = 8192
-_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end")
+GENERATOR_SECONDS = 5.0
 
 
 @dataclass
-class _Reading:
+class _OpenEpoch:
     """An epoch of the dataset that is under way."""
 
-    batches: Generator[Any, None, None]
+    batches: Elements
     moves: int = -1
     ahead: tuple[Any, Progress] | None = None
 
 
 class Feed:
-    """A pass is `steps` batches, or without `steps` an iteration of the dataset.
+    """Gives Keras its passes over the data, and keeps track of how far training has come.
 
-    Keras fixes a pass's length for the whole of `fit`. Where that is not the length of the
-    dataset's epochs, passes run on across them, so no batch is lost or repeated.
+    A pass is `steps` batches, or without `steps` an iteration of the dataset. Keras fixes its
+    length for the whole of `fit`. Where that is not the length of the dataset's epochs, passes run
+    on across them, so no batch is lost or repeated.
     """
 
     def __init__(
@@ -44,9 +53,11 @@ class Feed:
         self.steps = steps
         self.whole_epochs = whole_epochs
         """Whether a pass is meant to be an epoch, rather than a number of steps."""
+        self.fixed_epochs = whole_epochs and steps is not None
+        """Whether it is an epoch, and Keras was told its length."""
         self.counted: int | None = None
         """The epoch whose batches were counted, if another may have another number."""
-        if whole_epochs and steps is not None and not isinstance(cursor.written.length, int):
+        if self.fixed_epochs and not isinstance(cursor.written.length, int):
             random = random_steps_that_place_rows(cursor.written)
             if any(node.row_mapping.by_epoch for node in random):
                 self.counted = cursor.next_epoch
@@ -58,13 +69,13 @@ class Feed:
         self._handed_over: Callable[[], int] | None = None
         self._moves = -1
         self._steps_done: int | None = None
-        self._reading: _Reading | None = None
+        self._epoch: _OpenEpoch | None = None
         self._undo: tuple[Progress, int] | None = None
         self._passes = 0
         self._is_whole, self._has_warned = True, False
         # TensorFlow fetches on threads of its own, and may not have let go of the last pass.
         self._lock = threading.RLock()
-        self._noting = threading.Lock()  # Apart, since a step must not wait for a later batch.
+        self._places_lock = threading.Lock()  # Apart, since a step must not wait for a later batch.
 
     def go_to(self, place: Progress, steps_done: int | None) -> None:
         """The next pass starts at `place`, with `steps_done` of its steps behind it if given."""
@@ -80,14 +91,13 @@ class Feed:
             cursor.set_epoch(passes)
             return cursor.upcoming()[1]
         if plan.indexed:
-            length = plan.length if isinstance(plan.length, int) else passes * steps + 1
-            return Progress(plan, *divmod(passes * steps, length))
+            return advanced(Progress(plan, 0), passes * steps)
         cursor.set_epoch(0)
         for _ in islice(self._across_epochs(), passes * steps):
             pass
         return cursor.place()
 
-    def _across_epochs(self) -> Generator[Any, None, None]:
+    def _across_epochs(self) -> Elements:
         while True:
             yield from next_epoch(self.cursor, lambda plan: plan)
 
@@ -103,7 +113,7 @@ class Feed:
     @property
     def _goes_on(self) -> bool:
         """Whether the next pass continues the open epoch: nothing has moved it in the meantime."""
-        if self._reading is None or self._reading.moves != self.cursor.moves or self._undo:
+        if self._epoch is None or self._epoch.moves != self.cursor.moves or self._undo:
             return False
         return self._is_whole or (self.steps is not None and not self.whole_epochs)
 
@@ -122,11 +132,11 @@ class Feed:
         return self._trained - before, self._place(self._trained) if self._places else None
 
     def _place(self, number: int) -> Progress:
-        with self._noting:
+        with self._places_lock:
             return self._places[max(number, self._pass_start) - self.fetched - 1]
 
     def _note(self, place: Progress) -> None:
-        with self._noting:
+        with self._places_lock:
             self._places.append(place)
             self.fetched += 1
 
@@ -140,7 +150,7 @@ class Feed:
             if self._steps_begun or self._trained > self._pass_start:
                 begun = max(self._trained, self._pass_start) + self._steps_begun
                 return self._place(min(begun, self.fetched))
-            if self._is_whole and not caller("keras.", *_BATCH_HOOKS):
+            if self._is_whole and not keras_is_in_batch_hook():
                 return None
         raise StateError(
             f"Keras has fetched ahead from {self.step}, and does not say how far training has "
@@ -150,9 +160,9 @@ class Feed:
 
     def replays_count(self) -> bool:
         """Whether `evaluate` or `predict` is asking, where the next epoch may not fit the count."""
-        return self.counted is not None and caller("keras.", "evaluate", "predict") is not None
+        return self.counted is not None and keras_is_evaluating()
 
-    def counted_pass(self) -> Generator[Any, None, None]:
+    def counted_pass(self) -> Elements:
         """The epoch that was counted, so that every row comes once. It moves nothing."""
         plan = self.cursor.prepared()[1]
         with closing(blocks_left(self.finish(plan), Progress(plan, self.counted or 0))) as blocks:
@@ -161,7 +171,7 @@ class Feed:
 
     def new_pass(
         self, *, is_peek: bool = False, handed_over: Callable[[], int] | None = None
-    ) -> Generator[Any, None, None]:
+    ) -> Elements:
         """`handed_over` tells the number of the latest batch that Keras took, if that is known."""
         with self._lock:
             self._passes += 1
@@ -174,10 +184,8 @@ class Feed:
         count = 0
         while length is None or count < length:
             with self._lock:
-                if (
-                    number != self._passes
-                    or (fetched := self._fetch(may_run_on=length is not None)) is None
-                ):
+                is_current = number == self._passes
+                if not is_current or not (fetched := self._fetch(may_run_on=length is not None)):
                     return
                 count += 1
                 self._note(fetched[1])
@@ -194,32 +202,29 @@ class Feed:
     def _resume_or_restart(self) -> Progress:
         if self._goes_on:
             return self.cursor.place()
-        reading = self._reading
         start = self._start()
-        if reading is not None:
-            reading.batches.close()
-        self._reading = self._undo = None
+        if self._epoch is not None:
+            self._epoch.batches.close()
+        self._epoch = self._undo = None
         self.cursor.go_to(start)
         return start
 
     def _fetch(self, *, may_run_on: bool) -> tuple[Any, Progress] | None:
         while True:
-            reading = self._reading = self._reading or _Reading(
-                next_epoch(self.cursor, self.finish)
-            )
-            if reading.ahead is not None:
-                fetched, reading.ahead = reading.ahead, None
+            epoch = self._epoch = self._epoch or _OpenEpoch(next_epoch(self.cursor, self.finish))
+            if epoch.ahead is not None:
+                fetched, epoch.ahead = epoch.ahead, None
                 self.cursor.report(fetched[1])
                 return fetched
             try:
-                batch = next(reading.batches, None)
+                batch = next(epoch.batches, None)
             except BaseException:
-                self._reading = None
+                self._epoch = None
                 raise
             if batch is not None:
-                reading.moves = self.cursor.moves
+                epoch.moves = self.cursor.moves
                 return batch, self.cursor.place()
-            self._reading = None
+            self._epoch = None
             if not may_run_on:
                 return None
             if self.whole_epochs and not isinstance(self.cursor.written.length, int):
@@ -227,15 +232,15 @@ class Feed:
 
     def _end_pass(self) -> None:
         """Lets an epoch that has given its last batch end, and release its threads."""
-        reading, place = self._reading, self.cursor.place()
-        if reading is None or not (self.whole_epochs or place.position == place.plan.length):
+        epoch, place = self._epoch, self.cursor.place()
+        if epoch is None or not (self.whole_epochs or place.position == place.plan.length):
             return
-        batch = next(reading.batches, None)
+        batch = next(epoch.batches, None)
         if batch is None:
-            self._reading = None
+            self._epoch = None
             self._places[-1] = self.cursor.place()
         else:
-            reading.ahead = batch, self.cursor.place()
+            epoch.ahead = batch, self.cursor.place()
             self.cursor.report(place)
             self._warn_of_drift()
 
@@ -248,3 +253,41 @@ class Feed:
                 "dataset's epochs; no batch is lost or repeated.\n"
                 "  To choose their length, pass steps_per_epoch."
             )
+
+
+def count_batches(cursor: Cursor, step: str) -> int | None:
+    """Counts a stream's batches, since Keras must know an epoch's length before it starts.
+
+    None where a generator goes on for so long that it may never end.
+    """
+    plan, upcoming = cursor.upcoming()
+    may_never_end = any(
+        node.calls_user_code and not node.inputs and isinstance(node.length, Unknown)
+        for node in walk(plan)
+    )
+    count, deadline = 0, monotonic() + GENERATOR_SECONDS
+    blocks = blocks_left(plan, Progress(plan, upcoming.epoch))
+    with (
+        closing(blocks),
+        tqdm(desc="Counting batches", disable=None, delay=1.5, leave=False) as bar,
+    ):
+        for block in blocks:
+            count += len(block)
+            bar.update(len(block))
+            if may_never_end and monotonic() > deadline:
+                warn(
+                    f"{step} stopped counting after {count:,} batches, and takes the generator "
+                    "to be endless, so fit needs steps_per_epoch.\n"
+                    "  If it is, add repeat(). If it ends, declare from_generator(length=...)."
+                )
+                return None
+    if count == 0:
+        raise empty_error(cursor.written)
+    return count
+
+
+def advanced(at: Progress, count: int) -> Progress:
+    """Where an indexed plan stands `count` batches later, across epochs."""
+    length, position = at.plan.length, at.position + count
+    epochs, position = divmod(position, length) if isinstance(length, int) else (0, position)
+    return Progress(at.plan, at.epoch + epochs, position)

@@ -1,49 +1,36 @@
-"""The loader that `to_torch` returns."""
+"""The loader that `to_torch` returns, and how it keeps in step with Lightning's loops."""
 
-import sys
-from collections.abc import Iterator
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import torch
 
-from feedline._adapters.callers import module_of
-from feedline._adapters.converted import Finish, by_block, by_element, convert_fields, next_epoch
-from feedline._adapters.loader import Loader
+from feedline._adapters import callers
+from feedline._adapters.conversion import Converted, Finish, by_element, convert_fields
+from feedline._adapters.entry import refuse_copies_in_workers
+from feedline._adapters.loader import Loader, next_epoch
 from feedline._adapters.ranks import Elements, Exchange, expect_own_rows
-from feedline._adapters.torch.cuda import CudaCopier
-from feedline._adapters.torch.resident import Resident
-from feedline._adapters.torch.tensors import as_tensor, on_device
-from feedline._adapters.torch.trainers import FABRIC, LightningLoops, sharding_asked_by
-from feedline._adapters.torch.workers import refuse_copies_in_workers
+from feedline._adapters.torch.resident import ResidentRows
+from feedline._adapters.torch.tensors import CudaCopier, as_tensor, on_device
 from feedline._core.origin import warn
-from feedline._cursor import Positioned
+from feedline._cursor import Cursor, Positioned
+from feedline._runtime.run import Progress
 from feedline.errors import PlanError
 
 
-class _Sampler(torch.utils.data.DistributedSampler):
-    """For loops that call `loader.sampler.set_epoch`. Its class keeps Fabric from replacing it."""
-
-    def __init__(self, dataset: Positioned, lightning: LightningLoops) -> None:
-        self._loader, self._lightning = Loader(dataset, "sampler"), lightning
-
-    @property
-    def epoch(self) -> int:
-        return self._loader.epoch
-
-    def set_epoch(self, epoch: int) -> None:
-        if module_of(sys._getframe(1)).startswith(FABRIC):
-            self._lightning.announce_epoch()
-        else:
-            self._loader.set_epoch(epoch)
-
-
 class TorchLoader(Loader, torch.utils.data.IterableDataset):
+    """What `to_torch` returns. It has the parts of a `DataLoader` that training loops use."""
+
     batch_sampler = None
 
     def __init__(self, dataset: Positioned, device: Any, resident: bool, step: str) -> None:
         super().__init__(dataset, step)
-        self._lightning = LightningLoops(self._cursor)
+        self._lightning = _LightningLoops(self._cursor)
         self.sampler = _Sampler(dataset, self._lightning)
         # Fabric's wrapper takes over a loader's attributes, and not those of its class.
         self.__dict__.update(
@@ -55,7 +42,7 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
         self._own_rows: Exchange | None = None
         self._resident = None
         if resident:
-            self._resident = Resident(self._cursor.prepared()[1], self._device, step)
+            self._resident = ResidentRows(self._cursor.prepared()[1], self._device, step)
             if (shortfall := self._resident.shortfall()) is not None:
                 warn(f"{step} copies batches from the host after all: {shortfall}.")
                 self._resident = None
@@ -66,10 +53,9 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
 
         Fabric takes nothing else. Other frameworks would rebuild a `DataLoader` from its parts.
         """
-        frame = sys._getframe(1)
-        if (sharding := sharding_asked_by(frame)) is not None:
+        if (sharding := callers.sharding_wanted()) is not None:
             self._own_rows = expect_own_rows(self._cursor.written, self._step, *sharding)
-        is_fabric = module_of(frame) in (f"{package}fabric" for package in FABRIC)
+        is_fabric = callers.called_from(("lightning.fabric.fabric", "lightning_fabric.fabric"))
         return torch.utils.data.DataLoader if is_fabric else type(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -86,9 +72,10 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         refuse_copies_in_workers(self._cursor.written)
-        return self._lightning.batches(sys._getframe(1), self._next_epoch)
+        loop = callers.lightning_loop()
+        return self._batches() if loop is None else self._lightning.batches(loop, self._batches)
 
-    def _next_epoch(self) -> Elements:
+    def _batches(self) -> Elements:
         batches = next_epoch(self._cursor, self._finish())
         return batches if self._own_rows is None else self._own_rows.during(batches)
 
@@ -96,7 +83,7 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
         if self._resident is not None:
             return self._resident.finish
         if self._device.type == "cuda":
-            return by_block(CudaCopier(self._device, self._step))
+            return partial(Converted, convert_block=CudaCopier(self._device, self._step))
         convert = as_tensor if self._device.type == "cpu" else partial(on_device, self._device)
         return by_element(partial(convert_fields, convert, self._step))
 
@@ -112,3 +99,111 @@ def _checked_device(device: Any, step: str) -> Any:
         raise PlanError(f"{step} was given {chosen}, but this PyTorch finds no CUDA device.")
     # The current device belongs to a thread, and blocks are copied by other threads.
     return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+class _Sampler(torch.utils.data.DistributedSampler):
+    """For loops that call `loader.sampler.set_epoch`. Its class keeps Fabric from replacing it."""
+
+    def __init__(self, dataset: Positioned, lightning: _LightningLoops) -> None:
+        self._loader, self._lightning = Loader(dataset, "sampler"), lightning
+
+    @property
+    def epoch(self) -> int:
+        return self._loader.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        if callers.called_from(callers.FABRIC):
+            self._lightning.announce_epoch()
+        else:
+            self._loader.set_epoch(epoch)
+
+
+class _LightningLoops:
+    """Chooses the epoch for each iteration that one of `Trainer`'s loops starts."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self._fit: _LightningFit | None = None
+        self._announced_at: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fit": None}
+
+    def announce_epoch(self) -> None:
+        """Fabric counts from 0 even after a state was loaded, and `Trainer` may be too late."""
+        self._announced_at = self._cursor.moves
+        if self._fit is not None:
+            self._fit.announced_at = self._announced_at
+
+    def batches(self, loop: callers.LightningLoop, iterate: Callable[[], Elements]) -> Elements:
+        trainer = loop.trainer
+        if trainer.training:
+            if self._fit is None or not loop.goes_round:
+                self._fit = _LightningFit(self._cursor, trainer.fit_loop, loop.fetcher)
+                if loop.is_running:
+                    self._fit.announced_at = self._announced_at
+            return self._fit.batches(iterate, loop.fetcher)
+        # Every rank leaves an evaluation at the same batch, so none is an epoch ahead.
+        in_fit = trainer.state.fn == "fit" and not loop.goes_round
+        epoch = trainer.current_epoch if in_fit else self._cursor.next_epoch
+        self._cursor.go_to(_start_of(self._cursor, epoch))
+        return iterate()
+
+
+class _LightningFit:
+    """One epoch of `Trainer.fit`: where the loader starts, and what training has had of it."""
+
+    def __init__(self, cursor: Cursor, loop: Any, fetcher: Any) -> None:
+        self._cursor, self._status = cursor, loop.trainer.state
+        self._steps, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress.current
+        self._fetches_batches = hasattr(fetcher, "batches")
+        """False where `training_step` takes the iterator itself."""
+        steps, start = self._steps.current, cursor.upcoming()[1]
+        is_over = self._steps.is_last_batch and steps.processed == steps.ready
+        is_resumed = loop.restarting and steps.ready and not is_over
+        epoch = epochs.processed + (is_over and epochs.started > epochs.processed)
+        if not (is_resumed and (start.epoch or start.position)):
+            start = _start_of(cursor, epoch)
+        self._has_cycled, self._iterations = start.epoch > epoch, 0
+        self._places = deque([(-1, start)], maxlen=4)
+        """The latest steps, each with where the loader stands after it."""
+        self._moves = cursor.moves
+        self.announced_at: int | None = None
+        """The cursor's `moves` when Lightning announced the epoch, before its hooks ran."""
+        cursor.received = self.received
+
+    def batches(self, iterate: Callable[[], Elements], fetcher: Any) -> Elements:
+        """The first iteration, and each one by which `max_size_cycle` goes round again."""
+        self._iterations += 1
+        if self._has_cycled and self._iterations == 1:
+            return  # Lightning ends an epoch once each loader has ended, and does not save which.
+        if self._iterations == 1 and self.announced_at not in (None, self._cursor.moves):
+            self._places[0] = -1, self._cursor.upcoming()[1]  # A hook has called `set_epoch`.
+        last = self._places[-1][1]
+        if self._iterations == 1 + self._has_cycled:
+            self._cursor.go_to(last)  # Validation may have read the dataset in the meantime.
+        else:
+            self._cursor.go_to(Progress(last.plan, last.epoch + 1))
+        with closing(iterate()) as batches:
+            for batch in batches:
+                step = fetcher.fetched or self._steps.current.processed
+                self._places.append((step, self._cursor.place()))
+                self._moves = self._cursor.moves
+                yield batch
+        if self._has_cycled and self._places[-1][1] is last:  # It was saved at the end of a round.
+            yield from self.batches(iterate, fetcher)
+
+    def received(self) -> Progress | None:
+        """Without a length, Lightning holds back one batch to see the end coming."""
+        is_fitting = self._status.status == "running" and self._status.fn == "fit"
+        if not is_fitting and self._moves != self._cursor.moves:
+            return None
+        done = self._steps.current.processed
+        trained = (at for step, at in reversed(self._places) if step < done)
+        return next(trained, self._places[0][1]) if self._fetches_batches else self._places[-1][1]
+
+
+def _start_of(cursor: Cursor, epoch: int) -> Progress:
+    """A position that was loaded for that epoch is kept."""
+    start = cursor.upcoming()[1]
+    return start if start.epoch == epoch else Progress(start.plan, epoch)

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline._adapters.converted import Converted, convert_fields
-from feedline._adapters.torch.tensors import as_tensor, on_device
-from feedline._adapters.torch.whole_blocks import OnDevice, layout_of
-from feedline._core.bases import Remap
+from feedline._adapters.conversion import Converted, convert_fields
+from feedline._adapters.torch.tensors import as_tensor, dense_columns, on_consumer_thread, on_device
 from feedline._core.blocks import Block, Columns
 from feedline._core.cached import cached_property
 from feedline._core.length import Length
@@ -24,8 +22,6 @@ from feedline._core.spec import Spec
 from feedline._core.stacking import stack
 from feedline._core.stage import Run
 from feedline._core.structure import field_name, fields, leaves, map_leaves
-from feedline._ops.batch import Batch
-from feedline._ops.distribution.distribute import Distribute
 from feedline._runtime.run import Progress, blocks_left
 from feedline.errors import PlanError
 
@@ -39,6 +35,8 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _RowNumbers(Node):
+    """Stands in for the rows that are on the device, and gives their numbers."""
+
     count: int
 
     name = "rows"
@@ -54,12 +52,13 @@ class _RowNumbers(Node):
 
 def _is_fixed(node: Node) -> bool:
     """Whether it gives the same rows, once each, in every epoch."""
-    return not any(
-        step.row_mapping.makes_epochs or step.row_mapping.by_epoch for step in walk(node)
-    )
+    mappings = (step.row_mapping for step in walk(node))
+    return not any(mapping.makes_epochs or mapping.by_epoch for mapping in mappings)
 
 
-class Resident:
+class ResidentRows:
+    """Holds a plan's rows on a device, and rewrites the plan to gather its batches there."""
+
     def __init__(self, plan: Node, device: Any, step: str) -> None:
         self.device, self.step = device, step
         self.rows = _rows_of(plan)
@@ -102,12 +101,9 @@ class Resident:
         start = 0
         with closing(blocks_left(self.rows, Progress(self.rows, 0))) as blocks:
             for block in blocks:
-                data = (
-                    block.data
-                    if isinstance(block, Columns)
-                    else stack(list(block), frozenset(), self.step)
-                )
-                parts = dict(fields(convert_fields(as_tensor, self.step, data)))
+                if not isinstance(block, Columns):
+                    block = Columns(stack(list(block), frozenset(), self.step), len(block))
+                parts = dict(fields(convert_fields(as_tensor, self.step, block.data)))
                 for path, whole in fields(tensors):
                     whole[start : start + len(block)].copy_(parts[path])
                 start += len(block)
@@ -126,17 +122,16 @@ class Resident:
         return inner if node.row_mapping.passes_through else node.with_inputs([inner])
 
     def _gathered(self, block: Block) -> Block:
-        layout = layout_of(block)
+        dense = dense_columns(block)
 
         def elements() -> Iterator[Any]:
-            if layout is None:
+            if dense is None:
                 return map(self._element, block)
-            return layout.cut(self._take(layout.columns))
+            return dense.cut(self._take(dense.columns))
 
-        rows = len(block) if layout is None else leaves(layout.columns)[0].size
-        return OnDevice(
-            elements, len(block), max(block.nbytes(), rows * self.row_bytes // _LARGER_BLOCKS)
-        )
+        rows = len(block) if dense is None else leaves(dense.columns)[0].size
+        size = max(block.nbytes(), rows * self.row_bytes // _LARGER_BLOCKS)
+        return on_consumer_thread(elements, len(block), size)
 
     def _element(self, numbers: Any) -> Any:
         if isinstance(numbers, Padded):
@@ -162,8 +157,11 @@ def _seeds(plan: Node) -> list[int]:
 
 def _rows_of(node: Node) -> Node:
     """The plan without the steps at its end that choose rows anew in each epoch, or batch them."""
-    while node.row_mapping.passes_through or (
-        isinstance(node, (Remap, Batch, Distribute)) and (node.batch_depth or not _is_fixed(node))
-    ):
+    while len(node.inputs) == 1:
+        mapping = node.row_mapping
+        places_rows = mapping.keeps_fields or mapping.splits_among_ranks
+        runs_each_epoch = places_rows and (node.batch_depth or not _is_fixed(node))
+        if not (mapping.passes_through or runs_each_epoch):
+            break
         node = node.inputs[0]
     return node
