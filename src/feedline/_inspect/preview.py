@@ -18,6 +18,7 @@ from feedline._core.origin import here
 from feedline._core.ragged import Ragged
 from feedline._core.spec import describe
 from feedline._core.structure import Array, Path, fields, leaves, transpose
+from feedline._core.values import UnfitValue
 from feedline._inspect.drawing import Drawing, as_png, as_svg
 from feedline._inspect.panels import (
     ImagePanels,
@@ -30,13 +31,13 @@ from feedline._inspect.panels import (
     shortened,
     table_text,
 )
-from feedline._ops.images.boxes import checked_format, to_corners
-from feedline._ops.images.conversion import Target, decode_pixels
+from feedline._ops.images.annotations import checked_format, to_corners
+from feedline._ops.images.any_format import Target, decode_pixels
 from feedline._ops.images.decode import MAX_PIXELS
 from feedline._ops.images.headers import format_of
 from feedline._ops.images.libraries import require
-from feedline._ops.images.parts import Parts, Place
-from feedline._ops.images.unfit import Unfit
+from feedline._ops.images.step import ImageFields
+from feedline._ops.named_fields import Place
 from feedline._runtime.run import blocks_left
 from feedline.errors import DataError, PlanError
 
@@ -105,7 +106,7 @@ def preview(
     drawing.write(title, 0, 0)
     box_path = None
     if boxes is not None:
-        (box_path,) = Parts.of(boxes, None, None, None, None, "preview").paths(taken[0], step)
+        (box_path,) = ImageFields.of(boxes, None, None, None, None, "preview").paths(taken[0], step)
     kind = kind or ("images" if box_path else None)
     panels = _panels_for(rows, kind, bool(plan.series.footprints), step)
     if isinstance(panels, ImagePanels) and box_path:
@@ -160,7 +161,7 @@ def _corners(row: Row, boxes: Path, image: Path, box_format: str, step: str) -> 
     assert pixels is not None
     try:
         return to_corners(row[boxes], box_format, pixels.shape[:2])
-    except Unfit as unfit:
+    except UnfitValue as unfit:
         raise DataError(f"{step}: field {name_of(boxes)!r} {unfit.why}") from None
 
 
@@ -229,7 +230,7 @@ def _decode_what_can_be(rows: list[Row], step: str | None) -> None:
             try:
                 encoded = content if isinstance(content, bytes) else b""
                 row[path] = decode_pixels(encoded, MAX_PIXELS, Target(3, "uint8"))
-            except Unfit:
+            except UnfitValue:
                 row[path] = np.full((1, 1, 3), 224, np.uint8)
                 row[("damaged",)] = name_of(path)
 
