@@ -36,8 +36,7 @@ from feedline._ops.images.any_format import Target, decode_pixels
 from feedline._ops.images.decode import MAX_PIXELS
 from feedline._ops.images.headers import format_of
 from feedline._ops.images.libraries import require
-from feedline._ops.images.step import ImageFields
-from feedline._ops.named_fields import Place
+from feedline._ops.named_fields import Place, checked_place, resolved
 from feedline._runtime.run import blocks_left
 from feedline.errors import DataError, PlanError
 
@@ -106,7 +105,7 @@ def preview(
     drawing.write(title, 0, 0)
     box_path = None
     if boxes is not None:
-        (box_path,) = ImageFields.of(boxes, None, None, None, None, "preview").paths(taken[0], step)
+        box_path = resolved(checked_place(boxes, "preview", "an image"), taken[0], step)
     kind = kind or ("images" if box_path else None)
     panels = _panels_for(rows, kind, bool(plan.series.footprints), step)
     if isinstance(panels, ImagePanels) and box_path:
@@ -162,7 +161,7 @@ def _corners(row: Row, boxes: Path, image: Path, box_format: str, step: str) -> 
     try:
         return to_corners(row[boxes], box_format, pixels.shape[:2])
     except UnfitValue as unfit:
-        raise DataError(f"{step}: field {name_of(boxes)!r} {unfit.why}") from None
+        raise DataError(f"{step}: field {name_of(boxes)!r} {unfit.reason}") from None
 
 
 def _panels_for(

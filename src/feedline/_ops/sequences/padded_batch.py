@@ -170,7 +170,7 @@ class PaddedBatch(Unary):
         def locate(row: int) -> str:
             return source_of(self.input, self.trace(at)[0][1].pick([row]))
 
-        return self.padder.padded(block, locate, self.width)
+        return self.padder.padded(block.rows, block.offsets, locate, self.width)
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         return _PaddedBatchStage(self, run, run.open(self.input, epoch, state))
@@ -239,30 +239,33 @@ class Padder:
 
         return with_masks_and_lengths(self.source.spec, parts, self.step)
 
-    def padded(self, batches: Batches, locate: Locate, width: int | None) -> Block:
-        """Where functions still wait in the rows, each batch is padded when it is asked for."""
-        if not len(batches):
-            return Items([])
-        if (ready := ready_columns(batches.rows)) is not None:
-            return Items(self._batches(ready.data, batches.offsets, locate, width))
+    def padded(self, rows: Block, cuts: Index, locate: Locate, width: int | None) -> Block:
+        """Batch `i` is the rows from `cuts[i]` to `cuts[i + 1]`.
 
-        def pad(rows: list[Any], first: int) -> Any:
+        Where functions still wait in the rows, each batch is padded when it is asked for.
+        """
+        if len(cuts) == 1:
+            return Items([])
+        if (ready := ready_columns(rows)) is not None:
+            return Items(self._batches(ready.data, cuts, locate, width))
+
+        def pad(items: list[Any], first: int) -> Any:
             def locate_here(row: int) -> str:
                 return locate(first + row)
 
-            data = stacked_rows(rows, self.step, locate_here)
-            return self._batches(data, np.array([0, len(rows)]), locate_here, width)[0]
+            data = stacked_rows(items, self.step, locate_here)
+            return self._batches(data, np.array([0, len(items)]), locate_here, width)[0]
 
-        def compute(chosen: Batches, firsts: Sequence[int]) -> Iterator[Any]:
-            rows, bounds = iter(chosen.rows), pairwise(chosen.offsets.tolist())
-            return map(pad, (list(islice(rows, stop - start)) for start, stop in bounds), firsts)
+        def compute(batches: Batches, firsts: Sequence[int]) -> Iterator[Any]:
+            items, bounds = iter(batches.rows), pairwise(batches.offsets.tolist())
+            return map(pad, (list(islice(items, stop - start)) for start, stop in bounds), firsts)
 
-        return Lazy(batches, batches.offsets[:-1].tolist(), compute)
+        return Lazy(Batches(rows, cuts, frozenset(), self.step), cuts[:-1].tolist(), compute)
 
     def padded_chunk(self, rows: Chunk, run: Run, width: int | None) -> Chunk:
         """A stream's rows as one batch."""
-        batch = Batches(rows.block, np.array([0, len(rows)], np.int64), frozenset(), self.step)
-        return Chunk(self.padded(batch, locator(rows, run), width), rows.origins[:1])
+        cuts = np.array([0, len(rows)], np.int64)
+        return Chunk(self.padded(rows.block, cuts, locator(rows, run), width), rows.origins[:1])
 
     def _batches(self, data: Any, cuts: Index, locate: Locate, width: int | None) -> list[Any]:
         """Batch `i` is the rows of `data` from `cuts[i]` to `cuts[i + 1]`, padded."""
