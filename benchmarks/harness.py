@@ -13,7 +13,7 @@ from benchmarks.declarations import Contender, Epoch, Setup, Target, Workload, l
 from benchmarks.figures import Result, fastest, figures
 from benchmarks.pages import details
 from benchmarks.process import ContenderError, ContenderProcess
-from feedline._runtime.cores import usable_cores
+from feedline._runtime.limits import usable_cores
 
 __all__ = [
     "Contender",

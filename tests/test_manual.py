@@ -13,7 +13,7 @@ import pytest
 
 import feedline as fl
 from feedline import compat
-from feedline._checks.report import CODES
+from feedline._checks.check import CODES
 from tests.contract import model
 from tests.contract.checks import check_contract
 

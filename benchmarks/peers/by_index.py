@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Contender, Epoch
-from feedline._runtime.cores import usable_cores
+from feedline._runtime.limits import usable_cores
 
 Load = Callable[[Any], Any]
 Source = Callable[[], tuple[int, Load]]

@@ -11,7 +11,7 @@ import numpy as np
 import feedline as fl
 from benchmarks.harness import Epoch
 from benchmarks.peers import by_index, ray_data, tf_data
-from feedline._runtime.cores import usable_cores
+from feedline._runtime.limits import usable_cores
 
 Pair = Callable[[], tuple[Any, Any]]
 _COPY_BYTES = 1 << 20

@@ -17,7 +17,7 @@ Build = Callable[[Any, Path], Epoch]
 def _started(build: Build, folder: Path) -> Epoch:
     import ray
 
-    from feedline._ops.on_ray.local import node_options, private
+    from feedline._runtime.executors.ray_cluster import node_options, private
 
     lifetime = ExitStack()
     atexit.register(lifetime.close)

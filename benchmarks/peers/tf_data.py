@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from feedline._runtime.cores import usable_cores
+from feedline._runtime.limits import usable_cores
 
 CORES = usable_cores()
 

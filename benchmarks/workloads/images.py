@@ -19,7 +19,7 @@ import numpy as np
 
 import feedline as fl
 from benchmarks.harness import Contender, Epoch, Target, Workload, scalable
-from feedline._runtime.cores import usable_cores
+from feedline._runtime.limits import usable_cores
 
 PHOTOS, SHARDS, SIDE, BATCH = 512 * usable_cores(), 8, 512, 128
 Decode = Callable[[bytes, int], Any]

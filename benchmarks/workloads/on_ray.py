@@ -9,7 +9,7 @@ import numpy as np
 import feedline as fl
 from benchmarks.harness import Contender, Epoch, Target, Workload, numbered_by
 from benchmarks.peers import ray_data
-from feedline._runtime.cores import usable_cores
+from feedline._runtime.limits import usable_cores
 
 BATCH = 32
 CORES = usable_cores()

@@ -11,7 +11,7 @@ import numpy as np
 
 import feedline as fl
 from benchmarks.harness import Contender, Epoch, Target, Workload, scalable
-from feedline._runtime.cores import usable_cores
+from feedline._runtime.limits import usable_cores
 
 BATCH = 64
 CORES = usable_cores()

@@ -2,27 +2,23 @@
 
 from feedline import image
 from feedline._checks.check import check
-from feedline._checks.report import Finding, Report
+from feedline._checks.findings import Finding, Report
 from feedline._core.padded import Padded
 from feedline._core.parallelism import AUTOTUNE
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
 from feedline._dataset import Dataset
 from feedline._formats.arrays import from_arrays
-from feedline._formats.generator import from_generator
 from feedline._formats.idx import read_idx
 from feedline._formats.image_folder import read_image_folder
-from feedline._formats.jsonl import read_jsonl
 from feedline._formats.npy import read_numpy
-from feedline._formats.parquet import read_parquet
 from feedline._formats.range import range
-from feedline._formats.sequence import from_sequence
-from feedline._formats.table import from_table
-from feedline._formats.text_tables.csv import read_csv
-from feedline._formats.text_tables.matrix import read_matrix
+from feedline._formats.tables import from_table, read_jsonl, read_parquet
+from feedline._formats.text_tables.csv import read_csv, read_matrix
 from feedline._formats.tfrecord.feature import Feature
 from feedline._formats.tfrecord.read import read_tfrecord
 from feedline._formats.tfrecord.write import write_tfrecord
+from feedline._formats.user_sources import from_generator, from_sequence
 from feedline._formats.webdataset import read_webdataset
 from feedline._kernels.backend import has_native
 from feedline._ops.combining.mix import mix

@@ -27,8 +27,7 @@ from feedline._core.world import require_same_world
 from feedline._ops.splitting.cuts import refuse_traded_rows
 from feedline._runtime import conversion, saved_state
 from feedline._runtime.conversion import Link, Place
-from feedline._runtime.run import Progress, blocks_left
-from feedline._runtime.skips import Skips
+from feedline._runtime.run import Progress, Skips, blocks_left
 from feedline.errors import PlanError, StateError
 
 _RESTARTS_BEFORE_WARNING = 3

@@ -5,15 +5,14 @@ from contextlib import closing
 from typing import Any, Self
 
 from feedline._adapters import entry
-from feedline._adapters.torch.workers import refuse_copies_in_workers
+from feedline._adapters.entry import refuse_copies_in_workers
 from feedline._core.arguments import whole_number
 from feedline._core.chainable import Chainable
-from feedline._core.length import no_length_reason
 from feedline._core.node import Node, sources_of
+from feedline._core.positions import no_length_reason
 from feedline._cursor import Cursor, Positioned
-from feedline._inspect import profile
+from feedline._inspect import preview, profile
 from feedline._inspect.explain import explain, summary
-from feedline._inspect.preview import preview
 from feedline._ops import (
     batch,
     enumerate,

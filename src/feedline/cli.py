@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX
 
-from feedline._core.length import length_text
+from feedline._core.positions import length_text
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
 from feedline._core.stage import MOST_AT_ONCE

@@ -11,16 +11,16 @@ from numpy.typing import DTypeLike
 from feedline import _dataset
 from feedline._core.arguments import whole_number
 from feedline._core.cached import cached_property
-from feedline._core.length import Endless
 from feedline._core.origin import here
 from feedline._core.parallelism import AUTOTUNE
+from feedline._core.positions import Endless
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, map_leaves
 from feedline._formats.arrays import from_arrays
-from feedline._formats.generator import from_generator
 from feedline._formats.idx import read_idx
 from feedline._formats.range import range as _range
 from feedline._formats.tfrecord.read import read_tfrecord
+from feedline._formats.user_sources import from_generator
 from feedline._ops.combining.zip import zip as _zip
 from feedline.errors import PlanError
 

@@ -8,7 +8,7 @@ from feedline._adapters.conversion import Finish
 from feedline._adapters.ranks import Elements, in_step_with_other_ranks
 from feedline._core.arguments import whole_number
 from feedline._core.emptiness import empty_error
-from feedline._core.length import no_length_reason
+from feedline._core.positions import no_length_reason
 from feedline._cursor import Cursor, Positioned
 
 

@@ -12,8 +12,8 @@ from tensorflow.python.data.ops.map_op import _MapDataset
 
 from feedline._adapters.conversion import DROP_IT, by_element, no_such_dtype
 from feedline._adapters.loader import next_epoch
-from feedline._core.length import Endless, Length
 from feedline._core.node import Node, walk
+from feedline._core.positions import Endless, Length
 from feedline._core.ragged import Ragged, column_bytes
 from feedline._core.randomness import random_steps_that_place_rows
 from feedline._core.spec import Spec, describe, shape_fits, spec_of

@@ -14,8 +14,8 @@ from feedline._checks.context import (
 from feedline._checks.findings import share
 from feedline._checks.plans import distribute_steps
 from feedline._core.emptiness import SPLIT_FIRST, rows_before_batching, why_empty
-from feedline._core.length import Endless, length_text
 from feedline._core.node import Node, walk
+from feedline._core.positions import Endless, length_text
 from feedline._core.row_mapping import Kind
 
 _MUCH = 0.5

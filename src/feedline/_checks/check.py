@@ -28,8 +28,8 @@ from feedline._checks.guarded import Clock
 from feedline._checks.plans import trace_sources
 from feedline._checks.scan import Scan
 from feedline._core.arguments import flag, whole_number
-from feedline._core.length import Endless
 from feedline._core.origin import here, warn
+from feedline._core.positions import Endless
 from feedline._core.spec import declared
 from feedline._ops.splitting.split import Splits
 from feedline.errors import CheckError, FeedlineWarning, PlanError

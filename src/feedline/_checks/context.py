@@ -13,9 +13,9 @@ from feedline._checks.plans import RowTrace, cuts_among
 from feedline._checks.reading import Ranks, ScanTarget, scan_plan
 from feedline._checks.scan import Accumulator, Scan, batch_size_of
 from feedline._core.cached import cached_property
-from feedline._core.length import Endless
 from feedline._core.node import Node, identity_of, unit_of, walk
 from feedline._core.passes import rewrite
+from feedline._core.positions import Endless
 from feedline._core.seeds import Purpose
 from feedline._ops.repeat import Repeat
 from feedline._runtime.run import Iteration, Progress, blocks_left

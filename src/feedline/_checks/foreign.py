@@ -12,9 +12,9 @@ from feedline._checks.guarded import Clock
 from feedline._core.arguments import function_name
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable
-from feedline._core.length import Endless, Length, Unknown
 from feedline._core.node import Node, walk
 from feedline._core.origin import here
+from feedline._core.positions import Endless, Length, Unknown
 from feedline._core.structure import leaves
 from feedline._core.values import is_instance
 from feedline._dataset import Dataset

@@ -9,10 +9,9 @@ import numpy as np
 from feedline._core.bases import Locate, Pick, RowByRow
 from feedline._core.blocks import Block, mapped
 from feedline._core.cached import cached_property
-from feedline._core.length import Length
 from feedline._core.node import Node
 from feedline._core.passes import optimised
-from feedline._core.positions import Positions
+from feedline._core.positions import Length, Positions
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import Index

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.length import LONGEST
 from feedline._core.origin import here
+from feedline._core.positions import LONGEST
 from feedline.errors import PlanError
 
 

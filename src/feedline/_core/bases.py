@@ -11,9 +11,8 @@ import numpy as np
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest
-from feedline._core.length import Length, Unknown
 from feedline._core.node import Node, Unary, source_of
-from feedline._core.positions import NO_ROWS, Passes, Positions, first_reaching
+from feedline._core.positions import NO_ROWS, Length, Passes, Positions, Unknown, first_reaching
 from feedline._core.row_mapping import SUBSET, Kind, RowMapping, Series
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Index
@@ -154,7 +153,10 @@ class ByContent(Unary):
     """A step that looks at values to decide what leaves it, and so makes a stream."""
 
     indexed = False
-    row_mapping = RowMapping(Kind.GROUP, by_content=True)
+
+    @property
+    def row_mapping(self) -> RowMapping:
+        return RowMapping(Kind.GROUP, by_content=True)
 
     @cached_property
     def length(self) -> Length:

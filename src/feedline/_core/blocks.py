@@ -170,10 +170,6 @@ def mapped(block: Block, fn: Callable[[Any, int], Any]) -> Lazy:
     return Lazy(block, range(len(block)), partial(map, fn))
 
 
-def Mapped(inner: Block, fn: Callable[[Any, int], Any], tags: Sequence[int]) -> Lazy:  # RENAMED
-    return Lazy(inner, tags, partial(map, fn))
-
-
 @dataclass(slots=True)
 class Batches(Block):
     """Batch `i` is the rows from `offsets[i]` to `offsets[i + 1]`."""

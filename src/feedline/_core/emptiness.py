@@ -1,7 +1,7 @@
 """Explains why a plan gives nothing."""
 
-from feedline._core.length import length_text
 from feedline._core.node import Node, unit_of, walk
+from feedline._core.positions import length_text
 from feedline.errors import PlanError
 
 SPLIT_FIRST = "Split before shuffle, repeat and batch: train, validation = ds.split(validation={})"

@@ -15,9 +15,8 @@ import numpy as np
 
 from feedline._core.blocks import Block, folded
 from feedline._core.cached import cached_property
-from feedline._core.length import Length
 from feedline._core.origin import user_line
-from feedline._core.positions import Passes, Positions
+from feedline._core.positions import Length, Passes, Positions
 from feedline._core.row_mapping import FileRows, RowMapping, Series
 from feedline._core.seeds import FileOrder, Purpose, Seed
 from feedline._core.stage import MOST_AT_ONCE, Run, Stage, State

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline._core.arguments import whole_number
-from feedline._kernels.hashing import MASK, combine
-from feedline._kernels.permutation import permute
+from feedline._kernels.hashing import MASK, combine, permute
 
 
 class Purpose(IntEnum):

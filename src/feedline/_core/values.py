@@ -47,7 +47,6 @@ class UnfitValue(Exception):
     ) -> None:
         super().__init__(reason)
         self.reason, self.row, self.field, self.cure = reason, row, field, cure
-        self.why = reason  # RENAMED
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:

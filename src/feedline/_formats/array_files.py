@@ -20,12 +20,12 @@ from feedline._dataset import Dataset
 from feedline._formats.file_format import FileColumns
 from feedline._formats.file_stream import FileStream, Piece
 from feedline._formats.reader_arguments import reads_in_order
+from feedline._storage.column_store import InMemory, Stored
 from feedline._storage.compression import open_unpacked, read_up_to, skip_to
 from feedline._storage.files import File, Files
 from feedline._storage.limits import memory_budget
 from feedline._storage.progress import Advance, progress_bar
 from feedline._storage.random_access import by_file, local_copy, mapped
-from feedline._storage.stored import InMemory, Stored
 from feedline.errors import DataError, PlanError
 
 PIECE_BYTES = 4 << 20

@@ -15,10 +15,9 @@ import numpy as np
 from feedline._core.blocks import Block, Columns, claim_bytes
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest, sample_rows
-from feedline._core.length import Length
 from feedline._core.node import Node, Source
 from feedline._core.origin import here
-from feedline._core.positions import Positions
+from feedline._core.positions import Length, Positions
 from feedline._core.ragged import Column, Ragged, column_bytes, take_rows, trusted_ragged
 from feedline._core.spec import kind_of, spec_text
 from feedline._core.stage import Run
@@ -43,7 +42,7 @@ from feedline._core.values import (
 )
 from feedline._dataset import Dataset
 from feedline._kernels.copying import gather
-from feedline._storage.stored import InMemory, Stored
+from feedline._storage.column_store import InMemory, Stored
 from feedline.errors import DataError, PlanError
 
 _COLUMNS = [

@@ -21,10 +21,9 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from feedline._core.cached import cached_property
-from feedline._core.length import Length
 from feedline._core.node import Source
 from feedline._core.origin import here, warn
-from feedline._core.positions import offsets_of
+from feedline._core.positions import Length, offsets_of
 from feedline._core.row_mapping import FileRows
 from feedline._core.spec import spec_text
 from feedline._core.structure import Path
@@ -39,8 +38,7 @@ from feedline._formats.file_stream import (
     until_damage,
 )
 from feedline._formats.reader_arguments import reads_in_order
-from feedline._storage.cached_columns import cached_columns
-from feedline._storage.column_writer import ColumnWriter
+from feedline._storage.column_writer import ColumnWriter, cached_columns
 from feedline._storage.files import File, Files
 from feedline._storage.limits import memory_budget
 from feedline._storage.progress import Advance, ignore, progress_bar

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from feedline._core.blocks import Columns
 from feedline._core.cached import cached_property
-from feedline._core.length import Length, Unknown
 from feedline._core.node import Node, Source
+from feedline._core.positions import Length, Unknown
 from feedline._core.seeds import FileOrder
 from feedline._core.spec import spec_text
 from feedline._core.stage import Chunk, Run, Stage, State, resumed

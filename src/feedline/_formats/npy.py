@@ -15,8 +15,8 @@ from feedline._core.origin import here
 from feedline._dataset import Dataset
 from feedline._formats.array_files import RawArray, array_dataset
 from feedline._formats.reader_arguments import checked_columns
+from feedline._storage.column_store import named_dtype
 from feedline._storage.compression import compression_of, open_unpacked
-from feedline._storage.dtypes import named_dtype
 from feedline._storage.file_names import is_litter
 from feedline._storage.files import File, listed
 from feedline._storage.paths import Paths, resolve_paths

@@ -7,10 +7,9 @@ from typing import Any
 from feedline._core.arguments import whole_number
 from feedline._core.blocks import Block, Columns
 from feedline._core.cached import cached_property
-from feedline._core.length import LONGEST, Length
 from feedline._core.node import Source
 from feedline._core.origin import here
-from feedline._core.positions import Positions
+from feedline._core.positions import LONGEST, Length, Positions
 from feedline._core.spec import Spec
 from feedline._core.stage import Run
 from feedline._dataset import Dataset

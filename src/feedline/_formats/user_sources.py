@@ -11,20 +11,19 @@ from feedline._core.arguments import flag, function_name, whole_number
 from feedline._core.blocks import Block, Columns, Items, listed
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest, sample_rows
-from feedline._core.length import Length, Unknown
 from feedline._core.node import Source
 from feedline._core.origin import here
 from feedline._core.parallelism import stop_if_abandoned
-from feedline._core.positions import Positions
+from feedline._core.positions import Length, Positions, Unknown
 from feedline._core.spec import declared, spec_of, variable_fields
 from feedline._core.stage import Chunk, Run, Stage, State
 from feedline._core.structure import Path
 from feedline._core.user_code import Calls, as_element, raise_with_context, watched
 from feedline._core.values import is_instance, is_sparse
 from feedline._dataset import Dataset
-from feedline._runtime.executors.lanes import worked_ahead
 from feedline._runtime.executors.tuner import Tuner, tuner_for
 from feedline._runtime.looking import observed_spec, sample
+from feedline._runtime.scheduler import worked_ahead
 from feedline.errors import DataError, PlanError, StateError
 
 _END = object()

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from feedline._core.length import length_text
 from feedline._core.node import Node, call_of, unit_of, walk
+from feedline._core.positions import length_text
 from feedline._core.structure import render
 from feedline._kernels.backend import has_native
 from feedline._runtime.placement import places

@@ -232,6 +232,3 @@ def _decode_what_can_be(rows: list[Row], step: str | None) -> None:
             except UnfitValue:
                 row[path] = np.full((1, 1, 3), 224, np.uint8)
                 row[("damaged",)] = name_of(path)
-
-
-preview.preview = preview  # type: ignore[attr-defined]  # RENAMED

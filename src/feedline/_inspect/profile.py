@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from feedline._core.arguments import positive_seconds
 from feedline._core.chainable import Chainable
-from feedline._core.length import length_text
 from feedline._core.node import Node, call_of, unit_of, walk
 from feedline._core.parallelism import AUTOTUNE
 from feedline._core.passes import optimised
+from feedline._core.positions import length_text
 from feedline._inspect.explain import table
 from feedline._runtime.executors.tuner import INLINE, PROCESSES, THREADS, CallStats, Tuner
 from feedline._runtime.limits import usable_cores

@@ -9,9 +9,8 @@ from feedline._core.arguments import flag, whole_number
 from feedline._core.blocks import Batches, Block
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.length import Length
 from feedline._core.node import Node, Unary, unit_of
-from feedline._core.positions import Positions, expand_runs, offsets_of
+from feedline._core.positions import Length, Positions, expand_runs, offsets_of
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import with_leading_axis
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage

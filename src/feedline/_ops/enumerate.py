@@ -8,8 +8,7 @@ from feedline._core.bases import Locate, RowByRow
 from feedline._core.blocks import Block, Columns, zipped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.length import LONGEST
-from feedline._core.positions import Positions
+from feedline._core.positions import LONGEST, Positions
 from feedline._core.row_mapping import IDENTITY
 from feedline._core.spec import Spec
 from feedline._core.structure import Path

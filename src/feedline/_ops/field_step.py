@@ -19,9 +19,8 @@ import numpy as np
 from feedline._core.bases import Locate, RowByRow
 from feedline._core.blocks import Block, Columns, Items, Lazy, claim_bytes, mapped
 from feedline._core.cached import cached_property
-from feedline._core.length import Length, Unknown
 from feedline._core.node import Node
-from feedline._core.positions import Positions
+from feedline._core.positions import Length, Positions, Unknown
 from feedline._core.ragged import Column, Ragged, column_bytes, ragged_from_rows
 from feedline._core.randomness import draw_keys, generator_for
 from feedline._core.row_mapping import Kind, RowMapping

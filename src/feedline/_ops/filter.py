@@ -18,7 +18,7 @@ from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import map_leaves
 from feedline._core.user_code import as_element, raise_with_context, watched
 from feedline._core.values import UnfitValue, own
-from feedline._ops.no_progress import Drought
+from feedline._ops.no_progress import NoProgressGuard
 from feedline.errors import PlanError
 
 
@@ -64,7 +64,7 @@ class _FilterStage(UnaryStage):
         self.most = most_at_once(node.input)
 
     def read(self, count: int) -> Chunk | None:
-        rejected = Drought(self.node.input, self.run)
+        rejected = NoProgressGuard(self.node.input, self.run)
         while (chunk := self.upstream.read(min(count, self.most))) is not None:
             chunk = chunk.holding(chunk.block.computed())
             copies = _copies(chunk.block)

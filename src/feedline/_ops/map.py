@@ -12,10 +12,9 @@ from feedline._core.bases import Locate, RowByRow
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.length import Length, Unknown
 from feedline._core.node import Unary, source_of
 from feedline._core.origin import here
-from feedline._core.positions import Positions
+from feedline._core.positions import Length, Positions, Unknown
 from feedline._core.ragged import Ragged
 from feedline._core.randomness import draw_keys, generator_for
 from feedline._core.row_mapping import Kind, RowMapping, Series
@@ -25,11 +24,10 @@ from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Path, fields, leaves, map_fields
 from feedline._core.user_code import Calls, Skipped
 from feedline._ops.streams import SkippingStage
-from feedline._runtime.executors.lanes import worked_ahead
-from feedline._runtime.executors.stream import ParallelStage
 from feedline._runtime.executors.tuner import Tuner, tuner_for
 from feedline._runtime.looking import observed_spec, sample
 from feedline._runtime.run import iteration_of
+from feedline._runtime.scheduler import parallel_stage, worked_ahead
 from feedline.errors import PlanError
 
 
@@ -231,7 +229,7 @@ class Map(RowByRow):
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         if self.tuner is None or iteration_of(run).only_looks:
             return super().open(run, epoch, state)
-        return ParallelStage(self, self.tuner, self._calls, run, epoch, state)
+        return parallel_stage(self, self.tuner, self._calls, run, epoch, state)
 
     @property
     def spec_is_observed(self) -> bool:

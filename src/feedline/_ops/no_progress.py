@@ -1,8 +1,8 @@
 """Tells when a step that gives nothing of an endless input would go on so for ever."""
 
 from feedline._core.cached import cached_property
-from feedline._core.length import Endless, Unknown
 from feedline._core.node import Node, walk
+from feedline._core.positions import Endless, Unknown
 from feedline._core.stage import Chunk, Run
 from feedline._core.structure import Index
 from feedline._runtime.run import iteration_of
@@ -15,8 +15,8 @@ _AS_GOOD_AS_ENDLESS = 1_000_000
 """A count of passes."""
 
 
-class Drought:
-    """The consecutive elements of `source` that gave nothing.
+class NoProgressGuard:
+    """Counts the consecutive elements of `source` that gave nothing, to tell when to give up.
 
     A `costly` one, such as a failure or a whole dataset, is far slower and rarer than a rejected
     row. A hundredth as many are hopeless then, and the full number even within one pass.

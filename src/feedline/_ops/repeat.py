@@ -10,15 +10,14 @@ from feedline._core.bases import Remap
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.emptiness import emptied_by
-from feedline._core.length import LONGEST, Endless, Length
 from feedline._core.node import walk
 from feedline._core.origin import here
-from feedline._core.positions import Passes, Positions, pass_epoch
+from feedline._core.positions import LONGEST, Endless, Length, Passes, Positions, pass_epoch
 from feedline._core.row_mapping import Kind, RowMapping, Series
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Index
 from feedline._kernels.hashing import combine
-from feedline._ops.no_progress import Drought
+from feedline._ops.no_progress import NoProgressGuard
 from feedline.errors import PlanError
 
 
@@ -127,13 +126,13 @@ class _RepeatStage(UnaryStage):
                 self.has_given = True
                 return Chunk(chunk.block, chunk.origins, combine(chunk.pass_id, self.number))
             if not self.has_given:
-                self._refuse_to_spin(empty := empty or Drought(self.node, costly=True))
+                self._refuse_to_spin(empty := empty or NoProgressGuard(self.node, costly=True))
             self.upstream.close()
             self.number, self.has_given = self.number + 1, False
             self.upstream = self._open_pass(None)
         return None
 
-    def _refuse_to_spin(self, empty: Drought) -> None:
+    def _refuse_to_spin(self, empty: NoProgressGuard) -> None:
         """After an empty pass. A later one may differ, so a finite repeat cannot just end."""
         node = self.node
         if node.count is None:

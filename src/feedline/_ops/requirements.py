@@ -1,7 +1,7 @@
 """What several operators require of their input."""
 
-from feedline._core.length import no_length_reason
 from feedline._core.node import Node, walk
+from feedline._core.positions import no_length_reason
 from feedline.errors import PlanError
 
 

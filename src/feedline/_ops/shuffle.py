@@ -18,10 +18,9 @@ from feedline._core.arguments import flag, whole_number
 from feedline._core.bases import Remap
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.length import LONGEST
 from feedline._core.node import Node, Source, earlier_alike, walk
 from feedline._core.origin import here
-from feedline._core.positions import NO_ROWS, Passes, Positions
+from feedline._core.positions import LONGEST, NO_ROWS, Passes, Positions
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.seeds import FileOrder, Purpose, Seed
 from feedline._core.stage import (
@@ -35,8 +34,7 @@ from feedline._core.stage import (
     resumed,
 )
 from feedline._core.structure import Index
-from feedline._kernels.hashing import combine, combine_each
-from feedline._kernels.permutation import permute
+from feedline._kernels.hashing import combine, combine_each, permute
 from feedline.errors import PlanError, StateError
 
 _LOST = -1

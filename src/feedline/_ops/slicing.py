@@ -10,10 +10,9 @@ from feedline._core.bases import Pick
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.length import Endless, Length
 from feedline._core.node import unit_of
 from feedline._core.origin import here
-from feedline._core.positions import Passes, Positions
+from feedline._core.positions import Endless, Length, Passes, Positions
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Index

@@ -1,14 +1,15 @@
-"""What the stages of several streams share: replaying, skipping, and runs of their own."""
+"""What the stages of several streams share: buffering, skipping, and runs of their own."""
 
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
 
 from feedline._core.blocks import Items
 from feedline._core.node import Node, unit_of
-from feedline._core.stage import Chunk, Run, Stage, UnaryStage
+from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, joined_chunks, resumed
 from feedline._core.user_code import Skipped
-from feedline._ops.no_progress import Drought
+from feedline._ops.no_progress import NoProgressGuard
 from feedline._runtime.run import Iteration, iteration_of
 from feedline.errors import DataError, StateError
 
@@ -47,7 +48,7 @@ class SkippingStage(UnaryStage):
                 self.run.skipped(self.node, errors[0], len(errors))
             if len(kept):
                 return kept
-            failed = failed or Drought(self.node.inputs[0], costly=True)
+            failed = failed or NoProgressGuard(self.node.inputs[0], costly=True)
             failed.add(chunk)
             if failed.is_hopeless:
                 deed, last = f"skipped {{}} {unit_of(self.node)}", errors[-1]
@@ -62,7 +63,7 @@ class InnerRun(Iteration):
         """`among` such runs are open at once, and share the memory for working ahead."""
         super().__init__(only_looks=iteration_of(outer).only_looks)
         self._outer, self.readers = outer, iteration_of(outer).readers
-        self.team.among = iteration_of(outer).team.among * among
+        self.resources.among = iteration_of(outer).resources.among * among
         self.skip_count = 0
         self.first_skip = ""
 
@@ -73,3 +74,54 @@ class InnerRun(Iteration):
         self.skip_count += count
         self.first_skip = self.first_skip or f"{node.name}: {error}"
         self._outer.skipped(node, error, count)
+
+
+class BufferedInput:
+    """Its state: the input's before the oldest chunk that it holds, and what is used of that."""
+
+    def __init__(self, open_input: Callable[[State], Stage], state: State) -> None:
+        mark, self._used = resumed(state, None, 0)
+        if type(self._used) is not int or self._used < 0:
+            raise StateError(f"The state is damaged: no stream has the position {state!r}.")
+        self._stage = open_input(mark)
+        self._chunks: deque[tuple[State, Chunk]] = deque()
+        self._mark = mark
+        self.held = -self._used
+        self.ended = False
+
+    def fill(self, count: int) -> int:
+        """Reads until it holds `count` elements or the input ends. Returns how many it holds."""
+        while self.held < count and not self.ended:
+            if (chunk := self._stage.read(count - self.held)) is None:
+                self.ended = True
+                break
+            mark, self._mark = self._mark, self._stage.state()
+            self.held += len(chunk)
+            if self.held > 0:
+                self._chunks.append((mark, chunk))
+            else:
+                self._used -= len(chunk)
+        if self.held < 0:
+            raise stream_is_shorter()
+        return self.held
+
+    def take(self, count: int) -> Chunk:
+        """The next `count` of the elements that it holds."""
+        self.held -= count
+        parts = []
+        while count:
+            chunk = self._chunks[0][1]
+            stop = min(self._used + count, len(chunk))
+            parts.append(chunk.slice(self._used, stop))
+            count -= stop - self._used
+            self._used = stop
+            if stop == len(chunk):
+                self._chunks.popleft()
+                self._used = 0
+        return joined_chunks(parts)
+
+    def state(self) -> State:
+        return (self._chunks[0][0] if self._chunks else self._mark, self._used)
+
+    def close(self) -> None:
+        self._stage.close()

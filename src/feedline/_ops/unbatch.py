@@ -9,17 +9,16 @@ import numpy as np
 from feedline._core.blocks import Block, Columns, interleaved, joined
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.length import Endless, Length, Unknown
 from feedline._core.node import Node, Unary, walk
 from feedline._core.origin import here
-from feedline._core.positions import Positions
+from feedline._core.positions import Endless, Length, Positions, Unknown
 from feedline._core.ragged import Ragged
 from feedline._core.row_mapping import Kind, RowMapping, Series
 from feedline._core.spec import describe, spec_of, without_leading_axis
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Path, fields, leaves, map_leaves, render
 from feedline._ops.batch import Batch
-from feedline._ops.no_progress import Drought
+from feedline._ops.no_progress import NoProgressGuard
 from feedline.errors import DataError, PlanError
 
 _BYTES_AT_ONCE = 4 << 20
@@ -162,7 +161,7 @@ class _UnbatchStage(UnaryStage):
     def read(self, count: int) -> Chunk | None:
         if self.node.size == 0:
             return None
-        empty = Drought(self.node.input, self.run)
+        empty = NoProgressGuard(self.node.input, self.run)
         while self.rows is None or self.used >= len(self.rows):
             mark = self.upstream.state()
             chunk = self.upstream.read(1)

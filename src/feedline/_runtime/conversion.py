@@ -1,15 +1,14 @@
 """Converts a position between a plan and one that has more steps at its end.
 
-That is possible through the steps that give their input's rows in order, and hold none back. They
-are told by their names and settings, which are stored formats.
+That is possible through the steps that give their input's rows in order, and hold none back.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from feedline._core.bases import RowByRow
 from feedline._core.node import Node
+from feedline._core.row_mapping import Kind
 from feedline._core.stage import State
 from feedline._runtime.run import Progress
 
@@ -52,14 +51,15 @@ def _link(node: Node) -> Link | None:
         return None
     (source,) = node.inputs
     length = source.length if isinstance(source.length, int) else None
-    link = Link(1, length, node.name == "take", source.indexed and not node.indexed)
-    if node.name == "filter":
+    mapping = node.row_mapping
+    link = Link(1, length, mapping.keeps == "first", source.indexed and not node.indexed)
+    if mapping.predicate is not None:
         return link if source.indexed or length is None else None
     if link.starts_stream:
         return None
-    if node.name in ("batch", "padded_batch"):
+    if mapping.kind is Kind.GROUP and not mapping.by_content and "batch_size" in node.settings():
         return link._replace(group=node.settings()["batch_size"])
-    keeps_state = not node.decides_order or (node.indexed and isinstance(node, RowByRow))
+    keeps_state = not node.decides_order or (node.indexed and mapping.transforms_rows)
     return link if keeps_state or link.is_take else None
 
 

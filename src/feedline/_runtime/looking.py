@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from feedline._core.blocks import Batches, Block, Columns
-from feedline._core.length import Endless
 from feedline._core.node import Node
-from feedline._core.positions import Positions
+from feedline._core.positions import Endless, Positions
 from feedline._core.ragged import Column, as_ragged, join_columns, trusted_ragged
 from feedline._core.spec import Spec, SpecMismatch, common_spec, describe, spec_of
 from feedline._core.stacking import stack

@@ -12,9 +12,8 @@ from typing import Any
 from weakref import WeakSet
 
 from feedline._core.blocks import Block, BlockBudget, BlockTooLarge, current_budget
-from feedline._core.length import LONGEST
 from feedline._core.node import Node
-from feedline._core.positions import Positions
+from feedline._core.positions import LONGEST, Positions
 from feedline._core.stage import Run
 from feedline._runtime.limits import usable_cores
 from feedline._runtime.threads import Workers

@@ -58,7 +58,6 @@ class Iteration:
         self.only_looks = only_looks
         """Whether so few elements are wanted that workers would not pay."""
         self.resources = SharedResources()
-        self.team = self.resources  # RENAMED
         self._deferred: list[Skip] | None = None
         self._whole: Iteration | None = None
         self._sources: dict[int, Node] = {}

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, cast
 
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest
-from feedline._core.length import length_text
+from feedline._core.positions import length_text
 from feedline._storage.file_names import is_litter
 from feedline.errors import DataError, redacted
 

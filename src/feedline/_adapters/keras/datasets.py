@@ -21,10 +21,10 @@ from feedline._adapters.conversion import Convert, by_element, convert_fields, d
 from feedline._adapters.keras.callback import DataCheckpoint
 from feedline._adapters.keras.feed import Feed, advanced, count_batches
 from feedline._adapters.ranks import Elements, expect_own_rows
-from feedline._core.length import Endless, Unknown
 from feedline._core.node import Node
 from feedline._core.origin import warn
 from feedline._core.padded import Padded
+from feedline._core.positions import Endless, Unknown
 from feedline._core.structure import field_name, fields, leaves, render
 from feedline._core.world import found_world, tensorflow_world
 from feedline._cursor import Cursor

@@ -16,9 +16,9 @@ from feedline._adapters.conversion import Finish
 from feedline._adapters.loader import next_epoch
 from feedline._adapters.ranks import Elements
 from feedline._core.emptiness import empty_error
-from feedline._core.length import Unknown
 from feedline._core.node import walk
 from feedline._core.origin import warn
+from feedline._core.positions import Unknown
 from feedline._core.randomness import random_steps_that_place_rows
 from feedline._cursor import Cursor
 from feedline._runtime.run import Progress, blocks_left

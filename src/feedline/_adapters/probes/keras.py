@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from feedline._adapters.numbers import dense_numbers
+from feedline._adapters.conversion import dense_numbers
 from feedline._adapters.probes.probe import Head, LossKind, Probe
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._adapters.numbers import dense_numbers
+from feedline._adapters.conversion import dense_numbers
 from feedline._core.arguments import function_name
 from feedline._core.origin import here
 from feedline._core.spec import Spec

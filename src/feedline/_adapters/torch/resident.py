@@ -14,10 +14,9 @@ from feedline._adapters.conversion import Converted, convert_fields
 from feedline._adapters.torch.tensors import as_tensor, dense_columns, on_consumer_thread, on_device
 from feedline._core.blocks import Block, Columns
 from feedline._core.cached import cached_property
-from feedline._core.length import Length
 from feedline._core.node import Node, walk
 from feedline._core.padded import Padded
-from feedline._core.positions import Positions
+from feedline._core.positions import Length, Positions
 from feedline._core.spec import Spec
 from feedline._core.stacking import stack
 from feedline._core.stage import Run

@@ -19,7 +19,7 @@ from feedline._core.values import UnfitValue
 from feedline._formats.arrow import layouts
 from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType, natural_dtype
 from feedline._formats.file_stream import Damage, Piece
-from feedline._storage.stored import PackedText
+from feedline._storage.column_store import PackedText
 from feedline.errors import DataError
 
 Locate = Callable[[int], str]

@@ -34,7 +34,7 @@ from feedline._formats.arrow.convert import as_asked, naming_rows, to_column, to
 from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, natural_dtype
 from feedline._formats.arrow.schema import TypeAccumulator, spec_of_table
 from feedline._formats.reader_arguments import Selection
-from feedline._storage.stored import InMemory, Stored
+from feedline._storage.column_store import InMemory, Stored
 from feedline.errors import DataError, PlanError
 
 _FAILURES = (pa.ArrowException, TypeError, ValueError, OverflowError, UnfitValue)

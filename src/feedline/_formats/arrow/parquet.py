@@ -38,8 +38,7 @@ from feedline._formats.arrow.schema import TypeAccumulator, as_inferred, check_n
 from feedline._formats.file_format import FileColumns, IndexedFiles, evenly_spread, scan_files
 from feedline._formats.file_stream import Damage, FileStream, Piece
 from feedline._formats.reader_arguments import Selection
-from feedline._storage.cached_columns import cached_columns
-from feedline._storage.column_writer import ColumnWriter
+from feedline._storage.column_writer import ColumnWriter, cached_columns
 from feedline._storage.files import File, Files, listed
 from feedline._storage.progress import Advance
 from feedline.errors import DataError, StateError

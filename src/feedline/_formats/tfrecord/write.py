@@ -15,8 +15,8 @@ import numpy as np
 
 from feedline._core.arguments import flag, one_of, whole_number
 from feedline._core.blocks import Block, Columns, Items, joined
-from feedline._core.length import LONGEST, Endless
 from feedline._core.origin import here
+from feedline._core.positions import LONGEST, Endless
 from feedline._core.ragged import column_bytes
 from feedline._core.structure import Index
 from feedline._core.values import UnfitValue, own

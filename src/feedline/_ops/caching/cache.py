@@ -13,10 +13,9 @@ import numpy as np
 from feedline._core.blocks import Block, Columns, Items, Lazy, interleaved
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.length import LONGEST, Endless, Length
 from feedline._core.node import Node, Unary, unit_of, walk
 from feedline._core.origin import here, warn
-from feedline._core.positions import Passes, Positions
+from feedline._core.positions import LONGEST, Endless, Length, Passes, Positions
 from feedline._core.row_mapping import Kind, RowMapping, Series
 from feedline._core.seeds import Seed
 from feedline._core.stage import Run, Stage, State

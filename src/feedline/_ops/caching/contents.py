@@ -277,7 +277,7 @@ class CacheManager:
             content = self._contents[seeds]
             if content.builder is not None and content.builder.whole is not None:
                 content.whole, content.builder = content.builder.whole, None
-            if (iteration := iteration_of(run).team) not in content.runs:
+            if (iteration := iteration_of(run).resources) not in content.runs:
                 self._refresh(content)
                 content.runs.add(iteration)
             if content.whole is not None:

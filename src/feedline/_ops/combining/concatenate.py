@@ -8,9 +8,8 @@ import numpy as np
 
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
-from feedline._core.length import LONGEST, Endless, Length
 from feedline._core.origin import here
-from feedline._core.positions import NO_ROWS, Positions, offsets_of
+from feedline._core.positions import LONGEST, NO_ROWS, Endless, Length, Positions, offsets_of
 from feedline._core.row_mapping import Cover, Footprint, Kind, RowMapping, Series, first_scrambled
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Index

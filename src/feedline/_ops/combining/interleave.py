@@ -23,10 +23,10 @@ from feedline._core.blocks import Block, interleaved
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
 from feedline._core.digest import digest
-from feedline._core.length import LONGEST
 from feedline._core.node import Node, Unary, most_at_once, walk
 from feedline._core.parallelism import AUTOTUNE, is_autotune, parallel_calls
 from feedline._core.passes import optimised, rewrite
+from feedline._core.positions import LONGEST
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.seeds import Seed
 from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, resumed
@@ -35,11 +35,10 @@ from feedline._core.user_code import raise_with_context, watched
 from feedline._core.values import own
 from feedline._kernels.hashing import combine
 from feedline._ops.combining.joining import CommonSpec, SpecCheck
-from feedline._ops.combining.reserve import BufferedInput
-from feedline._ops.no_progress import Drought
-from feedline._ops.streams import InnerRun, stream_is_shorter
+from feedline._ops.no_progress import NoProgressGuard
+from feedline._ops.streams import BufferedInput, InnerRun, stream_is_shorter
 from feedline._runtime.background import BackgroundStage
-from feedline._runtime.cores import usable_cores
+from feedline._runtime.limits import usable_cores
 from feedline._runtime.looking import first_elements, observed_spec
 from feedline._runtime.threads import Workers
 from feedline.errors import PlanError, StateError, printable
@@ -201,7 +200,7 @@ class InterleaveStage(Stage):
             self._reopen()
         if (chunk := self._whole_rounds(count)) is not None:
             return chunk
-        empty = Drought(self.node.input, self.run, costly=True)
+        empty = NoProgressGuard(self.node.input, self.run, costly=True)
         while True:
             inner = self.slots[self.turn]
             if inner is None and (coming := self._next_element()) is not None:

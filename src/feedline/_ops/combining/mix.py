@@ -13,10 +13,9 @@ from feedline._core.blocks import interleaved
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
 from feedline._core.emptiness import emptied_by
-from feedline._core.length import LONGEST, Endless, Length, Unknown
 from feedline._core.node import Node, earlier_alike, most_at_once, unit_of
 from feedline._core.origin import here
-from feedline._core.positions import NO_ROWS, Positions
+from feedline._core.positions import LONGEST, NO_ROWS, Endless, Length, Positions, Unknown
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.seeds import Purpose, Seed
 from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, resumed
@@ -24,8 +23,8 @@ from feedline._core.structure import Index
 from feedline._kernels.hashing import combine, combine_each
 from feedline._ops.combining.joining import Joined, by_part
 from feedline._ops.combining.mix_order import WINDOW, AllPhases, Phases, Shares
-from feedline._ops.combining.reserve import BufferedInput
 from feedline._ops.repeat import Repeat
+from feedline._ops.streams import BufferedInput
 from feedline.errors import PlanError
 
 # Keeps the arithmetic on positions within the processor's cache.

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._core.length import LONGEST
+from feedline._core.positions import LONGEST
 from feedline._core.structure import Index
 from feedline._kernels.hashing import Keys, combine_each
 

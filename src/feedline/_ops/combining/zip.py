@@ -13,10 +13,9 @@ from feedline._core.bases import Pick
 from feedline._core.blocks import Block, zipped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
-from feedline._core.length import Endless, Length, Unknown, length_text
 from feedline._core.node import Node, call_of, unit_of, walk
 from feedline._core.origin import here, warn
-from feedline._core.positions import Positions
+from feedline._core.positions import Endless, Length, Positions, Unknown, length_text
 from feedline._core.row_mapping import (
     Cover,
     Footprint,

@@ -12,11 +12,10 @@ from feedline._core.arguments import one_of, whole_number
 from feedline._core.blocks import Batches, Block, Columns, Items, mapped, zipped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.length import Length, length_text
 from feedline._core.node import Node, Unary, source_of, unit_of, walk
 from feedline._core.origin import here
 from feedline._core.padded import Padded
-from feedline._core.positions import Positions, offsets_of
+from feedline._core.positions import Length, Positions, length_text, offsets_of
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import Spec, reshaped
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
@@ -24,7 +23,7 @@ from feedline._core.structure import Index, Path, leaves, map_leaves
 from feedline._core.world import World, found_world
 from feedline._ops.batch import Batch
 from feedline._ops.distribution.share import Batching, Cutter, Share
-from feedline._ops.no_progress import Drought
+from feedline._ops.no_progress import NoProgressGuard
 from feedline.errors import DataError, PlanError
 
 
@@ -249,7 +248,7 @@ class _CuttingStage(UnaryStage):
         self.counts_drops = batching.size is None or batching.may_be_resized
 
     def read(self, count: int) -> Chunk | None:
-        dropped = Drought(self.node.input)
+        dropped = NoProgressGuard(self.node.input)
         while (chunk := self.upstream.read(1)) is not None:
             where = partial(self.run.source_of, chunk.origins[0])
             batch = chunk.block if isinstance(chunk.block, Batches) else next(iter(chunk.block))

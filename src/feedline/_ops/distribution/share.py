@@ -12,10 +12,9 @@ import numpy as np
 from feedline._core.bases import ListedRows
 from feedline._core.blocks import Batches
 from feedline._core.cached import cached_property
-from feedline._core.length import length_text
 from feedline._core.node import Node, Unary
 from feedline._core.padded import Padded
-from feedline._core.positions import Positions, expand_runs
+from feedline._core.positions import Positions, expand_runs, length_text
 from feedline._core.ragged import take_rows
 from feedline._core.row_mapping import Kind
 from feedline._core.spec import describe

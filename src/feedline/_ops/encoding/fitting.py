@@ -15,10 +15,10 @@ import numpy as np
 
 from feedline._core.blocks import Columns
 from feedline._core.chainable import Chainable
-from feedline._core.length import Endless
 from feedline._core.node import Node, walk
 from feedline._core.origin import warn
 from feedline._core.passes import optimised
+from feedline._core.positions import Endless
 from feedline._core.spec import Spec, kind_of
 from feedline._core.stacking import stack
 from feedline._core.structure import Array, Path, field_name, fields

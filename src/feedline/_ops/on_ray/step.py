@@ -23,7 +23,6 @@ from feedline._core.row_mapping import PASS_THROUGH
 from feedline._core.stage import Run, Stage, State
 from feedline._core.user_code import raise_with_context
 from feedline._core.values import own
-from feedline._ops.caching.cache import Cache, Materialize
 from feedline._ops.field_step import FieldStep
 from feedline._ops.filter import Filter
 from feedline._ops.map import Map
@@ -139,7 +138,9 @@ class OnRay(RowByRow, RunsOnCluster):
 
 
 def _is_portable(node: Node) -> bool:
-    return node.indexed and not any(isinstance(n, (Cache, OnRay)) for n in walk(node))
+    return node.indexed and not any(
+        step.row_mapping.keeps_first_epoch or isinstance(step, OnRay) for step in walk(node)
+    )
 
 
 def _goes_whole(node: Node, place: Place) -> bool:
@@ -153,15 +154,16 @@ def _is_sent_elements(node: Node) -> bool:
 
 
 def _skips(node: Node) -> bool:
-    return isinstance(node, Map) and node.row_mapping.by_content
+    mapping = node.row_mapping
+    return node.calls_user_code and mapping.transforms_rows and mapping.by_content
 
 
 def _remote_steps(node: Node, place: Place = ()) -> set[Node]:
     if _goes_whole(node, place):
         return set(walk(node))
-    if isinstance(node, (Materialize, OnRay)):
+    if node.row_mapping.is_stored or isinstance(node, OnRay):
         return set()
-    leaves_out = _skips(node) or isinstance(node, Filter)
+    leaves_out = _skips(node) or node.row_mapping.predicate is not None
     if leaves_out and _is_portable(node.inputs[0]):
         return set(walk(node))
     below = (_remote_steps(source, (*place, i)) for i, source in enumerate(node.inputs))
@@ -177,7 +179,7 @@ def _placed(node: Node, target: "RayOptions", place: Place = ()) -> Node:
     if isinstance(node, Filter):
         verdicts = WithVerdicts(node.input, node.predicate, node.label, origin=node.origin)
         return _by_verdicts(node, _placed(_metered_as(node, verdicts), target, place))
-    if isinstance(node, (Materialize, OnRay)):
+    if node.row_mapping.is_stored or isinstance(node, OnRay):
         return node
     inputs = [_placed(source, target, (*place, i)) for i, source in enumerate(node.inputs)]
     if not _is_sent_elements(node):

@@ -29,7 +29,7 @@ from feedline._core.stage import (
     resumed,
 )
 from feedline._core.structure import Index, Path, render
-from feedline._ops.no_progress import Drought
+from feedline._ops.no_progress import NoProgressGuard
 from feedline._ops.sequences.bucket_rules import (
     SAMPLED_ROWS,
     STEP,
@@ -256,7 +256,7 @@ class _BucketStage(UnaryStage):
         return min(max(bucket.size for bucket in self.buckets), MOST_AT_ONCE)
 
     def read(self, count: int) -> Chunk | None:
-        node, dropped = self.node, Drought(self.node.input, costly=True)
+        node, dropped = self.node, NoProgressGuard(self.node.input, costly=True)
         while (found := self._next_batch()) is not None:
             bucket, rows = self.buckets[found[0]], found[1]
             if len(rows) == bucket.size or not node.drop_remainder:
@@ -309,7 +309,7 @@ class _BucketStage(UnaryStage):
         cuts = np.array([0, len(rows)], np.int64)
         return Chunk(Batches(rows.block, cuts, node.ragged_fields, node.label), rows.origins[:1])
 
-    def _drop(self, rows: Chunk, bucket: Bucket, dropped: Drought) -> None:
+    def _drop(self, rows: Chunk, bucket: Bucket, dropped: NoProgressGuard) -> None:
         if not self.queues.ran_out:
             return
         cause = (

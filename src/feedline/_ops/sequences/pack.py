@@ -20,7 +20,7 @@ from feedline._core.origin import here
 from feedline._core.spec import Spec, reshaped
 from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, UnaryStage, resumed
 from feedline._core.structure import Path, fields, map_leaves
-from feedline._ops.no_progress import Drought
+from feedline._ops.no_progress import NoProgressGuard
 from feedline._ops.requirements import require_rows
 from feedline._ops.sequences.columns import RowReader, columns_of, locator
 from feedline._ops.sequences.options import PaddingValues, side_to_cut
@@ -179,7 +179,7 @@ class _PackStage(UnaryStage):
         self.rows_seen = self.tokens_seen = 0
 
     def read(self, count: int) -> Chunk | None:
-        no_packs = Drought(self.node.input, costly=True)
+        no_packs = NoProgressGuard(self.node.input, costly=True)
         while self.packs is None or self.given >= len(self.packs):
             resumes = self.packs is None and self.given > 0
             packs = self._next_window()
@@ -232,7 +232,7 @@ class _PackStage(UnaryStage):
 
     def _read_more(self, room: int) -> bool:
         """Holds at least one more token, unless the input has ended."""
-        empty = Drought(self.node.input, costly=True)
+        empty = NoProgressGuard(self.node.input, costly=True)
         while not self.held:
             # Examples may be single words or whole books, so those so far tell how many to read.
             wanted = (room + self.to_skip) * self.rows_seen // max(1, self.tokens_seen) + 1

@@ -14,10 +14,9 @@ from feedline._core.bases import Locate
 from feedline._core.blocks import Batches, Block, Items, Lazy
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.length import Length
 from feedline._core.node import Node, Unary, source_of
 from feedline._core.origin import here
-from feedline._core.positions import Positions
+from feedline._core.positions import Length, Positions
 from feedline._core.ragged import Column, Ragged, as_ragged, trusted_ragged
 from feedline._core.row_mapping import GROUP
 from feedline._core.spec import Spec, reshaped

@@ -7,11 +7,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from feedline._core.emptiness import SPLIT_FIRST
-from feedline._core.length import LONGEST
 from feedline._core.node import Node
+from feedline._core.positions import LONGEST
 from feedline._core.row_mapping import Kind
 from feedline._core.structure import Index
-from feedline._ops.caching.cache import Cache
 from feedline._ops.slicing import Skip, Take
 from feedline._ops.subset import Subset
 from feedline.errors import PlanError
@@ -85,7 +84,7 @@ def _cuts(node: Node, cut: _Cut) -> Iterator[tuple[Node, _Cut]]:
         cut = _Cut(start, stop, node.label, rows, len(rows) == 1, cut.is_cached)
     elif size := mapping.batch_size:
         cut = replace(cut, start=cut.start * size, stop=cut.stop * size, listed=None)
-    elif isinstance(node, Cache):
+    elif mapping.keeps_first_epoch:
         cut = _Cut(is_cached=True)  # It keeps one order for good, so later cuts do not move.
     elif mapping.kind is Kind.REPEAT and cut.label:
         cut = replace(cut, is_cached=False)

@@ -12,14 +12,13 @@ from feedline._core.bases import ListedRows, Pick
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest
-from feedline._core.length import Length
 from feedline._core.node import Node
-from feedline._core.positions import Positions, changes, offsets_of
+from feedline._core.positions import Length, Positions, changes, offsets_of
 from feedline._core.row_mapping import Kind, RowMapping, Series
 from feedline._core.seeds import Purpose, Seed
 from feedline._core.stage import Run
 from feedline._core.structure import Index
-from feedline._kernels.permutation import permute
+from feedline._kernels.hashing import permute
 
 Holds = Callable[[Index], NDArray[np.bool_]]
 Lookup = Callable[[Index], Index]

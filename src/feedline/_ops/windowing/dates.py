@@ -44,9 +44,6 @@ _SPELLINGS = (
 )
 
 
-UnreadableDate = UnfitValue  # RENAMED
-
-
 @dataclass(frozen=True)
 class ParsedDates:
     """A column of dates, read in one of the possible ways."""

@@ -1,7 +1,7 @@
 """`windows`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,16 @@ from feedline._core.blocks import Block, Columns, mapped, zipped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.digest import digest
-from feedline._core.length import Length
 from feedline._core.node import Node, Unary
 from feedline._core.origin import here, warn
 from feedline._core.passes import optimised
-from feedline._core.positions import Positions
+from feedline._core.positions import Length, Positions
 from feedline._core.row_mapping import Cover, Footprint, Kind, RowMapping, Series
 from feedline._core.spec import Spec, reshaped, with_leading_axis
 from feedline._core.stage import Run
 from feedline._core.structure import Index, Path
-from feedline._ops.caching.cache import Cache
 from feedline._ops.encoding.supervised import Supervised
 from feedline._ops.field_choice import Field, choose, is_field, resolve, resolve_column
-from feedline._ops.repeat import Repeat
 from feedline._ops.requirements import finite_length, require_rows
 from feedline._ops.row_values import FieldOrValues
 from feedline._ops.windowing.layout import WindowStarts, lay_out
@@ -88,8 +85,8 @@ def windows(
 
     plan = self._plan
     # The windows of an endless repeat are those of one pass, repeated.
-    endless = plan if isinstance(plan, Repeat) and plan.count is None else None
-    series = plan if endless is None else endless.input
+    is_endless = plan.row_mapping.repeats_passes and plan.settings()["count"] is None
+    series = plan.inputs[0] if is_endless else plan
     count = _series_length(series, where)
     series, layout = lay_out(
         series,
@@ -107,7 +104,7 @@ def windows(
     if not series.spec_is_observed:
         _ = node.spec  # A wrong target is reported at this line.
     _warn_of_repeated_work(series, (length + horizon) // step, where)
-    return self._then(node if endless is None else replace(endless, input=node))
+    return self._then(plan.with_inputs([node]) if is_endless else node)
 
 
 def _series_length(plan: Node, where: str) -> int:
@@ -127,7 +124,7 @@ def _warn_of_repeated_work(series: Node, uses: int, where: str) -> None:
     steps, waiting = [], [series]
     while waiting:
         steps.append(waiting.pop())
-        waiting += () if isinstance(steps[-1], Cache) else steps[-1].inputs
+        waiting += () if steps[-1].row_mapping.keeps_first_epoch else steps[-1].inputs
     functions = [node for node in steps if node.calls_user_code and node.inputs]
     if uses > _MOST_CALLS_A_ROW and functions and not any(n.row_mapping.by_epoch for n in steps):
         warn(

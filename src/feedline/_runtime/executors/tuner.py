@@ -322,6 +322,3 @@ class Tuner:
         warming = setting.workers * (4 if setting.kind == PROCESSES else 1)
         self._stats, self._warming = CallStats(), warming
         self.setting, self.untimed_until, self._suggested = setting, 0.0, 0
-
-
-Spell = CallStats  # RENAMED

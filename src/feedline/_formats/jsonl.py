@@ -1,2 +1,0 @@
-# MOVED
-from feedline._formats.tables import read_jsonl  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from feedline._formats.tables import read_parquet  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from feedline._kernels.hashing import permute  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from feedline._kernels.copying import join_listed, keeper, stack_numbers  # noqa: F401

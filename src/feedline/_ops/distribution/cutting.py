@@ -1,2 +1,0 @@
-# MOVED
-from feedline._ops.distribution.share import Cutter  # noqa: F401

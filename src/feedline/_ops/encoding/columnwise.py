@@ -1,2 +1,0 @@
-# MOVED
-from feedline._ops.encoding.rules import as_column  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from feedline._core.values import UnfitValue as Unfit  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from feedline._runtime.scheduler import worked_ahead  # noqa: F401

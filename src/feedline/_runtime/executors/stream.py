@@ -1,2 +1,0 @@
-# MOVED
-from feedline._runtime.scheduler import parallel_stage as ParallelStage  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from feedline._runtime.run import Skips  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from feedline._storage.column_writer import cached_columns  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from feedline._storage.column_store import InMemory, PackedRagged, PackedText, Stored  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from feedline._storage.compression import UntilDamage  # noqa: F401
