@@ -19,6 +19,7 @@ from feedline._ops import (
     filter,
     map,
     next_batch,
+    on_ray,
     prefetch,
     repeat,
     select,
@@ -32,7 +33,6 @@ from feedline._ops.combining import concatenate, interleave
 from feedline._ops.distribution import distribute
 from feedline._ops.encoding import encode, supervised
 from feedline._ops.images import augment, decode
-from feedline._ops.on_ray import step as ray_step
 from feedline._ops.sequences import bucket, pack, padded_batch
 from feedline._ops.splitting import split
 from feedline._ops.splitting.cuts import refuse_traded_rows
@@ -83,7 +83,7 @@ class Dataset(Positioned):
     kfold = split.kfold
     random_map = map.random_map
     map = map.map
-    on_ray = ray_step.on_ray
+    on_ray = on_ray.on_ray
     pack = pack.pack
     padded_batch = padded_batch.padded_batch
     prefetch = prefetch.prefetch

@@ -7,7 +7,7 @@ import threading
 import time
 import tracemalloc
 from collections import Counter
-from itertools import islice, permutations
+from itertools import count, islice, permutations
 
 import numpy as np
 import psutil
@@ -120,7 +120,7 @@ def test_a_function_that_slows_down_gets_threads(numbers):
     assert len(set(numbers(5000).map(call, fl.AUTOTUNE).to_numpy()[-500:])) > 2
 
 
-def sent_to_processes(fn):
+def sent_to_processes(fn, is_enough=bool):
     """A tuned map that has just decided to try processes, after a while of running."""
     ds = fl.range(10**9).map(fn, fl.AUTOTUNE)
     tuner = ds._plan.tuner
@@ -128,7 +128,7 @@ def sent_to_processes(fn):
     results, deadline = [], time.monotonic() + 60
     for result in ds:
         results.append(result)
-        if tuner.why_not_processes or time.monotonic() > deadline:
+        if tuner.why_not_processes or is_enough() or time.monotonic() > deadline:
             break
     results += islice(ds, len(results), len(results) + 100)
     return ds, results
@@ -151,11 +151,21 @@ def test_what_cannot_travel_stays_on_threads_and_profile_says_why():
 
 
 def test_a_setting_made_at_run_time_is_never_lost_in_a_worker(tmp_path, monkeypatch):
-    (tmp_path / "settings_of_mine.py").write_text("SCALE = 1\ndef scale(_):\n    return SCALE\n")
+    (pids := tmp_path / "pids").mkdir()
+    (tmp_path / "settings_of_mine.py").write_text(
+        "import os\nSCALE = 1\ndef scale(_):\n"
+        f"    open(os.path.join({str(pids)!r}, str(os.getpid())), 'w').close()\n    return SCALE\n"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     module = importlib.import_module("settings_of_mine")
     module.SCALE = 255
-    ds, results = sent_to_processes(module.scale)
+    since_a_worker_ran = count()
+
+    def is_enough():
+        return {*os.listdir(pids)} - {str(os.getpid())} and next(since_a_worker_ran) > 5000
+
+    ds, results = sent_to_processes(module.scale, is_enough)
+    assert is_enough()
     assert set(results) == {255}
     assert "another result" not in str(ds.profile(time_budget=0.05))
 
