@@ -13,6 +13,7 @@ import pytest
 
 import feedline as fl
 from feedline import compat
+from feedline._checks import check as registry
 from feedline._checks.check import CODES
 from tests.contract import model
 from tests.contract.checks import check_contract
@@ -184,8 +185,23 @@ def test_the_site_includes_the_changelog(site):
     assert 'id="changelog"' in (site / "reference/changelog.html").read_text()
 
 
+def contributing_blocks():
+    return PYTHON_BLOCK.findall((ROOT / "CONTRIBUTING.md").read_text())
+
+
+def test_the_finding_in_the_contributing_guide_is_reported(monkeypatch):
+    names = {}
+    exec(contributing_blocks()[-1], names)
+    monkeypatch.setattr(
+        registry, "AFTER_READING", (*registry.AFTER_READING, names["check_markers"])
+    )
+    monkeypatch.setattr(registry, "CODES", (*registry.CODES, "marker"))
+    with pytest.warns(fl.FeedlineWarning, match="-999 is in row 1 of"):
+        fl.check(fl.from_arrays([[0.5, 2], [-999, 3]]).batch(2))
+
+
 def test_the_operator_in_the_contributing_guide_keeps_the_contract(monkeypatch):
-    operator, model_step = PYTHON_BLOCK.findall((ROOT / "CONTRIBUTING.md").read_text())
+    operator, model_step, *_ = contributing_blocks()
     names, tests = {"__name__": "__main__"}, {}
     monkeypatch.setattr(model, "OPERATORS", [])
     exec(operator, names)

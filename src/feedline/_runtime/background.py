@@ -1,7 +1,6 @@
 """Reads a stream ahead of its caller, on the caller's thread or on one of its own."""
 
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from time import perf_counter
@@ -155,8 +154,10 @@ class BackgroundStage(ThreadGroup, Stage):
             stop_if_abandoned()
             if self.halt.requested:
                 raise FeedlineError(f"{self._step} was stopped: its iterator has been closed.")
-            with suppress(Empty):
+            try:  # With `suppress`, a Ctrl-C would be printed below a traceback of `Empty`.
                 self._made.get(timeout=0.1)
+            except Empty:
+                continue
 
     def state(self) -> State:
         return self._source.state

@@ -87,10 +87,12 @@ class _Reader:
             current_budget.set(budget)
             block = self.node.read(Positions.between(start, stop, self.epoch), self.run)
         except BlockTooLarge:
-            raise _Oversized((stop - start) * budget.limit / budget.claimed) from None
+            block = None
         finally:
             current_read.set(outer)
             current_budget.set(outer_budget)
+        if block is None:  # Raised within the handler, it would keep the rows read so far alive.
+            raise _Oversized((stop - start) * budget.limit / budget.claimed)
         seconds, size = perf_counter() - began, max(block.nbytes(), budget.claimed, 1)
         self.block_bytes = size
         self.seconds, self.bytes = self.seconds + seconds, self.bytes + size

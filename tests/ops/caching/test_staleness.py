@@ -233,6 +233,12 @@ def test_the_revision_of_a_step_counts(name, build, monkeypatch):
     assert filled(build())[1] != first[1]
 
 
+# Its finder would come before PYTHONPATH.
+WITHOUT_EDITABLE_INSTALL = """
+import sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in finder.__module__]
+"""
+
 PIPELINES = """
 import json, os, numpy as np, feedline as fl
 
@@ -273,7 +279,7 @@ def test_neither_an_edit_to_feedline_nor_a_moved_line_refills_a_cache(tmp_path):
         file.write_text(f"# Edited.\n{edited}")
     runs = []
     for lines, folder in enumerate([Path(fl.__file__).parents[1], tmp_path / "later"]):
-        Path("train.py").write_text("\n" * lines + PIPELINES)
+        Path("train.py").write_text(WITHOUT_EDITABLE_INSTALL + "\n" * lines + PIPELINES)
         environment = {**os.environ, "PYTHONPATH": str(folder)}
         runs.append(
             json.loads(subprocess.check_output([sys.executable, "train.py"], env=environment))
