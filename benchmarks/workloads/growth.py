@@ -17,7 +17,7 @@ Job = Callable[[], object]
 
 
 def _wide_rows(width: int) -> list[dict[str, float]]:
-    values = np.random.default_rng(0).random((_ROWS, width)).tolist()
+    values = np.random.default_rng(0).random((_ROWS, width), np.float32).tolist()
     return [{f"f{column}": value for column, value in enumerate(row)} for row in values]
 
 
