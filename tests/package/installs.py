@@ -22,15 +22,14 @@ ROOT = Path(__file__).parents[2]
 class Case(NamedTuple):
     source: Literal["wheel", "sdist", "git"]
     python: str
-    versions: Literal["newest", "numpy 1.26", "oldest"]
+    versions: Literal["newest", "oldest"]
     has_compiler: bool
 
 
-# Each source meets both Pythons, both NumPys and both kinds of machine, in three compiles.
-# NumPy 1.26 has no build for Python 3.13.
+# Each source meets both Pythons, old and new libraries, and both kinds of machine.
 CASES = [
     Case("wheel", "3.13", "newest", True),
-    Case("wheel", "3.11", "numpy 1.26", False),
+    Case("wheel", "3.11", "oldest", False),
     Case("sdist", "3.11", "oldest", True),
     Case("sdist", "3.13", "newest", False),
     Case("git", "3.11", "newest", True),
@@ -90,9 +89,7 @@ def try_case(case, clone, sdist, folder):
     machine = Machine(folder, case.python, has_compiler=case.has_compiler)
     settings = tomllib.loads((clone / "pyproject.toml").read_text("utf-8"))
     project, options = settings["project"], []
-    if case.versions == "numpy 1.26":
-        options = ["numpy==1.26.*"]
-    elif case.versions == "oldest":
+    if case.versions == "oldest":
         options = oldest(project["dependencies"])
         if case.has_compiler:
             machine.install(*oldest(settings["build-system"]["requires"]), "cmake", "ninja")

@@ -268,9 +268,6 @@ class IndexedFiles(Source):
     """JSON values that must be the same when a state is loaded, besides schema and content."""
     row_word: str = "row"
 
-    may_be_series: ClassVar[bool] = True
-    """Whether `explain` says that windows run from one file into the next."""
-
     @property
     def name(self) -> str:
         return self.reader
@@ -279,10 +276,7 @@ class IndexedFiles(Source):
         return self.files.arguments()
 
     def notes(self) -> list[str]:
-        # The samples of tar shards are no series.
-        is_series = self.may_be_series and self.row_word != "sample"
-        series = self.files.series_notes() if is_series else []
-        return [*self.files.notes(), *self.remarks, *series]
+        return [*self.files.notes(), *self.remarks]
 
     def settings(self) -> dict[str, Any]:
         return {**self.files.settings(), "schema": spec_text(self.spec), **self.options}

@@ -331,15 +331,6 @@ class Files(tuple[File, ...]):
         cure = " To read any of them, pass the files as a list." * is_doubtful
         return [f"Left out, as not data: {listed(self.left_out)}.{cure}"]
 
-    def series_notes(self) -> list[str]:
-        """For the formats in which people keep series, often one to a file."""
-        if len(self) < 2:
-            return []
-        return [
-            "The files are one series, and windows run from one into the next. To keep them "
-            "apart, read each and concatenate."
-        ]
-
     def settings(self) -> dict[str, Any]:
         """For `Node.settings`: names, sizes and a sample of the content. It stays small."""
         return {**self.listing, "content": self.sample}

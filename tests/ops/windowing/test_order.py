@@ -126,6 +126,18 @@ def test_a_series_that_was_shuffled_or_cut_beforehand():
         numbered().windows(3, order="dates")
 
 
+def test_the_dates_of_a_stored_stream_count_too(tmp_path):
+    def stored(path):
+        return fl.read_csv(path, streaming=True).filter(lambda _: True).materialize()
+
+    stacked = write(tmp_path / "stacked.csv", range(80), [*range(40)] * 2)
+    assert values(stored(stacked)).tolist() == runs((0, 40), (40, 80))
+    falling = stored(write(tmp_path / "falling.csv", *[range(40)[::-1]] * 2))
+    with pytest.raises(fl.PlanError, match="newest"):
+        falling.windows(3)
+    assert values(falling, order="dates").tolist() == runs((0, 40))
+
+
 def test_a_missing_month_is_a_seam(tmp_path):
     for name, days in {"12": range(31), "13": range(31, 62), "15": range(91, 122)}.items():
         write(tmp_path / f"{name}.csv", days, days)

@@ -198,8 +198,6 @@ class IndexedRecords(IndexedFiles):
     """For each record, its payload's start in all the copies laid end to end, and its size."""
     decoder: Decoder
 
-    may_be_series = False
-
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), **self.decoder.settings()}
 

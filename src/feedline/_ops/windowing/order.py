@@ -133,7 +133,7 @@ def _refuse_misordered(traced: Traced, step: str) -> None:
 
 def refuse_disordered_dates(plan: Node, count: int, step: str) -> None:
     """For a split in order, which would train on the future. It looks at a sample of the rows."""
-    if any(map(date_fields, sources_of(plan))):
+    if _has_dates(plan):
         sample = np.arange(0, count, -(-count // _SAMPLED), dtype=np.int64)
         for traced in trace_rows(Subset(plan, sample), len(sample)):
             joined = np.ones(len(traced.rows) - 1, bool)
@@ -179,7 +179,7 @@ def origin_breaks(
     `known` are the breaks that need not be found.
     """
     has_subset = any(isinstance(node, Subset) for node in walk(plan))
-    if not has_subset and not any(_has_files(s) or date_fields(s) for s in sources_of(plan)):
+    if not has_subset and not any(map(_has_files, sources_of(plan))) and not _has_dates(plan):
         return
     continues = np.ones(count, bool)
     continues[known - 1] = False
@@ -210,6 +210,14 @@ def origin_breaks(
             _refuse_disorder(traced, dates, step)
         for cause, breaks in found.items():
             yield cause, places[1:][breaks]
+
+
+def _has_dates(plan: Node) -> bool:
+    """In a source, or in a stream that was stored, beyond which rows cannot be traced."""
+    ends = (
+        node for node in walk(plan) if not all(n.indexed for n in node.inputs) or not node.inputs
+    )
+    return any(map(date_fields, ends))
 
 
 def _has_files(source: Node) -> bool:

@@ -241,7 +241,8 @@ def usual_step(steps: Array, share: float) -> Any:
 
 def date_fields(source: Node) -> list[Any]:
     """The fields that start like dates. Looking for them calls no function of the user's."""
-    if source.inputs or source.calls_user_code or not (source.indexed and source.length):
+    is_data = source.row_mapping.is_stored or not (source.inputs or source.calls_user_code)
+    if not is_data or not (source.indexed and source.length):
         return []
     assert isinstance(source.length, int)
     start = Subset(source, np.arange(min(source.length, _SAMPLED), dtype=np.int64))
