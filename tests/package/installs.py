@@ -114,6 +114,7 @@ def try_case(case, clone, sdist, folder):
 TEST_TOOLS = [
     "h5py",
     "hypothesis",
+    "ml-dtypes",
     "pandas",
     "polars",
     "psutil",
@@ -121,7 +122,7 @@ TEST_TOOLS = [
     "pytest-timeout",
     "scikit-learn",
 ]
-PARTS_WITH_DEPENDENCIES = ["images", "package", "parallel", "storage", "tables", "text_tables"]
+PARTS_WITH_DEPENDENCIES = ["formats", "ops/images", "package", "runtime/executors", "storage"]
 
 
 def built_sdist(clone, folder):

@@ -66,7 +66,7 @@ def test_the_arguments_of_every_reader_of_files(kind):
     assert {"streaming", "storage_options"} <= set(others)
 
 
-def test_explain_says_that_files_are_one_series(tmp_path):
+def test_windows_run_across_files_but_not_across_datasets(tmp_path):
     for name in "ab":
         FRAME.to_csv(tmp_path / f"{name}.csv", index=False)
         FRAME.to_parquet(tmp_path / f"{name}.parquet")
