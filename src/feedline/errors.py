@@ -11,7 +11,12 @@ _CONTROL = re.compile(
     r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"  # With bidi overrides.
 )
 _PASSWORD = re.compile(r"(?<!github)(://[^\s/:]*:)(?!:|\d+(?:[/?\s]|::|$))(?:(?!://)\S)*@")
-_TOKEN_AS_USER = re.compile(r"(https?://)[^\s/:@]{16,}(?=(:\*\*\*)?@)", re.IGNORECASE)
+_PASSPHRASE = re.compile(
+    r"(?<!github)(://[^\s/:]+:)(?!:|\d+(?:[?\s.,;]|::))[^/@\n]{1,200}@(?=[\w\[])"
+)
+_TOKEN_AS_USER = re.compile(
+    r"(https?://)(?:[^\s/:@]{16,}(?=:\S*@)|[^\s/:@?]+(?=(?::|:x-oauth-basic)?@))", re.IGNORECASE
+)
 _QUERY = re.compile(r"(?<=://)([^\s?]{0,2048}\?)((?:(?!::)[^\s'\"])*[^\s'\".,:;)])")
 _HARMLESS = re.compile(
     r"(alt|config|dl|download|export|file(name)?|format|generation|gid|id|name|output|page|part"
@@ -24,14 +29,16 @@ def redacted(text: str) -> str:
     """With the passwords of its URLs hidden, and the values in their queries that may be secret."""
     if "://" not in text:
         return text
-    text = _TOKEN_AS_USER.sub(rf"\1{_HIDDEN}", _PASSWORD.sub(rf"\1{_HIDDEN}@", text))
+    text = _TOKEN_AS_USER.sub(rf"\1{_HIDDEN}", text)
+    for password in (_PASSWORD, _PASSPHRASE):
+        text = password.sub(rf"\1{_HIDDEN}@", text)
     return _QUERY.sub(lambda url: url[1] + "&".join(map(_parameter, url[2].split("&"))), text)
 
 
 def _parameter(text: str) -> str:
     key, equals, _ = text.partition("=")
     if not equals:  # A token by itself, or the rest of a pattern such as "part-?.csv".
-        return _HIDDEN if re.fullmatch(r"[\w%+-]{12,}", text) else text
+        return _HIDDEN if re.fullmatch(r"[\w%+-]{6,}", text) else text
     return text if _HARMLESS.fullmatch(text) or "/" in key else f"{key}={_HIDDEN}"
 
 

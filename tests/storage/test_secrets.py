@@ -178,3 +178,24 @@ def test_a_line_break_in_a_name_adds_no_line():
     plain, broken = (fl.from_arrays({name: [1]}) for name in ("ab", "a\nb"))
     assert broken.explain().count("\n") == plain.explain().count("\n")
     assert "\n" not in repr(broken)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://ann:correct hush horse@host/a.csv",
+        "http://hush99@host/a.csv",
+        "https://hush99:@host/a.csv",
+        "https://hush99:x-oauth-basic@host/a.csv",
+        "https://host/a.csv?hush99",
+    ],
+)
+def test_short_tokens_and_passwords_with_spaces_are_hidden(url):
+    message = str(fl.DataError(f"{url} cannot be read."))
+    assert "hush" not in message
+    assert "host/a.csv" in message
+
+
+def test_text_after_a_port_is_no_password():
+    text = "http://host:8080 is down. Ask ann@example.org, or try http://host/a@b.csv"
+    assert str(fl.DataError(text)) == text
