@@ -36,7 +36,9 @@ def stamp_of(path: Any) -> tuple[int, int, int] | None:
 def state_of(path: str) -> str:
     """Of a file, its stamp; of a folder, the names in it; and "" where there is neither."""
     if stamp := stamp_of(path):
-        return str(stamp)
+        # SQLite keeps recent changes in a log beside the file. Merely reading makes an empty one.
+        log = stamp_of(f"{path}-wal")
+        return str(stamp + log[:2] if log and log[0] else stamp)
     with suppress(OSError, ValueError):
         return digest("/".join(sorted(os.listdir(path))))
     return ""

@@ -336,3 +336,27 @@ def test_no_secret_reaches_the_folder(monkeypatch):
     with pytest.warns(fl.FeedlineWarning, match="FileNotFoundError"):
         assert list(fl.range(3).map(fetch, on_error="skip").cache("kept")) == [0, 2]
     assert not any(b"hunter2" in file.read_bytes() for file in Path("kept").glob("*/*"))
+
+
+def test_a_file_that_a_function_only_looks_for():
+    def label(number):
+        path = Path(f"labels/{number}.txt")
+        return path.read_text() if path.exists() else ""
+
+    Path("labels").mkdir()
+    Path("labels/0.txt").write_text("a")
+    assert list(fl.range(2).map(label).cache("kept")) == ["a", ""]
+    Path("labels/1.txt").write_text("b")
+    assert list(fl.range(2).map(label).cache("kept")) == ["a", "b"]
+
+
+def test_a_change_that_is_only_in_sqlite_s_log():
+    def value(_):
+        with closing(sqlite3.connect("values.db")) as reader:
+            return reader.execute("select a from t").fetchone()[0]
+
+    with closing(sqlite3.connect("values.db")) as writer:
+        writer.executescript("pragma journal_mode=wal; create table t(a); insert into t values(1)")
+        assert list(fl.range(1).map(value).cache("kept")) == [1]
+        writer.executescript("update t set a=2")
+        assert list(fl.range(1).map(value).cache("kept")) == [2]

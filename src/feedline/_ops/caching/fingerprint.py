@@ -25,8 +25,9 @@ NATIVE_READERS = frozenset(
     | {"h5py", "netCDF4", "open_dataset", "safe_open", "load_file", "from_file", "read_file"}
     | {"read_table", "read_parquet", "read_feather", "ParquetFile", "polars", "memory_map"}
     | {"soundfile", "librosa", "torchaudio", "av", "rasterio", "ReadImage", "subprocess"}
+    | {"exists", "isfile", "is_file", "getsize", "getmtime", "stat"}
 )
-"""Names in code that opens files where Python does not see it."""
+"""Names in code that opens or looks at files where Python does not see it."""
 
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 
