@@ -112,6 +112,7 @@ def try_case(case, clone, sdist, folder):
 
 
 TEST_TOOLS = [
+    "aiohttp",
     "h5py",
     "hypothesis",
     "ml-dtypes",
@@ -120,6 +121,7 @@ TEST_TOOLS = [
     "psutil",
     "pytest",
     "pytest-timeout",
+    "requests",
     "scikit-learn",
 ]
 PARTS_WITH_DEPENDENCIES = ["formats", "ops/images", "package", "runtime/executors", "storage"]

@@ -7,6 +7,7 @@ import random
 import zlib
 from collections import Counter
 
+import google.protobuf
 import numpy as np
 import pytest
 
@@ -273,6 +274,8 @@ def test_the_installed_kernels_agree_with_the_twins_on_mutated_records():
     ids=lambda extra: f"{extra[:1].hex()}-{len(extra)}",
 )
 def test_both_parsers_have_the_same_limits_at_each_level(level, extra):
+    if extra[0] == 0x7A and len(extra) > 6 and int(google.protobuf.__version__.split(".")[0]) < 7:
+        pytest.skip("protobuf accepts a size of more than five bytes before version 7")
     record = field(1, b"\x07")
     for depth, (number, name) in enumerate([(3, b""), (1, b""), (2, b"a"), (1, b""), (2, b"")]):
         record = field(1, name) * bool(name) + field(number, record + extra * (depth == level))
