@@ -101,13 +101,16 @@ def test_slow_or_endless_code_is_left_when_time_is_up(monkeypatch, kind):
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_a_billion_rows():
+def test_memory_does_not_grow_with_a_billion_rows(monkeypatch):
+    # The row limit must end the read: under a time limit, a faster machine would hold more.
+    monkeypatch.setattr(reading, "MOST_ROWS", 200_000)
+
     def peak(size):
         x = np.broadcast_to(np.float32(1), (size, 2))
         train, validation = fl.from_arrays(x).split(validation=0.2)
         tracemalloc.start()
         try:
-            found = report(train.shuffle().batch(100), validation.batch(100), time_budget=2)
+            found = report(train.shuffle().batch(100), validation.batch(100), time_budget=60)
             return found, tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
