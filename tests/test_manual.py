@@ -13,8 +13,8 @@ import pytest
 
 import feedline as fl
 from feedline import compat
-from feedline._checks import check as registry
-from feedline._checks.check import CODES
+from feedline._checks import registry
+from feedline._checks.registry import CODES
 from tests.contract import model
 from tests.contract.checks import check_contract
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._checks import check as registry
-from feedline._checks import values
+from feedline._checks import registry, values
 from feedline._checks.context import declare, each_part
 from feedline._checks.scan import Accumulator, input_fields
 from tests.checks.asking import X, Y, only, report, rows

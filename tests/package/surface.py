@@ -10,7 +10,7 @@ from typing import get_type_hints
 
 import feedline as fl
 from feedline import cli, compat
-from feedline._checks.check import CODES
+from feedline._checks.registry import CODES
 from tests.package.changes import described
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")

@@ -1,4 +1,4 @@
-"""`fl.check`: the list of checks, and the loop that runs them."""
+"""`fl.check`, and the loop that runs the checks."""
 
 import random
 import warnings
@@ -10,17 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline._adapters.probes.probe import probe_for, torch_random_state_kept
-from feedline._checks import (
-    alignment,
-    amounts,
-    duplicates,
-    encodings,
-    leaks,
-    models,
-    randomness,
-    shapes,
-    values,
-)
+from feedline._checks import amounts, registry, shapes
 from feedline._checks.context import Check, Context, Part
 from feedline._checks.findings import Report, ReportBuilder
 from feedline._checks.foreign import as_part
@@ -33,63 +23,6 @@ from feedline._core.positions import Endless
 from feedline._core.spec import declared
 from feedline._ops.splitting.split import Splits
 from feedline.errors import CheckError, FeedlineWarning, PlanError
-
-# Causes run before what they may cause, which they can then silence. Neighbours of one scope run
-# together, part by part.
-BEFORE_READING = (
-    alignment.check_zips,
-    amounts.check_ends,
-    amounts.check_counts,
-    leaks.check_leak,
-)
-AFTER_READING = (
-    models.note_missing_model,
-    values.check_finite,
-    shapes.note_unsure_rows,
-    shapes.check_form,
-    models.check_model,
-    duplicates.check_copies,
-    values.check_meanings,
-    values.check_classes,
-    amounts.check_steps,
-    amounts.check_reached,
-    randomness.check_frozen,
-    randomness.check_mixing,
-    amounts.check_dropped,
-    randomness.check_evaluation,
-    alignment.check_series,
-    encodings.check_encodings,
-    randomness.check_rank_order,
-)
-
-_CAUSES_FIRST = (
-    "empty-dataset",
-    "unreadable-data",
-    "misaligned-zip",
-    "mixed-series",
-    "ranks-disagree",
-    "split-leak",
-    "overlapping-rows",
-    "duplicate-rows",
-    "endless-epoch",
-    "runs-out-of-data",
-    "encoding-mismatch",
-    "shape-mismatch",
-    "dtype-mismatch",
-    "model-failed",
-    "degenerate-loss",
-    "silent-broadcast",
-    "label-range",
-    "non-finite",
-    "missing-class",
-    "frozen-randomness",
-    "weak-shuffle",
-    "random-evaluation",
-    "unused-data",
-)
-_FOUND = (code for one in (*BEFORE_READING, *AFTER_READING) for code in one.finds)
-CODES = tuple(dict.fromkeys([*_CAUSES_FIRST, *_FOUND]))
-"""In the order of the report. A code that has no place among the causes comes last."""
 
 # Parts that trade rows do so from the second epoch on.
 _EPOCHS_TRACED = 3
@@ -118,7 +51,7 @@ def check(
     the Keras model's own, and otherwise takes `(outputs, targets)`. `expect` is an `fl.Spec` for
     each field. `epochs` and `steps_per_epoch` are those that training will use.
 
-    ScanTarget data stops after `time_budget` seconds, and the report says what was left unchecked.
+    Reading data stops after `time_budget` seconds, and the report says what was left unchecked.
     Errors raise `CheckError`, unless `raise_errors` is off; other findings are warnings. Findings
     with a code in `ignore` are left out.
 
@@ -149,7 +82,7 @@ def check(
             steps_per_epoch = getattr(train, "_feedline_steps", None)
         _examine(Context(parts, probe, expect, epochs, steps_per_epoch, clock, builder))
 
-    report = builder.build(CODES)
+    report = builder.build(registry.CODES)
     if raise_errors and report.errors:
         raise CheckError("\n\n".join(map(str, report.findings)), report)
     for finding in report.findings:
@@ -167,15 +100,17 @@ def _examine(context: Context) -> None:
     for part in context.parts:
         part.trace = trace_sources(part.plan, epochs, clock)
     found: set[tuple[Check, tuple[Part, ...]]] = set()
-    _run(BEFORE_READING, context, found)
+    _run(registry.BEFORE_READING, context, found)
     _read_parts(context)
     if not amounts.report_empty_parts(context):
-        _run(AFTER_READING, context, found)
+        _run(registry.AFTER_READING, context, found)
 
 
 def _read_parts(context: Context) -> None:
     parts, clock = context.parts, context.clock
-    kinds = dict.fromkeys(kind for one in AFTER_READING if one.scope(parts) for kind in one.reads)
+    kinds = dict.fromkeys(
+        kind for one in registry.AFTER_READING if one.scope(parts) for kind in one.reads
+    )
     clock.allow(0.3)
     shapes.find_own_batches(parts, context.probe, context.report)
     for number, part in enumerate(parts):
@@ -225,9 +160,10 @@ def _named_parts(train: Any, validation: Any, test: Any) -> dict[str, Any]:
 
 def _checked_codes(ignore: Iterable[str]) -> frozenset[str]:
     codes = frozenset([ignore] if isinstance(ignore, str) else ignore)
-    if unknown := codes - set(CODES):
+    if unknown := codes - set(registry.CODES):
         raise PlanError(
-            f"{here('check')} cannot ignore {min(unknown)!r}.\n  The codes are {', '.join(CODES)}."
+            f"{here('check')} cannot ignore {min(unknown)!r}.\n"
+            f"  The codes are {', '.join(registry.CODES)}."
         )
     return codes
 

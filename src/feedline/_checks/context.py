@@ -1,10 +1,10 @@
 """What a check is given, and how it declares what it reads and what silences it."""
 
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from feedline._adapters.probes.probe import Probe
 from feedline._checks.findings import ReportBuilder, quoted
@@ -21,6 +21,8 @@ from feedline._ops.repeat import Repeat
 from feedline._runtime.run import Iteration, Progress, blocks_left
 
 T = TypeVar("T")
+Library = Literal["feedline", "tf", "torch", "plain"]
+"""What the user made a part with. Arrays, generators and a `PyDataset` are plain."""
 
 
 @dataclass(eq=False)
@@ -31,6 +33,7 @@ class Part:
     plan: Node
     """As written. Other libraries' datasets are described by a plan too."""
     clock: Clock
+    library: Library = "feedline"
     is_loaded_by_others: bool = False
     """Plain arrays, which the framework will shuffle and batch."""
     unreadable: str | None = None
@@ -75,6 +78,10 @@ class Part:
             return False
         is_users = any(step.calls_user_code for step in self.steps if not step.inputs)
         return is_users and batch_size_of(self.scan.first) is not None
+
+    def cure(self, feedline: str, plain: str, *, tf: str = "", torch: str = "") -> str:
+        """The advice for the library that made this part. `plain` has to suit any of them."""
+        return {"feedline": feedline, "tf": tf, "torch": torch}.get(self.library) or plain
 
     def readable(self, step: Node | None = None) -> Node:
         """The plan, or one of its steps, in the form that is safe to read."""
@@ -144,6 +151,10 @@ class Context:
     steps_per_epoch: int | None
     clock: Clock
     report: ReportBuilder
+    class_weight: Mapping[int, float] | None = None
+    """As given to Keras's `fit`. Its `sample_weight` is the third member of train's rows."""
+    model_line: str | None = None
+    """Where a script under `feedline check` made its model, as in "train.py:12"."""
     may_leak: set[tuple[Part, Part]] = field(default_factory=set)
     """The pairs that may hold the same source rows, where their plans do not settle it."""
     _computed: dict[Any, Any] = field(default_factory=dict)

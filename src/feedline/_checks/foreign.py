@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from feedline._checks.context import Part
+from feedline._checks.context import Library, Part
 from feedline._checks.guarded import Clock
 from feedline._core.arguments import function_name
 from feedline._core.cached import cached_property
@@ -39,7 +39,14 @@ def as_part(name: str, data: Any, clock: Clock) -> Part:
     plan = _plan_of(data, _TURNS.index(name))
     if plan is not None:
         moves_on = isinstance(plan, _Foreign) and plan.moves_on
-        return Part(name, plan, clock, unreadable=_one_shot_source(plan), moves_on=moves_on)
+        return Part(
+            name,
+            plan,
+            clock,
+            _library_of(data),
+            unreadable=_one_shot_source(plan),
+            moves_on=moves_on,
+        )
     if isinstance(data, Iterator):
         raise PlanError(
             f"{here('check')} got a {type(data).__name__} for {name}, which checking would use "
@@ -52,7 +59,13 @@ def as_part(name: str, data: Any, clock: Clock) -> Part:
         and len({len(getattr(a, "shape", ())) for a in data}) > 1
     )
     arrays = from_arrays(tuple(data) if is_pair else data)
-    return Part(name, arrays._plan, clock, is_loaded_by_others=True)
+    return Part(name, arrays._plan, clock, "plain", is_loaded_by_others=True)
+
+
+def _library_of(data: Any) -> Library:
+    if isinstance(data, Chainable) or hasattr(data, "_feedline_cursor"):
+        return "feedline"
+    return "tf" if hasattr(data, "as_numpy_iterator") else "torch"
 
 
 def _refuse_several(name: str, data: Any) -> None:
