@@ -12,36 +12,21 @@ import os
 import re
 import shutil
 import time
-from collections import defaultdict
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import cache
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from feedline._core.digest import digest
-from feedline._storage.atomic_folder import (
-    DAY,
-    LEASE_FILE,
-    Lease,
-    StagingDir,
-    acquired,
-    host,
-    is_abandoned,
-    is_leased,
-    publish,
-)
-from feedline._storage.files import File, Files, local_file
+from feedline._storage.atomic_folder import LEASE_FILE, Lease, StagingDir, acquired, host, publish
+from feedline._storage.cache_eviction import MANIFEST, evictor_of, state_of
+from feedline._storage.files import File, Files
+from feedline._storage.limits import cache_bytes
 from feedline.errors import DataError
 
 VERSION = 2
-_MANIFEST = "entry.json"
-_OURS = re.compile(r"[\w.]+(-[0-9a-f]{16}){2}(\.[0-9a-f]+\.part)?")
-_KEPT_UNUSED = 30 * DAY
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_next_sweep: dict[Path, tuple[int, float]] = {}
-"""After how many more builds, or at what time, so that thousands of shards take linear time."""
 
 
 def cache_root() -> Path:
@@ -83,29 +68,39 @@ class Entry:
         self.slot = re.sub(r"\W", "_", kind) + "-" + places
         # Times are coarse. An ETag is a digest already, and saves requests.
         sample = "" if all(f.stamp.startswith("ETag") for f in files) else self.files.sample
-        self.folder = self.home / f"{self.slot}-{digest(*map(_state_of, files), sample)}"
+        self.folder = self.home / f"{self.slot}-{digest(*map(state_of, files), sample)}"
         self._staging: StagingDir | None = None
         self._lease, self._held = Lease(), ExitStack()
+        self._size: int | None = None
+        self._has_chosen_limit = cache_bytes() is not None
 
     def __enter__(self) -> Entry:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._lease.tie_to(self.files[0])
+        weakref.finalize(self.files[0], _release, self._lease, self.folder)
         self._held.close()
         if isinstance(error, OSError) and error.errno in _FULL:
             raise self._no_room(error) from error
+        # Under the default limit, a run that adds nothing need not list the folder.
+        if not error and self._size is not None and (self._staging or self._has_chosen_limit):
+            evictor_of(self.home).after_opening(self.folder, self._size, self.files[0])
 
     def is_whole(self) -> bool:
         self._lease.put_in(self.folder)
         try:
-            sizes = json.loads((self.folder / _MANIFEST).read_bytes())["sizes"]
-            return all((self.folder / name).stat().st_size == size for name, size in sizes.items())
+            sizes = json.loads((self.folder / MANIFEST).read_bytes())["sizes"]
+            whole = all((self.folder / name).stat().st_size == size for name, size in sizes.items())
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            return False
+            whole = False
+        self._size = sum(sizes.values()) if whole else None
+        return whole
 
-    def start(self) -> Path | None:
-        """An empty folder to fill, or None if another process built the entry while we waited."""
+    def start(self, expected_bytes: int = 0) -> Path | None:
+        """An empty folder to fill, or None if another process built the entry while we waited.
+
+        Room for `expected_bytes` is made now, and for the rest when the entry is whole.
+        """
         try:
             for folder in (self.home.parent, self.home):  # Entries are copies of private files.
                 folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -120,7 +115,7 @@ class Entry:
             self._staging = StagingDir(Path(f"{self.folder}.{os.urandom(6).hex()}.part"), _remove)
             self._held.callback(self._staging.close)
             self._write_manifest(self._staging.folder)
-            _sweep(self.home, self._staging.folder)
+            evictor_of(self.home).before_building(self._staging.folder, expected_bytes)
         except OSError as error:
             raise self._no_room(error) from error
         return self._staging.folder
@@ -133,24 +128,26 @@ class Entry:
         sizes = {
             str(path.relative_to(written)): path.stat().st_size
             for path in written.rglob("*")
-            if path.is_file() and path.name != _MANIFEST and not LEASE_FILE.fullmatch(path.name)
+            if path.is_file() and path.name != MANIFEST and not LEASE_FILE.fullmatch(path.name)
         }
         self._write_manifest(written, sizes=sizes)
         publish(written, self.folder, self.is_whole, _remove)
+        self._size = sum(sizes.values())
         self._lease.put_in(self.folder)
         self._staging.lease.put_in(self.folder)  # It has moved there with the folder.
 
     def discard(self) -> None:
         """For a caller that finds the content damaged."""
+        self._size = None
         _remove(self.folder)
 
     def _write_manifest(self, folder: Path, **more: Any) -> None:
         # A URL is kept as a digest, for any part of it may be secret.
-        local = {file.location: _state_of(file) for file in self.files if file.is_local}
+        local = {file.location: state_of(file) for file in self.files if file.is_local}
         remote = [digest(file.identity) for file in self.files if not file.is_local]
         manifest = {"version": VERSION, "host": host(), "started": time.time()}
         manifest |= {"purpose": self._purpose, "local": local, "remote": remote, **more}
-        (folder / _MANIFEST).write_text(json.dumps(manifest))
+        (folder / MANIFEST).write_text(json.dumps(manifest))
 
     def _no_room(self, error: OSError) -> DataError:
         return DataError(
@@ -164,78 +161,6 @@ def _remove(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _state_of(file: File) -> str:
-    return f"{file.size} {file.stamp} {file.touched} {file.nonce}"
-
-
-@dataclass
-class _Manifest:
-    """What an entry's entry.json says about where it came from."""
-
-    folder: Path
-    host: str = ""
-    started: float = 0
-    purpose: str = ""
-    local: Any = ()
-    sources: frozenset[str] = frozenset()
-
-    @classmethod
-    def at(cls, folder: Path) -> _Manifest:
-        try:
-            manifest = json.loads((folder / _MANIFEST).read_bytes())
-            host, started, purpose = (manifest[key] for key in ("host", "started", "purpose"))
-            local = dict(manifest["local"])
-            sources = frozenset([*local, *manifest["remote"]])
-            return cls(folder, host, float(started), str(purpose), local, sources)
-        except (OSError, ValueError, LookupError, TypeError):
-            return cls(folder)
-
-
-def _sweep(home: Path, building: Path) -> None:
-    """Removes the entries that are of no more use, unless a job still has them."""
-    builds, due = _next_sweep.get(home, (0, 0))
-    if builds > 1 and time.monotonic() < due:
-        _next_sweep[home] = builds - 1, due
-        return
-    entries = [_Manifest.at(home / name) for name in os.listdir(home) if _OURS.fullmatch(name)]
-    _next_sweep[home] = len(entries) // 8, time.monotonic() + 60
-    holders = defaultdict[tuple[str, str], list[_Manifest]](list)
-    for entry in entries:
-        if entry.folder == building or entry.folder.suffix != ".part":
-            for source in entry.sources:
-                holders[entry.purpose, source].append(entry)
-
-    @cache
-    def state_now(location: str) -> str | None:
-        with suppress(OSError):
-            return _state_of(local_file("", "", location))
-        return None
-
-    def is_outdated(entry: _Manifest) -> bool:
-        """Whether it was abandoned, a later one has all of its files, or they have changed."""
-        if entry.folder.suffix == ".part":
-            return is_abandoned(entry.folder)
-        if not entry.sources:
-            return True
-        others = holders[entry.purpose, min(entry.sources)]
-        if any(o.started > entry.started and o.sources >= entry.sources for o in others):
-            return True
-        is_ours = entry.host == host()
-        return is_ours and any(state_now(path) != state for path, state in entry.local.items())
-
-    for entry in entries:
-        if entry.folder == building or building.name.startswith(f"{entry.folder.name}."):
-            continue  # Where there are no locks, another process may just have built ours.
-        # Another machine may have its own copy of the files, under the same paths.
-        grace = 0 if entry.host == host() else DAY
-        _remove_if_idle(entry.folder, grace if is_outdated(entry) else _KEPT_UNUSED)
-    for folder in home.parent.glob("entries-v1/*-*"):  # These have no leases.
-        _remove_if_idle(folder, DAY)
-
-
-def _remove_if_idle(folder: Path, seconds: float) -> None:
-    """A folder's time changes whenever a lease comes or goes."""
-    with suppress(OSError):
-        is_idle = not seconds or time.time() - folder.stat().st_mtime > seconds
-        if is_idle and _OURS.fullmatch(folder.name) and not is_leased(folder):
-            shutil.rmtree(folder)
+def _release(lease: Lease, folder: Path) -> None:
+    lease.release()
+    evictor_of(folder.parent).after_releasing(folder)

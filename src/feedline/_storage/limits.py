@@ -1,4 +1,4 @@
-"""How much memory a source may keep, and how far a file may unpack."""
+"""How much memory and disk the sources may keep, and how far a file may unpack."""
 
 import os
 import sys
@@ -29,6 +29,12 @@ def memory_budget() -> int:
             caps.append(int(Path(path).read_text()))
     budget = min([_MOST_IN_MEMORY, *(cap // 16 for cap in caps if cap > 0)])
     return _setting("FEEDLINE_MEMORY_BYTES", budget)
+
+
+def cache_bytes() -> int | None:
+    """The limit that the user has set on the cache folder."""
+    chosen = _setting("FEEDLINE_CACHE_BYTES", -1)
+    return None if chosen < 0 else chosen
 
 
 def most_unpack_ratio(compression: str) -> int:
