@@ -15,6 +15,7 @@ import numpy as np
 
 from feedline._core.blocks import Block, folded
 from feedline._core.cached import cached_property
+from feedline._core.chunks import Chunks
 from feedline._core.origin import user_line
 from feedline._core.positions import Length, Passes, Positions
 from feedline._core.row_mapping import FileRows, RowMapping, Series
@@ -218,6 +219,17 @@ class Source(Node):
     def with_file_order(self, order: FileOrder) -> Node | None:
         """The same stream with its files in a random order, if that is possible."""
         return None
+
+    def chunks(self, size: int) -> Chunks | None:
+        """Its rows in chunks of about `size` bytes, or as near as its format allows."""
+        return None
+
+    def read_chunk(self, start: int, stop: int, run: Run) -> Block:
+        """These rows, which lie within one chunk as a rule. It fetches no others if it can help it.
+
+        Many threads call it at once. It keeps nothing, for the caller holds the buffer.
+        """
+        return self.read(Positions.between(start, stop), run)
 
 
 def walk(plan: Node) -> Iterator[Node]:
