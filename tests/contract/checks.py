@@ -96,6 +96,7 @@ def check_contract(build, *, epoch=1, limit=None, exact_spec=True, every=1):
     dataset.set_epoch(epoch)
     states, elements = [dataset.state_dict()], []
     for element in islice(dataset, limit):
+        assert len(elements) < 1_000_000, f"no end and no limit; length is {dataset._plan.length}"
         elements.append(element)
         states.append(dataset.state_dict() if len(elements) % every == 0 else None)
     expected = [plain(element) for element in elements]
