@@ -172,7 +172,9 @@ def test_a_full_disk_leaves_nothing_to_serve(cache, tmp_path, suffix):
 
 
 @pytest.mark.parametrize("on_terminal", [True, False])
-def test_progress_shows_on_a_terminal_only(tmp_path, monkeypatch, on_terminal):
+def test_progress_is_a_bar_on_a_terminal_and_rare_lines_elsewhere(
+    tmp_path, monkeypatch, on_terminal
+):
     class Screen(io.StringIO):
         def isatty(self):
             return on_terminal
@@ -182,6 +184,9 @@ def test_progress_shows_on_a_terminal_only(tmp_path, monkeypatch, on_terminal):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     fl.read_idx(tmp_path)
     assert ("Fetching" in sys.stderr.getvalue()) == on_terminal
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    fl.read_idx(tmp_path)
+    assert ("Fetching: 2 of 2 MB\n" in sys.stderr.getvalue()) != on_terminal
 
 
 def test_what_another_machine_wrote_stays_for_a_day(cache, source, monkeypatch):

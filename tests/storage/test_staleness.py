@@ -16,7 +16,7 @@ import pytest
 
 import feedline as fl
 from feedline._kernels import backend
-from feedline._storage import files
+from feedline._storage import ranges
 from feedline._storage.paths import resolve_paths
 from feedline._storage.random_access import mapped
 from tests.storage.samples import FORMATS, ids_in, output_of, python
@@ -202,8 +202,8 @@ def test_a_forked_child_has_its_own_archives_and_connections(web, tmp_path):
     web.files["a.npy"] = npy(np.arange(50_000))
     code = """
         import os, sys, numpy as np, feedline as fl
-        from feedline._storage import files
-        files._REMOTE_BLOCK = 20_000
+        from feedline._storage import ranges
+        ranges.SMALLEST_BLOCK = ranges.LARGEST_BLOCK = 20_000
         sources = [fl.read_numpy(url, streaming=True) for url in sys.argv[1:]]
         child = os.fork()
         right = all((rows.to_numpy() == np.arange(50_000)).all() for rows in sources * 3)
@@ -216,7 +216,7 @@ def test_a_forked_child_has_its_own_archives_and_connections(web, tmp_path):
 
 
 def test_threads_that_share_an_archive_get_their_own_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_REMOTE_BLOCK", 512)
+    monkeypatch.setattr(ranges, "LARGEST_BLOCK", 512)
     arrays = np.arange(80_000).reshape(4, -1)
     write_tar(tmp_path / "a.tar", arrays)
 
@@ -237,7 +237,7 @@ def test_an_object_that_is_replaced_between_two_blocks_is_an_error(
         if (request.headers["Range"] or "").startswith("bytes=10"):
             web.files["a.npy"] = npy(np.ones(size))
 
-    monkeypatch.setattr(files, "_REMOTE_BLOCK", 10_000)
+    monkeypatch.setattr(ranges, "LARGEST_BLOCK", 10_000)
     web.files["a.npy"], web.before = npy(np.zeros(4000)), replace
     with pytest.raises(fl.DataError, match="a.npy has changed"):
         fl.read_numpy(f"http://{web.host}/a.npy", streaming=streaming).to_numpy()

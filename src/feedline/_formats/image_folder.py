@@ -31,9 +31,10 @@ from feedline._formats.image_listing import (
     patterns_for,
 )
 from feedline._storage.column_store import InMemory, PackedText, Stored
-from feedline._storage.files import Unavailable, listed, reason_for, remote_stamp
+from feedline._storage.files import Unavailable, listed, reason_for
 from feedline._storage.listing import Listing, list_folder, reading
 from feedline._storage.paths import resolve_paths
+from feedline._storage.stores import heads_of, remote_stamp
 from feedline.errors import PlanError
 
 _CHANGED = "it has changed since the dataset was built"
@@ -225,17 +226,16 @@ class ImageFiles(Stored):
             ) from None
 
     def _fetch(self, paths: list[str], versions: list[list[int]]) -> Iterator[bytes]:
-        # Unlike `cat`, this takes no name for a pattern. It too fetches many at once.
-        ends = [None] * len(paths)
-        contents = self.filesystem.cat_ranges(paths, ends, ends)
-        for path, content, (size, _) in zip(paths, contents, versions, strict=True):
-            if isinstance(content, Exception):
-                raise OSError(
-                    None, reason_for(content, self.filesystem.storage_options, path), path
-                )
+        contents = heads_of(self.filesystem, paths, [None] * len(paths))
+        for path, (size, _) in zip(paths, versions, strict=True):
+            try:
+                content = next(contents)
+            except Exception as error:  # Each file system has error types of its own.
+                reason = reason_for(error, self.filesystem.storage_options, path)
+                raise OSError(None, reason, path) from None
             if len(content) != size:
                 raise OSError(None, _CHANGED, path)
-            yield bytes(content)
+            yield content
 
     @cached_property
     def settings(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from feedline._ops.images.headers import format_of
 from feedline._storage.file_names import is_set_aside
 from feedline._storage.files import listed
 from feedline._storage.listing import Listing, walk
+from feedline._storage.stores import heads_of
 from feedline.errors import PlanError
 
 _IMAGE_ENDINGS = frozenset(
@@ -128,11 +129,7 @@ def _heads(listing: Listing, names: list[str]) -> Iterator[bytes]:
         return
     # A store refuses any range of an empty object.
     ends = [min(listing.infos[name]["size"], _HEAD_BYTES) or None for name in names]
-    starts = [end and 0 for end in ends]
-    for head in listing.filesystem.cat_ranges(paths, starts, ends) if names else ():
-        if isinstance(head, Exception):
-            raise head
-        yield bytes(head)
+    yield from heads_of(listing.filesystem, paths, ends)
 
 
 def composed(name: str) -> str:

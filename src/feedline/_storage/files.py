@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import io
 import os
-import pickle
 import platform
 import re
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from datetime import datetime
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO, cast
 
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest
 from feedline._core.positions import length_text
 from feedline._storage.file_names import is_litter
+from feedline._storage.ranges import Held, Range, RangeStream, fetched, held_from
+from feedline._storage.stores import is_concurrent
+from feedline._storage.tasks import concurrently, status_of
 from feedline.errors import DataError, redacted
 
-_shared_position = threading.RLock()
-_remade: dict[int, tuple[Any, Any]] | None = None
-"""In a forked child: each file system, which is kept so that its id is, and the child's own."""
 _SAMPLE_BYTES = 4096
 _NAMED_IN_STATE = 6
-_REMOTE_BLOCK = 8 << 20
+_START_BYTES, _STARTS_AHEAD = 1 << 20, 8
 _SECRET_OPTION = re.compile(
     "auth|connection|cookie|credential|header|key|passw|sas|secret|token", re.IGNORECASE
 )
@@ -35,43 +32,6 @@ _SIGNING = re.compile(
     re.IGNORECASE,
 )
 _OLD_SIGNED_NAME = re.compile(r"[?&][\w.-]+=|%3D|:[^/]*@|\?[\w%+-]{12}")
-_REMOTE_STAMPS = (
-    "ETag",
-    "etag",
-    "CRC",
-    "blob_id",
-    "generation",
-    "Last-Modified",
-    "mtime",
-    "LastModified",
-    "last_modified",
-    "created",
-)
-
-
-def _after_fork() -> None:
-    global _shared_position, _remade
-    _shared_position, _remade = threading.RLock(), {}
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-@contextmanager
-def _using(filesystem: Any) -> Iterator[Any]:
-    """The file system to call within the block.
-
-    The members of an archive share its position, as do the readers of a file in memory, so threads
-    take turns at those. A forked child would share positions and connections with its parent.
-    """
-    has_one_position = hasattr(filesystem, "fo") or filesystem.protocol == "memory"
-    with _shared_position if has_one_position else nullcontext():
-        if _remade is not None:
-            if id(filesystem) not in _remade:
-                _remade[id(filesystem)] = filesystem, pickle.loads(pickle.dumps(filesystem))
-            filesystem = _remade[id(filesystem)][1]
-        yield filesystem
 
 
 class Unavailable(DataError):
@@ -106,6 +66,8 @@ class File:
     """What `sample` gave when the dataset was built, if it was asked."""
     archive: File | None = field(default=None, repr=False, compare=False)
     """The local file of which this is a member."""
+    held: Held = field(default=(), repr=False, compare=False)
+    """Ranges of a remote file that have been fetched already."""
 
     @property
     def identity(self) -> str:
@@ -121,36 +83,35 @@ class File:
         """The bytes as they are stored, seekable. Raises `Unavailable` if they have changed."""
         if self.content is not None:
             return io.BytesIO(self.content)
-        try:
-            if self.filesystem is None:
-                self.check_unchanged()
-                return open(self.location, "rb")
-            with _using(self.filesystem) as filesystem:
-                stream = filesystem.open(self.location, "rb", cache_type="none")
-            return cast(BinaryIO, io.BufferedReader(_Remote(self, stream), 1 << 16))
-        except Unavailable:
-            raise
-        except Exception as error:  # Each file system has error types of its own.
-            raise self.unreadable(error) from None
+        if self.filesystem is not None:
+            return cast(BinaryIO, io.BufferedReader(RangeStream(self), 1 << 16))
+        self.check_unchanged()
+        with self.reporting():
+            return open(self.location, "rb")
 
     def head(self, size: int) -> bytes:
         """The first bytes, without the read-ahead that opening a remote file brings."""
         self.check_unchanged()
-        return self._bytes_at(0, size)
+        return self.read_ranges([(0, size)])[0]
 
-    def _bytes_at(self, start: int, size: int) -> bytes:
-        stop = min(start + size, self.size)
-        if self.content is not None or stop <= start:
-            return (self.content or b"")[start:stop]
-        try:
-            if self.filesystem is None:
-                with open(self.location, "rb", buffering=0) as stream:
-                    stream.seek(start)
-                    return stream.read(stop - start)
-            with _using(self.filesystem) as filesystem:
-                return bytes(filesystem.cat_file(self.location, start=start, end=stop)[:size])
-        except Exception as error:
-            raise self.unreadable(error) from None
+    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+        """The bytes of each range, as far as the file goes. Safe on any thread."""
+        ranges = [(start, max(start, min(stop, self.size))) for start, stop in ranges]
+        if self.content is not None:
+            return [self.content[start:stop] for start, stop in ranges]
+        if self.filesystem is None:
+            with self.reporting(), open(self.location, "rb", buffering=0) as stream:
+                return [_read_at(stream, start, stop) for start, stop in ranges]
+        held = self.holding(ranges).held
+        views = (held_from(held, start)[: stop - start] for start, stop in ranges)
+        return list(map(_as_bytes, views))
+
+    def holding(self, ranges: Sequence[Range]) -> File:
+        """The same file, in which these ranges can be read without another request."""
+        is_held = all(len(held_from(self.held, start)) >= stop - start for start, stop in ranges)
+        if is_held or self.filesystem is None or self.content is not None:
+            return self
+        return replace(self, held=fetched(self, ranges))
 
     def check_unchanged(self) -> None:
         """Raises `Unavailable` if a local file has changed. Others are checked as they are read."""
@@ -158,7 +119,7 @@ class File:
             return
         try:
             status = os.stat(self.location)
-            self._compare(status.st_size, str(status.st_mtime_ns))
+            self.compare(status.st_size, str(status.st_mtime_ns))
             if status.st_ctime_ns != self.touched and self._was_replaced(status):
                 raise self._changed("it was replaced")
         except OSError as error:
@@ -171,20 +132,8 @@ class File:
             return True
         return bool(self.first_sample) and self.first_sample != self.sample()
 
-    def check_remote_unchanged(self) -> None:
-        if self.archive is not None:
-            self.archive.check_unchanged()
-        try:
-            with _using(self.filesystem) as filesystem:
-                filesystem.invalidate_cache(self.location)
-                info = filesystem.info(self.location)
-        except Exception as error:
-            raise self.unreadable(error) from None
-        stamp = remote_stamp(info)
-        comparable = stamp.partition("=")[0] == self.stamp.partition("=")[0]
-        self._compare(info["size"], stamp if comparable else self.stamp)
-
-    def _compare(self, size: int, stamp: str) -> None:
+    def compare(self, size: int, stamp: str) -> None:
+        """Raises `Unavailable` unless these are still its own."""
         if size != self.size:
             raise self._changed(f"it had {self.size:,} bytes and has {size:,}")
         if stamp != self.stamp:
@@ -196,6 +145,16 @@ class File:
             "  Build the dataset again once the file is complete."
         )
 
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Turns a failure to read it into `Unavailable`."""
+        try:
+            yield
+        except Unavailable:
+            raise
+        except Exception as error:  # Each file system has error types of its own.
+            raise self.unreadable(error) from None
+
     def unreadable(self, error: Exception) -> Unavailable:
         """Raise it `from None`, for a store's errors quote URLs and headers."""
         reason = reason_for(error, getattr(self.filesystem, "storage_options", None), self.url)
@@ -204,69 +163,47 @@ class File:
     def sample(self) -> str:
         """A digest of the start, the middle and the end."""
         starts = {0, self.size // 2, max(0, self.size - _SAMPLE_BYTES)}
-        return digest(*(self._bytes_at(start, _SAMPLE_BYTES) for start in sorted(starts)))
+        return digest(*self.read_ranges([(at, at + _SAMPLE_BYTES) for at in sorted(starts)]))
 
 
-class _Remote(io.RawIOBase):
-    """Reads in blocks, and hands one over only if the file is still the same after it came.
+def _read_at(stream: Any, start: int, stop: int) -> bytes:
+    stream.seek(start)
+    return bytes(stream.read(stop - start))
 
-    A failing connection passes neither for damage nor for the end of the file.
-    """
 
-    def __init__(self, file: File, stream: Any) -> None:
-        self.file, self.stream = file, stream
-        self.position, self.block_start, self.block = 0, 0, memoryview(b"")
+def _as_bytes(view: memoryview) -> bytes:
+    """Without a copy, if it is all of what it views."""
+    whole = view.obj
+    return whole if isinstance(whole, bytes) and len(whole) == len(view) else bytes(view)
 
-    def readable(self) -> bool:
-        return True
 
-    def seekable(self) -> bool:
-        return True
+def with_starts(files: Sequence[File]) -> Generator[File, None, None]:
+    """The files, to be read from their starts, which are fetched some files ahead of need."""
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = max(0, offset + (0, self.position, self.file.size)[whence])
-        return self.position
+    def started(file: File) -> File:
+        with suppress(Unavailable):  # Reading it will tell, in its turn.
+            return file.holding([(0, min(file.size, _START_BYTES))])
+        return file
 
-    def readinto(self, buffer: Any) -> int:
-        if self.position >= self.file.size:
-            return 0
-        if not 0 <= self.position - self.block_start < len(self.block):
-            self.block, self.block_start = memoryview(self._fetch()), self.position
-        part = self.block[self.position - self.block_start :][: len(buffer)]
-        buffer[: len(part)] = part
-        self.position += len(part)
-        return len(part)
+    yield from files[:1]  # A look at the first rows fetches no more than those.
+    with closing(concurrently(started, files[1:], at_once(files[1:], _STARTS_AHEAD))) as rest:
+        yield from rest
 
-    def _fetch(self) -> bytes:
-        left = self.file.size - self.position
-        try:
-            with _using(self.file.filesystem):
-                self.stream.seek(self.position)
-                # A short rest joins this block, so that a small file takes one request.
-                block: bytes = self.stream.read(
-                    left if left < 1.5 * _REMOTE_BLOCK else _REMOTE_BLOCK
-                )
-            if not block:
-                raise OSError(0, f"it ended at byte {self.position:,} of {self.file.size:,}")
-        except Exception as error:  # Each file system has error types of its own.
-            raise self.file.unreadable(error) from None
-        finally:
-            self.file.check_remote_unchanged()
-        return block
 
-    def close(self) -> None:
-        self.stream.close()
-        super().close()
+def at_once(files: Sequence[File], most: int) -> int:
+    """How many of these files to wait for at once."""
+    return min(most, len(files)) if any(is_concurrent(file.filesystem) for file in files) else 1
 
 
 def reason_for(error: BaseException, storage_options: Any, url: str) -> str:
     """A store's error in words, without the credentials that it may quote."""
     from http.client import responses
 
+    status = status_of(error)
     while isinstance(error, FileNotFoundError) and error.__cause__ is not None:
         error = error.__cause__  # fsspec calls every failed HTTP request a missing file.
-    if isinstance(status := getattr(error, "status", None), int) and status >= 400:
-        return f"the server answered {status} {responses.get(status, '')}".rstrip()
+    if status is not None:
+        return f"the server answered {status} {responses.get(status, '')}{_code_of(error)}".rstrip()
     if isinstance(error, FileNotFoundError) and not error.strerror:
         return "there is no such file or folder"
     reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
@@ -274,6 +211,13 @@ def reason_for(error: BaseException, storage_options: Any, url: str) -> str:
     for secret in sorted(hidden, key=len, reverse=True):
         reason = reason.replace(secret, "***")
     return redacted(reason).rstrip(".: ")
+
+
+def _code_of(error: BaseException) -> str:
+    """S3 tells an expired token from a wrong key or a missing right by a code."""
+    response = getattr(error.__cause__ or error, "response", None)
+    code = response.get("Error", {}).get("Code", "") if isinstance(response, dict) else ""
+    return f" ({code})" if str(code).isalpha() else ""
 
 
 def _secrets_in(options: Any, is_secret: bool = False) -> Iterator[str]:
@@ -297,14 +241,6 @@ def local_file(path: str, name: str, location: str) -> File:
     status = os.stat(location)
     stamp, inode = str(status.st_mtime_ns), (platform.node(), status.st_ino)
     return File(path, name, status.st_size, stamp, location, status.st_ctime_ns, inode=inode)
-
-
-def remote_stamp(info: Mapping[str, Any]) -> str:
-    """Empty if the store tells none. A listing may give as a number what `info` gives as a date."""
-    for key in _REMOTE_STAMPS:
-        if value := info.get(key):
-            return f"{key}={value.timestamp() if isinstance(value, datetime) else value}"
-    return ""
 
 
 class Files(tuple[File, ...]):
@@ -347,10 +283,10 @@ class Files(tuple[File, ...]):
 
     @cached_property
     def sample(self) -> str:
-        chosen = sorted({0, len(self) // 2, len(self) - 1})
-        for number in chosen:
-            self[number].check_unchanged()
-        return digest(*(self[number].sample() for number in chosen))
+        chosen = [self[number] for number in sorted({0, len(self) // 2, len(self) - 1})]
+        for file in chosen:
+            file.check_unchanged()
+        return digest(*concurrently(File.sample, chosen, at_once(chosen, len(chosen))))
 
 
 def without_credentials(saved: dict[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:

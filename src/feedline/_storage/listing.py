@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from feedline._storage.file_names import is_litter, is_litter_name
 from feedline._storage.files import reason_for
+from feedline._storage.stores import with_defaults
+from feedline._storage.tasks import retried
 from feedline.errors import PlanError, redacted
+
+T = TypeVar("T")
 
 URL = re.compile(r"(?!file://)[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 
@@ -61,6 +65,11 @@ def reading(path: str, step: str, storage_options: Mapping[str, Any] | None) -> 
         raise PlanError(f"{step} cannot read {redacted(path)}: {reason}.") from cause
 
 
+def asked(request: Callable[[], T]) -> T:
+    """What a store answers while a dataset is built, after retries."""
+    return retried(request, is_first_contact=True)
+
+
 def local_path(given: str) -> str:
     path = given.removeprefix("file://")
     return path if os.path.lexists(path) else os.path.expanduser(path)
@@ -71,7 +80,8 @@ def open_url(url: str, step: str, storage_options: Mapping[str, Any] | None) -> 
     import fsspec
 
     try:
-        filesystem, path = fsspec.core.url_to_fs(url, **(storage_options or {}))
+        options = with_defaults(url, storage_options)
+        filesystem, path = asked(lambda: fsspec.core.url_to_fs(url, **options))
     except (ImportError, ValueError) as error:
         reason = reason_for(error, storage_options, url)
         raise PlanError(f"{step} cannot open {redacted(url)}: {reason}") from None
@@ -82,7 +92,7 @@ def open_url(url: str, step: str, storage_options: Mapping[str, Any] | None) -> 
 def info_of(filesystem: Any, path: str) -> Mapping[str, Any] | None:
     """None if nothing is there."""
     try:
-        info: Mapping[str, Any] = filesystem.info(path)
+        info: Mapping[str, Any] = asked(lambda: filesystem.info(path))
     except FileNotFoundError as error:
         # fsspec calls every failed HTTP request a missing file.
         cause = error.__cause__
@@ -97,7 +107,8 @@ def walk(shown: str, root: str, filesystem: Any = None, *, deep: bool = True) ->
     if filesystem is None:
         _add_local(listing, "", (os.path.realpath(root),), deep)
     else:
-        add_remote(listing, filesystem.find(root, None if deep else 1, not deep, detail=True))
+        depth = None if deep else 1
+        add_remote(listing, asked(lambda: filesystem.find(root, depth, not deep, detail=True)))
     return listing
 
 

@@ -8,7 +8,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
@@ -27,23 +27,27 @@ from feedline._storage.file_names import (
     suffix_of,
     two_splits,
 )
-from feedline._storage.files import File, Files, listed, local_file, remote_stamp
+from feedline._storage.files import File, Files, listed, local_file
 from feedline._storage.listing import (
     URL,
     Listing,
     add_remote,
+    asked,
     info_of,
     local_path,
     open_url,
     reading,
     walk,
 )
+from feedline._storage.stores import remote_stamp
+from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError, redacted
 
 __all__ = ["Paths", "is_litter", "resolve_paths"]
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
+_STORE = re.compile(r"(https?|s3a?|gs|gcs|abfs|az)://(?!.*::)")
 _PATTERN = re.compile(r"[*?[]")
 _QUERY = re.compile(r"^(https?://[^?]*)\?.*", re.DOTALL)
 _CHAIN = re.compile(r"((?:\w*cache::)*)((?:\[.*?\]|.)*?)(::.*)?$", re.DOTALL)
@@ -72,6 +76,9 @@ def resolve_paths(
     """
     search = _Search(step, kind, storage_options, recursive or kind == "parquet", joins_splits)
     spellings, is_ordered = _spellings(paths, step)
+    search.look_up(
+        [path for given in spellings if _STORE.match(given) for path in _expanded(given)]
+    )
     found = [file for given in spellings for file in search.files_at(given)]
     places = [_place(file).split("/") for file in found]
     parents = zip(*(place[:-1] for place in places), strict=False)
@@ -164,6 +171,18 @@ class _Search:
     has_sorted: bool = False
     given: str = ""
     """The path at hand."""
+    known: dict[str, Mapping[str, Any] | None] = field(default_factory=dict)
+    """What `look_up` found."""
+
+    def look_up(self, urls: list[str]) -> None:
+        """Asks about many URLs at once."""
+        # fsspec keeps a file system for each thread, and this generator runs on the caller's.
+        opened = (open_url(url, self.step, self.storage_options) for url in urls)
+        infos = concurrently(lambda pair: info_of(*pair), opened, min(len(urls), 2 * AT_ONCE))
+        with closing(infos):
+            for url in urls:
+                with reading(url, self.step, self.storage_options):
+                    self.known[url] = next(infos)
 
     def files_at(self, given: str) -> list[File]:
         found, failure = [], None
@@ -200,7 +219,8 @@ class _Search:
 
     def _remote(self, url: str) -> list[File]:
         filesystem, path = open_url(url, self.step, self.storage_options)
-        if (info := info_of(filesystem, path)) is not None:
+        info = self.known[url] if url in self.known else info_of(filesystem, path)
+        if info is not None:
             if info["type"] == "directory":
                 return self._in_folder(walk(redacted(url), path, filesystem, deep=self.recursive))
             return [self._remote_file(filesystem, path, info)]
@@ -208,7 +228,7 @@ class _Search:
             raise self._missing("")
         literal = _PATTERN.split(path)[0].rpartition("/")[0]
         listing = Listing(redacted(url), literal, filesystem)
-        add_remote(listing, filesystem.glob(path, detail=True))
+        add_remote(listing, asked(lambda: filesystem.glob(path, detail=True)))
         return self._matching(listing, path[len(literal) :].lstrip("/"))
 
     def _local_file(self, path: str) -> File:

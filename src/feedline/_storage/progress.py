@@ -1,6 +1,7 @@
 """A progress bar for long first passes."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,7 +10,7 @@ from feedline.errors import printable
 Advance = Callable[[int], object]
 """Told how many more bytes are done."""
 
-QUIET_SECONDS = 1.5
+QUIET_SECONDS, SECONDS_BETWEEN_LINES = 1.5, 30.0
 _SMALLEST = 1 << 20
 
 
@@ -19,15 +20,18 @@ def ignore(count: int) -> None:
 
 @contextmanager
 def progress_bar(description: str, total_bytes: int) -> Iterator[Advance]:
-    """Shows on a terminal only, once the work has taken a moment, and leaves no trace."""
-    on_terminal = getattr(sys.stderr, "isatty", bool)()
-    if not on_terminal or total_bytes < _SMALLEST:
+    """On a terminal, a bar that leaves no trace. In a log or a notebook, a line now and then."""
+    title = printable(description, one_line=True)
+    if total_bytes < _SMALLEST or sys.stderr is None:
         yield ignore
+        return
+    if not getattr(sys.stderr, "isatty", bool)():
+        yield _Lines(title, total_bytes).advance
         return
     from tqdm import tqdm
 
     with tqdm(
-        desc=printable(description, one_line=True),
+        desc=title,
         total=total_bytes,
         unit="B",
         unit_scale=True,
@@ -35,3 +39,18 @@ def progress_bar(description: str, total_bytes: int) -> Iterator[Advance]:
         delay=QUIET_SECONDS,
     ) as bar:
         yield bar.update
+
+
+class _Lines:
+    """Tells how far the work has come, each time that it has taken long enough."""
+
+    def __init__(self, title: str, total: int) -> None:
+        self.title, self.total, self.done = title, total, 0
+        self.due = time.monotonic() + SECONDS_BETWEEN_LINES
+
+    def advance(self, count: int) -> None:
+        self.done += count
+        if time.monotonic() >= self.due:
+            self.due = time.monotonic() + SECONDS_BETWEEN_LINES
+            amounts = f"{min(self.done, self.total) / 1e6:,.0f} of {self.total / 1e6:,.0f} MB"
+            print(f"{self.title}: {amounts}", file=sys.stderr, flush=True)

@@ -145,7 +145,7 @@ def local_copy(
                 if fits and held <= budget:
                     file.check_unchanged()
                     return replace(file, size=held, content=b"".join(start))
-                if (folder := entry.start()) is not None:
+                if (folder := entry.start(declared or (0 if member else file.size))) is not None:
                     with open(folder / "content", "wb") as copy:
                         copy.writelines(start)
                         shutil.copyfileobj(stream, copy, 1 << 20)
