@@ -28,7 +28,7 @@ def report() -> str:
             thrice.take(1754).cache(),
         ),
         "Batches divided after `shuffle`": lambda: (once.skip(584), once.take(584)),
-        "A random split": split,
+        "A random split": lambda: split(shuffle=True),
         "In order, with a gap": lambda: split(shuffle=False, gap=59),
     }
     lines = ["| Pipeline | Finding | Median seconds (under 2) | Slowest |", "|---|---|---|---|"]

@@ -18,6 +18,7 @@ from feedline._ops.requirements import finite_length
 from feedline._ops.row_values import FieldOrValues, codes_of, row_values
 from feedline._ops.splitting.by_label import NO_PART, drop_shared
 from feedline._ops.splitting.copies import Copies, find_copies
+from feedline._ops.splitting.overlap import refuse_overlapping_windows
 from feedline._ops.splitting.parts import ListedPart, Title, ranges_part
 from feedline._ops.splitting.sizes import Ranges, Timeline
 from feedline._ops.subset import Subset
@@ -45,6 +46,8 @@ class SplitPlan:
     groups: Index | None
     gap: int
     copies: Copies | None
+    is_default: bool
+    """Whether `shuffle` was left out, so that nobody chose how to split."""
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -80,6 +83,18 @@ class SplitPlan:
             title = self.title(name + suffix, left_out)
             nodes[name] = ListedPart(self.plan, title, rows, stretches, seed=self.seed)
         return nodes
+
+    def refuse_heavy_loss(self, nodes: dict[str, Node], wanted: int) -> None:
+        """Of a split in time of many short series, where each has borders of its own."""
+        kept = sum(node.length for node in nodes.values() if isinstance(node.length, int))
+        is_grouped = any(mark.grouped for mark in self.plan.series.footprints)
+        if self.is_default and is_grouped and self.groups is None and 2 * kept < wanted:
+            raise PlanError(
+                f"{self.step} would keep only {kept:,} of {self.total:,} windows: it cuts each "
+                "group in time, and leaves out the windows that share rows across a cut.\n"
+                "  To hold out whole groups, pass the same groups= here. To cut each in time all "
+                "the same, pass shuffle=False."
+            )
 
     def refuse_empty(self, part: str, node: Node) -> None:
         if node.length == 0:
@@ -148,8 +163,13 @@ def checked_split(
     copies = None
     if not flag(allow_overlap, "allow_overlap", name):
         copies = find_copies(plan, total, codes is not None, step)
+        if shuffle is None and is_random and codes is None:
+            instead = " in place of stratify=" if classes is not None else ""
+            refuse_overlapping_windows(plan, step, f"Pass shuffle=False, gap={{}}{instead}")
     chosen_seed = drawn if is_random else None
-    return SplitPlan(name, step, plan, total, chosen_seed, classes, codes, gap, copies)
+    return SplitPlan(
+        name, step, plan, total, chosen_seed, classes, codes, gap, copies, shuffle is None
+    )
 
 
 def _refuse_late_split(plan: Node, step: str) -> None:

@@ -93,7 +93,8 @@ def split(
 
     The split is random, and fixed by `seed` and the number of rows. With `shuffle=False`, and
     over windows, it is in order: train, validation, test. Then `gap` rows are left out between
-    parts, as are windows that would share a row across them.
+    parts, as are windows that would share a row across them. Rows that are ready-made overlapping
+    windows are an error that gives their `gap`, unless you pass `shuffle` or `groups`.
 
     `stratify` gives each part the same mix of classes, and `groups` keeps each group within one
     part. Both are a field, a column or an array.
@@ -120,6 +121,7 @@ def split(
     asked = {"train": train, "validation": validation, "test": test}
     sizes = part_sizes(asked, request.total, unit_of(self._plan), request.step)
     nodes = _parts(request, sizes)
+    request.refuse_heavy_loss(nodes, sum(sizes.counts.values()))
     for name, count in sizes.counts.items():
         if count:
             request.refuse_empty(name, nodes[name])
@@ -204,6 +206,8 @@ def kfold(
             f"{request.step} cannot make {k:,} folds of {request.total:,} {unit_of(self._plan)}."
         )
     nodes_of = _folds(request, k)
+    if request.plan.series.footprints:  # A fold in the middle has two borders.
+        request.refuse_heavy_loss(nodes_of(k // 2, ""), request.total)
     if request.copies is not None:  # Before the first fold is trained on.
         for number in range(k):
             request.copies.refuse_apart(nodes_of(number, "").values(), request.step)
