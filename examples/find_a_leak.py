@@ -22,7 +22,12 @@ batches = windows.shuffle().repeat(3).batch(500, drop_remainder=True)
 show("Counts of rows, used on batches", batches.skip(292432).take(1169728), batches.take(292432))
 show("The batches, divided 80 to 20", batches.skip(1754), batches.take(1754))
 
-train, validation = windows.split(validation=0.2)
+try:
+    windows.split(validation=0.2)
+except fl.PlanError as error:
+    print(f"\n# The default split\n{error}")
+
+train, validation = windows.split(validation=0.2, shuffle=True)
 show("A random split", train.shuffle().batch(500), validation.batch(500))
 
 train, validation = windows.split(validation=0.2, shuffle=False, gap=59)

@@ -134,7 +134,7 @@ def test_overlapping_windows_in_the_plan():
 @pytest.mark.parametrize(("step", "gap"), [(1, 39), (4, 9)])
 def test_ready_made_windows_are_found_by_content(step, gap):
     ready = rows(*fl.from_arrays(SERIES).windows(20, horizon=20, step=step).to_numpy())
-    text = only("overlapping-rows", "error", *ready.split(validation=0.2))
+    text = only("overlapping-rows", "error", *ready.split(validation=0.2, shuffle=True))
     assert "field 0 holds sliding windows of a series" in text
     assert text.endswith(f"shuffle=False, gap={gap})")
     only("overlapping-rows", "warning", *ready.split(validation=0.2, shuffle=False))

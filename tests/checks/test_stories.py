@@ -57,7 +57,7 @@ def test_following_the_printed_fixes_ends_in_a_clean_report(windows):
         train, validation = fl.from_arrays(*windows).split(validation=0.2, **options)
         return train.shuffle().batch(500, drop_remainder=True), validation.batch(500)
 
-    text = only("overlapping-rows", "error", *checked())
+    text = only("overlapping-rows", "error", *checked(shuffle=True))
     assert text.startswith("About 292,432 of validation's 292,432 rows (100%) share steps")
     assert text.endswith("split(validation=0.2, shuffle=False, gap=59)")
     assert_clean(*checked(shuffle=False, gap=59))
