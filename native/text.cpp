@@ -1,11 +1,13 @@
-// Binds the kernels for text tables, and checks the sizes that they rely on.
+// Binds the kernels for tables, and checks the sizes that they rely on.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <stdexcept>
 
+#include "array_head.hpp"
 #include "bindings.hpp"
 #include "gil.hpp"
+#include "text/columns.hpp"
 #include "text/numbers.hpp"
 
 using namespace text;
@@ -44,10 +46,111 @@ size_t line_count(Vector<const uint8_t> data) {
     return count_lines(data.data(), data.size());
 }
 
+// Remembers short strings by their bytes. Columns often repeat a few, and sharing one object is
+// several times quicker than making another.
+class RecentStrings {
+public:
+    PyObject* decoded(const uint8_t* at, size_t size) {
+        if (size > kLongest || misses_left_ == 0) return made(at, size);
+        uint64_t hash = size;
+        for (size_t i = 0; i < size; ++i) hash = hash * 31 + at[i];
+        Entry& entry = entries_[hash * 0x9E3779B97F4A7C15 >> (64 - kBits)];
+        if (entry.value && entry.size == size && std::memcmp(entry.at, at, size) == 0) {
+            ++misses_left_;
+            return Py_NewRef(entry.value);
+        }
+        --misses_left_;
+        entry = {at, size, made(at, size)};
+        return entry.value;
+    }
+
+private:
+    static constexpr size_t kLongest = 32, kBits = 11;
+    struct Entry {
+        const uint8_t* at;
+        size_t size;
+        PyObject* value;  // The caller keeps it alive.
+    };
+
+    static PyObject* made(const uint8_t* at, size_t size) {
+        const char* const text = reinterpret_cast<const char*>(at);
+        PyObject* const value = PyUnicode_DecodeUTF8(text, Py_ssize_t(size), "surrogatepass");
+        if (!value) throw nb::python_error();
+        return value;
+    }
+
+    std::vector<Entry> entries_{size_t(1) << kBits};
+    size_t misses_left_ = size_t(1) << kBits;
+};
+
+void decode_spans(Vector<const uint8_t> data, Vector<const int64_t> starts,
+                  Vector<const int64_t> stops, nb::handle out) {
+    const ArrayHead* const head = head_of(out.ptr());
+    const size_t count = starts.size();
+    constexpr int wanted = kContiguous | kAligned | kWritable;
+    if (std::strcmp(Py_TYPE(out.ptr())->tp_name, "numpy.ndarray") != 0 || head->rank != 1 ||
+        dtype_of(head)->kind != 'O' || (head->flags & wanted) != wanted ||
+        size_t(head->shape[0]) != count || stops.size() != count)
+        throw std::invalid_argument("each span needs a start, a stop and a place for an object");
+    {
+        // The data may be a mapped file, whose pages should not be waited for with the GIL.
+        ReleaseGilIf released(count >= 4096 || data.size() >= (16 << 20));
+        for (size_t i = 0; i < count; ++i) {
+            const uint64_t start = starts(i), stop = stops(i);
+            if (start > stop || stop > data.size())
+                throw std::out_of_range("a span lies outside the buffer");
+            if (start < stop) *static_cast<const volatile uint8_t*>(data.data() + start);
+        }
+    }
+    PyObject** const values = reinterpret_cast<PyObject**>(head->data);
+    RecentStrings recent;
+    for (size_t i = 0; i < count; ++i) {
+#ifdef __GNUC__
+        if (i + 8 < count) __builtin_prefetch(data.data() + starts(i + 8));
+#endif
+        PyObject* const value = recent.decoded(data.data() + starts(i), stops(i) - starts(i));
+        Py_XSETREF(values[i], value);
+    }
+}
+
+template <typename T>
+void stack_columns(std::vector<Vector<const T>> given, Matrix<T> out) {
+    std::vector<const T*> starts;
+    for (const auto& column : given)
+        if (column.size() == out.shape(0)) starts.push_back(column.data());
+    if (starts.size() != given.size() || given.size() != out.shape(1))
+        throw std::invalid_argument("the matrix does not fit the columns");
+    ReleaseGilIf released(out.nbytes() >= kLongText);
+    columns::stack(starts, out.shape(0), out.data());
+}
+
+template <typename T>
+void gather_columns(Matrix<const T> matrix, Vector<const int64_t> rows,
+                    std::vector<size_t> positions, Matrix<T> out) {
+    if (out.shape(0) != positions.size() || out.shape(1) != rows.size())
+        throw std::invalid_argument("out does not have the shape of the chosen values");
+    // A large matrix may be a mapped file, where even one row can mean waiting for the disk.
+    ReleaseGilIf released(out.nbytes() >= kLongText || matrix.nbytes() >= (16 << 20));
+    bool outside = false;
+    for (size_t i = 0; i < rows.size(); ++i) outside |= uint64_t(rows(i)) >= matrix.shape(0);
+    for (const size_t position : positions) outside |= position >= matrix.shape(1);
+    if (outside) throw std::out_of_range("a row or a column lies outside the matrix");
+    columns::gather(matrix.data(), matrix.shape(1), rows.data(), rows.size(), positions, out.data());
+}
+
+template <typename... Ts>
+void bind_columns(nb::module_& module) {
+    const auto exact = nb::arg().noconvert();
+    (module.def("stack_columns", &stack_columns<Ts>, exact, exact), ...);
+    (module.def("gather_columns", &gather_columns<Ts>, exact, nb::arg(), nb::arg(), exact), ...);
+}
+
 }  // namespace
 
 void bind_text(nb::module_& module) {
     module.def("read_numbers", &read_numbers, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
                nb::arg().noconvert(), nb::arg().noconvert(), nb::arg().noconvert());
+    bind_columns<uint64_t, uint32_t, uint16_t, uint8_t>(module);
+    module.def("decode_spans", &decode_spans);
     module.def("line_count", &line_count);
 }

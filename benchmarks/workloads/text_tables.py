@@ -102,7 +102,7 @@ def matrix_with_ray(data: Any, folder: Path) -> Epoch:
 
 def workload(reader: Any, peers: list[Contender], numbered: str | None, scale: float) -> Workload:
     rows, ours = int(ROWS * scale), partial(from_files.cold, reader, FILE, BATCH)
-    feedline = Contender("Feedline", ours, False, Target(0.9, "pyarrow"), goal=Target(1, "Polars"))
+    feedline = Contender("Feedline", ours, False, Target(1, "Polars"), goal=Target(1.5, "Polars"))
     return Workload(
         f"{reader.__name__}, {rows:,} x {COLUMNS}, batch {BATCH}",
         [feedline, *peers],

@@ -11,7 +11,7 @@ import pytest
 import feedline as fl
 from feedline._core.blocks import Columns, joined
 from feedline._core.structure import map_leaves
-from feedline._storage import column_writer
+from feedline._storage import column_groups, column_writer
 from feedline._storage.column_store import PackedText, open_store
 from feedline._storage.column_writer import ColumnWriter
 from tests.contract.checks import plain
@@ -59,6 +59,51 @@ def test_round_trip(tmp_path, monkeypatch, kernels, memory, own_file_from):
     for rows in (np.random.default_rng(0).integers(0, 88, 200), np.arange(0)):
         wanted = plain(joined(blocks).take(rows).data)
         assert taken(store, rows) == taken(pickle.loads(pickle.dumps(store)), rows) == wanted
+
+
+@pytest.mark.parametrize("memory", [3000, 9000, 10**9])
+@pytest.mark.parametrize("expected", [0, 30, 88, 100])
+def test_the_expected_count_changes_no_row(tmp_path, monkeypatch, kernels, memory, expected):
+    monkeypatch.setattr(column_writer, "_WRITTEN_AT_ONCE", 200)
+    blocks = [Columns(block(seed, rows), rows) for seed, rows in enumerate([1, 0, 30, 7, 50])]
+    writer = ColumnWriter(lambda: tmp_path, memory)
+    writer.append(block(0, 0))
+    writer.expect(expected)
+    for part in blocks:
+        writer.append(part.data)
+    assert taken(writer.finish(), np.arange(88)) == plain(joined(blocks).data)
+
+
+@pytest.mark.parametrize(("memory", "expected"), [(-1, 0), (10**9, 0), (10**9, 300)])
+@pytest.mark.parametrize("dtype", ["?", "i2", "f4", "u8", "M8[s]"])
+def test_alike_columns_are_one_matrix(tmp_path, kernels, dtype, memory, expected):
+    rng = np.random.default_rng(0)
+    data = {f"x{i}": rng.integers(0, 3, 100).astype(dtype) for i in range(70)}
+    data |= {"odd": rng.random(100), "inner": {"a": rng.random(100)}}
+    spec = map_leaves(lambda column: fl.Spec((), column.dtype), data)
+    groups, writer = column_groups.groups_of(spec), ColumnWriter(lambda: tmp_path, memory)
+    assert list(map(len, groups)) == [70, 1, 1]
+    writer.declare(column_groups.grouped_spec(spec, groups))
+    writer.expect(expected)
+    for bounds in ((0, 33), (33, 100)):
+        writer.append(column_groups.grouped_rows(Columns(data, 100).slice(*bounds).data, groups))
+    columns = column_groups.named_columns(writer.finish().columns, groups, spec)
+    for names in (list(spec), ["x69", "odd", "x3", "x40"]):
+        gatherer = column_groups.Gatherer({name: columns[name] for name in names})
+        for rows in (rng.integers(0, 100, 77), np.arange(0)):
+            wanted = Columns({name: data[name] for name in names}, 100).take(rows).data
+            assert plain(gatherer.take(rows)) == plain(wanted)
+    with pytest.raises(IndexError):
+        columns["x0"].take(np.array([100]))
+
+
+def test_text_is_decoded_alike_whether_or_not_it_repeats(kernels):
+    words = [*(f"é{n % 50}" for n in range(3000)), *map(str, range(9000)), "", "x" * 99, "é1"]
+    writer = ColumnWriter()
+    writer.append(np.array(words, object))
+    assert writer.finish().columns.take(np.arange(len(words))).tolist() == words
+    with pytest.raises(IndexError):
+        PackedText(np.zeros(2, np.uint8), np.array([0, 3])).take(np.arange(1))
 
 
 def test_declared_fields_survive_without_rows(tmp_path):

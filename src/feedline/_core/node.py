@@ -263,14 +263,15 @@ def unit_of(node: Node) -> str:
 
 def earlier_alike(step: Node) -> int:
     """How many steps with this one's purpose precede it, in its longest chain."""
-
-    def count(node: Node) -> int:
-        return max((count(n) + (n.purpose is step.purpose) for n in node.inputs), default=0)
-
     if "earlier_alike" not in vars(step):  # It is asked for each block.
-        vars(step)["earlier_alike"] = count(step)
+        vars(step)["earlier_alike"] = _alike_before(step, step.purpose)
     found: int = vars(step)["earlier_alike"]
     return found
+
+
+def _alike_before(node: Node, purpose: object) -> int:
+    # As a closure it would be a cycle, which keeps a dropped plan's data until the next collection.
+    return max((_alike_before(n, purpose) + (n.purpose is purpose) for n in node.inputs), default=0)
 
 
 def most_at_once(node: Node) -> int:

@@ -13,6 +13,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -20,13 +21,15 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.node import Source
 from feedline._core.origin import here, warn
-from feedline._core.positions import Length, offsets_of
+from feedline._core.positions import Length, Positions, offsets_of
 from feedline._core.row_mapping import FileRows
 from feedline._core.spec import spec_text
-from feedline._core.structure import Path
+from feedline._core.stage import Run
+from feedline._core.structure import Index, Path
 from feedline._dataset import Dataset
 from feedline._formats.arrays import Arrays
 from feedline._formats.file_stream import (
@@ -38,6 +41,13 @@ from feedline._formats.file_stream import (
     until_damage,
 )
 from feedline._formats.reader_arguments import reads_in_order
+from feedline._storage.column_groups import (
+    Gatherer,
+    grouped_rows,
+    grouped_spec,
+    groups_of,
+    named_columns,
+)
 from feedline._storage.column_writer import ColumnWriter, cached_columns
 from feedline._storage.files import File, Files
 from feedline._storage.limits import memory_budget
@@ -69,6 +79,8 @@ class Schema(NamedTuple):
     """Each goes on from the reader's call: "finds no ..."."""
     details: Any = None
     """Whatever else `convert` needs."""
+    rows: int = 0
+    """How many the parts had, if they were counted."""
 
 
 class SchemaAccumulator(ABC, Generic[P]):
@@ -102,6 +114,10 @@ class FileFormat(ABC, Generic[P]):
         It yields `Damage` for a record that it can step over, and raises a `DataError` where it
         cannot. It tells `advance` how many bytes of the file it has read.
         """
+
+    def scan_all(self, files: Files, title: str) -> Generator[tuple[int, P], None, None]:
+        """The parts of every file, for storing them. A format may parse on several threads here."""
+        return scan_files(files, lambda file, advance: self.scan(file, None, advance), title)
 
     @abstractmethod
     def accumulator(self, files: Files) -> SchemaAccumulator[P]: ...
@@ -147,9 +163,10 @@ def read_files(
         store = cached_columns(
             files, form.cache_kind, form.cache_key(), partial(_fill, form, files)
         )
-        rows, remarks, warnings = store.metadata
+        rows, remarks, warnings, grouping = store.metadata
+        columns = named_columns(store.columns, *grouping) if grouping else store.columns
         source = FileColumns(
-            store.columns, form.name, files, rows, remarks, form.settings(), form.row_word
+            columns, form.name, files, rows, remarks, form.settings(), form.row_word
         )
     for warning in warnings:
         warn(f"{here(form.name)} {warning}")
@@ -203,27 +220,27 @@ def _sampled_schema(form: FileFormat[Any], files: Files) -> Schema:
 
 def _fill(form: FileFormat[P], files: Files, writer: ColumnWriter) -> list[Any]:
     """Types come from every record, so what is too large to hold is scanned twice."""
-
-    def parts(title: str) -> Iterator[tuple[int, P]]:
-        return scan_files(files, lambda file, advance: form.scan(file, None, advance), title)
-
     accumulator, room = form.accumulator(files), memory_budget()
     held = deque[tuple[int, P]]()
-    for number, part in parts("Finding the types"):
-        accumulator.add(part, files[number])
-        room -= part.nbytes + _BYTES_PER_PART
-        held.append((number, part))
-        if room < 0:
-            held.clear()
+    with closing(form.scan_all(files, "Finding the types")) as parts:
+        for number, part in parts:
+            accumulator.add(part, files[number])
+            room -= part.nbytes + _BYTES_PER_PART
+            held.append((number, part))
+            if room < 0:
+                held.clear()
     schema, rows = accumulator.finish(is_sample=False), [0] * len(files)
-    writer.declare(schema.spec)
+    groups = groups_of(schema.spec) if isinstance(schema.spec, dict) else None
+    writer.declare(grouped_spec(schema.spec, groups) if groups else schema.spec)
+    writer.expect(schema.rows)
     kept = (held.popleft() for _ in range(len(held)))
-    for number, part in kept if room >= 0 else parts("Reading"):
-        before = writer.rows
-        for data in form.stored(part, files[number], schema):
-            writer.append(data)
-        rows[number] += writer.rows - before
-    return [rows, schema.remarks, schema.warnings]
+    with closing(kept if room >= 0 else form.scan_all(files, "Reading")) as parts:
+        for number, part in parts:
+            before = writer.rows
+            for data in form.stored(part, files[number], schema):
+                writer.append(grouped_rows(data, groups) if groups else data)
+            rows[number] += writer.rows - before
+    return [rows, schema.remarks, schema.warnings, groups and [groups, list(schema.spec)]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -311,3 +328,14 @@ class FileColumns(IndexedFiles, Arrays):  # type: ignore[override]
 
     def settings(self) -> dict[str, Any]:
         return {**self.files.listing, **self.options, **Arrays.settings(self)}
+
+    @cached_property
+    def _gatherer(self) -> Gatherer:
+        return Gatherer(self.columns)
+
+    def _take(self, rows: Index) -> Any:
+        return self._gatherer.take(rows)
+
+    def read_spans(self, at: Positions, size: int, stride: int, run: Run) -> Block:
+        base = Source if self._gatherer.has_matrices else Arrays
+        return base.read_spans(self, at, size, stride, run)

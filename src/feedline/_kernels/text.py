@@ -1,12 +1,14 @@
-"""Counts the lines of a text, and reads those that hold nothing but numbers."""
+"""Counts the lines of a text, reads those that are plainly spelt, and makes strings of bytes."""
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline._kernels import backend
+from feedline._kernels.copying import native_reads_arrays, views
 from feedline._kernels.memory import allocate
 
 NUMBER_DTYPES = tuple(map(np.dtype, ("float32", "float64", "int64")))
@@ -30,6 +32,19 @@ def line_count(data: bytes) -> int:
     if backend.native is not None:
         return int(backend.native.line_count(np.frombuffer(data, np.uint8)))
     return int(np.count_nonzero(line_ends(data)))
+
+
+def decoded_spans(
+    data: NDArray[np.uint8], starts: NDArray[np.int64], stops: NDArray[np.int64]
+) -> NDArray[np.object_]:
+    """A `str` for each span of UTF-8, in which lone surrogates may occur."""
+    if not native_reads_arrays():
+        spans = views(data, starts, stops - starts)
+        texts = map(str, spans, repeat("utf-8"), repeat("surrogatepass"))
+        return np.fromiter(texts, object, len(starts))
+    values = np.empty(len(starts), object)
+    backend.native.decode_spans(data, starts, stops, values)
+    return values
 
 
 def read_numbers(

@@ -13,7 +13,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import repeat
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,7 +27,9 @@ from feedline._core.ragged import Column, trusted_ragged
 from feedline._core.spec import Spec, reshaped, spec_of
 from feedline._core.structure import Array, Index, leaves, map_leaves
 from feedline._core.values import plain
+from feedline._kernels.columns import gather_columns
 from feedline._kernels.copying import gather, take_runs
+from feedline._kernels.text import decoded_spans
 from feedline._storage.files import Unavailable
 from feedline._storage.random_access import MappedFile, cut_out
 from feedline.errors import DataError
@@ -72,6 +73,10 @@ class Stored(ABC):
         rows: Any = self.take((starts[:, None] + np.arange(size) * stride).reshape(-1))
         return np.reshape(rows, (len(starts), size, *rows.shape[1:]))
 
+    def take_columns(self, rows: Index, positions: list[int]) -> Array:
+        """Of a stored matrix: for each of `positions`, its values in these rows."""
+        raise NotImplementedError
+
 
 @dataclass(eq=False)
 class InMemory(Stored):
@@ -89,6 +94,10 @@ class InMemory(Stored):
     def take(self, rows: Index) -> Column:
         claim_bytes(len(rows) * self._row_bytes)
         return plain(gather(self.array, rows))
+
+    def take_columns(self, rows: Index, positions: list[int]) -> Array:
+        claim_bytes(len(rows) * len(positions) * self.array.itemsize)
+        return gather_columns(self.array, rows, positions)
 
     def _typical_rows(self) -> Column:
         return self.array
@@ -134,14 +143,17 @@ class PackedText(Stored):
         return Spec(self.shape, self.holds)
 
     def take(self, rows: Index) -> Column:
-        at = (rows[:, None] * self._per_row + np.arange(self._per_row)).reshape(-1)
-        starts, stops = self.offsets[at], self.offsets[at + 1]
+        at = rows
+        if self.shape:
+            at = (rows[:, None] * self._per_row + np.arange(self._per_row)).reshape(-1)
+        starts, stops = self.offsets.take(at), self.offsets[1:].take(at)
         claim_bytes(int((stops - starts).sum()))
-        views = cut_out(self.data, starts, stops)
-        decoded = map(str, views, repeat("utf-8"), repeat("surrogatepass"))
-        values = np.fromiter(decoded if self.holds is str else map(bytes, views), object, len(at))
+        if self.holds is str:
+            values = decoded_spans(self.data, starts, stops)
+        else:
+            values = np.fromiter(map(bytes, cut_out(self.data, starts, stops)), object, len(at))
         if self.missing is not None:
-            values[self.missing[at]] = None
+            values[self.missing.take(at)] = None
         return values.reshape(len(rows), *self.shape)
 
 
@@ -331,6 +343,9 @@ class _Mapped(Stored):
 
     def spans(self, starts: Index, size: int, stride: int) -> Array:
         return self._checked(self.column.spans, starts, size, stride)
+
+    def take_columns(self, rows: Index, positions: list[int]) -> Array:
+        return self._checked(self.column.take_columns, rows, positions)
 
     def _checked(self, read: Callable[..., _Result], *arguments: Any) -> _Result:
         """A file that was deleted stays whole, and one that was cut does not."""

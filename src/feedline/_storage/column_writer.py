@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import repeat
+from math import prod
 from operator import is_
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,18 @@ import numpy as np
 from feedline._core.positions import offsets_of, sizes_of
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
-from feedline._core.structure import Array, StructureMismatch, field_name, map_leaves, merge_leaves
+from feedline._core.structure import (
+    Array,
+    StructureMismatch,
+    field_name,
+    leaves,
+    map_leaves,
+    merge_leaves,
+)
 from feedline._core.structure import Path as FieldPath
 from feedline._core.values import plain
+from feedline._kernels.columns import stack_columns
+from feedline._kernels.memory import allocate
 from feedline._storage.cache_folder import Entry
 from feedline._storage.column_store import (
     FORMAT,
@@ -38,8 +48,60 @@ from feedline.errors import DataError
 
 _HELD_ONCE_ON_DISK = 16 << 20
 _OWN_FILE_FROM = 16 << 20  # Smaller buffers share a file, so a wide table needs few maps.
+_WRITTEN_AT_ONCE = 64 << 10  # On disk, an array of this size is not collected with others first.
 _ALIGNMENT = 64
 _SHARED = "shared.bin"
+
+
+class SideBySide:
+    """Flat columns of one dtype that stand for their matrix, which is made where it is stored."""
+
+    def __init__(self, columns: Sequence[Array]) -> None:
+        self.columns, self.dtype = columns, columns[0].dtype
+        self.shape = (len(columns[0]), len(columns))
+        self.nbytes = columns[0].nbytes * len(columns)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+
+def _bytes_of(rows: Array | SideBySide) -> Array:
+    if isinstance(rows, SideBySide):
+        stack_columns(rows.columns, matrix := allocate(rows.shape, rows.dtype))
+        rows = matrix
+    return np.ascontiguousarray(rows).reshape(-1).view(np.uint8)
+
+
+class _Buffer:
+    """The bytes of one buffer that are still in memory: in reserved room, or in a bytearray."""
+
+    def __init__(self) -> None:
+        self.written = 0
+        """How many are in its file."""
+        self.clear()
+
+    def clear(self, room: Array | None = None) -> None:
+        self.size = 0
+        self.memory: Any = bytearray() if room is None else room
+
+    def outgrows_room(self, count: int) -> bool:
+        return isinstance(self.memory, np.ndarray) and self.size + count > len(self.memory)
+
+    def add(self, rows: Array | SideBySide) -> None:
+        if self.outgrows_room(rows.nbytes):
+            self.memory = bytearray(self.content().data)
+        if isinstance(self.memory, bytearray):
+            self.memory += _bytes_of(rows).data
+        else:
+            room = np.ndarray(rows.shape, rows.dtype, self.memory, self.size)
+            if isinstance(rows, SideBySide):
+                stack_columns(rows.columns, room)
+            else:
+                room[...] = rows
+        self.size += rows.nbytes
+
+    def content(self) -> Array:
+        return np.frombuffer(self.memory, np.uint8)[: self.size]
 
 
 class ColumnWriter:
@@ -52,14 +114,14 @@ class ColumnWriter:
     def __init__(self, folder: Callable[[], Path] | None = None, memory: int = -1) -> None:
         self._new_folder, self._memory = folder, memory
         self._folder: Path | None = None
-        self._buffers: list[bytearray] = []
+        self._buffers: list[_Buffer] = []
         self.clear()
 
     def clear(self) -> None:
         """Forgets every row and type, for a reader that must start again."""
         for number in range(len(self._buffers) if self._folder else 0):
             self._path(number).unlink(missing_ok=True)
-        self._buffers, self._written = [], list[int]()
+        self._buffers = []
         self._layout: Any = None
         self._held = self.rows = 0
 
@@ -67,11 +129,27 @@ class ColumnWriter:
         """Fixes the fields from their specs, for data that may have no rows or only None."""
         self.append(map_leaves(empty_column, specs))
 
+    def expect(self, rows: int) -> None:
+        """Makes room for so many rows, after `declare` and before the first. More may come.
+
+        One large allocation gets huge pages, which are several times quicker to fill.
+        """
+        columns = [column for column in leaves(self._layout) if isinstance(column, _ArrayColumn)]
+        sizes = [-(-rows * column.row_bytes // _ALIGNMENT) * _ALIGNMENT for column in columns]
+        if self._new_folder is not None and (self._folder or sum(sizes) > self._memory):
+            self._spill(self._new_folder)
+            return
+        room = np.empty(sum(sizes), np.uint8)
+        for column, size in zip(columns, sizes, strict=True):
+            self._buffers[column.data].clear(room[:size])
+            room = room[size:]
+
     def append(self, data: Any) -> None:
         """Copies a block: an element's structure with equally long columns at its leaves.
 
         A column is an array, an object array of str, bytes and None, a `PackedText`, or a `Ragged`
-        or `PackedRagged` of those. Each block has the fields, dtypes and shapes of the first.
+        or `PackedRagged` of those; or, once declared, `SideBySide`. Each block has the fields,
+        dtypes and shapes of the first.
         """
         if self._layout is None:
             self._layout = map_leaves(self._new_column, data)
@@ -97,7 +175,7 @@ class ColumnWriter:
         layout, metadata = json.loads(json.dumps([_described(self._layout), metadata]))
         self._layout = None  # Its columns point back here, which would keep the buffers alive.
         if self._folder is None:
-            buffers = [np.frombuffer(buffer, np.uint8) for buffer in self._buffers]
+            buffers = [buffer.content() for buffer in self._buffers]
             columns = from_layout(layout, lambda leaf: column_of(leaf, buffers.__getitem__))
             return Store(columns, metadata)
         self._spill(lambda: Path())
@@ -124,14 +202,21 @@ class ColumnWriter:
         return _ArrayColumn(self, column.dtype, column.shape[1:])
 
     def new_buffer(self) -> int:
-        self._buffers.append(bytearray())
-        self._written.append(0)
+        self._buffers.append(_Buffer())
         return len(self._buffers) - 1
 
-    def write(self, number: int, array: Array) -> None:
-        if array.size:
-            self._buffers[number] += np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            self._held += array.nbytes
+    def write(self, number: int, rows: Array | SideBySide) -> None:
+        if not rows.nbytes:
+            return
+        buffer = self._buffers[number]
+        # What outgrows its room is copied, and so is held twice for a moment.
+        if buffer.outgrows_room(rows.nbytes) and self._new_folder and 2 * self._held > self._memory:
+            self._spill(self._new_folder)
+        if self._folder and rows.nbytes >= _WRITTEN_AT_ONCE and not buffer.size:
+            self._add_to_file(number, _bytes_of(rows))
+        else:
+            buffer.add(rows)
+            self._held += rows.nbytes
 
     def _path(self, number: int) -> Path:
         assert self._folder is not None
@@ -140,17 +225,20 @@ class ColumnWriter:
     def _spill(self, new_folder: Callable[[], Path]) -> None:
         self._folder = self._folder or new_folder()
         for number, buffer in enumerate(self._buffers):
-            if buffer:
-                with open(self._path(number), "ab") as stream:
-                    self._written[number] += stream.write(buffer)
-                buffer.clear()
+            if buffer.size:
+                self._add_to_file(number, buffer.content())
+            buffer.clear()
         self._held = 0
+
+    def _add_to_file(self, number: int, content: Array) -> None:
+        with open(self._path(number), "ab") as stream:
+            self._buffers[number].written += stream.write(content.data)
 
     def _share_small_buffers(self, folder: Path) -> list[tuple[str, int, int]]:
         places = []
         with open(folder / _SHARED, "wb") as shared:
-            for number, size in enumerate(self._written):
-                path = self._path(number)
+            for number, buffer in enumerate(self._buffers):
+                path, size = self._path(number), buffer.written
                 if size >= _OWN_FILE_FROM:
                     places.append((path.name, 0, size))
                     continue
@@ -203,14 +291,13 @@ class _ArrayColumn:
     def __init__(self, writer: ColumnWriter, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
         self.writer, self.dtype, self.shape = writer, dtype, shape
         self.data, self.rows = writer.new_buffer(), 0
+        self.row_bytes = dtype.itemsize * prod(shape)
 
     def add(self, column: Any, name: str) -> None:
-        if not isinstance(column, (Ragged, PackedRagged, PackedText)):
+        if not isinstance(column, (Ragged, PackedRagged, PackedText, SideBySide)):
             column = _as_array(column)
-        if not isinstance(column, np.ndarray) or (column.dtype, column.shape[1:]) != (
-            self.dtype,
-            self.shape,
-        ):
+        is_dense = isinstance(column, (np.ndarray, SideBySide))
+        if not is_dense or (column.dtype, column.shape[1:]) != (self.dtype, self.shape):
             raise _unlike(name, Spec(self.shape, self.dtype), _kind_of(column))
         self.writer.write(self.data, column)
         self.rows += len(column)

@@ -1,5 +1,7 @@
+import gc
 import pickle
 import warnings
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -312,3 +314,23 @@ def test_an_encrypted_file_is_not_called_damaged(tmp_path, plain_footer):
         assert values(fl.read_parquet(path, columns=["b"]).peek()) == {"b": "x"}
     table = pq.read_table(path, decryption_properties=factory.file_decryption_properties(store))
     assert values(fl.from_table(table).peek()) == {"a": 1, "b": "x"}
+
+
+def test_a_dropped_dataset_frees_its_columns_without_the_garbage_collector(tmp_path):
+    pq.write_table(pa.table({"x": np.arange(99)}), tmp_path / "a.parquet")
+    rows = fl.read_parquet(tmp_path / "a.parquet")
+    summary = weakref.ref(rows._plan.summary)
+    gc.disable()
+    try:
+        assert len(list(rows.shuffle(seed=0).batch(10))) == 10
+        del rows
+        assert summary() is None
+    finally:
+        gc.enable()
+
+
+def test_windows_over_alike_columns(tmp_path, kernels):
+    columns = {f"x{i}": np.arange(30.0) * i for i in range(5)}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    read, held = fl.read_parquet(tmp_path / "a.parquet"), fl.from_arrays(columns)
+    assert [*map(plain, read.windows(4).batch(5))] == [*map(plain, held.windows(4).batch(5))]

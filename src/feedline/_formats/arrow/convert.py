@@ -106,19 +106,29 @@ def fitting_pieces(
 
 
 def storable(table: ArrowTable, spec: dict[str, Any]) -> dict[str, Any]:
-    """As `to_columns`, for a `ColumnWriter`, which takes text without Python objects."""
+    """As `to_columns`, for a `ColumnWriter`, which takes views, and text without Python objects."""
     columns = dict(zip(table.schema.names, table.columns, strict=True))
-    packed = {name: _packed(columns.get(name), wanted) for name, wanted in spec.items()}
-    rest = to_columns(table, {k: v for k, v in spec.items() if packed[k] is None})
-    return {name: rest[name] if text is None else text for name, text in packed.items()}
+    viewed = {name: _viewed(columns.get(name), wanted) for name, wanted in spec.items()}
+    rest = to_columns(table, {k: v for k, v in spec.items() if viewed[k] is None})
+    return {name: rest[name] if view is None else view for name, view in viewed.items()}
 
 
-def _packed(column: ArrowArray, spec: Any) -> PackedText | None:
-    if not isinstance(spec, Spec) or spec.shape or spec.holds is None or column is None:
+def _viewed(column: ArrowArray, spec: Any) -> Array | PackedText | None:
+    """The column over Arrow's own memory, if it needs no conversion."""
+    if not isinstance(spec, Spec) or spec.shape or column is None:
         return None
     array, *more = layouts.chunks_of(column)
-    is_alike = layouts.is_text if spec.holds is str else layouts.is_binary
-    if more or not len(array) or not is_alike(array.type):
+    if more or not len(array):
+        return None
+    if spec.holds is not None:
+        return _packed(layouts.decoded(array) if _is_coded_text(array) else array, spec.holds)
+    is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
+    is_same = is_number and not array.null_count and natural_dtype(array.type) == spec.dtype
+    return array.to_numpy() if is_same else None
+
+
+def _packed(array: ArrowArray, holds: type) -> PackedText | None:
+    if not (layouts.is_text if holds is str else layouts.is_binary)(array.type):
         return None
     try:
         array.validate(full=True)
@@ -128,7 +138,7 @@ def _packed(column: ArrowArray, spec: Any) -> PackedText | None:
     _, offsets, data = array.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(array) + 1, array.offset * 8)
     content = np.frombuffer(data or b"", np.uint8)
-    return PackedText(content, bounds, spec.holds, layouts.missing_mask(array))
+    return PackedText(content, bounds, holds, layouts.missing_mask(array))
 
 
 def types_text(name: str, wanted: Any, dtypes: dict[Path, str]) -> str:

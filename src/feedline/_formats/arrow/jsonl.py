@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
@@ -18,11 +18,12 @@ from feedline._formats.arrow.convert import (
     storable,
     to_columns,
 )
-from feedline._formats.arrow.json_parsing import Records, chunks_of, parsed
+from feedline._formats.arrow.json_parsing import Chunk, Records, chunks_of, parsed
 from feedline._formats.arrow.layouts import ArrowTable, ArrowType
 from feedline._formats.arrow.schema import TypeAccumulator, as_inferred
-from feedline._formats.file_format import FileFormat, Schema, SchemaAccumulator
+from feedline._formats.file_format import FileFormat, Schema, SchemaAccumulator, scan_files
 from feedline._formats.file_stream import Damage, Piece, are_counts, until_damage
+from feedline._formats.in_parallel import worked_on
 from feedline._formats.reader_arguments import CLOSE_NAMES, Selection
 from feedline._storage.files import File, Files, listed
 from feedline._storage.progress import Advance
@@ -41,7 +42,7 @@ class JsonLines(FileFormat[Records]):
 
     name = "read_jsonl"
     row_word = "record"
-    cache_kind = "jsonl3"
+    cache_kind = "jsonl4"
 
     def cache_key(self) -> Any:
         return self.chosen.columns, self.chosen.schema, sorted(self.chosen.optional)
@@ -52,6 +53,19 @@ class JsonLines(FileFormat[Records]):
     def scan(self, file: File, token: Any, advance: Advance) -> Iterator[Records | Damage]:
         for chunk in chunks_of(file, token, advance):
             yield from parsed(chunk, file.path, self.chosen)
+
+    def scan_all(self, files: Files, title: str) -> Generator[tuple[int, Records], None, None]:
+        def parse(item: tuple[int, Chunk]) -> list[Records | Damage]:
+            return list(parsed(item[1], files[item[0]].path, self.chosen))
+
+        chunks = scan_files(files, lambda file, advance: chunks_of(file, None, advance), title)
+        with closing(chunks), closing(worked_on(chunks, parse)) as results:
+            for (number, _), parts in results:
+                for part in parts:
+                    if isinstance(part, Damage):
+                        files[number].check_unchanged()
+                        raise part.error
+                    yield number, part
 
     def sample(self, file: File) -> Iterator[Records | Damage]:
         size = 0
@@ -113,7 +127,7 @@ class _KeyAccumulator(SchemaAccumulator[Records]):
             return Schema(spec, [_FROM_A_SAMPLE, *chosen.lacking(spec)], details=as_found)
         absent = [name for name in chosen.schema if name not in self.found and self.rows]
         remarks = chosen.lacking(chosen.optional.difference(absent))
-        return Schema(spec, remarks, self._warnings(absent) if absent else [], as_found)
+        return Schema(spec, remarks, self._warnings(absent) if absent else [], as_found, self.rows)
 
     def _check_keys_are_names(self, file: File) -> None:
         """Objects whose keys are data, such as word counts, would need a column for every key."""

@@ -7,7 +7,7 @@ import re
 import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -18,7 +18,7 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from feedline._core.blocks import Block
+from feedline._core.blocks import Block, Columns, joined
 from feedline._core.node import Node, Source
 from feedline._core.positions import Positions
 from feedline._core.stage import Run
@@ -37,7 +37,15 @@ from feedline._formats.arrow.parquet_file import ParquetFile, opened
 from feedline._formats.arrow.schema import TypeAccumulator, as_inferred, check_names, spec_of_table
 from feedline._formats.file_format import FileColumns, IndexedFiles, evenly_spread, scan_files
 from feedline._formats.file_stream import Damage, FileStream, Piece
+from feedline._formats.in_parallel import read_ahead
 from feedline._formats.reader_arguments import Selection
+from feedline._storage.column_groups import (
+    Groups,
+    grouped_rows,
+    grouped_spec,
+    groups_of,
+    named_columns,
+)
 from feedline._storage.column_writer import ColumnWriter, cached_columns
 from feedline._storage.files import File, Files, listed
 from feedline._storage.progress import Advance
@@ -110,6 +118,15 @@ class ParquetSummary:
             if key not in reader.leaves:
                 columns[key] = pa.repeat(value, count)
         return pa.table(columns) if columns else pa.Table.from_batches([batch])
+
+    def row_group(self, reader: ParquetFile, number: int, spec: dict[str, Any]) -> Block:
+        """One row group that has rows, with the fields of `spec`, in memory of its own."""
+        parts = []
+        for first, batch in reader.batches(number, list(spec)):
+            with naming_rows(_rows_from(reader, first)):
+                data = to_columns(self.completed(batch, reader, first), spec)
+            parts.append(Columns(data, batch.num_rows))
+        return joined(parts)
 
 
 class _FooterAccumulator:
@@ -252,23 +269,29 @@ class ParquetRows(IndexedFiles):
             if spec := {k: v for k, v in self.schema.items() if k not in summary.loaded}:
                 keys = sorted({key for found in summary.partitions.values() for key in found})
                 options = (spec, summary.int96_unit, keys)
-                store = cached_columns(self.files, "parquet2", options, partial(self._fill, spec))
-                summary.loaded.update(store.columns)
+                store = cached_columns(self.files, "parquet3", options, partial(self._fill, spec))
+                summary.loaded.update(named_columns(store.columns, store.metadata, spec))
         columns = {name: summary.loaded[name] for name in self.schema}
         return FileColumns(columns, self.name, self.files, self.rows_per_file, origin=self.origin)
 
-    def _fill(self, spec: dict[str, Any], writer: ColumnWriter) -> None:
-        def scan(file: File, advance: Advance) -> Iterator[Any]:
-            with opened(file, self.summary.int96_unit) as reader:
+    def _fill(self, spec: dict[str, Any], writer: ColumnWriter) -> Groups:
+        summary, groups = self.summary, groups_of(spec)
+
+        def scan(file: File, advance: Advance) -> Iterator[tuple[ParquetFile, int, ArrowTable]]:
+            with opened(file, summary.int96_unit) as reader:
                 for number in range(len(reader.groups)):
-                    for first, batch in reader.batches(number, list(spec)):
-                        with naming_rows(_rows_from(reader, first)):
-                            yield storable(self.summary.completed(batch, reader, first), spec)
+                    for first, batch in reader.batches(number, list(spec), on_all_cores=True):
+                        yield reader, first, batch
                         advance(file.size * batch.num_rows // reader.starts[-1])
 
-        writer.declare(spec)
-        for _, data in scan_files(self.files, scan, "Reading Parquet"):
-            writer.append(data)
+        writer.declare(grouped_spec(spec, groups))
+        writer.expect(sum(self.rows_per_file))
+        with closing(read_ahead(scan_files(self.files, scan, "Reading Parquet"))) as parts:
+            for _, (reader, first, batch) in parts:
+                with naming_rows(_rows_from(reader, first)):
+                    data = storable(summary.completed(batch, reader, first), spec)
+                writer.append(grouped_rows(data, groups))
+        return groups
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,7 @@ from feedline.errors import DataError
 
 _BATCH_BYTES = 4 << 20
 _BYTES_PER_COLUMN = 16 << 10  # Each column of a batch costs time, so a wide one must be larger.
+_BYTES_PER_TASK = 16 << 10
 _MOST_ROWS = 65_536
 _MOST_CODED_BYTES, _PAGE_HEADER_BYTES = 64 << 20, 64 << 10
 _FAILURES = (pa.ArrowException, OSError, UnicodeDecodeError)
@@ -185,13 +187,15 @@ class ParquetFile:
                     return None if _children(self._types[name]) else True
         return False
 
-    def batches(self, number: int, names: Sequence[str]) -> Iterator[tuple[int, ArrowTable]]:
+    def batches(
+        self, number: int, names: Sequence[str], *, on_all_cores: bool = False
+    ) -> Iterator[tuple[int, ArrowTable]]:
         """A row group in parts, each with its first row in the file."""
         names = [name for name in names if name in self.leaves]
         row, stop = self.starts[number : number + 2]
         try:
             self._check_int96(number, names)
-            for batch in self._batches(number, names) if row < stop else ():
+            for batch in self._batches(number, names, on_all_cores) if row < stop else ():
                 if row + batch.num_rows > stop:
                     raise pa.ArrowInvalid("it holds more rows than the footer declares")
                 yield row, batch
@@ -210,7 +214,9 @@ class ParquetFile:
                 '  Copy or write the file again, or pass on_error="skip" to read the rest.'
             ) from None
 
-    def _batches(self, number: int, names: Sequence[str]) -> Iterator[ArrowTable]:
+    def _batches(
+        self, number: int, names: Sequence[str], on_all_cores: bool
+    ) -> Iterator[ArrowTable]:
         group, leaves = self.groups[number], [leaf for name in names for leaf in self.leaves[name]]
         room = max(_BATCH_BYTES, _BYTES_PER_COLUMN * len(leaves))
         held = max(1, self._bytes_held(group, leaves))
@@ -224,7 +230,9 @@ class ParquetFile:
             _has_fixed_list(self._types[n]) and self.has_nulls(n) is not False for n in names
         )
         reader = self._reader(self._int96_unit, self._coded_text(group, leaves), bare)
-        for batch in reader.iter_batches(size, [number], names, use_threads=False):
+        # Each column is a task for pyarrow's threads, which would need the GIL for a Python stream.
+        is_worth_it = self.file.is_local and held >= _BYTES_PER_TASK * len(leaves) > _BYTES_PER_TASK
+        for batch in reader.iter_batches(size, [number], names, on_all_cores and is_worth_it):
             batch.validate()
             stated = [self._types[name] for name in batch.schema.names]
             for part in _within(batch, room):
@@ -286,6 +294,9 @@ def _cast(array: ArrowArray, kind: ArrowType) -> ArrowArray:
 def _within(batch: ArrowTable, room: int) -> Iterator[ArrowTable]:
     """The batch in parts whose coded text takes about `room` bytes once it is spelt out."""
     coded = [column for column in batch.columns if "dictionary<" in str(column.type)]
+    if sum(map(_longest_coded, coded)) * batch.num_rows < room:
+        yield batch
+        return
     sizes = sum(map(_coded_bytes, coded), np.zeros(batch.num_rows, np.int64))
     bounds = [0, *changes(np.cumsum(sizes) // room).tolist(), batch.num_rows]
     for start, stop in pairwise(bounds):
@@ -293,6 +304,13 @@ def _within(batch: ArrowTable, room: int) -> Iterator[ArrowTable]:
         if len(bounds) > 2:  # A slice of lists keeps the items of all rows, and a cast spells them.
             part = pa.concat_batches([part])
         yield part
+
+
+def _longest_coded(array: ArrowArray) -> float:
+    """A bound for `_coded_bytes` that needs no look at the rows."""
+    if not pa.types.is_dictionary(array.type) or array.type.value_type not in _TEXT:
+        return math.inf
+    return pc.max(pc.binary_length(array.dictionary)).as_py() or 0
 
 
 def _coded_bytes(array: ArrowArray) -> Index:

@@ -28,6 +28,7 @@ from feedline._formats.text_tables.records import (
 )
 from feedline._formats.text_tables.text_file import Piece
 from feedline._kernels.text import NUMBER_DTYPES, read_numbers
+from feedline._storage.column_groups import fits_a_matrix, grouped_by
 from feedline._storage.column_store import PackedText
 
 _EXACT_IN_FLOAT32, _EXACT_IN_FLOAT64 = 2**24, 2**53
@@ -391,13 +392,8 @@ class Converted:
 
 def grouped(types: Types, fewest: int) -> list[list[str]]:
     """Numeric columns of one type go together if there are so many. The others stand alone."""
-    alike: dict[ColumnType | str, list[str]] = {}
-    for name, column in types.columns.items():
-        alike.setdefault(name if column.spec.holds else column, []).append(name)
-    groups = []
-    for names in alike.values():
-        groups += [names] if len(names) >= fewest else [[name] for name in names]
-    return groups
+    kinds = {n: column if fits_a_matrix(column.spec) else n for n, column in types.columns.items()}
+    return grouped_by(kinds, fewest)
 
 
 def converted(

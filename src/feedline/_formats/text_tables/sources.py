@@ -4,7 +4,7 @@ Both guess the types from the first rows, which nearly always hold. If a later c
 them, the indexed source counts every row and starts again, so it never depends on the guess.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,16 +16,16 @@ import numpy as np
 from feedline._core.digest import LenientSetting, digest
 from feedline._core.node import Node
 from feedline._core.spec import Spec, reshaped
-from feedline._core.structure import Array, Index, map_leaves
+from feedline._core.structure import map_leaves
 from feedline._formats.arrow.convert import scalars
 from feedline._formats.file_format import FileColumns
 from feedline._formats.file_stream import Damage, FileStream, Piece, are_counts
+from feedline._formats.in_parallel import worked_on
 from feedline._formats.text_tables.conversion import Converted, Types, converted, grouped, packed
 from feedline._formats.text_tables.options import AmbiguityError, Options
-from feedline._formats.text_tables.table import Part, ReaderCall, Remarks, Table, worked_on
+from feedline._formats.text_tables.table import Part, ReaderCall, Remarks, Table
 from feedline._formats.text_tables.text_file import TextFile
-from feedline._kernels.memory import allocate
-from feedline._storage.column_store import Stored
+from feedline._storage.column_groups import FEWEST_IN_A_MATRIX, named_columns
 from feedline._storage.column_writer import ColumnWriter, cached_columns
 from feedline._storage.files import File
 from feedline.errors import DataError, PlanError
@@ -34,9 +34,6 @@ _CACHE_KIND = "text4"
 """Its number rises whenever a file could be read differently than before."""
 GUESS_BYTES, SAMPLE_BYTES = 1 << 20, 8 << 20
 """How much the indexed source, and the stream, take their types from."""
-_FEWEST_IN_A_MATRIX = 8
-# Rows that are gathered and transposed at once, while they are in the processor's cache.
-_BYTES_AT_ONCE = 512 << 10
 _MOVE_NO_ROW, _SETTLE_THE_HEAD = ("encoding", "skip_footer"), ("header", "skip_lines", "comment")
 
 
@@ -50,7 +47,7 @@ def indexed_source(call: ReaderCall) -> Node:
     source = (call.reader, call.files, facts["rows"], facts["remarks"])
     if call.options.numbers_only:
         return FileColumns(store.columns[0], *source)
-    return WideColumns(_named_columns(store.columns, facts["groups"], facts["order"]), *source)
+    return FileColumns(named_columns(store.columns, facts["groups"], facts["order"]), *source)
 
 
 def _fill(call: ReaderCall, writer: ColumnWriter) -> Any:
@@ -73,7 +70,7 @@ def _store(
     call: ReaderCall, table: Table, types: Types, writer: ColumnWriter, *, is_guess: bool
 ) -> Any:
     is_matrix = call.options.numbers_only
-    groups = grouped(types, 1 if is_matrix else _FEWEST_IN_A_MATRIX)
+    groups = grouped(types, 1 if is_matrix else FEWEST_IN_A_MATRIX)
     specs = [types.columns[names[0]].spec for names in groups]
     shapes = [(len(names),) if is_matrix or len(names) > 1 else () for names in groups]
 
@@ -114,60 +111,6 @@ def _may_hide_thousands(part: Part, types: Types) -> bool:
     layout = part.source.layout
     is_open = not layout.options.decimal and not types.decimals.get(";")
     return is_open and layout.dialect.delimiter == ";" and b"." in part.piece.data
-
-
-@dataclass(eq=False)
-class _OfMatrix(Stored):
-    """One column of a stored matrix."""
-
-    matrix: Stored
-    position: int
-
-    def __len__(self) -> int:
-        return len(self.matrix)
-
-    def take(self, rows: Index) -> Array:
-        column: Array = _by_column(self.matrix, rows, [self.position])[0]
-        return column
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class WideColumns(FileColumns):
-    """A table whose many columns of one dtype are a matrix, so that a random row is one read."""
-
-    def _take(self, rows: Index) -> Any:
-        wanted: dict[Stored, dict[str, int]] = {}
-        for name, column in self.columns.items():
-            if isinstance(column, _OfMatrix):
-                wanted.setdefault(column.matrix, {})[name] = column.position
-        taken: dict[str, Array] = {}
-        for matrix, positions in wanted.items():
-            taken.update(
-                zip(positions, _by_column(matrix, rows, [*positions.values()]), strict=True)
-            )
-        return {n: taken[n] if n in taken else c.take(rows) for n, c in self.columns.items()}
-
-
-def _by_column(matrix: Stored, rows: Index, positions: list[int]) -> Array:
-    dtype, width = matrix.spec.dtype, matrix.spec.shape[0] or 1
-    result = allocate((len(positions), len(rows)), dtype)
-    chosen = slice(None) if positions == list(range(width)) else positions
-    step = max(16, _BYTES_AT_ONCE // (width * dtype.itemsize))
-    for start in range(0, len(rows), step):
-        block: Any = matrix.take(rows[start : start + step])
-        result[:, start : start + step] = block.T[chosen]
-    return result
-
-
-def _named_columns(
-    stored: Sequence[Stored], groups: Sequence[Sequence[str]], order: Sequence[str]
-) -> Mapping[str, Stored]:
-    """The columns of a store that has a column or a matrix for each group."""
-    columns: dict[str, Stored] = {}
-    for names, column in zip(groups, stored, strict=True):
-        for position, name in enumerate(names):
-            columns[name] = column if len(names) == 1 else _OfMatrix(column, position)
-    return {name: columns[name] for name in order}
 
 
 def stream_source(call: ReaderCall, on_error: str) -> Node:

@@ -1,15 +1,13 @@
 """Several files as one table: matches their columns, works on their pieces, and describes them."""
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from feedline._core.spec import Spec
 from feedline._formats.file_format import scan_files
+from feedline._formats.in_parallel import worked_on
 from feedline._formats.reader_arguments import Selection
 from feedline._formats.text_tables.column_types import (
     MANY_WORDS,
@@ -31,15 +29,10 @@ from feedline._formats.text_tables.parsing import Omissions
 from feedline._formats.text_tables.records import Look, shown
 from feedline._formats.text_tables.text_file import Piece, TextFile, after_last_line
 from feedline._kernels.text import line_count
-from feedline._runtime.limits import usable_cores
-from feedline._runtime.threads import Workers
 from feedline._storage.files import File, Files, Unavailable, listed
-from feedline._storage.limits import memory_budget
 from feedline._storage.progress import Advance, ignore
 from feedline.errors import DataError
 
-T = TypeVar("T")
-_MOST_THREADS, _BYTES_PER_THREAD = 16, 8 << 20
 _DELIMITER_NAMES = {
     ",": "commas",
     ";": "semicolons",
@@ -202,40 +195,6 @@ def _start_of(part: Part, size: int) -> Part | None:
 
 def _are_reordered(names: tuple[str, ...], others: tuple[str, ...]) -> bool:
     return names != others and sorted(names) == sorted(others) and len(set(names)) == len(names)
-
-
-def worked_on(
-    parts: Iterator[Part], work: Callable[[Part], T]
-) -> Generator[tuple[Part, T], None, None]:
-    """Each part with its result, in order, and so are errors. Threads work a little ahead."""
-    threads = min(usable_cores(), _MOST_THREADS, max(2, memory_budget() // _BYTES_PER_THREAD))
-    workers, failure = Workers(threads), None
-    ahead: deque[tuple[Part, Future[T]]] = deque()
-
-    def oldest() -> tuple[Part, T]:
-        part, future = ahead.popleft()
-        return part, future.result() if workers.running else work(part)
-
-    try:
-        while True:
-            try:
-                part = next(parts)
-            except StopIteration:
-                break
-            except DataError as error:
-                failure = error
-                break
-            ahead.append((part, workers.submit(partial(work, part))))
-            if len(ahead) > threads + 1:
-                yield oldest()
-        while ahead:
-            yield oldest()
-        if failure is not None:
-            raise failure
-    finally:
-        for _, future in ahead:
-            future.cancel()
-        workers.close()
 
 
 @dataclass(frozen=True)
