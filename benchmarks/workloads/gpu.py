@@ -2,13 +2,19 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Iterable
-from itertools import islice, repeat
+from itertools import islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
 
 import feedline as fl
+
+MOST, MOST_FOR_SMALL = 1.03, 1.15
+# Starting an iteration is not part of a step.
+WARM_STEPS = 10
+ROUNDS = 5
 
 
 def mlp(nn: Any) -> Any:
@@ -44,19 +50,19 @@ def resnet18(nn: Any) -> Any:
 
 
 def ratios(model: Any, x: Any, size: int, steps: int, device: str) -> list[float]:
-    """The median of each round's ratio: resident, and from the host."""
+    """The median of each round's ratio: resident, from the host, and after a function."""
     import torch
 
     model, rows = model.to(device), fl.from_arrays(x, np.arange(len(x)) % 10)
     optimizer = torch.optim.AdamW(model.parameters())
 
     def seconds(batches: Iterable[Any]) -> float:
-        for number, (inputs, labels) in enumerate(islice(batches, steps + 3)):
-            if number == 3:  # Starting an iteration is not part of a step.
+        for number, (inputs, labels) in enumerate(islice(batches, WARM_STEPS + steps)):
+            if number == WARM_STEPS:
                 torch.get_device_module(device).synchronize()
                 began = time.perf_counter()
             inputs = inputs.permute(0, 3, 1, 2) / 255 if inputs.ndim == 4 else inputs
-            with torch.autocast(device, enabled=device == "cuda"):
+            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
                 loss = torch.nn.functional.cross_entropy(model(inputs), labels)
             optimizer.zero_grad()
             loss.backward()
@@ -65,10 +71,41 @@ def ratios(model: Any, x: Any, size: int, steps: int, device: str) -> list[float
         return time.perf_counter() - began
 
     plan = rows.shuffle(seed=0).repeat().batch(size)
-    loaders = [plan.to_torch(device, resident=resident) for resident in (True, False)]
-    fixed = repeat(next(iter(loaders[1])))
-    rounds = [[seconds(loader) / seconds(fixed) for loader in loaders] for _ in range(6)]
-    return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
+    loaders = [
+        plan.to_torch(device, resident=True),
+        plan.to_torch(device),
+        plan.map(lambda inputs, labels: (inputs, labels)).to_torch(device),
+    ]
+    fixed = repeat(tuple(torch.as_tensor(field, device=device) for field in plan.peek()))
+
+    def one_round() -> list[float]:
+        """The fixed batch runs on both sides of each loader, since a GPU's clock drifts."""
+        limits, fed = [seconds(fixed)], []
+        for loader in loaders:
+            fed.append(seconds(loader))
+            limits.append(seconds(fixed))
+        return [2 * own / sum(sides) for own, sides in zip(fed, pairwise(limits), strict=True)]
+
+    one_round()  # It moves the resident rows, and lets cuDNN choose its kernels.
+    rounds = [one_round() for _ in range(ROUNDS)]
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
+
+
+def judged(ratio: float, most: float) -> str:
+    return f"{ratio:.3f}x (at most {most}, {'met' if ratio <= most else '**missed**'})"
+
+
+def table(device: str, name: str, cases: list[tuple[str, Any, Any, int, int, float]]) -> str:
+    """Each case has a title, a model, its rows, a batch size, steps, and its limit from the host."""
+    lines = [f"| On {name} | Resident | From the host | After a function |", "|---|---|---|---|"]
+    with warnings.catch_warnings():
+        # Rows that fall back to the host must not be reported as resident.
+        warnings.simplefilter("error", fl.FeedlineWarning)
+        for title, model, x, size, steps, most in cases:
+            resident, host, mapped = ratios(model, x, size, steps, device)
+            figures = judged(resident, MOST), judged(host, most), f"{mapped:.3f}x"
+            lines.append(f"| {title} | {' | '.join(figures)} |")
+    return "\n".join(lines)
 
 
 def report() -> str:
@@ -77,15 +114,10 @@ def report() -> str:
     if not torch.cuda.is_available():
         return "GPU feeding was not measured: PyTorch finds no CUDA device."
     rng = np.random.default_rng(0)
-    table, images = (
-        rng.random((10**6, 135), np.float32),
-        rng.integers(0, 256, (8192, 192, 192, 3), "u1"),
-    )
-    lines = [f"| On {torch.cuda.get_device_name()} | Resident | From the host |", "|---|---|---|"]
-    for name, build, x, size, steps, most in [
-        ("MLP, batch 4,096", mlp, table, 4096, 500, 1.15),
-        ("ResNet-18, 256 images of 192 x 192", resnet18, images, 256, 60, 1.03),
-    ]:
-        resident, host = ratios(build(torch.nn), x, size, steps, "cuda")
-        lines.append(f"| {name} | {resident:.2f}x (at most 1.03) | {host:.2f}x (at most {most}) |")
-    return "\n".join(lines)
+    numbers = rng.random((10**6, 135), np.float32)
+    images = rng.integers(0, 256, (8192, 192, 192, 3), "u1")
+    cases = [
+        ("MLP, batch 4,096", mlp(torch.nn), numbers, 4096, 500, MOST_FOR_SMALL),
+        ("ResNet-18, 256 decoded images of 192 x 192", resnet18(torch.nn), images, 256, 60, MOST),
+    ]
+    return table("cuda", torch.cuda.get_device_name(), cases)

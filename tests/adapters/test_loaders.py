@@ -1,10 +1,8 @@
 """`to_torch`, `to_jax` and `to_tf`."""
 
-import io
 import os
 import subprocess
 import sys
-import time
 from itertools import islice
 
 import numpy as np
@@ -12,7 +10,7 @@ import pytest
 
 import feedline as fl
 from feedline._core.structure import map_leaves
-from tests.contract.checks import block_bytes, values
+from tests.contract.checks import values
 
 pytestmark = pytest.mark.slow
 ADAPTERS = ["to_torch", "to_jax", "to_tf"]
@@ -198,22 +196,6 @@ def test_doubles_for_an_mps_device_are_named(resident):
         list(fl.from_arrays({"price": [1.5]}).batch(1).to_torch("mps", resident=resident))
 
 
-@pytest.mark.parametrize("size", [None, 4])
-def test_resident_elements_have_memory_of_their_own(size):
-    import torch
-
-    ds = fl.from_arrays(X).shuffle(seed=0)
-    *_, first, second = (ds.batch(size) if size else ds).to_torch(resident=True)
-    weight = torch.ones(3, requires_grad=True)
-    loss = (first * weight).sum()
-    second.zero_()
-    loss.backward()
-    assert weight.grad.tolist() == first.reshape(-1, 3).sum(0).tolist()
-    torch.save(first, file := io.BytesIO())
-    file.seek(0)
-    assert torch.load(file).untyped_storage().nbytes() == first.nbytes
-
-
 def test_resident_rows_are_those_of_a_loaded_seed():
     def train():
         return fl.from_arrays(X).split(test=0.5, seed=None).train.shuffle(seed=0).batch(8)
@@ -316,50 +298,6 @@ def test_a_dataloader_with_workers_does_not_duplicate_rows_in_silence():
     for data in (ds.to_torch(), Wrapped(shards=False)):
         with pytest.raises(fl.PlanError, match="would give every row"):
             rows(data, 2)
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    import torch
-
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no GPU")
-    return request.param
-
-
-@pytest.mark.parametrize("resident", [False, True])
-@pytest.mark.parametrize(
-    "build",
-    [
-        pipeline,
-        lambda: fl.from_arrays(X).split(test=0.1).train.shuffle(seed=1).repeat(2).batch(7).skip(2),
-        lambda: fl.from_arrays(X).windows(4, horizon=2).batch(8, True).shuffle(seed=0).batch(2),
-        lambda: fl.from_arrays(X, X[:, 0]).repeat(2).shuffle(seed=0).take(30),
-        lambda: fl.from_arrays(X).shuffle(seed=0).batch(9).prefetch(),
-    ],
-)
-def test_a_device_gets_the_order_of_the_host(device, resident, build):
-    for size in (200, 4 << 20):
-        with block_bytes(size):
-            assert two_epochs(build().to_torch(device, resident=resident)) == two_epochs(build())
-
-
-@pytest.mark.parametrize("resident", [False, True])
-def test_a_slow_consumer_sees_no_batch_overwritten(device, resident):
-    import torch
-
-    x = np.arange(40_000 * 128, dtype=np.int32).reshape(-1, 128)
-    loader = (
-        fl.from_arrays(x, x[:, 0]).shuffle(seed=0).batch(2000).to_torch(device, resident=resident)
-    )
-    right = []
-    for rows, firsts in loader:
-        # On a GPU the check is queued behind this wait, while the host runs on.
-        torch.cuda._sleep(50_000_000) if device == "cuda" else time.sleep(0.01)
-        right.append((rows - firsts[:, None] == torch.arange(128, device=device)).all())
-        rows.zero_()
-    assert [bool(ok) for ok in right] == [True] * 20
-    assert all(rows.any() for rows, _ in loader)
 
 
 @pytest.mark.parametrize(

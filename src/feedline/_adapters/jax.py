@@ -1,7 +1,6 @@
 """`to_jax`."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -14,15 +13,12 @@ from feedline._adapters.conversion import (
     in_32_bits,
     no_such_dtype,
 )
-from feedline._adapters.loader import Loader, next_epoch
-from feedline._adapters.ranks import Elements, is_shared_out
+from feedline._adapters.loader import Loader, next_epoch, one_ahead
+from feedline._adapters.ranks import is_shared_out
 from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
-from feedline._cursor import Cursor, Positioned
-from feedline._runtime.run import Progress
+from feedline._cursor import Positioned
 from feedline.errors import PlanError
-
-_END = object()
 
 
 def for_jax(value: Any) -> Array:
@@ -54,7 +50,7 @@ class JaxLoader(Loader):
     def __iter__(self) -> Iterator[Any]:
         jax.devices()  # On a TPU pod, only this shows that there are other processes.
         finish = by_element(partial(convert_fields, self._put, self._step))
-        return _one_ahead(self._cursor, next_epoch(self._cursor, finish))
+        return one_ahead(self._cursor, next_epoch(self._cursor, finish))
 
     def _put(self, value: Any) -> Any:
         array, device = for_jax(value), self._device
@@ -80,27 +76,3 @@ class JaxLoader(Loader):
         if world is None or not part.ndim:
             return None
         return (len(part) * world.size, *part.shape[1:])
-
-
-def _one_ahead(cursor: Cursor, elements: Elements) -> Elements:
-    """Fetches each element before handing over the one before it. The state does not show it."""
-    received = cursor.upcoming()[1]
-
-    def fetch() -> tuple[Any, Progress, Exception | None]:
-        try:
-            return next(elements, _END), cursor.place(), None
-        except Exception as error:
-            return _END, received, error
-        finally:
-            cursor.report(received)
-
-    with closing(elements):
-        element, place, failure = fetch()
-        while element is not _END:
-            following = fetch()
-            cursor.report(received := place)
-            yield element
-            element, place, failure = following
-        if failure is not None:
-            raise failure
-        cursor.report(Progress(received.plan, received.epoch + 1))

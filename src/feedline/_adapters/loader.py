@@ -10,6 +10,9 @@ from feedline._core.arguments import whole_number
 from feedline._core.emptiness import empty_error
 from feedline._core.positions import no_length_reason
 from feedline._cursor import Cursor, Positioned
+from feedline._runtime.run import Progress
+
+_END = object()
 
 
 class Loader:
@@ -59,3 +62,27 @@ def next_epoch(cursor: Cursor, finish: Finish) -> Elements:
             yield element
     if is_empty:
         raise empty_error(cursor.written)
+
+
+def one_ahead(cursor: Cursor, elements: Elements) -> Elements:
+    """Fetches each element before handing over the one before it. The state does not show it."""
+    received = cursor.upcoming()[1]
+
+    def fetch() -> tuple[Any, Progress, Exception | None]:
+        try:
+            return next(elements, _END), cursor.place(), None
+        except Exception as error:
+            return _END, received, error
+        finally:
+            cursor.report(received)
+
+    with closing(elements):
+        element, place, failure = fetch()
+        while element is not _END:
+            following = fetch()
+            cursor.report(received := place)
+            yield element
+            element, place, failure = following
+        if failure is not None:
+            raise failure
+        cursor.report(Progress(received.plan, received.epoch + 1))

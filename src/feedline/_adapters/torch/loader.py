@@ -13,11 +13,11 @@ import torch
 from feedline._adapters import callers
 from feedline._adapters.conversion import Converted, Finish, by_element, convert_fields
 from feedline._adapters.entry import refuse_copies_in_workers
-from feedline._adapters.loader import Loader, next_epoch
+from feedline._adapters.loader import Loader, next_epoch, one_ahead
 from feedline._adapters.ranks import Elements, Exchange, expect_own_rows
+from feedline._adapters.torch.cuda import CudaCopier
 from feedline._adapters.torch.resident import ResidentRows
-from feedline._adapters.torch.tensors import CudaCopier, as_tensor, on_device
-from feedline._core.origin import warn
+from feedline._adapters.torch.tensors import Arrival, as_tensor, on_device, sent
 from feedline._cursor import Cursor, Positioned
 from feedline._runtime.run import Progress
 from feedline.errors import PlanError
@@ -40,12 +40,7 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
         )
         self._device = _checked_device(device, step)
         self._own_rows: Exchange | None = None
-        self._resident = None
-        if resident:
-            self._resident = ResidentRows(self._cursor.prepared()[1], self._device, step)
-            if (shortfall := self._resident.shortfall()) is not None:
-                warn(f"{step} copies batches from the host after all: {shortfall}.")
-                self._resident = None
+        self._resident = ResidentRows(self._cursor.prepared()[1], step) if resident else None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -76,16 +71,40 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
         return self._batches() if loop is None else self._lightning.batches(loop, self._batches)
 
     def _batches(self) -> Elements:
-        batches = next_epoch(self._cursor, self._finish())
+        device = self._device
+        if device.type == "cuda" and device.index is None:
+            # Not before: a launcher may call `set_device` after the loader was made.
+            device = torch.device("cuda", torch.cuda.current_device())
+        if self._resident is not None and not self._resident.move_to(device):
+            self._resident = None
+        batches = self._on_cuda(device) if device.type == "cuda" else self._on_other(device)
         return batches if self._own_rows is None else self._own_rows.during(batches)
 
-    def _finish(self) -> Finish:
-        if self._resident is not None:
-            return self._resident.finish
-        if self._device.type == "cuda":
-            return partial(Converted, convert_block=CudaCopier(self._device, self._step))
-        convert = as_tensor if self._device.type == "cpu" else partial(on_device, self._device)
-        return by_element(partial(convert_fields, convert, self._step))
+    def _on_other(self, device: Any) -> Elements:
+        convert_field = as_tensor if device.type == "cpu" else partial(on_device, device)
+        convert = partial(convert_fields, convert_field, self._step)
+        if self._resident is None:
+            return next_epoch(self._cursor, by_element(convert))
+        finish = partial(self._resident.finish, lambda numbers: partial(convert, numbers))
+        return _arrived(next_epoch(self._cursor, finish))
+
+    def _on_cuda(self, device: Any) -> Elements:
+        """One batch ahead, so that even one made on this thread is copied during a step."""
+        with closing(CudaCopier(device)) as copier:
+
+            def send(arrays: Any) -> Arrival:
+                return copier.send(convert_fields(as_tensor, self._step, arrays))
+
+            finish: Finish = partial(Converted, convert_block=partial(sent, send, 0))
+            if self._resident is not None:
+                finish = partial(self._resident.finish, send)
+            yield from _arrived(one_ahead(self._cursor, next_epoch(self._cursor, finish)))
+
+
+def _arrived(arrivals: Elements) -> Elements:
+    with closing(arrivals):
+        for arrival in arrivals:
+            yield arrival()
 
 
 def _checked_device(device: Any, step: str) -> Any:
@@ -93,12 +112,9 @@ def _checked_device(device: Any, step: str) -> Any:
         chosen = torch.device("cpu" if device is None else device)
     except (RuntimeError, TypeError) as error:
         raise PlanError(f'{step} needs a device such as "cuda", not {device!r}: {error}') from None
-    if chosen.type != "cuda":
-        return chosen
-    if not torch.cuda.is_available():
+    if chosen.type == "cuda" and not torch.cuda.is_available():
         raise PlanError(f"{step} was given {chosen}, but this PyTorch finds no CUDA device.")
-    # The current device belongs to a thread, and blocks are copied by other threads.
-    return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())
+    return chosen
 
 
 class _Sampler(torch.utils.data.DistributedSampler):

@@ -1,26 +1,26 @@
 """Keeps the rows on a device. The plan then runs on row numbers, and the device gathers."""
 
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
 import torch
 
 from feedline._adapters.conversion import Converted, convert_fields
-from feedline._adapters.torch.tensors import as_tensor, dense_columns, on_consumer_thread, on_device
+from feedline._adapters.torch.tensors import Arrival, Send, as_tensor, on_device, sent
 from feedline._core.blocks import Block, Columns
 from feedline._core.cached import cached_property
 from feedline._core.node import Node, walk
+from feedline._core.origin import warn
 from feedline._core.padded import Padded
 from feedline._core.positions import Length, Positions
 from feedline._core.spec import Spec
 from feedline._core.stacking import stack
 from feedline._core.stage import Run
-from feedline._core.structure import field_name, fields, leaves, map_leaves
+from feedline._core.structure import field_name, fields, map_leaves
 from feedline._runtime.run import Progress, blocks_left
 from feedline.errors import PlanError
 
@@ -58,8 +58,9 @@ def _is_fixed(node: Node) -> bool:
 class ResidentRows:
     """Holds a plan's rows on a device, and rewrites the plan to gather its batches there."""
 
-    def __init__(self, plan: Node, device: Any, step: str) -> None:
-        self.device, self.step = device, step
+    def __init__(self, plan: Node, step: str) -> None:
+        self.step = step
+        self.device: Any = None
         self.rows = _rows_of(plan)
         blocker = next((node for node in walk(self.rows) if node.calls_user_code), None)
         if self.rows.batch_depth or not _is_fixed(self.rows) or not plan.indexed:
@@ -80,14 +81,20 @@ class ResidentRows:
                 )
             self.row_bytes += prod(spec.shape) * spec.dtype.itemsize
 
-    def shortfall(self) -> str | None:
-        """Why the rows do not fit, if they do not."""
-        if self.device.type != "cuda":
-            return None
-        needed, free = self.count * self.row_bytes, torch.cuda.mem_get_info(self.device)[0]
-        if needed <= free * _SHARE_OF_FREE_MEMORY:
-            return None
-        return f"the rows take {needed / 1e9:.1f} GB, over half of the {free / 1e9:.1f} GB free"
+    def move_to(self, device: Any) -> bool:
+        """Whether the rows fit there. They are copied when the first batch is asked for."""
+        if device == self.device:
+            return True
+        vars(self).pop("_tensors", None)
+        self.device, needed = device, self.count * self.row_bytes
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else inf
+        if needed > free * _SHARE_OF_FREE_MEMORY:
+            warn(
+                f"{self.step} copies batches from the host after all: the rows take "
+                f"{needed / 1e9:.1f} GB, over half of the {free / 1e9:.1f} GB free."
+            )
+            return False
+        return True
 
     @cached_property
     def _tensors(self) -> Any:
@@ -108,11 +115,18 @@ class ResidentRows:
                 start += len(block)
         return tensors
 
-    def finish(self, plan: Node) -> Node:
+    def finish(self, send: Send, plan: Node) -> Node:
+        """The plan on row numbers, which `send` moves. Its elements are `Arrival`s of the rows."""
         if _seeds(rows := _rows_of(plan)) != _seeds(self.rows):  # A loaded state brought its own.
             self.rows = rows
             vars(self).pop("_tensors", None)
-        return Converted(self._on_row_numbers(plan), self._gathered)
+
+        def send_numbers(numbers: Any) -> Arrival:
+            arrival = send(numbers)
+            return lambda: self._gathered(arrival())
+
+        convert = partial(sent, send_numbers, self.row_bytes // _LARGER_BLOCKS)
+        return Converted(self._on_row_numbers(plan), convert)
 
     def _on_row_numbers(self, node: Node) -> Node:
         if _rows_of(node) is node:
@@ -120,34 +134,16 @@ class ResidentRows:
         inner = self._on_row_numbers(node.inputs[0])
         return inner if node.row_mapping.passes_through else node.with_inputs([inner])
 
-    def _gathered(self, block: Block) -> Block:
-        dense = dense_columns(block)
-
-        def elements() -> Iterator[Any]:
-            if dense is None:
-                return map(self._element, block)
-            return dense.cut(self._take(dense.columns))
-
-        rows = len(block) if dense is None else leaves(dense.columns)[0].size
-        size = max(block.nbytes(), rows * self.row_bytes // _LARGER_BLOCKS)
-        return on_consumer_thread(elements, len(block), size)
-
-    def _element(self, numbers: Any) -> Any:
+    def _gathered(self, numbers: Any) -> Any:
         if isinstance(numbers, Padded):
-            return Padded(self._take(numbers.data), as_tensor(numbers.mask).to(self.device))
-        return self._take(np.asarray(numbers))
-
-    def _take(self, numbers: Any) -> Any:
-        tensors, index = self._tensors, torch.from_numpy(numbers.reshape(-1))
-        if self.device.type == "cuda":
-            index = index.pin_memory()
-        index = index.to(self.device, non_blocking=self.device.type == "cuda")
+            return Padded(self._gathered(numbers.data), numbers.mask)
 
         def take(whole: Any) -> Any:
-            taken = whole.view(_SIGNED.get(whole.dtype, whole.dtype)).index_select(0, index)
+            bits = whole.view(_SIGNED.get(whole.dtype, whole.dtype))
+            taken = bits.index_select(0, numbers.reshape(-1))
             return taken.view(whole.dtype).view((*numbers.shape, *whole.shape[1:]))
 
-        return map_leaves(take, tensors)
+        return map_leaves(take, self._tensors)
 
 
 def _seeds(plan: Node) -> list[int]:

@@ -1,13 +1,13 @@
 """Turns fields into tensors, and moves them to a device one by one or a block at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from feedline._adapters.conversion import convert_fields, dense_numbers, each_element, no_such_dtype
+from feedline._adapters.conversion import dense_numbers, each_element, no_such_dtype
 from feedline._core.blocks import Batches, Block, Columns, Lazy
 from feedline._core.ragged import Ragged
 from feedline._core.structure import leaves, map_leaves, transpose
@@ -55,86 +55,41 @@ def moved(value: Any, device: Any) -> Any:
     return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
-@dataclass(frozen=True)
-class DenseColumns:
-    """A block's columns of numbers, which move to a device whole and are cut up there."""
-
-    columns: Any
-    sizes: list[int] | None
-    """Each batch's rows, or None if the elements are the rows themselves."""
-
-    def cut(self, tensors: Any) -> Iterator[Any]:
-        """Copies: views would share a version counter, and `torch.save` would write the block."""
-        return transpose(map_leaves(self._pieces, tensors))
-
-    def _pieces(self, tensor: Any) -> list[Any]:
-        if self.sizes is None:
-            return list(torch.unbind_copy(tensor))
-        row = tensor.shape[1:]
-        pieces = [tensor.new_empty((size, *row)) for size in self.sizes]
-        torch.split_with_sizes_copy(tensor, self.sizes, out=pieces)  # One kernel on a GPU.
-        return pieces
+Arrival = Callable[[], Any]
+"""Gives something that was sent to a device, and waits for it if need be."""
+Send = Callable[[Any], Arrival]
 
 
-def dense_columns(block: Block) -> DenseColumns | None:
-    """None for a block that is not just dense numbers, ready to be cut."""
-    sizes = None
-    if isinstance(block, Batches) and not block.ragged:
-        sizes = np.diff(block.offsets).tolist()
-        block = block.rows
-    if not isinstance(block, Columns):
-        return None
-    is_dense = all(type(c) is np.ndarray and c.dtype.kind in "biufc" for c in leaves(block.data))
-    return DenseColumns(block.data, sizes) if is_dense else None
+def sent(send: Send, row_bytes: int, block: Block) -> Block:
+    """Each element as an `Arrival`. Columns of numbers are sent whole, and cut up on the device.
 
-
-def on_consumer_thread(elements: Callable[[], Iterator[Any]], count: int, size: int) -> Block:
-    """A plan's last block, of `count` elements and `size` bytes. Iterating calls `elements`."""
-
-    def compute(_: None, rows: Sequence[int]) -> Iterator[Any]:
-        return elements() if rows == range(count) else map(list(elements()).__getitem__, rows)
-
-    return Lazy(None, range(count), compute, size // max(1, count))
-
-
-class CudaCopier:
-    """Copies blocks to a CUDA device, through pinned memory and on a side stream.
-
-    It keeps no buffer. PyTorch's pinned allocator notes each asynchronous copy, and does not hand
-    a buffer out again before that has ended. `record_stream` does the same for the device's memory.
+    Each row counts as `row_bytes` or more towards the size of a block.
     """
+    rows, sizes = block, None
+    if isinstance(block, Batches) and not block.ragged:
+        rows, sizes = block.rows, np.diff(block.offsets).tolist()
+    if not (isinstance(rows, Columns) and all(map(_is_dense, leaves(rows.data)))):
+        return each_element(send, block)
+    arrival = send(rows.data)
+    elements = cache(lambda: list(transpose(map_leaves(partial(_pieces, sizes), arrival()))))
 
-    def __init__(self, device: Any, step: str) -> None:
-        self.device, self.step = device, step
-        self.stream = torch.cuda.Stream(device)
+    def arrivals(_: None, places: Sequence[int]) -> Iterator[Arrival]:
+        return (partial(lambda place: elements()[place], place) for place in places)
 
-    def __call__(self, block: Block) -> Block:
-        dense = dense_columns(block)
-        if dense is None:
-            return each_element(lambda element: self._received(*self._sent(element)), block)
-        # This runs on a read-ahead thread, so the copy overlaps with earlier steps.
-        tensors, arrival = self._sent(dense.columns)
-
-        def elements() -> Iterator[Any]:
-            return dense.cut(self._received(tensors, arrival))
-
-        return on_consumer_thread(elements, len(block), block.nbytes())
-
-    def _sent(self, arrays: Any) -> tuple[Any, Any]:
-        tensors = convert_fields(as_tensor, self.step, arrays)
-        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
-            return map_leaves(self._send, tensors), self.stream.record_event()
-
-    def _send(self, value: Any) -> Any:
-        return value.pin_memory().to(self.device, non_blocking=True) if _is_dense(value) else value
-
-    def _received(self, tensors: Any, arrival: Any) -> Any:
-        consumer = torch.cuda.current_stream(self.device)
-        consumer.wait_event(arrival)
-        for tensor in filter(_is_dense, leaves(tensors)):
-            tensor.record_stream(consumer)
-        return map_leaves(lambda value: moved(value, self.device), tensors)
+    size = max(block.nbytes(), row_bytes * leaves(rows.data)[0].size)
+    return Lazy(None, range(len(block)), arrivals, size // max(1, len(block)))
 
 
-def _is_dense(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not value.is_nested
+def _is_dense(column: Any) -> bool:
+    return type(column) is np.ndarray and column.dtype.kind in "biufc"
+
+
+def _pieces(sizes: list[int] | None, tensor: Any) -> list[Any]:
+    """Copies: views would share a version counter, and `torch.save` would write the block."""
+    if sizes is None:
+        return list(torch.unbind_copy(tensor))
+    if len(sizes) == 1:
+        return [tensor]
+    pieces = [tensor.new_empty((size, *tensor.shape[1:])) for size in sizes]
+    torch.split_with_sizes_copy(tensor, sizes, out=pieces)  # One kernel on a GPU.
+    return pieces
