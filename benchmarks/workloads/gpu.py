@@ -96,7 +96,7 @@ def judged(ratio: float, most: float) -> str:
 
 
 def table(device: str, name: str, cases: list[tuple[str, Any, Any, int, int, float]]) -> str:
-    """Each case has a title, a model, its rows, a batch size, steps, and its limit from the host."""
+    """A case is a title, a model, its rows, a batch size, steps, and the limit from the host."""
     lines = [f"| On {name} | Resident | From the host | After a function |", "|---|---|---|---|"]
     with warnings.catch_warnings():
         # Rows that fall back to the host must not be reported as resident.

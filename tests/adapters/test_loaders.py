@@ -312,3 +312,30 @@ def test_a_dataloader_with_workers_does_not_duplicate_rows_in_silence():
 def test_what_cannot_be_resident_says_why(ds, message):
     with pytest.raises(fl.PlanError, match=message):
         ds.to_torch(resident=True)
+
+
+def test_a_loader_has_what_training_scripts_read():
+    def read(ds):
+        loader = ds.to_torch()
+        return len(loader.dataset), len(loader.sampler), loader.batch_size, loader.drop_last
+
+    rows = fl.range(250).shuffle(seed=0)
+    assert read(rows.batch(64)) == read(rows.padded_batch(64)) == (250, 250, 64, False)
+    assert read(rows.take(99).batch(8, True).map(abs).prefetch()) == (99, 99, 8, True)
+    assert read(rows.batch(10).distribute(rank=1, world_size=2)) == (250, 125, 5, False)
+    assert read(rows) == (250, 250, None, False)
+    loader = rows.batch(64).to_torch()
+    state = loader.state_dict()
+    assert sorted(loader.dataset) == list(range(250))
+    assert loader.state_dict() == state
+
+
+def test_a_loader_gives_no_rows_that_its_loop_would_not_see():
+    from accelerate import skip_first_batches
+
+    loader = fl.range(250).batch(64).take(2).to_torch()
+    assert loader.batch_size == 64
+    with pytest.raises(AttributeError, match=r"take\(2\).*\n.*before batch"):
+        len(loader.dataset)
+    with pytest.raises(AttributeError, match="register_for_checkpointing"):
+        skip_first_batches(fl.range(9).batch(2).to_torch(), 1)

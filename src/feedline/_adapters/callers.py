@@ -13,6 +13,7 @@ from feedline._core.world import World
 
 FABRIC = ("lightning.fabric.", "lightning_fabric.")
 _TRAINER = ("lightning.pytorch.", "pytorch_lightning.")
+REBUILD_LOADERS = ("accelerate.", *FABRIC, *_TRAINER)
 _NO_SAMPLER = "pass use_distributed_sampler=False"
 
 

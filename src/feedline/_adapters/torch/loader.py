@@ -18,6 +18,8 @@ from feedline._adapters.ranks import Elements, Exchange, expect_own_rows
 from feedline._adapters.torch.cuda import CudaCopier
 from feedline._adapters.torch.resident import ResidentRows
 from feedline._adapters.torch.tensors import Arrival, as_tensor, on_device, sent
+from feedline._core.node import Node, walk
+from feedline._core.row_mapping import Kind
 from feedline._cursor import Cursor, Positioned
 from feedline._runtime.run import Progress
 from feedline.errors import PlanError
@@ -32,8 +34,15 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
         super().__init__(dataset, step)
         self._lightning = _LightningLoops(self._cursor)
         self.sampler = _Sampler(dataset, self._lightning)
+        settings = next((n.settings() for n in walk(dataset._plan) if n.batch_depth), {})
+        self.batch_size: int | None = settings.get("batch_size")
+        self.drop_last: bool = settings.get("drop_remainder", False)
+        if self.batch_size is not None and (world := dataset._plan.world) is not None:
+            self.batch_size = -(-self.batch_size // world.size)
+        rows = _rows_of(dataset._plan)
         # Fabric's wrapper takes over a loader's attributes, and not those of its class.
         self.__dict__.update(
+            dataset=None if rows is None else type(dataset)(rows),
             set_epoch=self.set_epoch,
             state_dict=self.state_dict,
             load_state_dict=self.load_state_dict,
@@ -53,14 +62,23 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
         is_fabric = callers.called_from(("lightning.fabric.fabric", "lightning_fabric.fabric"))
         return torch.utils.data.DataLoader if is_fabric else type(self)
 
-    def __getattr__(self, name: str) -> Any:
-        problem = f"This loader has no attribute {name!r}."
-        if name == "dataset":  # Accelerate's `skip_first_batches` asks for it.
-            problem += (
-                "\n  To resume, use its state_dict and load_state_dict, or "
-                "accelerator.register_for_checkpointing(loader)."
+    @property
+    def dataset(self) -> Any:
+        """The rows before batching, over all ranks, as a dataset that moves nothing here."""
+        rows = vars(self)["dataset"]
+        # Given one, they would build a `DataLoader` of their own around it.
+        if callers.called_from(callers.REBUILD_LOADERS):
+            raise AttributeError(
+                "This loader cannot be rebuilt from its dataset.\n  To resume, use its state_dict "
+                "and load_state_dict, or accelerator.register_for_checkpointing(loader)."
             )
-        raise AttributeError(problem)
+        if rows is None:
+            raise AttributeError(
+                f"This loader has no dataset of rows, since {self._dataset._plan.label} leaves "
+                "other batches than were made.\n  Count the rows in your loop, or move that step "
+                "before batch."
+            )
+        return rows
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_own_rows": None}
@@ -107,6 +125,18 @@ def _arrived(arrivals: Elements) -> Elements:
             yield arrival()
 
 
+def _rows_of(node: Node) -> Node | None:
+    """The plan before batching, if each of its batches reaches the loader once."""
+    while node.batch_depth:
+        if len(node.inputs) != 1:
+            return None
+        keeps_all = node.row_mapping.kind in (Kind.IDENTITY, Kind.PERMUTATION)
+        if node.inputs[0].batch_depth == node.batch_depth and not keeps_all:
+            return None
+        node = node.inputs[0]
+    return node
+
+
 def _checked_device(device: Any, step: str) -> Any:
     try:
         chosen = torch.device("cpu" if device is None else device)
@@ -122,6 +152,16 @@ class _Sampler(torch.utils.data.DistributedSampler):
 
     def __init__(self, dataset: Positioned, lightning: _LightningLoops) -> None:
         self._loader, self._lightning = Loader(dataset, "sampler"), lightning
+
+    def __len__(self) -> int:
+        """The rows of an epoch on this rank, rounded up as a `DistributedSampler` has them."""
+        plan = self._loader._dataset._plan
+        if (rows := _rows_of(plan)) is None or not isinstance(rows.length, int):
+            raise TypeError("This sampler has no length: the number of rows is unknown.")
+        return -(-rows.length // (plan.world.size if plan.world else 1))
+
+    def __bool__(self) -> bool:
+        return True
 
     @property
     def epoch(self) -> int:
