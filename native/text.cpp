@@ -8,6 +8,7 @@
 #include "bindings.hpp"
 #include "gil.hpp"
 #include "text/columns.hpp"
+#include "text/json.hpp"
 #include "text/numbers.hpp"
 
 using namespace text;
@@ -44,6 +45,31 @@ bool read_numbers(Vector<const uint8_t> data, uint8_t delimiter, uint8_t decimal
 size_t line_count(Vector<const uint8_t> data) {
     ReleaseGilIf released(data.size() >= 16 * kLongText);
     return count_lines(data.data(), data.size());
+}
+
+template <typename Items>
+nb::bytes bytes_of(const Items& items) {
+    return nb::bytes(items.data(), items.size() * sizeof(items[0]));
+}
+
+nb::object described(const JsonColumn& column, nb::handle make) {
+    static const char* const kKinds[] = {"null", "bool", "int", "float", "str", "list", "object"};
+    nb::list children;
+    for (const JsonColumn& child : column.children) children.append(described(child, make));
+    return make(column.name, kKinds[column.kind], bytes_of(column.valid), bytes_of(column.values),
+                bytes_of(column.text), children);
+}
+
+nb::object read_json_lines(Vector<const uint8_t> data, nb::handle make) {
+    JsonReader reader;
+    bool is_read;
+    {
+        ReleaseGilIf released(data.size() >= kLongText);
+        is_read = reader.read(data.data(), data.data() + data.size());
+    }
+    if (!is_read) return nb::none();
+    return nb::make_tuple(described(reader.records, make), bytes_of(reader.lines),
+                          bytes_of(reader.starts));
 }
 
 // Remembers short strings by their bytes. Columns often repeat a few, and sharing one object is
@@ -152,5 +178,6 @@ void bind_text(nb::module_& module) {
                nb::arg().noconvert(), nb::arg().noconvert(), nb::arg().noconvert());
     bind_columns<uint64_t, uint32_t, uint16_t, uint8_t>(module);
     module.def("decode_spans", &decode_spans);
+    module.def("read_json_lines", &read_json_lines);
     module.def("line_count", &line_count);
 }

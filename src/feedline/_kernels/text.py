@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,3 +71,36 @@ def read_numbers(
         text, ord(delimiter), ord(decimal), marks, kinds, *matrices
     )
     return matrices if is_read else None
+
+
+class JsonColumn(NamedTuple):
+    """The values at one place in some JSON records."""
+
+    name: str
+    kind: str
+    """One of null, bool, int, float, str, list and object."""
+    valid: bytes
+    """A byte for each row, which is 0 for null."""
+    values: bytes
+    """Eight bytes for each row: the number, or where its text or its list ends."""
+    text: bytes
+    children: list["JsonColumn"]
+    """An object's fields, or the one column of a list's items."""
+
+
+def read_json_lines(data: bytes) -> tuple[JsonColumn, NDArray[np.int64], NDArray[np.int64]] | None:
+    """The records as one column of objects, and the line and the offset of each.
+
+    None unless each key keeps to one type and every value is plainly spelt. The twin is the
+    caller's general parser, so this is None without the native module too.
+    """
+    if backend.native is None:
+        return None
+    try:
+        data.isascii() or data.decode()
+    except UnicodeDecodeError:
+        return None
+    if (found := backend.native.read_json_lines(np.frombuffer(data, np.uint8), JsonColumn)) is None:
+        return None
+    records, lines, starts = found
+    return records, np.frombuffer(lines, np.int64), np.frombuffer(starts, np.int64)

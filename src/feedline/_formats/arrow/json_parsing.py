@@ -17,6 +17,7 @@ from feedline._core.cached import cached_property
 from feedline._core.spec import Spec
 from feedline._core.structure import Index
 from feedline._formats.arrow.layouts import ArrowTable, ArrowType, flat_arrays
+from feedline._formats.arrow.plain_json import plain_table
 from feedline._formats.file_stream import Damage
 from feedline._formats.reader_arguments import Selection
 from feedline._formats.text_tables.encoding import unicode_encoding
@@ -85,7 +86,8 @@ def chunks_of(
                 if line == 1 and _ARRAY_OF_RECORDS.match(data):
                     raise _OneArray
                 yield Chunk(data, line, None if encoding else offset)
-                offset, line = offset + len(data), line + data.count(b"\n")
+                offset += len(data)
+                line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
         except _OneArray:
             raise DataError(
                 f"{file.path} holds one JSON array from line 1 on, where JSON Lines has one "
@@ -136,7 +138,7 @@ def _whole_lines(pieces: Iterator[bytes], widens: bool) -> Iterator[bytes]:
                 keys = held.count(b'":', 0, held.find(b"\n"))
                 scale = min(max(1, keys // _KEYS_IN_PLAIN_CHUNK), _MOST_TIMES_LARGER)
             if whole and whole >= wanted * scale:
-                yield bytes(held[:whole])
+                yield bytes(memoryview(held)[:whole])
                 del held[:whole]
                 whole, wanted = 0, min(_CHUNK, 4 * wanted)
     except (DataError, _TooLong):
@@ -169,6 +171,9 @@ class _Refused(Exception):
 
 def parsed(chunk: Chunk, path: str, chosen: Selection) -> Iterator[Records | Damage]:
     """The chunk's records in order, with `Damage` in the place of each bad line."""
+    if (plain := _plain_records(chunk, chosen)) is not None:
+        yield plain
+        return
     depths = _depths(chunk.data)
     lines = _object_lines(chunk)
     if lines is not None and depths.max() <= DEEPEST:
@@ -193,6 +198,20 @@ def parsed(chunk: Chunk, path: str, chosen: Selection) -> Iterator[Records | Dam
             yield _damage(number, path, why)
             good = []
     yield from _largest_tables(good, chunk, path, chosen)
+
+
+def _plain_records(chunk: Chunk, chosen: Selection) -> Records | None:
+    if (found := plain_table(chunk.data)) is None:
+        return None
+    table, lines, starts = found
+    if chosen.columns is not None:
+        table = table.select(list(filter(chosen.wants, table.schema.names)))
+    if chosen.schema and not all(
+        _is_as_asked(f.type, chosen.schema.get(f.name)) for f in table.schema
+    ):
+        return None
+    offsets = None if chunk.offset is None else chunk.offset + starts
+    return Records(table, lines + chunk.first_line, offsets, len(chunk.data))
 
 
 def _damage(line: int, path: str, why: _Refused) -> Damage:
