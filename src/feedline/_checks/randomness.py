@@ -77,16 +77,21 @@ def _report_cached(cache: Node, step: Node, report: ReportBuilder) -> None:
 @declare(each_held_out, finds=["random-evaluation"], **UNTIL_SOUND)
 def check_evaluation(context: Context, held: Part) -> None:
     report = context.report
-    step = next(iter(held.random_functions), None) or _hidden_randomness(held, held.plan)
+    live = live_steps(held.plan)
+    # Draws that are seeded and cached are one fixed set, such as negatives to rank against.
+    drawn = (
+        step for step in held.random_functions if step in live or (step.seed and step.seed.drawn)
+    )
+    step = next(drawn, None) or _hidden_randomness(held, held.plan)
     if step is None:
-        report.sampled.append(f"random-evaluation: no random step was seen in {held.name}.")
+        report.sampled.append(f"random-evaluation: no changing draws were seen in {held.name}.")
         return
     report.add(
         "random-evaluation",
         False,
         f"{held.name} goes through {step.label}, which is random, so its score is not that of "
         "the real data.",
-        "Augment train alone, after the split.",
+        "Augment train alone, after the split. If the draws belong there, seed and cache() them.",
     )
 
 
