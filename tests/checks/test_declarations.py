@@ -16,7 +16,7 @@ class Markers(Accumulator):
 
     def add(self, rows):
         for _, column in input_fields(rows.columns):
-            if self.where is None and len(marked := np.argwhere(column == -999)):
+            if self.where is None and len(marked := np.argwhere(column == 1.25)):
                 self.where = rows.locate(int(marked[0, 0]))
 
 
@@ -28,7 +28,7 @@ def register(monkeypatch, **declared):
     def check_markers(context, part):
         seen.append(part.name)
         if where := part.scan[Markers].where:
-            context.report.add("marker", False, f"-999 is in {where}.", "Use NaN.")
+            context.report.add("marker", False, f"1.25 is in {where}.", "Use NaN.")
 
     monkeypatch.setattr(registry, "AFTER_READING", (*registry.AFTER_READING, check_markers))
     monkeypatch.setattr(registry, "CODES", (*registry.CODES, "marker"))
@@ -37,13 +37,13 @@ def register(monkeypatch, **declared):
 
 def marked():
     x = X[:300].copy()
-    x[7, 2] = -999
+    x[7, 2] = 1.25
     return rows(x, Y[:300]), rows(X[300:], Y[300:])
 
 
 def test_a_new_check_gets_the_rows_that_it_asks_for(monkeypatch):
     seen = register(monkeypatch)
-    assert only("marker", "warning", *marked()).startswith("-999 is in row 7 of from_arrays")
+    assert only("marker", "warning", *marked()).startswith("1.25 is in row 7 of from_arrays")
     assert seen == ["train", "validation"]
 
 
@@ -65,7 +65,7 @@ def test_a_check_that_reads_rows_is_not_given_a_part_without_any(monkeypatch):
 def test_what_silences_a_check(monkeypatch, declared, parts):
     seen = register(monkeypatch, if_silenced="Markers.", **declared)
     x = X[:300].copy()
-    x[7, :2] = np.nan, -999
+    x[7, :2] = np.nan, 1.25
     found = report(rows(x, Y[:300]), rows(X[300:], Y[300:]), ignore=["non-finite"])
     assert seen == parts
     assert ("Markers." in found.not_checked) == (len(parts) < 2)

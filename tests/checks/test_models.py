@@ -55,6 +55,7 @@ def setup(framework, loss, *shape, **options):
             "binary": "binary_crossentropy",
             "squared": "mse",
         }
+        options["activation"] = {"classes": "softmax", "binary": "sigmoid"}.get(loss)
         return {"model": keras_model(*shape, loss=names.get(loss), **options)}
     if framework == "jax":
         losses = {"classes": jax_cross_entropy, "squared": squared}
@@ -133,7 +134,7 @@ def test_an_ignored_padding_label():
 
     padded = np.where(Y == 2, -100, Y)
     assert_clean(batches(y=padded), model=torch_model(2), loss=nn.CrossEntropyLoss())
-    loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=255)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=255)
     assert_clean(batches(y=np.where(Y == 2, 255, Y)), model=keras_model(2, loss=loss))
     only(
         "label-range",
@@ -161,9 +162,9 @@ def test_a_softmax_over_one_unit():
             batches(y=y),
             model=keras_model(1, loss=loss, activation="softmax"),
         )
-    assert_clean(
-        batches(1e6 * X, y), model=keras_model(1, loss="binary_crossentropy", activation="sigmoid")
-    )
+    saturated = keras_model(1, loss="binary_crossentropy", activation="sigmoid")
+    saturated.set_weights([np.zeros((6, 1)), np.full(1, 50.0)])
+    assert_clean(batches(y=y), model=saturated)
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])
@@ -226,7 +227,7 @@ def test_dtypes():
     )
     counts = keras.Sequential([keras.Input((6,), dtype="int32"), keras.layers.Identity()])
     only("dtype-mismatch", "error", fl.from_arrays(X).batch(8), model=counts)
-    assert_clean(batches((X * 99).astype("u1")), model=keras_model(3))
+    assert_clean(batches(abs(X * 3).astype("u1")), model=keras_model(3))
 
 
 def test_several_inputs_and_outputs():
@@ -235,7 +236,8 @@ def test_several_inputs_and_outputs():
 
     inputs = {"a": keras.Input((6,), name="a"), "b": keras.Input((2,), name="b")}
     both = keras.layers.Concatenate()(list(inputs.values()))
-    outputs = [keras.layers.Dense(3, name="kind")(both), keras.layers.Dense(1, name="size")(both)]
+    kind = keras.layers.Dense(3, "softmax", name="kind")
+    outputs = [kind(both), keras.layers.Dense(1, name="size")(both)]
     model = keras.Model(inputs, outputs)
     model.compile("sgd", {"kind": "sparse_categorical_crossentropy", "size": "mse"})
     x = {"b": X[:, :2], "a": X}

@@ -7,6 +7,7 @@ from itertools import combinations
 from typing import Any, Literal, TypeVar
 
 from feedline._adapters.probes.probe import Probe
+from feedline._adapters.probes.trial import Trial
 from feedline._checks.findings import ReportBuilder, quoted
 from feedline._checks.guarded import Clock, guarded
 from feedline._checks.plans import RowTrace, cuts_among
@@ -44,6 +45,10 @@ class Part:
     """Whether the elements of a generator are taken for batches."""
     trace: RowTrace = field(default_factory=RowTrace)
     scan: Scan = field(default_factory=Scan)
+    arrange: Callable[[Any], Any] | None = None
+    """Groups a flat tuple into inputs and targets, for a model that takes several inputs."""
+    trial: Trial | None = None
+    """Of a batch that the model has taken."""
     _copies: dict[Node, Node] = field(default_factory=dict)
 
     @cached_property
@@ -99,6 +104,7 @@ class Part:
     def read_into(self, scan: Scan, report: ReportBuilder, step: Node | None = None) -> None:
         """Reads the plan, or one of its steps, and reports what kept it from seeing every row."""
         target = self._scan_target(step)
+        scan.arrange = self.arrange or scan.arrange
         if self.unreadable is None:
             try:
                 scan_plan(target, self.clock, scan)

@@ -7,12 +7,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from feedline._adapters.probes.fields import input_fields as input_fields
+from feedline._adapters.probes.fields import is_numeric, rows_in
+from feedline._adapters.probes.fields import target_fields as target_fields
+from feedline._core.cached import cached_property
 from feedline._core.ragged import Column, Ragged, column_bytes, take_rows, trusted_ragged
 from feedline._core.spec import SpecMismatch, common_spec, spec_of, without_leading_axis
-from feedline._core.structure import Path, StructureMismatch, fields, leaves, map_leaves
+from feedline._core.structure import (
+    Array,
+    Path,
+    StructureMismatch,
+    fields,
+    leaves,
+    map_leaves,
+    merge_leaves,
+)
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 2000, 32 << 20
-_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 @dataclass(frozen=True)
@@ -46,8 +57,9 @@ class Scan:
         self.rows = 0
         self.is_whole = False
         """Whether every element of an epoch was read."""
-        self.first: Any = None
-        """The first element, as a model gets it."""
+        self.arrange: Callable[[Any], Any] = lambda element: element
+        """Puts the fields of an element into the order of inputs and targets."""
+        self._first: Any = None
         self.rows_per_step = 1
         """In the first element, over all ranks."""
         self.elements: int | None = None
@@ -56,11 +68,21 @@ class Scan:
         """Of a row, over all that was read."""
         self._accumulators: dict[type, Any] = {kind: kind() for kind in kinds}
 
+    @property
+    def first(self) -> Any:
+        """The first element, as a model gets it."""
+        return self.arrange(self._first)
+
+    @first.setter
+    def first(self, element: Any) -> None:
+        self._first = element
+
     def __getitem__(self, kind: type[A]) -> A:
         found: A = self._accumulators[kind]
         return found
 
     def add(self, columns: Any, count: int, locate: Callable[[int], str]) -> None:
+        columns = self.arrange(columns)
         spec = without_leading_axis(spec_of(columns))
         try:
             self.spec = spec if self.spec in (None, spec) else common_spec([self.spec, spec])
@@ -88,6 +110,26 @@ class Sample(Accumulator):
             self._rows += wanted
             self._bytes += wanted * row_bytes
 
+    @cached_property
+    def columns(self) -> dict[Path, Array]:
+        """The fields of numbers. Where rows differ in size, as far as the smallest reaches."""
+        found = {}
+        for named in zip(*map(fields, self.runs), strict=False):
+            runs = [run for _, run in named]
+            if all(is_numeric(run) and run.ndim == runs[0].ndim for run in runs):
+                sizes = np.min([run.shape for run in runs], axis=0)[1:]
+                found[named[0][0]] = np.concatenate([run[:, *map(slice, sizes)] for run in runs])
+        return found
+
+    def batch(self, size: int) -> Any:
+        """That many rows, or fewer if they cannot be stacked."""
+        runs = [run for run in self.runs[:size] if rows_in(run)]
+        if len({tuple(leaf.shape[1:] for leaf in leaves(run)) for run in runs}) == 1:
+            rows = merge_leaves(lambda _, same: np.concatenate([c[:size] for c in same]), runs)
+        else:
+            rows = max(self.runs, key=lambda run: len(leaves(run)[0]))
+        return map_leaves(lambda column: column[:size], rows)
+
 
 def _in_numpys_types(column: Column) -> Column:
     """bfloat16 and its kin are no floats to NumPy, but float32 holds each of their values."""
@@ -95,30 +137,6 @@ def _in_numpys_types(column: Column) -> Column:
         return trusted_ragged(_in_numpys_types(column.values), column.offsets)
     is_foreign = column.dtype.isbuiltin == 2 and np.can_cast(column.dtype, np.float32)
     return column.astype(np.float32) if is_foreign else column
-
-
-def targets_path(element: Any) -> Path | None:
-    """The second of a tuple, as `fit` has it, or a dict's key that is named like a label."""
-    if isinstance(element, tuple) and len(element) > 1:
-        return (1,)
-    if isinstance(element, dict) and len(element) > 1:
-        return next(((key,) for key in _LABEL_KEYS if key in element), None)
-    return None
-
-
-def inputs_and_targets(element: Any) -> tuple[Any, Any]:
-    where = targets_path(element)
-    targets = None if where is None else element[where[0]]
-    if isinstance(element, dict):
-        return {key: value for key, value in element.items() if (key,) != where}, targets
-    return (element[0] if isinstance(element, tuple) else element), targets
-
-
-def input_fields(element: Any) -> list[tuple[Path, Any]]:
-    where = targets_path(element)
-    if isinstance(element, tuple):
-        return list(fields(element[0], (0,)))
-    return [(path, leaf) for path, leaf in fields(element) if path[:1] != where]
 
 
 def content_fields(element: Any) -> list[tuple[Path, Any]]:
@@ -134,8 +152,3 @@ def batch_size_of(element: Any) -> int | None:
     sizes = {shape[:1] for shape in shapes}
     is_batch = len(shapes) > 1 and len(sizes) == 1 and max(map(len, shapes)) > 1
     return shapes[0][0] if is_batch else None
-
-
-def target_fields(element: Any) -> list[tuple[Path, Any]]:
-    where = targets_path(element)
-    return [] if where is None else list(fields(element[where[0]], where))

@@ -1,24 +1,28 @@
 """The shapes and dtypes of a part, without a model: what a row is, and whether it fits."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from feedline._adapters.probes.clash import difference
+from feedline._adapters.probes.fields import input_fields, inputs_and_targets, targets_path
 from feedline._adapters.probes.probe import Probe
+from feedline._adapters.probes.trial import try_batch
 from feedline._checks.context import Context, Part, declare, each_part
 from feedline._checks.findings import ReportBuilder
 from feedline._checks.guarded import OutOfTime
 from feedline._checks.plans import is_generator
 from feedline._checks.reading import unpadded
-from feedline._checks.scan import batch_size_of, input_fields, inputs_and_targets, targets_path
+from feedline._checks.scan import batch_size_of
 from feedline._core.node import Node, unit_of
 from feedline._core.row_mapping import Kind
 from feedline._core.spec import Spec, spec_of
-from feedline._core.structure import Path, field_name, fields, render
+from feedline._core.stacking import stack
+from feedline._core.structure import Path, field_name, fields, leaves, render
 from feedline._ops.combining.zip import Zip
 from feedline._runtime.looking import first_elements
 from feedline.errors import FeedlineError
 
-Shape = tuple[int | None, ...]
 _LOOKED_AT = 3
 FORM_CODES = (
     "shape-mismatch",
@@ -149,16 +153,6 @@ def _kind(spec: Spec) -> str:
     return "i" if spec.dtype.kind in "biu" else spec.dtype.kind
 
 
-def difference(found: Shape, wanted: Shape, first_axis: int = 0) -> tuple[str, str] | None:
-    """How two shapes differ, as what the one has and what the other has."""
-    if len(found) != len(wanted):
-        return f"{len(found) + first_axis} axes", f"{len(wanted) + first_axis}"
-    for axis, (ours, theirs) in enumerate(zip(found, wanted, strict=True), first_axis):
-        if None not in (ours, theirs) and ours != theirs:
-            return f"size {ours:,} on axis {axis}", f"{theirs:,}"
-    return None
-
-
 def maker_of(part: Part, path: Path) -> str:
     """The step that gave a field its shape and dtype."""
     node = part.plan
@@ -197,7 +191,8 @@ def _specs(plan: Node) -> dict[Path, Spec]:
 def note_unsure_rows(context: Context, part: Part) -> None:
     if part.may_hold_batches:
         context.report.not_checked.append(
-            f"The rows within elements of {part.name}: if those are batches, add unbatch()."
+            f"The rows within elements of {part.name}"
+            + part.cure(": if those are batches, add unbatch().", ", if those are batches.")
         )
 
 
@@ -219,6 +214,43 @@ def find_own_batches(parts: list[Part], probe: Probe | None, report: ReportBuild
                 f"The elements of {part.name} were taken for batches of {sizes[0]:,} rows. If each "
                 "is one row, check it after batch()."
             )
+    for part in parts:
+        if probe is not None and probe.unusable is None:
+            _find_inputs(part, probe, report)
+
+
+def _find_inputs(part: Part, probe: Probe, report: ReportBuilder) -> None:
+    """`(a, b, y)` for `forward(a, b)`: tries each place for the targets, the likeliest first."""
+    counts = probe.input_counts()
+    elements = _first(part, 1 if part.is_batched else 2) if counts.stop > 2 else []
+    is_flat = elements and isinstance(elements[0], tuple) and len(leaves(elements[0][0])) == 1
+    size = len(elements[0]) if is_flat else 0
+    orders: list[tuple[tuple[int, ...], int | None]] = [((0,), 1)] if 1 in counts else []
+    for count in reversed(counts):
+        for target in (count, 1, 0) if 1 < count < size else ():
+            orders.append((tuple(i for i in range(count + 1) if i != target), target))
+    if size > 1 and size in counts and 1 not in counts:
+        orders.append((tuple(range(size)), None))
+    if orders in ([], [((0,), 1)]):
+        return
+    with suppress(FeedlineError):
+        batch = elements[0] if part.is_batched else stack(elements, frozenset(), part.name)
+        trials = [try_batch(probe, _arranged(size, *order, batch), quick=True) for order in orders]
+        faults = [(not t.is_taken, any(c.code in FORM_CODES for c in t.clashes)) for t in trials]
+        if (order := orders[faults.index(min(faults))]) != ((0,), 1):
+            part.arrange = partial(_arranged, size, *order)
+            taken = render(part.arrange(tuple(range(size))))
+            report.sampled.append(
+                f"The fields of {part.name} were taken as inputs and targets in this way: {taken}."
+            )
+
+
+def _arranged(size: int, inputs: tuple[int, ...], target: int | None, element: Any) -> Any:
+    if not isinstance(element, tuple) or len(element) != size:
+        return element
+    given = tuple(element[i] for i in inputs) if len(inputs) > 1 else element[inputs[0]]
+    rest = (field for i, field in enumerate(element) if i not in (*inputs, target))
+    return (given,) if target is None else (given, element[target], *rest)
 
 
 def _axes_of_rows(element: Any, others: list[Part], probe: Probe | None) -> list[int]:

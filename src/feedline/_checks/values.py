@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from feedline._adapters.probes.fields import ValueRange, target_fields, targets_path
+from feedline._adapters.probes.probe import CLASS_LOSSES, LossKind
 from feedline._checks.context import Context, Part, declare, each_part, train_with_each
 from feedline._checks.guarded import OutOfTime
-from feedline._checks.scan import Accumulator, Rows, target_fields, targets_path
+from feedline._checks.scan import Accumulator, Rows
 from feedline._core.cached import cached_property
 from feedline._core.node import walk
 from feedline._core.ragged import Ragged
@@ -18,7 +20,11 @@ from feedline._ops.encoding.supervised import Supervised
 from feedline._ops.row_values import codes_of
 
 _EXPECTED_ROWS = 5
-_STRATIFY = "Split at random and by class: split(validation=0.2, stratify=labels)"
+_STRATIFY = (
+    "Split at random and by class: split(validation=0.2, stratify=labels)",
+    "Shuffle the rows before they are split, or split by class, as train_test_split(x, y, "
+    "stratify=y) does. Keras's validation_split takes the last rows, unshuffled.",
+)
 # Windows cannot be split at random.
 _MOVE_BORDER = "Move the border in time, or hold out whole series with split(groups=...)."
 
@@ -58,6 +64,7 @@ class NonFinite(Accumulator):
 @declare(each_part, finds=["non-finite"], reads=[NonFinite])
 def check_finite(context: Context, part: Part) -> None:
     report, scan, targets = context.report, part.scan, targets_path(part.scan.spec)
+    fill = part.cure("with fl.Encoder", "with the mean of their column")
     for path, found in list(scan[NonFinite].found.items())[:3]:
         is_target = path[:1] == targets
         if is_target and context.probe is not None and context.probe.may_mask_targets:
@@ -68,33 +75,11 @@ def check_finite(context: Context, part: Part) -> None:
             f"In {part.name}, {field_name(path)} is not finite in {found.rows:,} of "
             f"{scan.rows:,} rows{'' if scan.is_whole else ' that were read'}. The first is "
             f"{found.value}, from {found.where}.",
-            "Drop those rows with subset or filter"
-            + ("." if is_target else ", or fill the gaps with fl.Encoder."),
+            part.cure("Drop those rows with subset or filter", "Drop those rows")
+            + ("." if is_target else f", or fill the gaps {fill}."),
         )
     if not scan[NonFinite].found:
         report.cover(scan.is_whole, f"non-finite: none in {scan.rows:,} rows of {part.name}.")
-
-
-@dataclass
-class ValueRange:
-    """The extremes of the numbers that it was given."""
-
-    least: float = np.inf
-    greatest: float = -np.inf
-    fraction: float | None = None
-    """A value that is not whole."""
-    negatives: frozenset[float] = frozenset()
-    """A few of the negative values: one may be the padding label, and another a mistake."""
-
-    def add(self, values: Array) -> None:
-        if values.dtype.kind == "f" and self.fraction is None:
-            broken = values[np.isfinite(values) & (values != np.floor(values))]
-            self.fraction = float(broken[0]) if len(broken) else None
-        low = float(np.fmin.reduce(values))
-        if low < 0 and len(self.negatives) < 3:
-            self.negatives |= set(map(float, np.unique(values[values < 0])[-3:]))
-        self.least = min(self.least, low)
-        self.greatest = max(self.greatest, float(np.fmax.reduce(values)))
 
 
 class Targets(Accumulator):
@@ -111,7 +96,7 @@ class Targets(Accumulator):
                 continue
             is_numeric = column.dtype.kind in "biuf"
             if is_numeric:
-                self.ranges.setdefault(path, ValueRange()).add(column.reshape(-1))
+                self.ranges.setdefault(path, ValueRange()).add(column)
             if column.size == len(column):
                 self._labels.setdefault(path, []).append(column.reshape(-1).copy())
             elif is_numeric and column.ndim == 2 and _is_one_hot(column):
@@ -179,7 +164,10 @@ def _supervising(part: Part) -> list[Supervised]:
 def check_classes(context: Context, train: Part, held: Part) -> None:
     report = context.report
     # None where no loss tells classes from counts.
-    classifies = None if context.probe is None else context.probe.classifies
+    kinds = {head.kind for head in train.trial.heads} if train.trial else set()
+    classifies = (
+        False if kinds == {LossKind.ELEMENTWISE} else not kinds.isdisjoint(CLASS_LOSSES) or None
+    )
     for path, ours in train.scan[Targets].classes.items() if classifies is not False else ():
         theirs = held.scan[Targets].labels(path)
         if theirs is None:
@@ -210,7 +198,7 @@ def check_classes(context: Context, train: Part, held: Part) -> None:
                     False,
                     f"{lacks.name} has no row of {_listed(names[missing].tolist())} in "
                     f"{field_name(path)}, of which {has.name} has {counts[missing].sum():,}.",
-                    _MOVE_BORDER if train.plan.series.footprints else _STRATIFY,
+                    _MOVE_BORDER if train.plan.series.footprints else held.cure(*_STRATIFY),
                 )
                 break
         else:

@@ -1,16 +1,24 @@
 """Tries a Keras model without building it or changing a variable."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from feedline._adapters.conversion import dense_numbers
-from feedline._adapters.probes.probe import Head, LossKind, Probe
+from feedline._adapters.probes.fields import inputs_and_targets
+from feedline._adapters.probes.keras_copy import layers_in, unbuilt_copy
+from feedline._adapters.probes.layers import Call, Calls, Role
+from feedline._adapters.probes.probe import Head, LossKind, Probe, Weights
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Path, leaves, map_leaves
+from feedline._core.values import own
 
 _KINDS = {
     LossKind.CLASSES: ("sparsecategorical",),
@@ -18,20 +26,25 @@ _KINDS = {
     LossKind.BINARY: ("binary",),
     LossKind.ELEMENTWISE: ("meansquared", "meanabsolute", "huber", "logcosh", "poisson"),
 }
+# `Normalization` does nothing until it is adapted, and the other works on weights.
+_NOT_NORMS = ("Normalization", "SpectralNormalization")
 
 
 class KerasProbe(Probe):
     """A Keras model on any backend, by default with the loss that it was compiled with."""
 
+    framework = "keras"
     given = None
 
     def __init__(self, model: Any, loss: Any) -> None:
         super().__init__(model, getattr(model, "loss", None) if loss is None else loss)
-        if not model.built:
-            try:
-                self.model = _unbuilt_twin(model)
-            except Exception as error:
-                self.unusable = f"trying the model would build it, and it has no config ({error})"
+        for name in ("train_step", "compute_loss"):
+            if loss is None and not _is_keras_own(getattr(model, name, keras.Model)):
+                self.unusable = f"the model has a {name} of its own; pass loss= to try it anyway"
+        try:
+            self.model = unbuilt_copy(model)
+        except Exception as error:
+            self.unusable = f"trying the model would build it, and it cannot be copied ({error})"
 
     def convert(self, value: Any) -> Any:
         backend = keras.backend.backend()
@@ -69,25 +82,69 @@ class KerasProbe(Probe):
             return []
         return [Spec(t.shape, object if t.dtype == "string" else t.dtype) for t in declared]
 
-    def forward(self, inputs: Any) -> Any:
-        tensors = map_leaves(self.convert, inputs)
-        # A custom layer may change its state in any call. Trainable weights are left alone.
-        kept = [(v, keras.ops.copy(v)) for v in self.model.non_trainable_variables]
+    def trainable(self) -> list[Any]:
+        return [v for v in self.model.trainable_variables if v.constraint is None]
+
+    def forward(
+        self, batch: Any, calls: Calls | None = None, weights: Weights | None = None
+    ) -> Any:
+        tensors = map_leaves(self.convert, inputs_and_targets(own(batch))[0])
+        inputs = list(tensors) if type(tensors) is tuple else tensors
+        # Variables cannot be made within a stateless scope, so the first call builds them outside.
+        scope = self._state_kept() if weights is None else keras.StatelessScope(weights)
+        with scope, self._watched(calls or Calls()):
+            return self._as_numpy(self.model(inputs, training=weights is not None))
+
+    @contextmanager
+    def _state_kept(self) -> Iterator[None]:
+        """A custom layer may change its state in any call. Trainable weights are left alone."""
+        state = *self.model.non_trainable_variables, *self.model.metrics_variables
+        kept = [(variable, keras.ops.copy(variable)) for variable in state]
         try:
-            outputs = self.model(
-                list(tensors) if type(tensors) is tuple else tensors, training=False
-            )
-            return self._as_numpy(outputs)
+            yield
         finally:
             for variable, value in kept:
                 variable.assign(value)
 
-    def heads(self, outputs: Any, targets: Any) -> list[Head]:
+    @contextmanager
+    def _watched(self, calls: Calls) -> Iterator[None]:
+        """Keras has no hooks, so each layer's `call` is shadowed for the time."""
+        layers = [layer for layer in layers_in(self.model) if "call" not in vars(layer)]
+        for layer in layers:
+            vars(layer)["call"] = partial(self._call_layer, layer, layer.call, calls)
+        try:
+            with nullcontext() if keras.backend.backend() != "torch" else _no_torch_gradients():
+                yield
+        finally:
+            for layer in layers:
+                del vars(layer)["call"]
+
+    def _call_layer(self, layer: Any, call: Any, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
+        is_own = _is_keras_own(call) and not isinstance(layer, keras.Model)
+        if is_own and "training" in kwargs:
+            kwargs["training"] = False
+        role = _role(layer, is_own)
+        first: Any = next(iter(keras.tree.flatten([args, kwargs])), None)
+        if role is not None and _is_concrete(first):
+            trained = [v for v in layer.trainable_variables if v.constraint is None]
+            found = Call(
+                f"{type(layer).__name__} {layer.name!r}", role, tuple(first.shape), trained
+            )
+            found.table_size = layer.input_dim if role is Role.EMBEDDING else 0
+            if role is Role.BATCH_NORM:
+                found.channel_axis, found.is_frozen = layer.axis, not layer.trainable
+            elif hasattr(layer, "kernel_size") and hasattr(layer, "data_format"):
+                found.channel_axis = -1 if layer.data_format == "channels_last" else 1
+            calls.add(found, partial(self.to_numpy, first))
+        return call(*args, **kwargs)
+
+    def heads(self, outputs: Any, batch: Any) -> list[Head]:
         names = getattr(self.model, "output_names", None)
-        if isinstance(targets, dict) and names and not isinstance(outputs, dict):
+        is_named = isinstance(inputs_and_targets(batch)[1], dict)
+        if is_named and names and not isinstance(outputs, dict):
             listed = outputs if isinstance(outputs, tuple) else (outputs,)
             outputs = dict(zip(names, listed, strict=False))
-        return super().heads(outputs, targets)
+        return super().heads(outputs, batch)
 
     def _takes_all_outputs(self) -> bool:
         return False
@@ -98,7 +155,7 @@ class KerasProbe(Probe):
             return self.loss.get(names[number])
         return super()._loss_for(path, number)
 
-    def _head(self, path: Path, output: Any, target: Any, loss: Any) -> Head:
+    def _head(self, path: Path | None, output: Any, target: Any, loss: Any) -> Head:
         if loss is None:
             return Head(path, output, target)
         loss = keras.losses.get(loss)
@@ -130,15 +187,39 @@ def _aligned(tensor: Any, other: Any) -> Any:
     return keras.ops.expand_dims(tensor, -1) if lacks_axis else tensor
 
 
-def _unbuilt_twin(model: Any) -> Any:
-    if isinstance(model, keras.Sequential):
-        return keras.models.clone_model(model)
-    return type(model).from_config(model.get_config())
+def _is_keras_own(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("keras.")
+
+
+def _no_torch_gradients() -> Any:
+    import torch
+
+    return torch.no_grad()
+
+
+def _is_concrete(value: Any) -> bool:
+    """Keras builds a model by calling it on tensors that have no values."""
+    is_dense = keras.ops.is_tensor(value) and not hasattr(value, "row_splits")
+    is_traced = "Tracer" in type(value).__name__ or "Symbolic" in type(value).__name__
+    return is_dense and not is_traced and not in_symbolic_scope()
+
+
+def _role(layer: Any, is_own: bool) -> Role | None:
+    name = type(layer).__name__
+    if is_own and isinstance(layer, keras.layers.Embedding):
+        return Role.EMBEDDING
+    if is_own and name.endswith("Normalization") and name not in _NOT_NORMS:
+        return Role.BATCH_NORM if name == "BatchNormalization" else Role.NORM
+    inner = {id(v) for other in layers_in(layer)[1:] for v in other.weights}
+    is_innermost = isinstance(layer, keras.layers.RNN) or not inner
+    if is_own and is_innermost and any(len(variable.shape) > 1 for variable in layer.weights):
+        return Role.WEIGHTS
+    return Role.OTHER if any(id(v) not in inner for v in layer.trainable_variables) else None
 
 
 def _kind_of(loss: Any) -> LossKind:
     owner = loss if hasattr(loss, "__name__") else type(loss)
-    if not str(owner.__module__).startswith("keras."):
+    if not _is_keras_own(owner):
         return LossKind.OTHER
     name = owner.__name__.lower().replace("_", "")
     return next(

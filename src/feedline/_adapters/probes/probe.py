@@ -1,9 +1,11 @@
 """A model and its loss, tried on NumPy arrays."""
 
+import random
 import re
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -12,16 +14,21 @@ from typing import Any
 import numpy as np
 
 from feedline._adapters.conversion import dense_numbers
+from feedline._adapters.probes.fields import inputs_and_targets, targets_path
+from feedline._adapters.probes.layers import Calls
 from feedline._core.arguments import function_name
 from feedline._core.origin import here
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Path, map_leaves
-from feedline._core.values import is_instance
-from feedline.errors import PlanError
+from feedline._core.values import is_instance, own
+from feedline.errors import FeedlineWarning, PlanError
+
+Weights = list[tuple[Any, Array]]
+"""Variables of a model, each with the values that stand in for its own."""
 
 
 class LossKind(Enum):
-    """What a loss takes its targets to be."""
+    """What one of a framework's own losses takes its targets to be."""
 
     CLASSES = auto()
     DISTRIBUTION = auto()
@@ -31,11 +38,15 @@ class LossKind(Enum):
     NONE = auto()
 
 
+CLASS_LOSSES = (LossKind.CLASSES, LossKind.DISTRIBUTION, LossKind.BINARY)
+
+
 @dataclass(frozen=True)
 class Head:
     """One output, its targets and its loss."""
 
-    path: Path
+    path: Path | None
+    """The field of the targets. None if the model made them itself."""
     output: Any
     target: Any
     loss: Callable[[Any, Any], Array] | None = None
@@ -45,17 +56,52 @@ class Head:
     class_axis: int = -1
     ignored: int | None = None
 
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.output, np.ndarray) and isinstance(self.target, np.ndarray)
+
+    @property
+    def units(self) -> int:
+        return int(self.output.shape[self.class_axis]) if self.output.ndim > 1 else 1
+
+    @property
+    def classes(self) -> int | None:
+        """How many there are, if the targets have the shape of class numbers."""
+        output, target = self.output, self.target
+        if output.ndim < 2:
+            return None
+        axis = self.class_axis % output.ndim
+        rest = output.shape[:axis] + output.shape[axis + 1 :]
+        is_sparse = self.kind is LossKind.CLASSES or target.dtype.kind in "iu"
+        return self.units if is_sparse and target.shape in (rest, (*rest, 1)) else None
+
+    def score(self, output: Array, target: Array) -> float:
+        """The mean loss on other values. NaN if it fails on them, or if there is no loss."""
+        try:
+            if self.loss is None:
+                return np.nan
+            given = output.astype(self.output.dtype), target.astype(self.target.dtype)
+            return float(np.mean(self.loss(*given), dtype=np.float64))
+        except Exception:
+            return np.nan
+
 
 class Probe:
     """Runs a model and its loss on NumPy arrays. A subclass does so for a framework's models."""
 
+    framework = ""
     unusable: str | None = None
     given: str | None = "NumPy arrays"
     """What a plain function is called with. None for a framework's own model."""
+    config: Any = None
+    """Of a transformers model."""
 
     def __init__(self, model: Any, loss: Any) -> None:
         self.model, self.loss = model, loss
-        self._kinds: set[LossKind] = set()
+
+    def cure(self, plain: str, *, keras: str = "", torch: str = "") -> str:
+        """The advice for the model's framework."""
+        return {"keras": keras, "torch": torch}.get(self.framework) or plain
 
     def convert(self, value: Any) -> Any:
         return dense_numbers(value)
@@ -67,10 +113,22 @@ class Probe:
         """What the model says that it takes, for each field of `inputs`; empty if it does not."""
         return []
 
-    def forward(self, inputs: Any) -> Any:
+    def input_counts(self) -> range:
+        """How many fields of a flat tuple the model may take as its inputs."""
+        return range(1, 2)
+
+    def trainable(self) -> list[Any]:
+        """The framework's own variables, of those that training would change freely."""
+        return []
+
+    def forward(
+        self, batch: Any, calls: Calls | None = None, weights: Weights | None = None
+    ) -> Any:
+        """The outputs. With `weights`, as training would compute them, but without dropout."""
+        inputs = inputs_and_targets(own(batch))[0]
         return self._as_numpy(self._call(self.model, map_leaves(self.convert, inputs)))
 
-    def advice(self, inputs: Any, error: Exception) -> str:
+    def advice(self, error: Exception) -> str:
         """What else may be behind an error of `forward`."""
         if not self.given or not re.search(r"(?i)ndarray|numpy|tensor|jax|ArrayImpl", str(error)):
             return ""
@@ -78,6 +136,10 @@ class Probe:
             f"A plain function as model= gets {self.given}. For PyTorch, pass a torch.nn.Module, "
             "which gets tensors."
         )
+
+    def excuse(self, error: Exception) -> str | None:
+        """Why an error of `forward` may be no fault of the program, if so."""
+        return None
 
     def _call(self, model: Any, inputs: Any) -> Any:
         """Several inputs may be meant as several arguments, or as one."""
@@ -104,20 +166,18 @@ class Probe:
             return tuple(map(self._as_numpy, outputs))
         return self.to_numpy(outputs)
 
-    def heads(self, outputs: Any, targets: Any) -> list[Head]:
+    def heads(self, outputs: Any, batch: Any) -> list[Head]:
         """One for each output; or one for all, where a single function takes them together."""
+        if (where := targets_path(batch)) is None:
+            return []
+        targets = batch[where[0]]
         pairs = _paired(outputs, targets)
-        takes_all = len(pairs) != 1 and self.loss is not None and self._takes_all_outputs()
-        heads = (
-            [self._head((), outputs, targets, self.loss)]
-            if takes_all
-            else [
-                self._head(path, output, target, self._loss_for(path, number))
-                for number, (path, output, target) in enumerate(pairs)
-            ]
-        )
-        self._kinds |= {head.kind for head in heads}
-        return heads
+        if len(pairs) != 1 and self.loss is not None and self._takes_all_outputs():
+            return [self._head(where, outputs, targets, self.loss)]
+        return [
+            self._head((*where, *path), output, target, self._loss_for(path, number))
+            for number, (path, output, target) in enumerate(pairs)
+        ]
 
     def _takes_all_outputs(self) -> bool:
         return callable(self.loss)
@@ -127,7 +187,7 @@ class Probe:
             return self.loss.get(path[0]) if path else next(iter(self.loss.values()))
         return self.loss[number] if isinstance(self.loss, (list, tuple)) else self.loss
 
-    def _head(self, path: Path, output: Any, target: Any, loss: Any) -> Head:
+    def _head(self, path: Path | None, output: Any, target: Any, loss: Any) -> Head:
         if loss is None:
             return Head(path, output, target)
         return Head(
@@ -141,13 +201,6 @@ class Probe:
     def may_mask_targets(self) -> bool:
         """Whether the loss is the user's own, which may take NaN for a missing target."""
         return self.loss is not None
-
-    @property
-    def classifies(self) -> bool | None:
-        """Known once `heads` has met a loss that tells."""
-        if self._kinds & {LossKind.CLASSES, LossKind.DISTRIBUTION, LossKind.BINARY}:
-            return True
-        return False if self._kinds == {LossKind.ELEMENTWISE} else None
 
 
 def _paired(outputs: Any, targets: Any) -> list[tuple[Path, Any, Any]]:
@@ -190,6 +243,20 @@ class JaxProbe(Probe):
         from feedline._adapters.jax import for_jax
 
         return sys.modules["jax"].numpy.asarray(for_jax(value))
+
+
+@contextmanager
+def no_side_effects() -> Iterator[None]:
+    """Users' functions and models may draw from the global generators, and may warn."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch_random_state_kept(), warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore", UserWarning)
+            warnings.simplefilter("ignore", FeedlineWarning)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
 
 
 def torch_random_state_kept() -> AbstractContextManager[Any]:

@@ -1,16 +1,31 @@
 """Tries a PyTorch module on a copy: a pass on fake tensors can move a real BatchNorm counter."""
 
 import copy
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from feedline._adapters.probes.probe import Head, LossKind, Probe
+from feedline._adapters.probes.clash import code_for, quoted
+from feedline._adapters.probes.fields import inputs_and_targets, target_fields, targets_path
+from feedline._adapters.probes.layers import Calls
+from feedline._adapters.probes.probe import (
+    Head,
+    LossKind,
+    Probe,
+    Weights,
+    torch_random_state_kept,
+)
+from feedline._adapters.probes.torch_calls import LossReached, OnCpu, Watch, title_of
 from feedline._adapters.torch.tensors import as_tensor, moved
-from feedline._core.structure import Array, Path, leaves, map_leaves
+from feedline._core.structure import Array, Path, map_leaves
+from feedline._core.values import is_instance, own
 
 _KINDS = {
     LossKind.CLASSES: ("crossentropy", "nll"),
@@ -20,20 +35,34 @@ _KINDS = {
 
 
 class TorchProbe(Probe):
-    """A copy of a PyTorch module, in evaluation mode."""
+    """A copy of a PyTorch module. Without a loss, one that computes its own is left to do so."""
+
+    framework = "torch"
+    given = None
 
     def __init__(self, model: Any, loss: Any) -> None:
+        model = getattr(model, "_orig_mod", model)  # Compiling the copy would take minutes.
         # Its forward pass would wait for the other ranks, which may not be checking.
-        if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        if isinstance(model, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)):
             model = model.module
         super().__init__(model, loss)
         tensors = chain(model.parameters(), model.buffers())
         self.device = next((tensor.device for tensor in tensors), torch.device("cpu"))
+        modules = model.named_modules() if model.training else ()
+        self._frozen = {title_of(name, module) for name, module in modules if not module.training}
+        config = getattr(model, "config", None)
+        self.config = config if hasattr(config, "is_encoder_decoder") else None
+        self.has_training_step = loss is None and any(
+            is_instance(model, package, "LightningModule")
+            for package in ("lightning.pytorch", "pytorch_lightning")
+        )
         try:
             self.model = copy.deepcopy(model).eval()
             self.loss = copy.deepcopy(loss) if isinstance(loss, torch.nn.Module) else loss
         except Exception as error:
             self.unusable = f"the model cannot be copied ({type(error).__name__}: {error})"
+        if self.has_training_step and not model.automatic_optimization:
+            self.unusable = "its training_step needs the optimizers"
 
     def convert(self, value: Any) -> Any:
         return moved(as_tensor(value), self.device)
@@ -43,26 +72,93 @@ class TorchProbe(Probe):
             return value
         return (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
 
-    def forward(self, inputs: Any) -> Any:
-        with torch.no_grad():
-            return super().forward(inputs)
+    def _parameters(self) -> list[inspect.Parameter]:
+        try:
+            return list(inspect.signature(self.model.forward).parameters.values())
+        except ValueError:  # TorchScript has no signature.
+            return []
 
-    def advice(self, inputs: Any, error: Exception) -> str:
-        shapes: list[Any] = [getattr(leaf, "shape", ()) for leaf in leaves(inputs)]
-        channels_last = any(len(shape) == 4 and shape[3] <= 4 < shape[1] for shape in shapes)
-        if not channels_last or not any(
-            isinstance(layer, torch.nn.Conv2d) for layer in self.model.modules()
-        ):
-            return ""
-        return (
-            "These images have their channels last, and Conv2d takes them first: begin forward "
-            "with x.permute(0, 3, 1, 2), unless it does so already."
+    def input_counts(self) -> range:
+        named = [p for p in self._parameters() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        if self.has_training_step or not named:
+            return super().input_counts()
+        return range(max(1, sum(p.default is p.empty for p in named)), len(named) + 1)
+
+    def trainable(self) -> list[Any]:
+        is_lazy = torch.nn.parameter.is_lazy
+        return [p for p in self.model.parameters() if p.requires_grad and not is_lazy(p)]
+
+    def forward(
+        self, batch: Any, calls: Calls | None = None, weights: Weights | None = None
+    ) -> Any:
+        step = self._own_step(batch)
+        watch = Watch(self.model, self._frozen, calls or Calls(), self.to_numpy, step is not None)
+        training = nullcontext() if weights is None else self._training_with(weights)
+        try:
+            with torch.no_grad(), torch_random_state_kept(), training, watch:
+                return super().forward(batch) if step is None else self._as_numpy(step())
+        except LossReached as reached:
+            return self._own_head(reached, batch)
+
+    @contextmanager
+    def _training_with(self, weights: Weights) -> Iterator[None]:
+        """A model may apply its softmax in evaluation alone."""
+        kept = [(parameter, parameter.data) for parameter, _ in weights]
+        try:
+            for module in self.model.modules():
+                module.training = not type(module).__module__.startswith("torch.")
+            for parameter, values in weights:
+                parameter.data = torch.as_tensor(values).to(parameter.data)
+            yield
+        finally:
+            self.model.eval()
+            for parameter, data in kept:
+                parameter.data = data
+
+    def excuse(self, error: Exception) -> str | None:
+        if self.has_training_step and code_for(error) == "model-failed":
+            return f"its training_step does not run without a Trainer ({quoted(error)})"
+        return None
+
+    def _own_step(self, batch: Any) -> Callable[[], Any] | None:
+        """The call in which the model gets its targets too, if it takes them."""
+        if self.has_training_step:
+            return partial(self._training_step, batch)
+        where = targets_path(batch)
+        if self.loss is not None or where is None or not isinstance(batch, dict):
+            return None
+        key = where[0] if self.config is None else "labels"
+        is_wrapper = self.config is not None and hasattr(self.model, "peft_config")
+        if not (is_wrapper or any(parameter.name == key for parameter in self._parameters())):
+            return None
+        inputs, targets = inputs_and_targets(map_leaves(self.convert, own(batch)))
+        return partial(self.model, **inputs, **{key: targets})
+
+    def _training_step(self, batch: Any) -> None:
+        model, tensors = self.model, map_leaves(self.convert, own(batch))
+        tensors = model.on_after_batch_transfer(model.on_before_batch_transfer(tensors, 0), 0)
+        takes_number = len(inspect.signature(model.training_step).parameters) > 1
+        model.training_step(tensors, *[0] * takes_number)
+
+    def _own_head(self, reached: LossReached, batch: Any) -> Head:
+        output, target = self.to_numpy(reached.output), self.to_numpy(reached.target)
+        # transformers shifts the labels of a causal model, and leaves their values alone.
+        paths = (
+            path
+            for path, values in target_fields(batch)
+            if self.config is not None or np.array_equal(np.ravel(values), target.ravel())
         )
+        return self._head(next(paths, None), output, target, reached.loss)
+
+    def heads(self, outputs: Any, batch: Any) -> list[Head]:
+        if isinstance(outputs, Head):
+            return [outputs]
+        return [] if self._own_step(batch) else super().heads(outputs, batch)
 
     def _takes_all_outputs(self) -> bool:
         return callable(self.loss) and _kind_of(self.loss) is LossKind.OTHER
 
-    def _head(self, path: Path, output: Any, target: Any, loss: Any) -> Head:
+    def _head(self, path: Path | None, output: Any, target: Any, loss: Any) -> Head:
         head = super()._head(path, output, target, loss)
         if loss is None:
             channels_first = np.ndim(output) > 2 and np.shape(target)[1:] == np.shape(output)[2:]
@@ -78,13 +174,13 @@ class TorchProbe(Probe):
 
     def _run(self, loss: Any, output: Any, target: Any) -> Array:
         def learnable(array: Any) -> Any:
-            tensor = self.convert(array)
+            tensor = as_tensor(array)
             is_float = isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
             return tensor.clone().requires_grad_() if is_float else tensor
 
         outputs = map_leaves(learnable, output)
-        with torch.enable_grad():
-            value = loss(outputs, map_leaves(self.convert, target))
+        with torch.enable_grad(), OnCpu():
+            value = loss(outputs, map_leaves(as_tensor, target))
             # Some mismatches of dtype fail only on the way back.
             if getattr(outputs, "requires_grad", False) and getattr(value, "requires_grad", False):
                 torch.autograd.grad(value.sum(), outputs, allow_unused=True)
@@ -92,7 +188,9 @@ class TorchProbe(Probe):
 
     @property
     def may_mask_targets(self) -> bool:
-        return self.loss is not None and _kind_of(self.loss) is LossKind.OTHER
+        if self.loss is None:
+            return self.has_training_step
+        return _kind_of(self.loss) is LossKind.OTHER
 
 
 def _kind_of(loss: Any) -> LossKind:

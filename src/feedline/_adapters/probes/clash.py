@@ -1,0 +1,55 @@
+"""A mistake that trying a model has shown, and the words for a framework's error."""
+
+import re
+from dataclasses import dataclass
+
+from feedline._core.structure import Path, field_name
+
+Shape = tuple[int | None, ...]
+_LONGEST_QUOTE = 600
+_SHAPE_WORDS = re.compile(r"shape|size|dimension|\bdims?\b|axis|rank|broadcast|channels", re.I)
+_DTYPE_WORDS = re.compile(r"dtype|scalar type|\b(Long|Double|Byte)\b|\bdouble\b|weight type")
+
+
+@dataclass(frozen=True)
+class Clash:
+    """Between a batch, a model and a loss. It has the code of a finding of `fl.check`."""
+
+    code: str
+    is_certain: bool
+    path: Path | None
+    """The field at fault. None where `problem` is a sentence of its own."""
+    problem: str
+    fix: str
+
+    def message(self, part: str) -> str:
+        if self.path is None:
+            return self.problem
+        return f"In {part}, {field_name(self.path)} {self.problem}"
+
+
+def difference(found: Shape, wanted: Shape, first_axis: int = 0) -> tuple[str, str] | None:
+    """How two shapes differ, as what the one has and what the other has."""
+    if len(found) != len(wanted):
+        return f"{len(found) + first_axis} axes", f"{len(wanted) + first_axis}"
+    for axis, (ours, theirs) in enumerate(zip(found, wanted, strict=True), first_axis):
+        if None not in (ours, theirs) and ours != theirs:
+            return f"size {ours:,} on axis {axis}", f"{theirs:,}"
+    return None
+
+
+def code_for(error: Exception) -> str:
+    text = plain_text(error)
+    if _DTYPE_WORDS.search(text) and "incompatible with the layer" not in text:
+        return "dtype-mismatch"
+    return "shape-mismatch" if _SHAPE_WORDS.search(text) else "model-failed"
+
+
+def quoted(error: Exception) -> str:
+    return f"{type(error).__name__}: {plain_text(error)[:_LONGEST_QUOTE]}"
+
+
+def plain_text(error: Exception) -> str:
+    """Keras colours its messages, and appends each layer's arguments."""
+    text = re.sub(r"\x1b\[\d+m", "", str(error)).partition("Arguments received")[0]
+    return " ".join(text.split())

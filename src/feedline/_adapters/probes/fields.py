@@ -1,0 +1,96 @@
+"""Which fields of an element are inputs, and which are targets."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from feedline._core.structure import Array, Path, fields, leaves, map_fields, map_leaves
+
+_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+_SAMPLED_VALUES = 20_000
+_TRIED_VALUES = 1 << 18
+
+
+def targets_path(element: Any) -> Path | None:
+    """The second of a tuple, as `fit` has it, or a dict's key that is named like a label."""
+    if isinstance(element, tuple) and len(element) > 1:
+        return (1,)
+    if isinstance(element, dict) and len(element) > 1:
+        return next(((key,) for key in _LABEL_KEYS if key in element), None)
+    return None
+
+
+def inputs_and_targets(element: Any) -> tuple[Any, Any]:
+    where = targets_path(element)
+    targets = None if where is None else element[where[0]]
+    if isinstance(element, dict):
+        return {key: value for key, value in element.items() if (key,) != where}, targets
+    return (element[0] if isinstance(element, tuple) else element), targets
+
+
+def input_fields(element: Any) -> list[tuple[Path, Any]]:
+    where = targets_path(element)
+    if isinstance(element, tuple):
+        return list(fields(element[0], (0,)))
+    return [(path, leaf) for path, leaf in fields(element) if path[:1] != where]
+
+
+def target_fields(element: Any) -> list[tuple[Path, Any]]:
+    where = targets_path(element)
+    return [] if where is None else list(fields(element[where[0]], where))
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether it is a dense array that holds real numbers."""
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size > 0
+
+
+def with_fields(element: Any, changed: dict[Path, Any]) -> Any:
+    return map_fields(changed.get, element)
+
+
+def rows_in(batch: Any) -> int | None:
+    """None unless all fields are dense and share their first axis."""
+    sizes = {len(a) if isinstance(a, np.ndarray) and a.ndim else None for a in leaves(batch)}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def first_rows(batch: Any, count: int) -> Any:
+    return batch if rows_in(batch) is None else map_leaves(lambda leaf: leaf[:count], batch)
+
+
+def few_rows(batch: Any) -> Any:
+    """A small batch as it is, and else enough of its rows to try a model many times."""
+    rows = rows_in(batch)
+    if not rows:
+        return batch
+    return first_rows(batch, max(2, _TRIED_VALUES * rows // sum(a.size for a in leaves(batch))))
+
+
+@dataclass
+class ValueRange:
+    """The extremes of the numbers that it was given, and the first of them."""
+
+    least: float = np.inf
+    greatest: float = -np.inf
+    fraction: float | None = None
+    """A value that is not whole."""
+    negatives: frozenset[float] = frozenset()
+    """A few of the negative values: one may be the padding label, and another a mistake."""
+    sample: Array = field(default_factory=lambda: np.zeros(0))
+
+    def add(self, values: Array) -> "ValueRange":
+        values = values.reshape(-1)
+        if values.dtype.kind == "f" and self.fraction is None:
+            broken = values[np.isfinite(values) & (values != np.floor(values))]
+            self.fraction = float(broken[0]) if len(broken) else None
+        low = float(np.fmin.reduce(values))
+        if low < 0 and len(self.negatives) < 3:
+            self.negatives |= set(map(float, np.unique(values[values < 0])[-3:]))
+        self.least = min(self.least, low)
+        self.greatest = max(self.greatest, float(np.fmax.reduce(values)))
+        if (room := _SAMPLED_VALUES - len(self.sample)) > 0:
+            spread = values[:: -(-len(values) // room)]
+            self.sample = np.append(self.sample, spread[np.isfinite(spread)])
+        return self

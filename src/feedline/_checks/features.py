@@ -1,0 +1,114 @@
+"""Rows that teach nothing, or too much: `constant-inputs` and `target-leak`."""
+
+import numpy as np
+
+from feedline._adapters.probes.clash import Clash
+from feedline._adapters.probes.fields import input_fields, target_fields
+from feedline._checks.context import Context, Part, declare, train_only
+from feedline._checks.duplicates import RowHashes
+from feedline._checks.models import report_clash
+from feedline._checks.scan import Sample
+from feedline._core.structure import Array, field_name
+
+_FEW_ROWS, _FEW_BATCHES = 20, 4
+_MOST_COLUMNS = 4096
+
+
+@declare(
+    train_only,
+    finds=["constant-inputs"],
+    reads=[RowHashes, Sample],
+    silenced_by=["non-finite", "dtype-mismatch"],
+)
+def check_variety(context: Context, train: Part) -> None:
+    scan, path = train.scan, input_fields(train.scan.spec)[0][0]
+    hashes = scan[RowHashes].ordered
+    distinct = 1 + int(np.count_nonzero(hashes[1:] != hashes[:-1]))
+    # Repeating one row or one batch is a way to test a model.
+    if scan.rows < _FEW_ROWS or any(step.row_mapping.repeats_passes for step in train.steps):
+        return
+    rows = f"{scan.rows:,} rows{'' if scan.is_whole else ' that were read'}"
+    fix = "Check that each index gives its own row, and that no array is filled again and reused."
+    if distinct == 1:
+        problem = f"is identical in all {rows}, so nothing can be learnt from it."
+        values = scan[Sample].columns.get(path)
+        if values is not None and not values.any():
+            problem = f"is 0 throughout, the same in all {rows}."
+            fix = f"Was it cast to integers after scaling, or never filled? {fix}"
+    elif _is_one_batch(train, distinct):
+        problem = f"has only {distinct:,} distinct rows in {rows}: every batch is the same."
+        fix = "Check that each batch starts where the last one ended."
+    else:
+        return
+    report_clash(context, train, Clash("constant-inputs", False, path, problem, fix))
+
+
+def _is_one_batch(train: Part, distinct: int) -> bool:
+    """Coarse features have few distinct rows too, but not in one order again and again."""
+    size = train.scan.rows_per_step
+    if not 1 < distinct <= size <= train.scan.rows // _FEW_BATCHES:
+        return False
+    columns = train.scan[Sample].columns
+    inputs = [columns[path] for path, _ in input_fields(train.scan.spec) if path in columns]
+    repeats = [len(x) > size and np.array_equal(x[size:], x[:-size]) for x in inputs]
+    return distinct > size / 2 and bool(repeats) and all(repeats)
+
+
+@declare(train_only, finds=["target-leak"], reads=[Sample], silenced_by=["constant-inputs"])
+def check_target_among_inputs(context: Context, train: Part) -> None:
+    """Only for a model that takes these rows: a field after the inputs need not be a target."""
+    sample = {} if train.trial is None else train.scan[Sample].columns
+    for target_path, _ in target_fields(train.scan.spec):
+        if target_path not in sample or (labels := _one_value_each(sample[target_path])) is None:
+            continue
+        for path, _ in input_fields(train.scan.spec):
+            # A field that is the label alone is meant, as by a head with a margin.
+            if path not in sample or not 1 < sample[path][0].size <= _MOST_COLUMNS:
+                continue
+            values = sample[path]
+            if len(values) != len(labels) or np.array_equal(values, sample[target_path]):
+                continue
+            if (found := _copy_among(values.reshape(len(values), -1), labels)) is not None:
+                place = np.unravel_index(found[0], values.shape[1:])
+                where = f"column {found[0]}" if len(place) == 1 else str(list(map(int, place)))
+                problem = (
+                    f"gives the target away: {where} is {found[1]} {field_name(target_path)} in "
+                    f"all {len(labels):,} rows that were compared."
+                )
+                fix = "Drop the target's column from the inputs."
+                if len(place) > 1:
+                    fix = "End each window before the step that it is to predict."
+                return report_clash(context, train, Clash("target-leak", False, path, problem, fix))
+
+
+def _one_value_each(target: Array) -> Array | None:
+    """Larger targets may rightly be among the inputs, as an autoencoder's are."""
+    if target.size == len(target):
+        labels = target.reshape(-1)
+    elif target.ndim == 2 and np.isin(target, (0, 1)).all() and (target.sum(axis=1) == 1).all():
+        labels = target.argmax(axis=1)
+    else:
+        return None
+    commonest = np.unique(labels, return_counts=True)[1].max()
+    is_telling = len(labels) >= _FEW_ROWS and len(labels) - commonest >= 8
+    return labels.astype(np.float64) if is_telling and np.isfinite(labels).all() else None
+
+
+def _copy_among(table: Array, labels: Array) -> tuple[int, str] | None:
+    """The one column that is the labels, perhaps on another scale."""
+    # Most columns are ruled out by a few rows.
+    head = np.unique(np.append(np.arange(_FEW_ROWS), [labels.argmin(), labels.argmax()]))
+    columns = np.flatnonzero(_follows(table[head], labels[head]))
+    columns = columns[_follows(table[:, columns], labels)]
+    equal = [column for column in columns if np.allclose(table[:, column], labels, 1e-6, 0)]
+    # Where many follow them, the rows are a made-up line or pattern.
+    if len(equal) == 1 or len(columns) == 1:
+        return (int(equal[0]), "equal to") if equal else (int(columns[0]), "a scaled copy of")
+    return None
+
+
+def _follows(table: Array, labels: Array) -> Array:
+    table, labels = table - table.mean(axis=0, dtype=np.float64), labels - labels.mean()
+    squares = np.square(table).sum(axis=0) * np.square(labels).sum()
+    follows: Array = np.square(labels @ table) > (1 - 1e-9) * squares
+    return follows

@@ -1,0 +1,160 @@
+"""Labels from which little can be learnt: `constant-labels`, `rare-class` and `padded-labels`."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline._adapters.probes.clash import Clash
+from feedline._adapters.probes.fields import target_fields
+from feedline._adapters.probes.losses import ignores, is_unweighted
+from feedline._adapters.probes.probe import CLASS_LOSSES, Head, LossKind, Probe
+from feedline._checks.context import Context, Part, declare, each_part, train_only
+from feedline._checks.findings import share
+from feedline._checks.models import report_clash
+from feedline._checks.scan import Sample
+from feedline._checks.values import Targets
+from feedline._core.structure import Array, Path, fields
+
+_FEW_ROWS = 10
+_RARE, _MOST_CLASSES = 0.01, 20
+
+
+@declare(
+    train_only,
+    finds=["constant-labels"],
+    reads=[Targets],
+    silenced_by=["constant-inputs", "shape-mismatch"],
+)
+def check_constant(context: Context, train: Part) -> None:
+    scan, probe = train.scan, context.probe
+    # The start of a stream may be sorted, and a loss of one's own may need no targets.
+    if scan.rows < _FEW_ROWS or not (scan.is_whole or _has_passed_over_all(train)):
+        return
+    if probe is not None and (train.trial is None or probe.may_mask_targets):
+        return
+    for path, _ in target_fields(scan.spec):
+        head, seen = _head_of(train, path), scan[Targets].ranges.get(path)
+        labels = scan[Targets].labels(path)
+        if probe is not None and (
+            head is None or (head.loss is None and probe.framework == "keras")
+        ):
+            continue
+        if labels is not None and (labels == labels[0]).all():
+            value = labels[:1].tolist()[0]
+        elif seen and head and head.kind in CLASS_LOSSES and seen.least == seen.greatest:
+            value = seen.least
+        else:
+            continue
+        shown = f"{value:g}" if isinstance(value, float) else repr(value)
+        rows = f"{scan.rows:,} rows{'' if scan.is_whole else ' that were read'}"
+        problem = f"is constant: the label is {shown} in all {rows}, so nothing can be learnt."
+        fix = (
+            "Check how the labels are made: a cast to integers, an argmax over one column, a "
+            "comparison that never holds, or a cut of sorted rows."
+        )
+        return report_clash(context, train, Clash("constant-labels", False, path, problem, fix))
+
+
+def _has_passed_over_all(part: Part) -> bool:
+    """An indexed plan is read from all over."""
+    return part.plan.indexed and part.scan.rows >= 1000
+
+
+def _head_of(part: Part, path: Path) -> Head | None:
+    heads = part.trial.heads if part.trial is not None else ()
+    return next((head for head in heads if head.path == path and head.is_dense), None)
+
+
+@declare(
+    train_only,
+    finds=["rare-class"],
+    reads=[Targets],
+    silenced_by=["label-range", "constant-labels", "missing-class", "wrong-activation"],
+)
+def check_balance(context: Context, train: Part) -> None:
+    scan, probe = train.scan, context.probe
+    has_weights = isinstance(scan.spec, tuple) and len(scan.spec) > 2
+    if probe is None or has_weights or context.class_weight:
+        return
+    for path, labels in scan[Targets].classes.items():
+        head = _head_of(train, path)
+        if head is None or labels.dtype.kind not in "biuf":
+            continue
+        if not (scan.is_whole or _has_passed_over_all(train)):
+            context.report.not_checked.append("rare-class: not every label of train was read.")
+            continue
+        names, counts = np.unique(
+            labels[(labels >= 0) & (labels < max(2, head.units))], return_counts=True
+        )
+        if not 2 <= len(names) <= _MOST_CLASSES:
+            continue
+        rare, common = int(names[counts.argmin()]), int(names[counts.argmax()])
+        is_rare = counts.min() / counts.sum() < min(_RARE, 5 * _RARE / len(names))
+        if is_rare and rare != head.ignored and is_unweighted(head, rare, common):
+            problem = (
+                f"has class {rare} in only {counts.min():,} of {counts.sum():,} rows "
+                f"({counts.min() / counts.sum():.2%}), and {head.name} has no weights. A model "
+                "that never predicts this rare class will look good."
+            )
+            fix = _weighting(probe, head, names.astype(int), counts)
+            return report_clash(context, train, Clash("rare-class", False, path, problem, fix))
+
+
+def _weighting(probe: Probe, head: Head, names: Array, counts: Array) -> str:
+    weights = np.ones(max(2, head.units))
+    weights[names] = counts.sum() / (len(names) * counts)
+    rounded = [float(f"{weight:.3g}") for weight in weights]
+    torch = f"give the loss weight=torch.tensor({rounded})"
+    if head.units == 1:
+        torch = f"use BCEWithLogitsLoss(pos_weight=torch.tensor({counts[0] / counts[1]:.3g}))"
+        torch += ", on an output without a sigmoid" * ("logits" not in head.name.lower())
+    how = probe.cure(
+        f"multiply each row's loss by that of its class, {rounded}",
+        keras=f"pass class_weight={dict(enumerate(rounded))} to fit, or give each row its weight "
+        "as a third field",
+        torch=torch,
+    )
+    return f"Weight the classes: {how}. Or draw the rare rows more often."
+
+
+@declare(
+    each_part,
+    finds=["padded-labels"],
+    reads=[Sample],
+    silenced_by=["label-range"],
+    silences_later_parts=["padded-labels"],
+)
+def check_padding(context: Context, part: Part) -> None:
+    """Labels for each token, which count where there is only padding."""
+    for path, _ in target_fields(part.scan.spec) if context.probe is not None else ():
+        head = _head_of(part, path)
+        if head is None or head.kind is not LossKind.CLASSES or context.probe is None:
+            continue
+        config, padded, total = context.probe.config, [], 0
+        for run in (dict(fields(run)) for run in part.scan[Sample].runs):
+            labels = run[path]
+            if isinstance(labels, np.ndarray) and labels.ndim == 2 and labels.shape[1] > 1:
+                padded.append(labels[_padding(labels, run.get(("attention_mask",)), config)])
+                total += int(np.count_nonzero(labels != head.ignored))
+        counted = np.concatenate([[], *padded])
+        counted = counted[counted != head.ignored]
+        if len(counted) > 0.005 * total and not ignores(head, counted[0]):
+            problem = (
+                f"holds {counted[0]:g} where its rows are padded, so {share(len(counted), total)} "
+                f"of what {head.name} learns from is padding."
+            )
+            ignored = -100 if head.ignored is None else head.ignored
+            fix = f"Pad the labels with {ignored}, which the loss ignores."
+            if head.ignored is None:
+                fix = "Pad the labels with -100, and give the loss ignore_class=-100."
+            return report_clash(context, part, Clash("padded-labels", False, path, problem, fix))
+
+
+def _padding(labels: Array, mask: Any, config: Any) -> Array:
+    """By the mask, unless that belongs to an encoder's inputs; or else by a run of pad tokens."""
+    if np.shape(mask) == labels.shape and not getattr(config, "is_encoder_decoder", False):
+        return np.asarray(mask == 0)
+    is_token = config is not None and labels.max() >= getattr(config, "num_labels", 0)
+    is_pad = (labels == getattr(config, "pad_token_id", None)) & is_token
+    ends = np.logical_and.accumulate(is_pad[:, ::-1], axis=1)[:, ::-1]
+    return np.asarray(ends & (ends.sum(axis=1, keepdims=True) > 1))
