@@ -20,14 +20,22 @@ constexpr size_t kLongText = 64 << 10;
 template <typename T>
 using Matrix = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-bool read_numbers(Vector<const uint8_t> data, uint8_t delimiter, uint8_t decimal_mark,
-                  std::vector<std::string> gaps, Vector<const uint8_t> column_kinds,
-                  Matrix<float> singles, Matrix<double> doubles, Matrix<int64_t> integers) {
+template <typename Items>
+nb::bytes bytes_of(const Items& items) {
+    return nb::bytes(items.data(), items.size() * sizeof(items[0]));
+}
+
+// The bounds and the bytes of each column of text, or None.
+nb::object read_cells(Vector<const uint8_t> data, uint8_t delimiter, uint8_t decimal_mark,
+                      uint8_t quote, nb::bytes header, std::vector<std::string> gaps,
+                      Vector<const uint8_t> column_kinds, Matrix<float> singles,
+                      Matrix<double> doubles, Matrix<int64_t> integers) {
+    if (data.size() > INT32_MAX) return nb::none();
     std::vector<Kind> kinds;
-    size_t widths[3] = {};
+    size_t widths[kUnwanted + 1] = {};
     for (size_t i = 0; i < column_kinds.size(); ++i) {
         const uint8_t kind = column_kinds.data()[i];
-        if (kind > kInt64) throw std::invalid_argument("a column is of no known kind");
+        if (kind > kUnwanted) throw std::invalid_argument("a column is of no known kind");
         kinds.push_back(Kind(kind));
         ++widths[kind];
     }
@@ -36,20 +44,26 @@ bool read_numbers(Vector<const uint8_t> data, uint8_t delimiter, uint8_t decimal
         singles.shape(1) != widths[kFloat32] || doubles.shape(1) != widths[kFloat64] ||
         integers.shape(1) != widths[kInt64])
         throw std::invalid_argument("the matrices do not fit the columns");
-    const Spelling spelling{delimiter, decimal_mark, std::move(gaps)};
-    ReleaseGilIf released(data.size() >= kLongText);
-    return NumberReader::read(data.data(), data.data() + data.size(), spelling, kinds, rows,
-                              {singles.data(), doubles.data(), integers.data()});
+    const Spelling spelling{delimiter, decimal_mark, std::move(gaps), quote,
+                            std::string(header.c_str(), header.size())};
+    std::vector<TextColumn> texts(widths[kText]);
+    bool is_read;
+    {
+        ReleaseGilIf released(data.size() >= kLongText);
+        const Matrices out{singles.data(), doubles.data(), integers.data(), texts.data()};
+        is_read =
+            NumberReader::read(data.data(), data.data() + data.size(), spelling, kinds, rows, out);
+    }
+    if (!is_read) return nb::none();
+    nb::list found;
+    for (const TextColumn& column : texts)
+        found.append(nb::make_tuple(bytes_of(column.bounds), bytes_of(column.text)));
+    return found;
 }
 
 size_t line_count(Vector<const uint8_t> data) {
     ReleaseGilIf released(data.size() >= 16 * kLongText);
     return count_lines(data.data(), data.size());
-}
-
-template <typename Items>
-nb::bytes bytes_of(const Items& items) {
-    return nb::bytes(items.data(), items.size() * sizeof(items[0]));
 }
 
 nb::object described(const JsonColumn& column, nb::handle make) {
@@ -161,7 +175,8 @@ void gather_columns(Matrix<const T> matrix, Vector<const int64_t> rows,
     for (size_t i = 0; i < rows.size(); ++i) outside |= uint64_t(rows(i)) >= matrix.shape(0);
     for (const size_t position : positions) outside |= position >= matrix.shape(1);
     if (outside) throw std::out_of_range("a row or a column lies outside the matrix");
-    columns::gather(matrix.data(), matrix.shape(1), rows.data(), rows.size(), positions, out.data());
+    columns::gather(matrix.data(), matrix.shape(1), rows.data(), rows.size(), positions,
+                    out.data());
 }
 
 template <typename... Ts>
@@ -174,8 +189,9 @@ void bind_columns(nb::module_& module) {
 }  // namespace
 
 void bind_text(nb::module_& module) {
-    module.def("read_numbers", &read_numbers, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-               nb::arg().noconvert(), nb::arg().noconvert(), nb::arg().noconvert());
+    module.def("read_cells", &read_cells, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+               nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg().noconvert(),
+               nb::arg().noconvert());
     bind_columns<uint64_t, uint32_t, uint16_t, uint8_t>(module);
     module.def("decode_spans", &decode_spans);
     module.def("read_json_lines", &read_json_lines);

@@ -238,8 +238,8 @@ def jpeg(size: int, scale: float = 1) -> Workload:
         if is_main
     ]
     limit = contender("Scaled decoding alone", decoding_alone, is_limit=True)
-    floor = [Target(1.4, *(peer.name for peer in usual)), Target(0.8, limit.name)]
-    goal = Target(0.95, limit.name) if is_main else None
+    floor = [Target(1.4, *(peer.name for peer in usual)), Target(0.85, limit.name)]
+    goal = Target(0.95, limit.name)
     ours = [
         contender("Feedline", feedline, is_peer=False, floor=floor, goal=goal),
         contender("Feedline, flip in random_map", feedline_own_flip, is_peer=False),

@@ -1,10 +1,12 @@
 // Runs the text kernels on random tables, whole and mutated, and compares each number that they
 // accept with the C library's. tests/formats/text_tables/fuzz.py builds it with sanitizers.
+// Text cells and JSON are run for their use of memory: the tests compare their values.
 #include <cstdio>
 #include <memory>
 #include <random>
 #include <sstream>
 
+#include "../text/json.hpp"
 #include "../text/numbers.hpp"
 
 using namespace text;
@@ -41,7 +43,7 @@ std::string random_cell(Kind kind) {
 }
 
 void mutate(std::string& text) {
-    static const std::string kBytes("09.,;-+eE \t\r\n\n\0N\xff", 17);
+    static const std::string kBytes("09.,;-+eE \t\r\n\n\0N\xff\"\\u{}[]:", 25);
     const size_t at = draw() % (text.size() + 1);
     const size_t gone = draw() % 8 ? draw() % 2 : text.size();
     text.replace(at, gone, draw() % 8 ? draw() % 2 : 500, kBytes[draw() % kBytes.size()]);
@@ -101,11 +103,49 @@ size_t run_case() {
     return rows * kinds.size();
 }
 
+std::vector<uint8_t> mutated(std::string text) {
+    while (draw() % 3) mutate(text);
+    return {text.begin(), text.end()};
+}
+
+void run_words() {
+    const auto text = mutated("a b,1.5,\"c\"\",\"\n\"\"\"\",2,\r\n");
+    const size_t rows = count_lines(text.data(), text.size());
+    std::vector<double> doubles(rows);
+    TextColumn words;
+    const Matrices out{nullptr, doubles.data(), nullptr, &words};
+    NumberReader::read(text.data(), text.data() + text.size(), {',', '.', {""}, '"', "t,x,u"},
+                       {kText, kFloat64, kUnwanted}, rows, out);
+}
+
+bool is_whole(const JsonColumn& column) {
+    const size_t end = column.values.empty() ? 0 : column.values.back();
+    const size_t rows = column.kind == JsonColumn::kList ? end : column.size();
+    for (const JsonColumn& child : column.children)
+        if (child.size() != rows || !is_whole(child)) return false;
+    return column.kind != JsonColumn::kText || end == column.text.size();
+}
+
+void run_json() {
+    const std::string line =
+        R"({"a": [1, null, -2.5e3], "b": [{"c": "\ud83d\ude00\n"}, {}], "d": false})";
+    const auto text = mutated(line + "\n{\"d\":true}\n" + line + "\n");
+    JsonReader reader;
+    if (reader.read(text.data(), text.data() + text.size()) && !is_whole(reader.records)) {
+        std::printf("These columns differ in length:\n%.*s", int(text.size()), text.data());
+        std::exit(1);
+    }
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
     draw.seed(std::stoull(arguments[2]));
     size_t cells = 0;
-    for (long left = std::stol(arguments[1]); left; --left) cells += run_case();
+    for (long left = std::stol(arguments[1]); left; --left) {
+        cells += run_case();
+        run_words();
+        run_json();
+    }
     std::printf("%zu\n", cells);
 }

@@ -1,5 +1,5 @@
-// Reads lines that hold nothing but numbers and gaps. At anything else it gives up, without a
-// reason: the general parser then reads the text, and names what is wrong.
+// Reads lines that hold nothing but numbers, gaps and plain text. At anything else it gives up,
+// without a reason: the general parser then reads the text, and names what is wrong.
 #pragma once
 
 #include <string_view>
@@ -9,19 +9,28 @@
 
 namespace text {
 
-enum Kind : uint8_t { kFloat32, kFloat64, kInt64 };
+enum Kind : uint8_t { kFloat32, kFloat64, kInt64, kText, kUnwanted };
 
 struct Spelling {
     uint8_t delimiter;  // A space stands for any run of spaces and tabs.
     uint8_t decimal_mark;
     std::vector<std::string> gaps;
+    uint8_t quote = 0;  // 0 if there is none.
+    std::string header = "";  // It gives up at a line that starts so, unless this is empty.
 };
 
-// A matrix for each kind, which takes the columns of that kind in their order.
+// Cell i is the text from bounds[i] to bounds[i + 1].
+struct TextColumn {
+    std::string text;
+    std::vector<int32_t> bounds{0};
+};
+
+// A matrix for each kind of number, which takes the columns of that kind in their order.
 struct Matrices {
     float* singles;
     double* doubles;
     int64_t* integers;
+    TextColumn* texts = nullptr;  // One for each column of text.
 };
 
 class NumberReader {
@@ -34,7 +43,12 @@ public:
         const uint8_t mark = spelling.decimal_mark, delimiter = spelling.delimiter;
         if ((mark != '.' && mark != ',') || mark == delimiter || delimiter == '\n') return false;
         NumberReader reader(spelling, rows * kinds.size());
-        for (; rows && at && at != end; --rows) at = reader.row(at, kinds, out);
+        const std::string& header = spelling.header;
+        for (; rows && at && at != end; --rows) {
+            const std::string_view rest(reinterpret_cast<const char*>(at), size_t(end - at));
+            if (!header.empty() && rest.substr(0, header.size()) == header) return false;
+            at = reader.row(at, kinds, out);
+        }
         return rows == 0 && at == end;
     }
 
@@ -44,16 +58,20 @@ private:
         : gaps_(spelling.gaps),
           delimiter_(spelling.delimiter),
           decimal_mark_(spelling.decimal_mark),
+          quote_(spelling.quote),
           slow_cells_left_(64 + cells / 8) {}
 
-    // This and the next two return where they end, or null.
+    // This and the next three return where they end, or null.
     const uint8_t* row(const uint8_t* at, const std::vector<Kind>& kinds, Matrices& out) {
+        row_start_ = at;
         const uint8_t* const start = at = after_blanks(at);
+        TextColumn* texts = out.texts;
         for (const Kind *kind = kinds.data(), *last = &kinds.back();; ++kind) {
             // A line that starts with a gap may be an empty row or a comment.
             if (*kind == kFloat32) at = real(at, at != start, *out.singles++);
             else if (*kind == kFloat64) at = real(at, at != start, *out.doubles++);
-            else at = integer(at, *out.integers++);
+            else if (*kind == kInt64) at = integer(at, *out.integers++);
+            else at = words(at, at == start, *kind == kText ? texts++ : nullptr);
             if (!at) return nullptr;
             if (kind == last) break;
             if (*at != delimiter_) {
@@ -94,6 +112,26 @@ private:
         return end;
     }
 
+    const uint8_t* words(const uint8_t* at, bool is_first, TextColumn* column) const {
+        const bool is_quoted = quote_ && *at == quote_;
+        const uint8_t* const start = at += is_quoted;
+        const uint8_t stop = is_quoted ? quote_ : delimiter_;
+        for (const uint8_t* part = at;; part = at += 2) {
+            while (*at >= ' ' && *at != stop && *at != quote_) ++at;
+            const bool is_doubled = is_quoted && *at == quote_ && at[1] == quote_;
+            if (column) column->text.append(reinterpret_cast<const char*>(part),
+                                            at + is_doubled - part);
+            if (!is_doubled) break;
+        }
+        if (column) column->bounds.push_back(int32_t(column->text.size()));
+        if (is_first && (at == start || *start == '#')) return nullptr;
+        if (is_quoted && *at++ != quote_) return nullptr;
+        // Blanks around a cell may hide that its row is the header again.
+        const bool is_padded = is_blank(*at) || is_blank(at[-1]) ||
+                               (start - is_quoted != row_start_ && is_blank(start[-1 - is_quoted]));
+        return is_padded || delimiter_ == ' ' ? nullptr : at;
+    }
+
     const uint8_t* gap(const uint8_t* at) const {
         const uint8_t* end = at;
         while (*end > ' ' && *end != delimiter_) ++end;
@@ -103,12 +141,17 @@ private:
     }
 
     const uint8_t* after_blanks(const uint8_t* at) const {
-        while (*at <= ' ' && (*at == ' ' || (*at == '\t' && delimiter_ != '\t'))) ++at;
+        while (is_blank(*at)) ++at;
         return at;
     }
 
+    bool is_blank(uint8_t byte) const {
+        return byte <= ' ' && (byte == ' ' || (byte == '\t' && delimiter_ != '\t'));
+    }
+
     const std::vector<std::string>& gaps_;
-    const uint8_t delimiter_, decimal_mark_;
+    const uint8_t* row_start_ = nullptr;
+    const uint8_t delimiter_, decimal_mark_, quote_;
     size_t slow_cells_left_;
 };
 

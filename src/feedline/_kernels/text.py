@@ -12,7 +12,8 @@ from feedline._kernels.copying import native_reads_arrays, views
 from feedline._kernels.memory import allocate
 
 NUMBER_DTYPES = tuple(map(np.dtype, ("float32", "float64", "int64")))
-"""A column's kind is the position of its dtype here."""
+"""A column's kind is the position of its dtype here, or one of these."""
+TEXT, UNWANTED = 3, 4
 
 _LF, _CR = 10, 13
 
@@ -34,6 +35,13 @@ def line_count(data: bytes) -> int:
     return int(np.count_nonzero(line_ends(data)))
 
 
+def is_utf8(data: bytes) -> bool:
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False
+
+
 def decoded_spans(
     data: NDArray[np.uint8], starts: NDArray[np.int64], stops: NDArray[np.int64]
 ) -> NDArray[np.object_]:
@@ -47,30 +55,32 @@ def decoded_spans(
     return values
 
 
-def read_numbers(
+def read_cells(
     data: bytes,
     rows: int,
     kinds: NDArray[np.uint8],
     delimiter: str,
     decimal: str,
     gaps: Sequence[str],
-) -> list[NDArray[Any]] | None:
-    """A matrix for each kind, with the columns of that kind. A float among `gaps` is NaN.
+    quote: str = "",
+    header: bytes | None = None,
+) -> list[Any] | None:
+    """For each kind, its columns: a matrix of numbers, or a list of text's int32 bounds and bytes.
 
-    None unless `data` is `rows` lines of plainly spelt numbers. The twin is the caller's general
-    parser, so this is None without the native module too.
+    A float among `gaps` is NaN. None unless `data` is `rows` lines of plainly spelt cells, of which
+    none starts with the `header`. The twin is the caller's general parser, so this is None without
+    the native module too.
     """
-    if backend.native is None:
+    if backend.native is None or not quote.isascii():
         return None
-    widths = np.bincount(kinds, minlength=len(NUMBER_DTYPES)).tolist()
     if rows * len(kinds) > len(data):  # Blank lines must not cost a full row of memory each.
         return None
+    widths = np.bincount(kinds, minlength=TEXT)[:TEXT].tolist()
     matrices = [allocate((rows, n), dtype) for n, dtype in zip(widths, NUMBER_DTYPES, strict=True)]
     text, marks = np.frombuffer(data, np.uint8), [gap for gap in gaps if gap.isprintable()]
-    is_read = backend.native.read_numbers(
-        text, ord(delimiter), ord(decimal), marks, kinds, *matrices
-    )
-    return matrices if is_read else None
+    signs = map(ord, (delimiter, decimal, quote or "\0"))
+    texts = backend.native.read_cells(text, *signs, header or b"", marks, kinds, *matrices)
+    return None if texts is None else [*matrices, texts]
 
 
 class JsonColumn(NamedTuple):
@@ -94,11 +104,7 @@ def read_json_lines(data: bytes) -> tuple[JsonColumn, NDArray[np.int64], NDArray
     None unless each key keeps to one type and every value is plainly spelt. The twin is the
     caller's general parser, so this is None without the native module too.
     """
-    if backend.native is None:
-        return None
-    try:
-        data.isascii() or data.decode()
-    except UnicodeDecodeError:
+    if backend.native is None or not is_utf8(data):
         return None
     if (found := backend.native.read_json_lines(np.frombuffer(data, np.uint8), JsonColumn)) is None:
         return None

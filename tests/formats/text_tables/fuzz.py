@@ -1,4 +1,4 @@
-"""Fuzzes the native reader of numbers under ASan and UBSan, against the C library's strtod.
+"""Fuzzes the native readers of tables and JSON under ASan and UBSan, and numbers against strtod.
 
 Run as `python -m tests.formats.text_tables.fuzz [ROUNDS [SEED]]`. A round is 10,000 small tables.
 """
@@ -17,7 +17,7 @@ def fuzz(rounds=40, seed=0):
         command = [build("text_driver.cpp", folder), str(rounds * TABLES), str(seed)]
         run = subprocess.run(command, stdout=subprocess.PIPE, text=True, errors="replace")
     if run.returncode or not int(run.stdout):
-        sys.exit(f"The reader of numbers failed with seed {seed}. {run.stdout}")
+        sys.exit(f"A native reader failed with seed {seed}. {run.stdout}")
     print(f"{rounds * TABLES:,} tables ran, and all {int(run.stdout):,} cells read were right.")
 
 

@@ -1,5 +1,6 @@
-"""The native reader of numbers gives what pyarrow gives, bit for bit, or leaves it the piece."""
+"""The native reader of cells gives what pyarrow gives, bit for bit, or leaves it the piece."""
 
+from dataclasses import astuple
 from decimal import Decimal, localcontext
 
 import numpy as np
@@ -9,8 +10,9 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline._formats.text_tables import conversion
+from feedline._formats.text_tables.text_file import Piece
 from feedline._kernels import backend
-from feedline._kernels.text import line_count, read_numbers
+from feedline._kernels.text import line_count, read_cells
 from tests.contract.checks import twins
 
 pytestmark = pytest.mark.skipif(not fl.has_native(), reason="needs the native module")
@@ -91,6 +93,68 @@ def test_any_table_is_the_same_without_the_native_module(saved, small_pieces, ta
         assert found == outcome(read, path, options | more)
 
 
+ODD_TEXTS = [
+    *(
+        b"",
+        b" ",
+        b" x",
+        b"x ",
+        b"x\ty",
+        b"#x",
+        b'"#x"',
+        b'""',
+        b'""""',
+        b'"a""b"',
+        b'"a" ',
+        b' "a"',
+    ),
+    *(
+        b'" a "',
+        b'"a,b;c"',
+        b'"a\nb"',
+        b'"a"b',
+        b'5" disk',
+        b'"open',
+        b"a\rb",
+        b"\xff",
+        b"\0",
+        b"NA",
+    ),
+    *("é".encode(), "\ufeffx".encode(), b"a,b", b"a|b", b"TRUE", b"2024-02-30", b"1"),
+]
+
+
+@pytest.mark.parametrize(
+    ("names", "row", "options"),
+    [
+        (b"t,x,u", b"red,1.5,a b", {}),
+        (b'"t"\t"u"', b'"red"\t"a b"', {"missing": "x"}),
+        (b"t;x;u", b"red;1,5;blue", {"columns": ["x"]}),
+        (b"t,u", b"true,2024-01-02", {"types": {"t": bool, "u": "datetime64[D]"}}),
+        (b"t", b"red", {"header": True}),
+    ],
+)
+def test_text_is_the_same_without_the_native_module(saved, small_pieces, names, row, options):
+    path = saved(names + b"\n" + (row + b"\n") * 200)
+    source = fl.read_csv(path, streaming=True, **options)._plan
+    layout, types = source.table.first, source.types
+    delimiter = layout.dialect.separator.encode()
+    cells = row.split(delimiter)
+    lines = [names, names + b" ", b" " + names, b"", delimiter * (len(cells) - 1), row + b"\r"]
+    lines += [delimiter.join([odd, *cells[1:]]) for odd in ODD_TEXTS]
+    lines += [delimiter.join([*cells[:-1], odd]) for odd in ODD_TEXTS]
+
+    def read(line):
+        data = b"\n".join([row, line, row, b""])
+        piece, groups = Piece(data, 50, line_count(data), False), conversion.grouped(types, 1)
+        found = conversion.converted(piece, layout, types, groups, every_misfit=True)
+        return repr([g.tolist() for g in found.groups]), found.lines.tolist(), *astuple(found)[2:]
+
+    found = list(map(read, lines))
+    with twins():
+        assert found == list(map(read, lines))
+
+
 @pytest.mark.parametrize("kind", [np.float32, np.float64])
 @settings(deadline=None)
 @given(st.lists(FLOATS, min_size=1, max_size=30))
@@ -100,7 +164,7 @@ def test_numbers_are_rounded_as_pyarrow_rounds_them(kind, cells):
     expected = pa.array(cells).cast(pa.from_numpy_dtype(kind)).to_numpy()
     kinds = np.array([kind is np.float64], np.uint8)
     for cell, value in zip(cells, expected, strict=True):
-        found = read_numbers(f"{cell}\n".encode(), 1, kinds, ",", ".", [])
+        found = read_cells(f"{cell}\n".encode(), 1, kinds, ",", ".", [])
         if found is None:
             assert abs(value) < np.finfo(kind).tiny
         else:
@@ -114,6 +178,8 @@ def test_numbers_are_rounded_as_pyarrow_rounds_them(kind, cells):
         "1,5;-2;NA\r\n1,5;-2;7\r\n",
         "  1.5   -2  3.000000000000000444e-04 \n",
         "1.5, -2, \n",
+        "1.5,-2,a word\r\n",
+        '1.5,-2,"a ""b"", é"\n',
     ],
 )
 def test_usual_spellings_take_the_quick_way(saved, small_pieces, monkeypatch, line):
@@ -139,9 +205,9 @@ def test_lines_are_counted_alike(data):
 
 @pytest.mark.parametrize(
     ("kinds", "shapes"),
-    [([0, 1], [(1, 1), (1, 0), (1, 0)]), ([0, 1], [(2, 1), (1, 1), (2, 0)]), ([3], [(1, 0)] * 3)],
+    [([0, 1], [(1, 1), (1, 0), (1, 0)]), ([0, 1], [(2, 1), (1, 1), (2, 0)]), ([5], [(1, 0)] * 3)],
 )
 def test_the_kernel_refuses_matrices_that_do_not_fit(kinds, shapes):
     text, matrices = np.frombuffer(b"1,2\n", np.uint8), map(np.empty, shapes, ["f4", "f8", "i8"])
     with pytest.raises(ValueError, match=r"kind|do not fit"):
-        backend.native.read_numbers(text, 44, 46, [], np.array(kinds, np.uint8), *matrices)
+        backend.native.read_cells(text, 44, 46, 0, b"", [], np.array(kinds, np.uint8), *matrices)

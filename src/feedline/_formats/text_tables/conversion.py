@@ -27,7 +27,7 @@ from feedline._formats.text_tables.records import (
     shown,
 )
 from feedline._formats.text_tables.text_file import Piece
-from feedline._kernels.text import NUMBER_DTYPES, read_numbers
+from feedline._kernels.text import NUMBER_DTYPES, TEXT, UNWANTED, is_utf8, read_cells
 from feedline._storage.column_groups import fits_a_matrix, grouped_by
 from feedline._storage.column_store import PackedText
 
@@ -311,41 +311,45 @@ Group = tuple[list[int], ColumnType]
 _DELIMITERS = {**{sign: sign for sign in (",", ";", "\t", "|", SPACES)}, ONE_COLUMN: "|"}
 
 
-def plain_numbers(
-    piece: Piece, layout: TableLayout, groups: Sequence[Group], decimal: str
-) -> list[Array] | None:
-    """A matrix for each group, with a row for each line. None if anything needs a closer look."""
+def plain_cells(
+    piece: Piece, layout: TableLayout, groups: Sequence[Group], decimal: str | None
+) -> list[Any] | None:
+    """The groups of `Converted`, with a row for each line. None if anything needs a closer look."""
     kinds = _kinds(groups, layout.width)
-    if kinds is None or not _has_only_rows(piece, layout):
+    if not _has_only_rows(piece, layout) or (kinds.max() >= TEXT and not is_utf8(piece.data)):
         return None
-    options, delimiter = layout.options, _DELIMITERS[layout.dialect.delimiter]
+    options, dialect, mark = layout.options, layout.dialect, decimal or "."
     gaps = (*gap_marks(options), "nan", "NaN")
-    matrices = read_numbers(piece.data, piece.line_count, kinds, delimiter, decimal, gaps)
-    if matrices is None:
+    spelling = (_DELIMITERS[dialect.delimiter], mark, gaps, dialect.quote, layout.header_text)
+    found = read_cells(piece.data, piece.line_count, kinds, *spelling)
+    if found is None:
         return None
-    marks = sentinels([mark.replace(decimal, ".") for mark in options.missing])
+    marks = sentinels([given.replace(mark, ".") for given in options.missing])
     blocks = []
     for positions, wanted in groups:
         kind = kinds[positions[0]]
-        block, columns = matrices[kind], np.flatnonzero(kinds == kind)
-        if positions != columns.tolist():
-            block = block.take(np.searchsorted(columns, positions), axis=1)
+        block, places = found[kind], np.flatnonzero(kinds == kind).searchsorted(positions).tolist()
+        if kind == TEXT:
+            columns = [_arrow_text(*block[place]) for place in places]
+            values, bad = _values_of_group(columns, wanted, decimal, options)
+            if bad is not None:
+                return None
+            blocks.append(values)
+            continue
+        if places != list(range(block.shape[1])):
+            block = block.take(places, axis=1)
         if _may_hold(block, marks) or not _fits(block, wanted):
             return None
         blocks.append(block.astype(wanted.spec.dtype, copy=False))
     return blocks
 
 
-def _kinds(groups: Sequence[Group], width: int) -> Array | None:
-    """The kind of each column, if all are wanted and are numbers."""
-    if sum(len(positions) for positions, _ in groups) < width:
-        return None
-    kinds = np.empty(width, np.uint8)
+def _kinds(groups: Sequence[Group], width: int) -> Array:
+    """How the kernel is to read each column. What it cannot convert is read as text."""
+    kinds = np.full(width, UNWANTED, np.uint8)
     for positions, wanted in groups:
         dtype = np.dtype(np.int64) if wanted.spec.dtype.kind in "iu" else wanted.spec.dtype
-        if dtype not in NUMBER_DTYPES:
-            return None
-        kinds[positions] = NUMBER_DTYPES.index(dtype)
+        kinds[positions] = NUMBER_DTYPES.index(dtype) if dtype in NUMBER_DTYPES else TEXT
     return kinds
 
 
@@ -353,10 +357,23 @@ def _has_only_rows(piece: Piece, layout: TableLayout) -> bool:
     """The kernel itself gives up at an empty row, a header or a line that starts with "#"."""
     if piece.is_last or layout.dialect.delimiter not in _DELIMITERS:
         return False
-    signs = (layout.dialect.quote, layout.options.comment)
-    if any(sign and sign.encode() in piece.data for sign in signs):
+    if (comment := layout.options.comment) and comment.encode() in piece.data:
         return False
     return not asked_to_skip(piece.lines, layout.options).any()
+
+
+def _arrow_text(bounds: bytes, text: bytes) -> Any:
+    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(text)]
+    return pa.Array.from_buffers(pa.string(), len(bounds) // 4 - 1, buffers)
+
+
+def _values_of_group(
+    columns: list[Any], wanted: ColumnType, decimal: str | None, options: Options
+) -> tuple[Any, Array | None]:
+    """As `values_of`, in one call, since a call costs as much as a thousand cells."""
+    joined = pa.concat_arrays(columns) if len(columns) > 1 else columns[0]
+    values, bad = values_of(joined, wanted, decimal, options)
+    return values if wanted.spec.holds else values.reshape(len(columns), len(columns[0])).T, bad
 
 
 def _may_hold(values: Array, marks: Sequence[float]) -> bool:
@@ -407,17 +424,15 @@ def converted(
     options, where = layout.options, {name: i for i, name in enumerate(layout.names)}
     decimal = options.decimal or types.decimals.get(layout.dialect.delimiter)
     chosen = [([where[name] for name in names], types.columns[names[0]]) for names in groups]
-    if (blocks := plain_numbers(piece, layout, chosen, decimal or ".")) is not None:
+    if (blocks := plain_cells(piece, layout, chosen, decimal)) is not None:
         return Converted(blocks, piece.lines, Omissions(), {}, {})
     batch, rows = parsed(piece, layout)
     results, faults = [], []
     for positions, wanted in chosen:
-        # One call for all of a group's columns, since a call costs as much as a thousand cells.
         columns = [batch.column(position) for position in positions]
-        joined = pa.concat_arrays(columns) if len(columns) > 1 else columns[0]
-        values, bad = values_of(joined, wanted, decimal, options)
+        values, bad = _values_of_group(columns, wanted, decimal, options)
         shape = (len(positions), len(batch))
-        results.append(values if wanted.spec.holds else values.reshape(shape).T)
+        results.append(values)
         if bad is not None:
             # Of the cells that do not fit a float, only a rounded one has a finite value.
             is_rounding = options.numbers_only and not wanted.is_given

@@ -16,6 +16,7 @@ from feedline._formats.text_tables.layout import LeftOut, TableLayout, asked_to_
 from feedline._formats.text_tables.options import ALIGNED, SPACES, AmbiguityError
 from feedline._formats.text_tables.records import Look, Records, Row, shown
 from feedline._formats.text_tables.text_file import Piece
+from feedline._kernels.text import is_utf8
 from feedline.errors import DataError
 
 _SPREADSHEET_ERROR = re.compile(rb"#(?:N/?A\b|[A-Z/0]+[!?]|#+(?:[,;\t]|$)(?<=[,;\t]))")
@@ -168,16 +169,9 @@ def _footer(records: Records, kept: Index, piece: Piece, layout: TableLayout) ->
 
 
 def _not_utf8(records: Records) -> list[int]:
-    if _is_utf8(records.data):
+    if is_utf8(records.data):
         return []
-    return [index for index in range(len(records)) if not _is_utf8(records.tidy(index))]
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        return data.isascii() or bool(data.decode())
-    except UnicodeDecodeError:
-        return False
+    return [index for index in range(len(records)) if not is_utf8(records.tidy(index))]
 
 
 def _misshapen(records: Records, index: int, layout: TableLayout) -> str:
