@@ -26,6 +26,18 @@ struct DtypeHead {
     char kind, letter, byte_order;
 };
 
+// Whether it is a plain `np.ndarray`, and of no subclass.
+inline bool is_array(PyObject* object) {
+    static PyTypeObject* array_type = nullptr;
+    PyTypeObject* type = Py_TYPE(object);
+    if (type != array_type) {
+        const bool is_static = !PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE);
+        if (!is_static || std::strcmp(type->tp_name, "numpy.ndarray") != 0) return false;
+        array_type = type;
+    }
+    return true;
+}
+
 inline const ArrayHead* head_of(PyObject* array) {
     return reinterpret_cast<const ArrayHead*>(array);
 }

@@ -1,20 +1,17 @@
-// Copies chosen rows of a byte matrix into a dense one.
+// Copies the chosen rows of some arrays into dense ones.
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
+#include <vector>
 
-#include "bindings.hpp"
+#include "array_head.hpp"
+#include "dispatch.hpp"
 #include "gil.hpp"
-
-#if defined(__x86_64__) && defined(__GNUC__)
-#define FEEDLINE_AVX2 1
-#include <immintrin.h>
-#endif
 
 namespace {
 
-constexpr size_t kCacheLine = 64;
+constexpr size_t kCacheLine = 64, kVector = 32;
 
 struct Copy {
     const uint8_t* source;
@@ -25,118 +22,133 @@ struct Copy {
     uint8_t* out;
 };
 
-// Random rows miss the cache, so each is requested well before it is handed to `copy`.
-// A width known at compile time turns memcpy into plain moves; 0 means any width.
-template <size_t kWidth, typename Fn>
-inline void for_each_row(const Copy job, Fn copy) {
-    const size_t width = kWidth ? kWidth : job.width;
-    // The hardware takes over in a long row.
-    const size_t fetched = std::min(width, 16 * kCacheLine);
-    const size_t ahead = std::clamp<size_t>(4096 / width, 1, 32);
-    for (size_t i = 0; i < job.count; ++i) {
+ALWAYS_INLINE void prefetch([[maybe_unused]] const uint8_t* from, size_t size) {
 #ifdef __GNUC__
-        if (i + ahead < job.count) {
-            const uint8_t* later = job.source + job.rows[i + ahead] * job.stride;
-            for (size_t at = 0; at < fetched; at += kCacheLine) __builtin_prefetch(later + at, 0, 2);
-            if (width > 8) __builtin_prefetch(later + fetched - 1, 0, 2);
-        }
+    for (size_t at = 0; at < size; at += kCacheLine) __builtin_prefetch(from + at);
 #endif
-        copy(job.out + i * width, job.source + job.rows[i] * job.stride, width);
+}
+
+// Random rows miss the cache, so each is requested a page's worth of rows before it is copied.
+ALWAYS_INLINE const uint8_t* row_of(const Copy& job, size_t i, size_t width) {
+    const size_t later = i + std::clamp<size_t>(4096 / width, 1, 64);
+    if (later < job.count) {
+        const uint8_t* row = job.source + job.rows[later] * job.stride;
+        // The hardware takes over in a long row.
+        const size_t fetched = std::min(width, 16 * kCacheLine);
+        prefetch(row, fetched);
+        if (width > 8) prefetch(row + fetched - 1, 1);
+    }
+    return job.source + job.rows[i] * job.stride;
+}
+
+// Rows of `kMove` bytes or more, in moves of that size, of which the last may overlap the one
+// before it. A call of memcpy for each row would cost as much as the copy.
+template <size_t kMove, bool kExactly = false>
+ALWAYS_INLINE void copy_rows(const Copy job) {
+    const size_t width = kExactly ? kMove : job.width;
+    for (size_t i = 0; i < job.count; ++i) {
+        const uint8_t* from = row_of(job, i, width);
+        uint8_t* to = job.out + i * width;
+        for (size_t at = 0; at + kMove < width; at += kMove) {
+            // A line must be fetched before it can be written to.
+            if (kMove == kVector) prefetch(to + at + 2048, 1);
+            std::memcpy(to + at, from + at, kMove);
+        }
+        std::memcpy(to + width - kMove, from + width - kMove, kMove);
     }
 }
 
-template <size_t kWidth>
-void copy_rows(const Copy job) {
-    for_each_row<kWidth>(job, [](uint8_t* to, const uint8_t* from, size_t width) {
-        std::memcpy(to, from, kWidth ? kWidth : width);
-    });
+template <size_t kMove = kVector>
+ALWAYS_INLINE void copy_any_rows(const Copy job) {
+    if (job.width == kMove) return copy_rows<kMove, true>(job);
+    if (job.width > kMove) return copy_rows<kMove>(job);
+    if constexpr (kMove > 1) copy_any_rows<kMove / 2>(job);
 }
 
-#ifdef FEEDLINE_AVX2
-// A block outgrows this core's cache, and another core reads it. Storing past the cache saves
-// first loading every line that is about to be overwritten. It pays for wide rows only.
-constexpr size_t kStreamedBlock = 1 << 20, kStreamedRow = 512, kVector = 32;
-
-__attribute__((target("avx2"))) void stream(uint8_t* to, const uint8_t* from, size_t size) {
-    for (size_t at = 0; at < size; at += kVector)
-        _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
-                            _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
+#ifdef FEEDLINE_X86
+// The size of a core's second-level cache. Intel and AMD both give it here, in KiB.
+size_t core_cache_bytes() {
+    static const size_t size = [] {
+        unsigned a, b, c = 0, d;
+        __get_cpuid(0x80000006, &a, &b, &c, &d);
+        return size_t(c >> 16) << 10;
+    }();
+    return size;
 }
 
-// Such stores must be aligned, so rows of other widths are first collected into whole lines.
-void stream_uneven_rows(const Copy job) {
-    constexpr size_t kPiece = 1024;
-    alignas(kCacheLine) uint8_t staged[2 * kPiece + kCacheLine];
-    size_t filled = 0;
-    uint8_t* next = job.out;
-    for_each_row<0>(job, [&](uint8_t*, const uint8_t* from, size_t width) {
-        for (size_t at = 0; at < width; at += kPiece) {
-            size_t size = std::min(kPiece, width - at);
-            // Knowing a bound, GCC would inline a `rep movs` that is far slower than the library's.
-            asm("" : "+r"(size));
-            std::memcpy(staged + filled, from + at, size);
-            filled += size;
-            if (filled < kPiece) continue;
-            const size_t whole = filled / kCacheLine * kCacheLine;
-            stream(next, staged, whole);
-            std::memcpy(staged, staged + whole, kCacheLine);
-            next += whole;
-            filled -= whole;
-        }
-    });
-    std::memcpy(next, staged, filled);
-}
-
-bool try_to_stream(const Copy job) {
-    if (job.width < kStreamedRow || job.count * job.width < kStreamedBlock) return false;
-    if (reinterpret_cast<uintptr_t>(job.out) % kVector || !__builtin_cpu_supports("avx2"))
-        return false;
-    // On AMD's processors, collecting uneven rows costs more than streaming them saves.
-    if (job.width % kVector && __builtin_cpu_is("amd")) return false;
-    if (job.width % kVector == 0)
-        for_each_row<0>(job, stream);
-    else
-        stream_uneven_rows(job);
+// Stores past the cache, which saves fetching each line that is about to be overwritten.
+TARGET_AVX2 void stream_rows(const Copy job) {
+    for (size_t i = 0; i < job.count; ++i) {
+        const auto* from = reinterpret_cast<const __m256i*>(row_of(job, i, job.width));
+        auto* to = reinterpret_cast<__m256i*>(job.out + i * job.width);
+        for (size_t at = 0; at < job.width / kVector; ++at)
+            _mm256_stream_si256(to + at, _mm256_loadu_si256(from + at));
+    }
     _mm_sfence();
-    return true;
 }
-#else
-bool try_to_stream(const Copy) { return false; }
+
+TARGET_AVX2 void copy_with_avx2(const Copy job) {
+    // Streaming pays for long rows that would not stay in the cache, and needs them aligned.
+    const bool is_aligned = (reinterpret_cast<uintptr_t>(job.out) | job.width) % kVector == 0;
+    if (is_aligned && job.width >= 8 * kCacheLine && job.count * job.width > core_cache_bytes())
+        return stream_rows(job);
+    copy_any_rows(job);
+}
 #endif
 
-void gather(nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu> source,
-            Vector<const int64_t> rows, Vector<uint8_t> out) {
-    const Copy job{source.data(), source.stride(0), source.shape(1),
-                   rows.data(),   rows.size(),      out.data()};
-    const uint64_t row_count = source.shape(0);
-    if (job.width == 0 || (job.width > 1 && source.stride(1) != 1))
-        throw std::invalid_argument("each source row must be contiguous and not empty");
-    if (out.size() / job.width != job.count || out.size() % job.width != 0)
+void copy(const Copy job) {
+#ifdef FEEDLINE_X86
+    if (__builtin_cpu_supports("avx2")) return copy_with_avx2(job);
+#endif
+    copy_any_rows(job);
+}
+
+Copy checked_copy(nb::handle source, const Vector<const int64_t>& rows, nb::handle out) {
+    if (!is_array(source.ptr()) || !is_array(out.ptr()))
+        throw std::invalid_argument("each source and each out must be an array");
+    const ArrayHead *from = head_of(source.ptr()), *to = head_of(out.ptr());
+    const nb::handle dtype(from->dtype), out_dtype(to->dtype);
+    if (nb::cast<bool>(dtype.attr("hasobject")) || !dtype.equal(out_dtype))
+        throw std::invalid_argument("a source and its out need one dtype, without objects");
+    constexpr int wanted = kContiguous | kWritable;
+    if (from->rank == 0 || to->rank != from->rank || size_t(to->shape[0]) != rows.size() ||
+        !std::equal(from->shape + 1, from->shape + from->rank, to->shape + 1) ||
+        (to->flags & wanted) != wanted)
         throw std::invalid_argument("out does not have the size of the chosen rows");
+    Py_ssize_t width = nb::cast<Py_ssize_t>(dtype.attr("itemsize"));
+    for (int axis = from->rank - 1; axis > 0; width *= from->shape[axis--])
+        if (from->shape[axis] > 1 && from->strides[axis] != width)
+            throw std::invalid_argument("each source row must be contiguous");
+    return {from->data, from->strides[0], size_t(width), rows.data(), rows.size(), to->data};
+}
 
-    // A large source may be a mapped file, where even one row can mean waiting for the disk.
-    ReleaseGilIf released(job.count >= 4096 || out.size() >= (64 << 10) ||
-                          source.size() >= (16 << 20));
-    bool outside = false;
-    for (size_t i = 0; i < job.count; ++i) outside |= uint64_t(job.rows[i]) >= row_count;
-    if (outside) throw std::out_of_range("a row lies outside the source");
-
-    if (try_to_stream(job)) return;
-    switch (job.width) {
-        case 1: return copy_rows<1>(job);
-        case 2: return copy_rows<2>(job);
-        case 4: return copy_rows<4>(job);
-        case 8: return copy_rows<8>(job);
-        case 16: return copy_rows<16>(job);
-        case 32: return copy_rows<32>(job);
-        case 64: return copy_rows<64>(job);
-        default: return copy_rows<0>(job);
+// One call serves all the columns of a block, since each return waits for the GIL.
+void gather(nb::tuple sources, Vector<const int64_t> rows, nb::tuple outs) {
+    if (sources.size() != outs.size()) throw std::invalid_argument("each source needs one out");
+    std::vector<Copy> jobs;
+    int64_t last_row = INT64_MAX;
+    bool is_long = rows.size() * sources.size() >= 4096;
+    for (size_t i = 0; i < sources.size(); ++i) {
+        jobs.push_back(checked_copy(sources[i], rows, outs[i]));
+        const int64_t length = head_of(sources[i].ptr())->shape[0];
+        const size_t width = jobs.back().width;
+        last_row = std::min(last_row, length - 1);
+        // A large source may be a mapped file, where even one row can mean waiting for the disk.
+        is_long |= rows.size() * width >= (64 << 10) || length * width >= (16 << 20);
     }
+
+    ReleaseGilIf released(is_long);
+    // The sign bit tells of a row outside. Unlike a comparison, this is vectorised anywhere.
+    uint64_t signs = 0;
+    const int64_t* chosen = rows.data();
+    for (size_t i = 0, count = rows.size(); i < count; ++i)
+        signs |= uint64_t(chosen[i]) | (uint64_t(last_row) - uint64_t(chosen[i]));
+    if (signs >> 63) throw std::out_of_range("a row lies outside the source");
+    for (const Copy& job : jobs) copy(job);
 }
 
 }  // namespace
 
 void bind_gather(nb::module_& module) {
-    module.def("gather", &gather, nb::arg("source").noconvert(), nb::arg("rows"),
-               nb::arg("out").noconvert());
+    module.def("gather", &gather, nb::arg("sources"), nb::arg("rows"), nb::arg("outs"));
 }

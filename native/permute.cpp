@@ -5,14 +5,8 @@
 #include <stdexcept>
 
 #include "bindings.hpp"
+#include "dispatch.hpp"
 #include "gil.hpp"
-
-#if defined(__x86_64__) && defined(__GNUC__)
-#define FEEDLINE_AVX2 1
-#define ALWAYS_INLINE __attribute__((always_inline)) inline
-#else
-#define ALWAYS_INLINE inline
-#endif
 
 namespace {
 
@@ -46,17 +40,26 @@ struct Network {
             keys[round] = uint32_t(mix(key + kGolden * uint64_t(round + 1)) >> 32);
     }
 
-    ALWAYS_INLINE void two_rounds(uint32_t& high, uint32_t& low, int round) const {
+    ALWAYS_INLINE uint32_t next_high(uint32_t high, uint32_t low, int round) const {
         high += uint32_t((uint64_t(scramble(low, keys[round])) * high_count) >> 32);
-        high = std::min(high, high - high_count);
-        low = (low + (scramble(high, keys[round + 1]) >> (32 - low_bits))) & low_mask;
+        return std::min(high, high - high_count);
     }
+
+    ALWAYS_INLINE uint32_t next_low(uint32_t high, uint32_t low, int round) const {
+        return (low + (scramble(high, keys[round]) >> (32 - low_bits))) & low_mask;
+    }
+
+    // Its top bit is set for a value outside. Unlike a comparison, this is vectorised anywhere.
+    ALWAYS_INLINE uint64_t outside(uint64_t value) const { return value | (size - 1 - value); }
 
     // The network permutes a slightly larger grid; applying it again walks back into range.
     uint64_t walk_into_range(uint64_t value) const {
         while (value >= size) {
             uint32_t high = uint32_t(value >> low_bits), low = uint32_t(value) & low_mask;
-            for (int round = 0; round < kRounds; round += 2) two_rounds(high, low, round);
+            for (int round = 0; round < kRounds; round += 2) {
+                high = next_high(high, low, round);
+                low = next_low(high, low, round + 1);
+            }
             value = (uint64_t(high) << low_bits) | low;
         }
         return value;
@@ -69,28 +72,34 @@ ALWAYS_INLINE bool permute_tile(const Network net, const int64_t* in, int64_t* o
     uint64_t outside = 0;
     for (size_t i = 0; i < count; ++i) {
         uint64_t position = uint64_t(in[i]);
-        outside |= position >= net.size;
+        outside |= net.outside(position);
         high[i] = uint32_t(position >> net.low_bits);
         low[i] = uint32_t(position) & net.low_mask;
     }
-    if (outside) return false;
-    for (int round = 0; round < kRounds; round += 2)
-        for (size_t i = 0; i < count; ++i) net.two_rounds(high[i], low[i], round);
-    for (size_t i = 0; i < count; ++i)
-        out[i] = int64_t(net.walk_into_range((uint64_t(high[i]) << net.low_bits) | low[i]));
+    if (outside >> 63) return false;
+    for (int round = 0; round < kRounds; round += 2) {
+        for (size_t i = 0; i < count; ++i) high[i] = net.next_high(high[i], low[i], round);
+        for (size_t i = 0; i < count; ++i) low[i] = net.next_low(high[i], low[i], round + 1);
+    }
+    for (size_t i = 0; i < count; ++i) {
+        const uint64_t value = (uint64_t(high[i]) << net.low_bits) | low[i];
+        outside |= net.outside(value);
+        out[i] = int64_t(value);
+    }
+    if (outside >> 63)
+        for (size_t i = 0; i < count; ++i) out[i] = int64_t(net.walk_into_range(uint64_t(out[i])));
     return true;
 }
 
-#ifdef FEEDLINE_AVX2
-__attribute__((target("avx2"))) bool permute_tile_avx2(const Network& net, const int64_t* in,
-                                                       int64_t* out, size_t count) {
+#ifdef FEEDLINE_X86
+TARGET_AVX2 bool tile_avx2(const Network& net, const int64_t* in, int64_t* out, size_t count) {
     return permute_tile(net, in, out, count);
 }
 #endif
 
 bool permute_tile_best(const Network& net, const int64_t* in, int64_t* out, size_t count) {
-#ifdef FEEDLINE_AVX2
-    if (__builtin_cpu_supports("avx2")) return permute_tile_avx2(net, in, out, count);
+#ifdef FEEDLINE_X86
+    if (__builtin_cpu_supports("avx2")) return tile_avx2(net, in, out, count);
 #endif
     return permute_tile(net, in, out, count);
 }

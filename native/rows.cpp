@@ -12,13 +12,7 @@ constexpr int kDeepest = 8;
 constexpr size_t kLongCopy = 64 << 10;
 
 bool is_array_of_numbers(PyObject* object) {
-    static PyTypeObject* array_type = nullptr;
-    PyTypeObject* type = Py_TYPE(object);
-    if (type != array_type) {
-        const bool is_static = !PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE);
-        if (!is_static || std::strcmp(type->tp_name, "numpy.ndarray") != 0) return false;
-        array_type = type;
-    }
+    if (!is_array(object)) return false;
     const ArrayHead* head = head_of(object);
     const DtypeHead* dtype = dtype_of(head);
     constexpr int wanted = kContiguous | kAligned | kWritable;

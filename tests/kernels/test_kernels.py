@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline._kernels import backend
-from feedline._kernels.copying import gather
+from feedline._kernels.copying import gather, gather_each
 from feedline._kernels.hashing import permute
 from feedline._kernels.memory import allocate
 from tests.contract import seed_reference as reference
@@ -101,7 +101,17 @@ def test_gather_equals_indexing(kernels, name):
     assert not np.shares_memory(out, source)
 
 
-@pytest.mark.parametrize("width", [1, 2, 3, 4, 8, 16, 32, 64, 511, 512, 540, 1025, 3136, 5001])
+def test_columns_of_every_layout_are_gathered_in_one_call(kernels):
+    sources, rows = list(layouts().values()), np.array([19, 0, 3, 3, 7])
+    for source, out in zip(sources, gather_each(sources, rows), strict=True):
+        np.testing.assert_array_equal(out, source[rows], strict=True)
+    with pytest.raises(IndexError):
+        gather_each([np.zeros(30), np.zeros(19), np.zeros(30)], rows)
+
+
+@pytest.mark.parametrize(
+    "width", [1, 2, 3, 4, 7, 8, 15, 16, 31, 32, 33, 64, 511, 512, 540, 1025, 3136, 5001]
+)
 def test_gather_of_large_blocks_at_every_kind_of_width(kernels, width):
     rng = np.random.default_rng(width)
     source = rng.integers(0, 256, (500, width), np.uint8)
@@ -120,11 +130,30 @@ def test_a_row_outside_the_source_is_refused(kernels, row, dtype):
 def test_native_functions_check_lengths():
     rows = np.zeros(4, np.int64)
     with pytest.raises(ValueError, match="size of the chosen rows"):
-        backend.native.gather(np.zeros((5, 8), np.uint8), rows, np.zeros(31, np.uint8))
+        backend.native.gather((np.zeros((5, 8)),), rows, (np.zeros((3, 8)),))
     with pytest.raises(ValueError, match="differ in length"):
         backend.native.permute(rows, 1000, KEY, np.zeros(3, np.int64))
     with pytest.raises(ValueError, match="differ in length"):
         backend.native.permute(rows, 1000, np.zeros(2, np.uint64), rows.copy())
+
+
+@needs_native
+@pytest.mark.parametrize(
+    ("source", "out", "cause"),
+    [
+        (np.zeros((5, 8))[:, ::2], np.zeros((2, 4)), "contiguous"),
+        (np.zeros((5, 4)), np.zeros((2, 8))[:, ::2], "size"),
+        (np.zeros((5, 4)), np.broadcast_to(0.0, (2, 4)), "size"),
+        (np.zeros((5, 4)), np.zeros((2, 3)), "size"),
+        (np.zeros(()), np.zeros(()), "size"),
+        (np.zeros(5), np.zeros(2, np.uint8), "one dtype"),
+        (np.zeros(5, object), np.zeros(2, object), "without objects"),
+        (bytes(5), np.zeros(2, np.uint8), "an array"),
+    ],
+)
+def test_the_native_gather_refuses_what_it_cannot_copy_safely(source, out, cause):
+    with pytest.raises(ValueError, match=cause):
+        backend.native.gather((source,), np.zeros(2, np.int64), (out,))
 
 
 @needs_native
@@ -135,7 +164,7 @@ def test_native_kernels_release_the_gil(kernel):
     out = np.full(len(positions), -1)
     work = {
         "permute": lambda: backend.native.permute(positions, 10**9, KEY, out),
-        "gather": lambda: backend.native.gather(np.zeros((2, 8), "u1"), positions, out.view("u1")),
+        "gather": lambda: backend.native.gather((np.zeros(2, np.int64),), positions, (out,)),
     }[kernel]
     interval = sys.getswitchinterval()
     sys.setswitchinterval(100)

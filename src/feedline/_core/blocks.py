@@ -8,11 +8,12 @@ caller's thread, just in time, and its errors come in order. A block is iterated
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -187,8 +188,7 @@ class Batches(Block):
         if not isinstance(self.rows, Columns):
             parts = map(self.rows.slice, bounds, bounds[1:])
             return (self._stacked(part) for part in parts)
-        data, cuts = self._declared(self.rows.data), list(map(slice, bounds, bounds[1:]))
-        return transpose(map_leaves(lambda column: map(column.__getitem__, cuts), data))
+        return transpose(map_leaves(_cutter(bounds), self._declared(self.rows.data)))
 
     def _stacked(self, rows: Block) -> Any:
         if isinstance(rows, Columns):
@@ -214,6 +214,19 @@ class Batches(Block):
 
     def nbytes(self) -> int:
         return self.rows.nbytes()
+
+
+def _cutter(bounds: list[int]) -> Callable[[Column], Iterable[Column]]:
+    """Gives the function that cuts a column at these bounds."""
+    count, size = len(bounds) - 1, bounds[-1] // max(1, len(bounds) - 1)
+    is_even = size > 0 and bounds == list(range(0, count * size + 1, size))
+
+    def cut(column: Column) -> Iterable[Column]:
+        if is_even and isinstance(column, np.ndarray):  # Twice as fast as slicing.
+            return column[: count * size].reshape(count, size, *column.shape[1:])
+        return map(getitem, repeat(column), map(slice, bounds, bounds[1:]))
+
+    return cut
 
 
 @dataclass(slots=True)

@@ -41,7 +41,7 @@ from feedline._core.values import (
     with_none_for_gaps,
 )
 from feedline._dataset import Dataset
-from feedline._kernels.copying import gather
+from feedline._kernels.copying import gather, gather_each
 from feedline._storage.column_store import InMemory, Stored
 from feedline.errors import DataError, PlanError
 
@@ -139,8 +139,20 @@ class Arrays(Source):
     def _content(self) -> str:
         return digest(self._take(sample_rows(len(leaves(self.columns)[0]))))
 
+    @cached_property
+    def _in_memory(self) -> tuple[list[Array], int]:
+        """The columns that are arrays in memory, and the bytes of one row of them all."""
+        arrays = [column.array for column in leaves(self.columns) if type(column) is InMemory]
+        return arrays, sum(array.nbytes // max(1, len(array)) for array in arrays)
+
     def _take(self, rows: Index) -> Any:
-        return map_leaves(lambda column: column.take(rows), self.columns)
+        arrays, row_bytes = self._in_memory
+        claim_bytes(len(rows) * row_bytes)
+        gathered = map(plain, gather_each(arrays, rows))
+        return map_leaves(
+            lambda column: next(gathered) if type(column) is InMemory else column.take(rows),
+            self.columns,
+        )
 
     def read(self, at: Positions, run: Run) -> Block:
         return Columns(self._take(at.index), len(at))

@@ -19,26 +19,42 @@ _KNOWS_LAYOUT = np.__version__.partition(".")[0] in ("1", "2")
 _TRAITS: list[Callable[[Any], Any]] = [type, attrgetter("dtype"), attrgetter("shape")]
 
 
-def gather(source: Array, rows: NDArray[np.int64]) -> Array:
+def gather(source: Array, rows: Index) -> Array:
     """`source[rows]`, C-contiguous. Reads only those rows, whatever the source's strides."""
-    if len(rows) == 0 or source.size == 0 or not _has_dense_rows(source):
-        _check_rows(rows, len(source))
-        return np.ascontiguousarray(source[rows])
-    out = allocate((len(rows), *source.shape[1:]), source.dtype)
-    row_bytes = source.reshape(len(source), -1).view(np.uint8)
-    if backend.native is not None:
-        backend.native.gather(row_bytes, rows, out.reshape(-1).view(np.uint8))
-        return out
+    return gather_each([source], rows)[0]
+
+
+def gather_each(sources: Sequence[Array], rows: Index) -> list[Array]:
+    """`gather` of each source. One native call copies them all, and waits for the GIL once."""
+    results, dense, outs = [], [], []
+    for source in sources:
+        if native_reads_arrays() and _has_dense_rows(source):
+            dense.append(np.asarray(source))
+            outs.append(allocate((len(rows), *source.shape[1:]), source.dtype))
+            results.append(outs[-1])
+        else:
+            results.append(_gathered(source, rows))
+    if dense:
+        backend.native.gather(tuple(dense), rows, tuple(outs))
+    return results
+
+
+def _gathered(source: Array, rows: Index) -> Array:
     _check_rows(rows, len(source))
+    if len(rows) == 0 or not _has_dense_rows(source):
+        return np.ascontiguousarray(source[rows])
+    shape = (len(rows), *source.shape[1:])
     if source.flags.c_contiguous and source.flags.aligned:
-        return source.take(rows, 0, out, "clip")
+        return source.take(rows, 0, allocate(shape, source.dtype), "clip")
     # `take` would first copy all of a strided source. As one opaque item, a row is one memcpy.
+    row_bytes = source.reshape(len(source), -1).view(np.uint8)
     items = row_bytes.view(np.dtype((np.void, row_bytes.shape[1])))[:, 0]
-    return items[rows].view(source.dtype).reshape(out.shape)
+    return items[rows].view(source.dtype).reshape(shape)
 
 
 def _has_dense_rows(source: Array) -> bool:
-    return not source.dtype.hasobject and source[:1].flags.c_contiguous
+    is_dense = source.flags.c_contiguous or source[:1].flags.c_contiguous
+    return is_dense and source.nbytes > 0 and not source.dtype.hasobject
 
 
 def _check_rows(rows: NDArray[np.int64], count: int) -> None:
