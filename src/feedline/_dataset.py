@@ -29,6 +29,7 @@ from feedline._ops import (
     unbatch,
 )
 from feedline._ops.caching import cache
+from feedline._ops.chunking import shuffle_chunks
 from feedline._ops.combining import concatenate, interleave
 from feedline._ops.distribution import distribute
 from feedline._ops.encoding import encode, supervised
@@ -93,6 +94,7 @@ class Dataset(Positioned):
     select = select.select
     shard = slicing.shard
     shuffle = shuffle.shuffle
+    shuffle_chunks = shuffle_chunks.shuffle_chunks
     skip = slicing.skip
     split = split.split
     subset = subset.subset

@@ -2,7 +2,7 @@
 
 MASK = 2**64 - 1
 GOLDEN = 0x9E3779B97F4A7C15
-SHUFFLE, DRAWS, SPLIT, BUFFER = 1, 2, 3, 4
+SHUFFLE, DRAWS, SPLIT, BUFFER, CHUNKS = 1, 2, 3, 4, 7
 
 
 def mix(x):
@@ -62,3 +62,39 @@ def buffered(items, size, seed, earlier, epoch, pass_id):
 
 def split_ranks(count, seed):
     return permutation(count, key_of(SPLIT, seed, count))
+
+
+def slot_turns(rows, sizes, buffer_bytes):
+    """Each slot's turn, for chunks of so many rows and bytes."""
+    mean = max(1, sum(n * size for n, size in zip(rows, sizes, strict=True)) // sum(rows))
+    most = min(6 * buffer_bytes // mean, 6 * len(rows)) // 5
+    count = max(n for k in range(40) for n in (2**k, 3 * 2**k) if n <= max(most, 1))
+    return sorted(range(min(count, sum(rows))), key=lambda turn: f"{turn:064b}"[::-1])
+
+
+def shuffled_by_chunks(rows, sizes, buffer_bytes, seed, epoch, earlier=0):
+    """The row at each position."""
+    total, turns = sum(rows), slot_turns(rows, sizes, buffer_bytes)
+    key, count = key_of(CHUNKS, seed, earlier, total, epoch), len(turns)
+    firsts = [sum(rows[:chunk]) for chunk in range(len(rows))]
+    strata, width = permutation(count, key_of(key, 1)), -(-total // count)
+    chunks = permutation(len(rows), key_of(key, 2))
+    chunks.sort(key=lambda chunk: strata[(firsts[chunk] - key_of(key, 0)) % total // width])
+    line, borders = [], [0]
+    for chunk in chunks:
+        first = firsts[chunk]
+        line += [first + row for row in permutation(rows[chunk], key_of(key, 3, first))]
+        borders.append(len(line))
+    stretches, stop = [], 0
+    for turn in turns:
+        start, stop = stop, stop + len(range(turn, total, count))
+        stretches.append((start, stop, stop - max(b for b in borders if b <= stop)))
+    out, meetings = [None] * total, 0
+    for slot, (start, stop, ending) in enumerate(stretches):
+        inner = [border for border in borders if start <= border <= stop] or [start]
+        if len(inner) > 1 and ending < stretches[slot - 1][2]:
+            meetings += 1
+            inner = inner[:-1] if meetings % 2 else inner
+        first, last = inner[0], inner[-1]
+        out[turns[slot] :: count] = line[first:last] + line[start:first] + line[last:stop]
+    return out

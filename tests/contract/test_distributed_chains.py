@@ -46,6 +46,7 @@ def batched(draw):
     p = draw(pipelines(most_steps=3))
     assume(len(p.model(0)) > 2 and not any(None in shape for shape in shapes(p.form)))
     assume("shard" not in p.text)
+    assume("shuffle_chunks" not in p.text)  # Its parts go by slot: see tests/ops/chunking.
     size, drop = draw(st.sampled_from([2, 3, 4, 5, 6, 7, 12])), draw(st.booleans())
 
     def model(rows, _):

@@ -83,6 +83,10 @@ PIPELINES = {
         lambda _, rng: rng.bit_generator.random_raw() >> 40, 2, workers="threads"
     ),
     "repeat": lambda: stream(7).shuffle(3).repeat(3).enumerate(),
+    "shuffle_chunks": lambda: fl.range(300).split(test=0.2).train.shuffle_chunks(1500).batch(8),
+    "shuffle_chunks on a rank": lambda: (
+        fl.range(360).shuffle_chunks(1500, seed=0).batch(12).distribute(rank=1, world_size=3)
+    ),
     "unbatch": lambda: stream().batch(5).unbatch().filter(lambda n: n % 4),
     "zip": lambda: fl.zip(stream(), fl.range(24).shuffle()),
 }

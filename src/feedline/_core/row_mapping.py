@@ -59,6 +59,8 @@ class RowMapping:
     """How many consecutive elements it stacks into one, as they are."""
     keeps: Literal["first", "last", "chosen", "matching"] | None = None
     """Which elements it keeps by position. "matching" is all, in the order of another dataset."""
+    reorders: bool = False
+    """The elements that it keeps do not stay in their order."""
     stride: int | None = None
     """It keeps one element in this many."""
     predicate: object = None
@@ -75,6 +77,8 @@ class RowMapping:
     """Every epoch gives what its input gave in epoch 0, as after `cache`."""
     is_stored: bool = False
     """Its elements were computed when it was built, so reading it runs no earlier step."""
+    by_chunks: bool = False
+    """It reads through a buffer of chunks, so it is cheap only in order and in one process."""
 
     @property
     def transforms_rows(self) -> bool:

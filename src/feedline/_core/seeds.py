@@ -22,6 +22,7 @@ class Purpose(IntEnum):
     BUFFER = 4
     FILES = 5
     MIX = 6
+    CHUNKS = 7
 
 
 @dataclass(eq=False)

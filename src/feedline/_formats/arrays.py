@@ -6,7 +6,7 @@ import os
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from math import inf
+from math import inf, prod
 from numbers import Number
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from feedline._core.blocks import Block, Columns, claim_bytes
 from feedline._core.cached import cached_property
+from feedline._core.chunks import Chunks
 from feedline._core.digest import digest, sample_rows
 from feedline._core.node import Node, Source
 from feedline._core.origin import here
@@ -45,6 +46,7 @@ from feedline._kernels.copying import gather, gather_each
 from feedline._storage.column_store import InMemory, Stored
 from feedline.errors import DataError, PlanError
 
+_MEASURED_ROWS = 64
 _COLUMNS = [
     ("pandas", "Series"),
     ("pandas", "Index"),
@@ -163,10 +165,30 @@ class Arrays(Source):
         data = map_leaves(lambda column: column.spans(at.index, size, stride), self.columns)
         return Columns(data, len(at))
 
+    def chunks(self, size: int) -> Chunks | None:
+        """They hold whole chunks of the widest HDF5 or Zarr array, which are unpacked as one."""
+        columns = leaves(self.columns)
+        widths = [_row_bytes(column) for column in columns]
+        chunked = [
+            (width, column.dataset.chunks[0])
+            for width, column in zip(widths, columns, strict=True)
+            if isinstance(column, _OnDisk) and column.dataset.chunks
+        ]
+        return Chunks.even(len(columns[0]), sum(widths), size, max(chunked, default=(0, 1))[1])
+
     def narrowed(self, keys: frozenset[str]) -> Node | None:
         if not isinstance(self.columns, dict) or not keys <= self.columns.keys():
             return None
         return replace(self, columns={k: v for k, v in self.columns.items() if k in keys})
+
+
+def _row_bytes(column: Stored) -> int:
+    """Where rows vary, the mean of a few that are evenly spread."""
+    spec, count = column.spec, len(column)
+    if None not in spec.shape and not spec.dtype.hasobject:
+        return prod(size or 0 for size in spec.shape) * spec.dtype.itemsize
+    rows = np.arange(0, count, max(1, count // _MEASURED_ROWS), dtype=np.int64)
+    return sum(map(column_bytes, column.take(rows))) // max(1, len(rows))
 
 
 def stored(value: Any) -> Any:

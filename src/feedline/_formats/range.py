@@ -7,6 +7,7 @@ from typing import Any
 from feedline._core.arguments import whole_number
 from feedline._core.blocks import Block, Columns
 from feedline._core.cached import cached_property
+from feedline._core.chunks import Chunks
 from feedline._core.node import Source
 from feedline._core.origin import here
 from feedline._core.positions import LONGEST, Length, Positions
@@ -56,6 +57,9 @@ class Range(Source):
     @cached_property
     def length(self) -> Length:
         return len(self.numbers)
+
+    def chunks(self, size: int) -> Chunks:
+        return Chunks.even(len(self.numbers), self.spec.dtype.itemsize, size)
 
     def read(self, at: Positions, run: Run) -> Block:
         return Columns(at.index * self.numbers.step + self.numbers.start, len(at))

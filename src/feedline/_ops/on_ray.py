@@ -1,8 +1,8 @@
 """`on_ray`, and which steps it sends to Ray.
 
 A part of the plan that any process can read at any position goes whole. What keeps state, which
-is a stream or a cache, stays on the driver, and the costly row-by-row steps after it are sent its
-elements.
+is a stream, a cache or a buffer of chunks, stays on the driver, and the costly row-by-row steps
+after it are sent its elements.
 """
 
 from collections.abc import Callable, Mapping
@@ -90,8 +90,9 @@ def on_ray(
     node = OnRay(self._plan, RayOptions(step, address, max_tasks, dict(options), timeout))
     if not node.remote_steps:
         raise PlanError(
-            f"{step} has nothing to run on Ray: after a stream or a cache only map, random_map, "
-            f"filter and image steps go there, and {self._plan.label} has none of them."
+            f"{step} has nothing to run on Ray: after a stream, a cache or shuffle_chunks only "
+            f"map, random_map, filter and image steps go there, and {self._plan.label} has none "
+            "of them."
             "\n  Do the costly work in a map, or put on_ray earlier, where the plan is indexed."
         )
     return self._then(node)
@@ -139,7 +140,8 @@ class OnRay(RowByRow, RunsOnCluster):
 
 def _is_portable(node: Node) -> bool:
     return node.indexed and not any(
-        step.row_mapping.keeps_first_epoch or isinstance(step, OnRay) for step in walk(node)
+        step.row_mapping.keeps_first_epoch or step.row_mapping.by_chunks or isinstance(step, OnRay)
+        for step in walk(node)
     )
 
 

@@ -74,7 +74,7 @@ class Subset(ListedRows):
     def row_mapping(self) -> RowMapping:
         rows = self.chosen if self.keeps_order else np.sort(self.chosen)
         kind = Kind.REPEAT if (rows[1:] == rows[:-1]).any() else Kind.SUBSET
-        return RowMapping(kind, keeps="chosen")
+        return RowMapping(kind, keeps="chosen", reorders=not self.keeps_order)
 
     def _seams(self, stop: int) -> Index:
         if stop == 0:

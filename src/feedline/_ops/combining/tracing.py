@@ -1,6 +1,6 @@
 """Follows the elements of an indexed plan back to their rows, without reading any."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,18 +25,25 @@ class Traced(NamedTuple):
 
 def trace_rows(plan: Node, count: int) -> Iterator[Traced]:
     """For the first `count` elements of epoch 0. After `zip`, a place is in several results."""
-    at = Positions.between(0, count)
-    return _trace(plan, at, at.index, None)
+    return trace_positions(plan, Positions.between(0, count), lambda _: False)
 
 
-def _trace(node: Node, at: Positions, places: Index, function: Any) -> Iterator[Traced]:
-    inputs = [] if node.row_mapping.kind in (Kind.GROUP, Kind.UNKNOWN) else node.trace(at)
+def trace_positions(plan: Node, at: Positions, is_end: Callable[[Node], bool]) -> Iterator[Traced]:
+    """It goes no further back than a step that `is_end`. Places count within `at`."""
+    return _trace(plan, at, np.arange(len(at), dtype=np.int64), None, is_end)
+
+
+def _trace(
+    node: Node, at: Positions, places: Index, function: Any, is_end: Callable[[Node], bool]
+) -> Iterator[Traced]:
+    ends = is_end(node) or node.row_mapping.kind in (Kind.GROUP, Kind.UNKNOWN)
+    inputs = [] if ends else node.trace(at)
     if not inputs:
         yield Traced(node, places, at.index, function)
     shares = node.divided(at, places) if isinstance(node, Joined) else [places] * len(inputs)
     function = node.row_mapping.operation if node.calls_user_code else function
     for (source, rows), share in zip(inputs, shares, strict=True):
-        yield from _trace(source, rows, share, function)
+        yield from _trace(source, rows, share, function, is_end)
 
 
 def neighbours(traced: Traced, continues: Any) -> Any:

@@ -13,15 +13,17 @@ from feedline._core.blocks import Batches, Block, Columns, Items, mapped, zipped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.node import Node, Unary, source_of, unit_of, walk
-from feedline._core.origin import here
+from feedline._core.origin import here, warn
 from feedline._core.padded import Padded
-from feedline._core.positions import Length, Positions, length_text, offsets_of
+from feedline._core.positions import Length, Positions, expand_runs, length_text, offsets_of
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import Spec, reshaped
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import Index, Path, leaves, map_leaves
 from feedline._core.world import World, found_world
 from feedline._ops.batch import Batch
+from feedline._ops.chunking.ranks import slot_fractions, warn_of_few_slots
+from feedline._ops.chunking.shuffle_chunks import chunk_shuffles
 from feedline._ops.distribution.share import Batching, Cutter, Share
 from feedline._ops.no_progress import NoProgressGuard
 from feedline.errors import DataError, PlanError
@@ -33,7 +35,8 @@ def distribute(
     """This rank's equal part of each batch. It follows `batch(global_size)`.
 
     Every rank takes the same number of steps, and the ranks' parts, joined in order, are the batch
-    that one process would get. A state saved by any rank loads at any world size.
+    that one process would get. A state saved by any rank loads at any world size. After
+    `shuffle_chunks` they hold that batch's rows in another order, so that ranks share few chunks.
 
     Without `rank` and `world_size`, they come from an initialised `torch.distributed` or JAX, or
     from the variables of torchrun, TensorFlow, MPI or Slurm. Without any of those, this process is
@@ -57,6 +60,7 @@ def distribute(
     _refuse_sharing_twice(plan, share.world, step)
     node = Distribute(plan, share)
     node.batching.check(share, step)
+    _warn_of_shared_chunks(node, step)
     return self._then(node)
 
 
@@ -82,6 +86,27 @@ def _refuse_sharing_twice(plan: Node, world: World, step: str) -> None:
                 f"{step} follows {node.label}, which has already left this rank only its share, so "
                 "most rows would reach no rank.\n  Keep one of the two."
             )
+
+
+def _warn_of_shared_chunks(node: Distribute, step: str) -> None:
+    ranks, whole = node.world.size, node.batching.whole_step
+    if ranks == 1 or not (shuffles := chunk_shuffles(node)):
+        return
+    cost = f"so each of the {ranks:,} ranks fetches all chunks of {shuffles[0].label}"
+    if not node.indexed:
+        stream = next(earlier for earlier in walk(node) if not earlier.indexed)
+        warn(
+            f"{step} follows the stream of {stream.label}, {cost}.\n"
+            "  Leave that step out, or choose the rows beforehand with subset(mask)."
+        )
+    elif whole is not None:
+        warn(
+            f"{step} follows {whole.label}, which works on whole batches, {cost}.\n"
+            "  Put distribute right after batch, and do that work in a map after it."
+        )
+    else:
+        for shuffle in shuffles:
+            warn_of_few_slots(shuffle, ranks, step)
 
 
 def _is_own_shard(node: Node, world: World) -> bool:
@@ -183,6 +208,9 @@ class Distribute(Unary):
         return [(self.input, at)]
 
     def read(self, at: Positions, run: Run) -> Block:
+        # Only the step that makes the batch knows the slots of its rows.
+        if not self.is_cut and chunk_shuffles(self) and (own := self.pushed_down()) is not self:
+            return own.read(at, run)
         block = self.input.read(at, run)
         if self.is_cut:
             return _with_masks(block, at, self.batching, self.label) if self.share.pads else block
@@ -209,8 +237,23 @@ class _PartOfBatch(Batch):
             if objection := self.share.objection(size):
                 raise DataError(f"{self.label} gives distribute {size:,} rows, {objection}.")
         parts = self.share.part(sizes)
-        rows = np.repeat(at.index * self.size, parts) + self.share.places(sizes)[0]
-        return at.expanded(rows, parts), parts
+        places = self.share.places(sizes)[0]
+        if self._comes_by_chunks:
+            places = self._by_slot(at, sizes)[np.repeat(offsets_of(sizes)[:-1], parts) + places]
+        return at.expanded(np.repeat(at.index * self.size, parts) + places, parts), parts
+
+    @cached_property
+    def _comes_by_chunks(self) -> bool:
+        return bool(chunk_shuffles(self.input))
+
+    def _by_slot(self, at: Positions, sizes: Index) -> Index:
+        """The places in each whole batch, in the order of their rows' slots."""
+        places = expand_runs(np.zeros_like(sizes), sizes)
+        fractions = slot_fractions(self.input, super().rows(at)[0])
+        # Rows that `remainder="drop"` trims stay at the end.
+        fractions[places >= np.repeat(self.share.part(sizes) * self.share.world.size, sizes)] = 1
+        batches = np.repeat(np.arange(len(sizes)), sizes)
+        return places[np.lexsort((fractions, batches))]
 
 
 def _on_own_rows(batching: Batching, share: Share) -> Node:
