@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._formats import reader_arguments
 from feedline._storage.listing import list_folder
 from feedline.cli import main
 from tests.storage.samples import FORMATS, ids_in
@@ -77,16 +76,6 @@ def test_every_format(options, upload, tmp_path, cache, suffix, streaming):
         dataset.load_state_dict(remote.state_dict())
     wanted = [ids_in(batch) for batch in rest]
     assert [[ids_in(batch) for batch in dataset] for dataset in resumed] == [wanted] * 2
-
-
-@pytest.mark.parametrize("suffix", FORMATS)
-def test_a_large_source_asks_first(options, upload, cache, monkeypatch, suffix):
-    monkeypatch.setattr(reader_arguments, "LARGE_REMOTE_BYTES", 10)
-    url, reader = upload(suffix, 0, range(20)), FORMATS[suffix][0]
-    with pytest.raises(fl.PlanError, match="would first download(.|\n)*streaming=True"):
-        reader(url, storage_options=options)
-    assert not list(cache.iterdir())
-    assert len(reader(url, streaming=False, storage_options=options)) == 20
 
 
 def test_a_replaced_object_is_noticed(options, upload, cache):

@@ -6,29 +6,47 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO
+from functools import partial
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
+from feedline._core.blocks import Block, Columns
 from feedline._core.cached import cached_property
+from feedline._core.chunks import Chunks
 from feedline._core.positions import offsets_of
 from feedline._core.ragged import Column
 from feedline._core.spec import Spec
-from feedline._core.structure import Array, Index, fields, leaves, map_leaves, merge_leaves, render
+from feedline._core.structure import (
+    Array,
+    Index,
+    Path,
+    fields,
+    leaves,
+    map_fields,
+    map_leaves,
+    merge_leaves,
+    render,
+)
 from feedline._core.values import plain
 from feedline._dataset import Dataset
-from feedline._formats.file_format import FileColumns
+from feedline._formats.file_format import FileColumns, IndexedFiles
 from feedline._formats.file_stream import FileStream, Piece
-from feedline._formats.reader_arguments import reads_in_order
-from feedline._storage.column_store import InMemory, Stored
+from feedline._formats.ranged import RangedColumns, best_source
+from feedline._formats.reader_arguments import is_stream
+from feedline._formats.runs import NotByRanges, cached_index, row_width
+from feedline._storage.column_store import InMemory, Stored, dtype_from_json, dtype_to_json
+from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.compression import open_unpacked, read_up_to, skip_to
-from feedline._storage.files import File, Files
+from feedline._storage.files import File, Files, at_once
 from feedline._storage.limits import memory_budget
 from feedline._storage.progress import Advance, progress_bar
 from feedline._storage.random_access import by_file, local_copy, mapped
+from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError
 
 PIECE_BYTES = 4 << 20
+_HEADER_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -90,28 +108,74 @@ def array_dataset(
     reader: str, files: Files, streaming: bool | None, arrays_in: Callable[[File], Any]
 ) -> Dataset:
     """`arrays_in(file)` gives an element's structure, with a `RawArray` at each leaf."""
-    if reads_in_order(files, streaming, "raise", reader):
+    if is_stream(streaming, "raise", reader):
         first = arrays_in(files[0])
         schema = map_leaves(lambda array: array.spec, first)
         return Dataset(ArrayStream(files, schema, reader, arrays_in, schema))
+    at_hand = partial(_at_hand, reader, files, arrays_in)
+    by_ranges = partial(_by_ranges, reader, files, arrays_in)
+    return Dataset(best_source(reader, files, streaming, by_ranges, at_hand))
+
+
+def _headers(files: Files, arrays_in: Callable[[File], Any]) -> list[Any]:
+    """The arrays in each file, which are alike."""
+
+    def found(file: File) -> Any:
+        arrays = arrays_in(file.holding([(0, _HEADER_BYTES)]))
+        return map_leaves(lambda array: replace(array, file=file), arrays)
+
+    contents = []
+    with progress_bar("Reading headers", files.size) as advance:
+        for arrays in concurrently(found, files, at_once(files, AT_ONCE)):
+            contents.append(arrays)
+            _check_alike(arrays, map_leaves(lambda array: array.spec, contents[0]), files[0])
+            advance(leaves(arrays)[0].file.size)
+    return contents
+
+
+def _at_hand(reader: str, files: Files, arrays_in: Callable[[File], Any]) -> ArrayRows:
     budget = memory_budget()
 
-    def at_hand(array: RawArray, advance: Advance) -> RawArray:
+    def copied(array: RawArray, advance: Advance) -> RawArray:
         nonlocal budget
         array = _mappable(array, budget, advance)
         budget -= len(array.file.content or b"")
         return array
 
-    contents = [arrays_in(file) for file in files]
-    schema = map_leaves(lambda array: array.spec, contents[0])
-    for arrays in contents:
-        _check_alike(arrays, schema, files[0])
+    contents = _headers(files, arrays_in)
     with progress_bar("Fetching", files.size) as advance:
         columns = merge_leaves(
-            lambda _, parts: _Joined([at_hand(part, advance) for part in parts]), contents
+            lambda _, parts: _Joined([copied(part, advance) for part in parts]), contents
         )
     counts = [leaves(arrays)[0].shape[0] for arrays in contents]
-    return Dataset(ArrayRows(columns, reader, files, counts))
+    return ArrayRows(columns, reader, files, counts)
+
+
+def _by_ranges(reader: str, files: Files, arrays_in: Callable[[File], Any]) -> RemoteArrays:
+    (first,) = _headers(Files(files[:1]), arrays_in)
+
+    def fill(writer: ColumnWriter) -> list[Any]:
+        writer.declare(Spec((), bool))  # The index has no columns.
+        contents = _headers(files, arrays_in)
+        return [
+            [leaves(arrays)[0].shape[0], {repr(p): _place_of(a) for p, a in fields(arrays)}]
+            for arrays in contents
+        ]
+
+    options = reader, [(path, _place_of(array)) for path, array in fields(first)]
+    rows, places = zip(*cached_index(files, "array_places1", options, fill).metadata, strict=True)
+    schema = map_leaves(lambda array: array.spec, first)
+    download = partial(_at_hand, reader, files, arrays_in)
+    return RemoteArrays(reader, files, rows, schema=schema, download=download, places=places)
+
+
+def _place_of(array: RawArray) -> tuple[int, Any]:
+    """Where its first row starts in the stored file, and its dtype there."""
+    start, size = array.member_span or (0, array.file.size)
+    if array.by_column or (array.compression is not None and array.member_span is None):
+        raise NotByRanges
+    array.check_size(size)
+    return start + array.start, dtype_to_json(array.dtype)
 
 
 def _check_alike(arrays: Any, schema: Any, first: File) -> None:
@@ -140,14 +204,41 @@ def _mappable(array: RawArray, budget: int, advance: Advance) -> RawArray:
     return replace(array, file=file)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ArrayRows(FileColumns):
-    """The indexed source of raw arrays."""
+class _OfArrays(IndexedFiles):
+    """What the sources of local and of remote arrays have in common."""
 
     @property
     def identity(self) -> Hashable:
         # One `.npz` may hold an array for each part.
         return super().identity, tuple(dict(fields(self.spec)))
+
+    def chunks(self, size: int) -> Chunks:
+        width = row_width(self.spec)
+        return Chunks.joined([Chunks.even(rows, width, size) for rows in self.rows_per_file])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ArrayRows(_OfArrays, FileColumns):  # type: ignore[override]
+    """The indexed source of raw arrays."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RemoteArrays(_OfArrays, RangedColumns):
+    """Reads rows of raw arrays by ranges."""
+
+    places: Sequence[dict[str, Any]]
+    """For each file and field, what `_place_of` gave."""
+
+    def rows_of(self, number: int, start: int, stop: int) -> Block:
+        def column(path: Path, spec: Spec) -> Array:
+            first, stored = self.places[number][repr(path)]
+            dtype, shape = dtype_from_json(stored), cast(tuple[int, ...], spec.shape)
+            width = math.prod(shape) * dtype.itemsize
+            span = first + start * width, first + stop * width
+            (content,) = self.files[number].read_ranges([span])
+            return plain(np.ndarray((stop - start, *shape), dtype, content).copy())
+
+        return Columns(map_fields(column, self.schema), stop - start)
 
 
 @dataclass(eq=False)
@@ -208,13 +299,13 @@ class ArrayStream(FileStream):
         if isinstance(arrays, dict):
             arrays = {key: arrays[key] for key in self.schema}
         first, count = token or 0, leaves(arrays)[0].shape[0]
-        at_once = max(1, PIECE_BYTES // max(8, sum(a.row_bytes for a in leaves(arrays))))
+        step = max(1, PIECE_BYTES // max(8, sum(a.row_bytes for a in leaves(arrays))))
         with ExitStack() as stack:
             readers = map_leaves(
                 lambda a: _RowReader(a, stack.enter_context(a.open()), first), arrays
             )
-            for row in range(first, count, at_once):
-                size = min(at_once, count - row)
+            for row in range(first, count, step):
+                size = min(step, count - row)
                 yield Piece(map_leaves(lambda reader: reader.next(size), readers), row)  # noqa: B023
             for reader in leaves(readers):
                 reader.check_end()

@@ -23,6 +23,7 @@ import numpy as np
 
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
+from feedline._core.chunks import Chunks
 from feedline._core.node import Source
 from feedline._core.origin import here, warn
 from feedline._core.positions import Length, Positions, offsets_of
@@ -41,6 +42,7 @@ from feedline._formats.file_stream import (
     until_damage,
 )
 from feedline._formats.reader_arguments import reads_in_order
+from feedline._formats.runs import chunks_of_runs
 from feedline._storage.column_groups import (
     Gatherer,
     grouped_rows,
@@ -49,7 +51,7 @@ from feedline._storage.column_groups import (
     named_columns,
 )
 from feedline._storage.column_writer import ColumnWriter, cached_columns
-from feedline._storage.files import File, Files
+from feedline._storage.files import File, Files, in_turn
 from feedline._storage.limits import memory_budget
 from feedline._storage.progress import Advance, ignore, progress_bar
 from feedline.errors import DataError
@@ -154,23 +156,27 @@ def read_files(
     form: FileFormat[Any], files: Files, streaming: bool | None, on_error: str
 ) -> Dataset:
     """A stream with the types of a sample, or stored columns with the types of every record."""
-    source: Source
-    if reads_in_order(files, streaming, on_error, form.name):
-        schema = _sampled_schema(form, files)
-        remarks, warnings = tuple(schema.remarks), schema.warnings
-        source = FormatStream(files, schema.spec, form, schema, on_error=on_error, remarks=remarks)
-    else:
-        store = cached_columns(
-            files, form.cache_kind, form.cache_key(), partial(_fill, form, files)
-        )
-        rows, remarks, warnings, grouping = store.metadata
-        columns = named_columns(store.columns, *grouping) if grouping else store.columns
-        source = FileColumns(
-            columns, form.name, files, rows, remarks, form.settings(), form.row_word
-        )
+    if not reads_in_order(files, streaming, on_error, form.name):
+        return Dataset(stored_source(form, files))
+    schema = _sampled_schema(form, files)
+    warn_of(form, schema.warnings)
+    remarks = tuple(schema.remarks)
+    return Dataset(
+        FormatStream(files, schema.spec, form, schema, on_error=on_error, remarks=remarks)
+    )
+
+
+def stored_source(form: FileFormat[Any], files: Files, *, warns: bool = True) -> FileColumns:
+    store = cached_columns(files, form.cache_kind, form.cache_key(), partial(_fill, form, files))
+    rows, remarks, warnings, grouping = store.metadata
+    warn_of(form, warnings if warns else ())
+    columns = named_columns(store.columns, *grouping) if grouping else store.columns
+    return FileColumns(columns, form.name, files, rows, remarks, form.settings(), form.row_word)
+
+
+def warn_of(form: FileFormat[Any], warnings: Iterable[str]) -> None:
     for warning in warnings:
         warn(f"{here(form.name)} {warning}")
-    return Dataset(source)
 
 
 def scan_files(
@@ -178,13 +184,17 @@ def scan_files(
     scan: Callable[[File, Advance], Iterable[T | Damage]],
     title: str | None = None,
     on_damage: Callable[[DataError], object] | None = None,
+    *,
+    from_start: bool = True,
 ) -> Generator[tuple[int, T], None, None]:
     """What `scan` yields for each file, with the file's number. With a `title`, it shows progress.
 
     Damage is raised, or given to `on_damage` and stepped over. `Unavailable` is always raised.
+    If `scan` reads `from_start`, the starts of remote files are fetched ahead of it.
     """
-    with progress_bar(title or "", sum(file.size for file in files) if title else 0) as advance:
-        for number, file in enumerate(files):
+    total = sum(file.size for file in files) if title else 0
+    with progress_bar(title or "", total) as advance, closing(in_turn(files, from_start)) as each:
+        for number, file in enumerate(each):
             for item in until_damage(file, partial(scan, file, advance)):
                 if not isinstance(item, Damage):
                     yield number, item
@@ -284,6 +294,10 @@ class IndexedFiles(Source):
     options: Mapping[str, Any] = field(default_factory=dict)
     """JSON values that must be the same when a state is loaded, besides schema and content."""
     row_word: str = "row"
+    unpacked_sizes: Sequence[int] = field(
+        default=(), kw_only=True, metadata={"affects_results": False}
+    )
+    """Of the files, if some are compressed and this is known."""
 
     @property
     def name(self) -> str:
@@ -315,6 +329,10 @@ class IndexedFiles(Source):
             offsets_of(np.array(self.rows_per_file, np.int64)),
             getattr(files, "is_listed", False),
         )
+
+    def chunks(self, size: int) -> Chunks:
+        sizes = self.unpacked_sizes or [file.size for file in self.files]
+        return chunks_of_runs(self.rows_per_file, sizes, self.spec, size)
 
     def row_name(self, row: int) -> str:
         files = self.file_rows

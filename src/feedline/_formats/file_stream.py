@@ -18,7 +18,7 @@ from feedline._core.spec import spec_text
 from feedline._core.stage import Chunk, Run, Stage, State, resumed
 from feedline._core.structure import Path, fields, leaves
 from feedline._runtime.threads import Workers
-from feedline._storage.files import File, Files, Unavailable
+from feedline._storage.files import File, Files, Unavailable, in_turn
 from feedline.errors import DataError, StateError
 
 # An origin holds one number: the file's in its high bits, and the row's in these.
@@ -88,6 +88,7 @@ class FileStream(Source):
 
     indexed = False
     row_word: ClassVar[str] = "row"
+    reads_from_start: ClassVar[bool] = True
 
     def read_file(self, file: File, token: Any) -> Iterator[Piece | Damage]:
         """A generator of the file's rows from `token` on, which is None at the start.
@@ -154,13 +155,14 @@ _Event = tuple[int, Piece | Damage]
 def _events(
     node: FileStream, order: list[int], start: int, token: Any
 ) -> Generator[_Event, None, None]:
-    for place in range(start, len(order)):
-        file = node.files[order[place]]
-        scan = partial(node.read_file, file, token if place == start else None)
-        with closing(until_damage(file, scan)) as items:
-            for item in items:
-                file.check_unchanged()
-                yield place, item
+    files = [node.files[number] for number in order[start:]]
+    with closing(in_turn(files, node.reads_from_start)) as each:
+        for place, file in enumerate(each, start):
+            scan = partial(node.read_file, file, token if place == start else None)
+            with closing(until_damage(file, scan)) as items:
+                for item in items:
+                    file.check_unchanged()
+                    yield place, item
 
 
 class _FileStage(Stage):

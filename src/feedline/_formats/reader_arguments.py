@@ -23,7 +23,14 @@ CLOSE_NAMES = 0.75
 
 
 def reads_in_order(files: Files, streaming: bool | None, on_error: str, reader: str) -> bool:
-    """Whether the source is a stream. Checks both arguments, and refuses a large download."""
+    """As `is_stream`, for a reader that must download remote files to index them."""
+    if not (in_order := is_stream(streaming, on_error, reader)):
+        refuse_large_download(files, streaming, reader)
+    return in_order
+
+
+def is_stream(streaming: bool | None, on_error: str, reader: str) -> bool:
+    """Whether the source is a stream. Checks both arguments."""
     skips = one_of(on_error, "on_error", reader, "raise", "skip") == "skip"
     if streaming is not None:
         if not flag(streaming, "streaming", reader) and skips:
@@ -32,14 +39,21 @@ def reads_in_order(files: Files, streaming: bool | None, on_error: str, reader: 
                 "  Leave streaming out. To index what is left, add materialize()."
             )
         return bool(streaming)
-    remote = sum(file.size for file in files if not file.is_local)
-    if not skips and remote > LARGE_REMOTE_BYTES:
-        raise PlanError(
-            f"{here(reader)} would first download {remote / 1e9:,.1f} GB to index it.\n"
-            "  Pass streaming=False to do so once, into the cache folder, for a length and a true "
-            "shuffle; or streaming=True to read the files in order as they are needed."
-        )
     return skips
+
+
+def is_large_download(files: Files) -> bool:
+    return files.remote_size > LARGE_REMOTE_BYTES
+
+
+def refuse_large_download(files: Files, streaming: bool | None, reader: str) -> None:
+    if streaming is None and is_large_download(files):
+        raise PlanError(
+            f"{here(reader)} would first download {files.remote_size / 1e9:,.1f} GB to index it, "
+            "for it cannot read these files by ranges.\n  Pass streaming=False to do so once, into "
+            "the cache folder, for a length and a true shuffle; or streaming=True to read the "
+            "files in order as they are needed."
+        )
 
 
 def checked_columns(columns: Any, reader: str) -> tuple[str, ...] | None:

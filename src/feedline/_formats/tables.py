@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from feedline._core.structure import Index
 from feedline._core.values import is_instance
 from feedline._dataset import Dataset
 from feedline._formats.arrays import Arrays
-from feedline._formats.file_format import read_files
-from feedline._formats.reader_arguments import Selection, reads_in_order, selection
+from feedline._formats.file_format import read_files, stored_source
+from feedline._formats.ranged import best_source
+from feedline._formats.reader_arguments import Selection, is_stream, selection
 from feedline._storage.files import listed
 from feedline._storage.paths import Paths, resolve_paths
 from feedline.errors import PlanError
@@ -51,8 +53,7 @@ def read_parquet(
 
     step, chosen = here("read_parquet"), selection("read_parquet", columns, schema, types)
     files = resolve_paths(paths, step, kind="parquet", storage_options=storage_options)
-    in_order = reads_in_order(files, streaming, on_error, "read_parquet")
-    return Dataset(parquet_source(files, paths, chosen, in_order, on_error))
+    return Dataset(parquet_source(files, paths, chosen, streaming, on_error))
 
 
 def read_jsonl(
@@ -76,10 +77,15 @@ def read_jsonl(
     leaves out the lines that are damaged or unfit, which it counts.
     """
     from feedline._formats.arrow.jsonl import JsonLines
+    from feedline._formats.arrow.jsonl_ranges import remote_lines
 
     chosen = selection("read_jsonl", columns, schema, types)
     files = resolve_paths(paths, here("read_jsonl"), kind="jsonl", storage_options=storage_options)
-    return read_files(JsonLines(chosen), files, streaming, on_error)
+    form = JsonLines(chosen)
+    if is_stream(streaming, on_error, form.name):
+        return read_files(form, files, streaming, on_error)
+    by_ranges, at_hand = partial(remote_lines, form, files), partial(stored_source, form, files)
+    return Dataset(best_source(form.name, files, streaming, by_ranges, at_hand))
 
 
 def from_table(

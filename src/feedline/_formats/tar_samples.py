@@ -19,7 +19,7 @@ from feedline.errors import DataError, PlanError
 LARGEST_MEMBER = 2 << 30
 _LARGEST_EXTENSION = 1 << 20
 _BLOCK = 512
-_EMPTY = bytes(_BLOCK)
+END_MARK = bytes(_BLOCK)
 _REGULAR, _FOLDER_OR_LABEL, _EXTENSIONS = b"\x0007", b"5VD", b"xXgLK"
 LAST_DOT = 'If the keys themselves have dots in them, pass key_ends="last_dot".'
 _METADATA = re.compile(r"__[^/]*__($|/)")
@@ -123,7 +123,7 @@ def _headers(stream: BinaryIO, path: str) -> Iterator[tuple[int, str, int, int]]
     name, closed = None, False
     while len(header := stream.read(_BLOCK)) == _BLOCK:
         position += _BLOCK
-        closed = header == _EMPTY  # Another archive may follow, as `cat` leaves them.
+        closed = header == END_MARK  # Another archive may follow, as `cat` leaves them.
         if closed:
             continue
         try:

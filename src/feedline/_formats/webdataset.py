@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping
+import io
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
@@ -13,7 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from feedline._core.arguments import flag, one_of
-from feedline._core.blocks import claim_bytes, claim_files
+from feedline._core.blocks import Block, Columns, claim_bytes, claim_files
 from feedline._core.cached import cached_property
 from feedline._core.origin import here
 from feedline._core.positions import offsets_of, sizes_of
@@ -23,8 +24,11 @@ from feedline._core.structure import Array, Index
 from feedline._dataset import Dataset
 from feedline._formats.file_format import FileColumns, scan_files
 from feedline._formats.file_stream import Damage, FileStream, Piece
-from feedline._formats.reader_arguments import checked_schema, likely_meant, reads_in_order
+from feedline._formats.ranged import RangedColumns, best_source
+from feedline._formats.reader_arguments import checked_schema, is_stream, likely_meant
+from feedline._formats.runs import RunWriter, cached_index, check_plain, fetch_runs
 from feedline._formats.tar_samples import (
+    END_MARK,
     KEY,
     LAST_DOT,
     Misgrouped,
@@ -35,7 +39,7 @@ from feedline._formats.tar_samples import (
     samples_in,
     value_of,
 )
-from feedline._storage.column_store import Stored
+from feedline._storage.column_store import Store, Stored
 from feedline._storage.column_writer import ColumnWriter, cached_columns
 from feedline._storage.compression import open_unpacked, skip_to
 from feedline._storage.files import File, Files, listed
@@ -81,8 +85,10 @@ def read_webdataset(
     elif any("." in name for name in given or ()):
         key_ends = "first_dot"
     files = resolve_paths(paths, step, kind="tar", storage_options=storage_options)
-    if not reads_in_order(files, streaming, on_error, _READER):
-        return Dataset(_indexed(files, given, needed, key_ends, step))
+    if not is_stream(streaming, on_error, _READER):
+        call = (files, given, needed, key_ends, step)
+        by_ranges, at_hand = partial(_by_ranges, *call), partial(_at_hand, *call)
+        return Dataset(best_source(_READER, files, streaming, by_ranges, at_hand))
     stats, is_whole = _sampled(files, key_ends, on_error == "skip")
     _refuse_doubt(stats, key_ends, step)
     found = _specs(stats.types())
@@ -133,50 +139,130 @@ def _column(values: list[Any], spec: Spec) -> Array:
     return np.fromiter(values, spec.dtype, len(values))
 
 
-def _indexed(
+def _at_hand(
     files: Files, given: dict[str, Spec] | None, needed: list[str], key_ends: str | None, step: str
 ) -> FileColumns:
     copies = local_copies(files)
-    store = cached_columns(files, "tar2", key_ends, partial(_write_index, copies, key_ends, step))
-    found = _specs(store.metadata["types"])
-    names = list(found)[1:]
+
+    def fill(writer: ColumnWriter) -> dict[str, Any]:
+        """For each sample: its key, its file, and each member's field number, start and size."""
+        writer.declare(
+            {"key": Spec((), str), "file": Spec((), "int32"), "members": Spec((None, 3), "int64")}
+        )
+        return _scanned(copies, key_ends, step, lambda *part: writer.append(_index_rows(*part)))
+
+    store = cached_columns(files, "tar2", key_ends, fill)
+    names = list(store.metadata["types"])[1:]
     columns: dict[str, Stored] = {}
-    for name, spec in (given or found).items():
-        if name not in found and name in needed and len(store):
-            raise _no_member(name, "any sample", names, step)
+    for name, spec in _chosen(store.metadata, given, needed, step).items():
         number = names.index(name) if name in names else -1
         column = _Members(copies, store.columns, number, name, spec)
         columns[name] = store.columns["key"] if name == KEY else column
     rows, remarks = store.metadata["rows"], store.metadata["remarks"]
-    return FileColumns(columns, _READER, files, rows, remarks, row_word="sample")
-
-
-def _write_index(
-    copies: Files, key_ends: str | None, step: str, writer: ColumnWriter
-) -> dict[str, Any]:
-    """For each sample: its key, its file, and each member's field number, start and size."""
-    stats, rows = SampleStats(), [0] * len(copies)
-    writer.declare(
-        {"key": Spec((), str), "file": Spec((), "int32"), "members": Spec((None, 3), "int64")}
+    sizes = [copy.size for copy in copies]
+    return FileColumns(
+        columns, _READER, files, rows, remarks, row_word="sample", unpacked_sizes=sizes
     )
 
+
+def _by_ranges(
+    files: Files, given: dict[str, Spec] | None, needed: list[str], key_ends: str | None, step: str
+) -> RemoteSamples:
+    def fill(writer: ColumnWriter) -> dict[str, Any]:
+        check_plain(files)
+        runs = RunWriter(files, writer)
+
+        def add(samples: list[Sample], number: int, _: SampleStats) -> None:
+            runs.add(number, np.array([sample.offset for sample in samples], np.int64))
+
+        return _scanned(files, key_ends, step, add) | {"rows": runs.finish()}
+
+    index = cached_index(files, "tar_runs1", key_ends, fill)
+    return RemoteSamples(
+        _READER,
+        files,
+        index.metadata["rows"],
+        index.metadata["remarks"],
+        row_word="sample",
+        schema=_chosen(index.metadata, given, needed, step),
+        download=partial(_at_hand, files, given, needed, key_ends, step),
+        index=index,
+        key_ends=key_ends,
+    )
+
+
+def _chosen(
+    facts: dict[str, Any], given: dict[str, Spec] | None, needed: list[str], step: str
+) -> dict[str, Spec]:
+    """The fields to give, by what `_scanned` found."""
+    found = _specs(facts["types"])
+    for name in needed if any(facts["rows"]) else ():
+        if name not in found:
+            raise _no_member(name, "any sample", list(found)[1:], step)
+    return given or found
+
+
+def _scanned(
+    files: Files,
+    key_ends: str | None,
+    step: str,
+    add: Callable[[list[Sample], int, SampleStats], object],
+) -> dict[str, Any]:
+    """What plain shards hold. `add` is given their samples, with the number of their file."""
+    stats, rows = SampleStats(), [0] * len(files)
+
     def scan(file: File, advance: Advance) -> Iterator[Sample]:
+        done = 0
         with file.open() as stream:
             for sample in samples_in(stream, file.path, key_ends, is_label, stats.left_out.append):
                 _check_whole(sample, file)
+                advance(sample.offset - done)
+                done = sample.offset
                 yield sample
-        advance(file.size)
+        advance(file.size - done)
 
-    for number, of_file in groupby(scan_files(copies, scan, "Indexing"), itemgetter(0)):
+    for number, of_file in groupby(scan_files(files, scan, "Indexing"), itemgetter(0)):
         while samples := [sample for _, sample in islice(of_file, _INDEXED_AT_ONCE)]:
             for sample in samples:
                 stats.add(sample)
             if stats.samples >= _SAMPLED:  # Better now than after every shard.
                 _refuse_doubt(stats, key_ends, step)
-            writer.append(_index_rows(samples, number, stats))
+            add(samples, number, stats)
             rows[number] += len(samples)
     _refuse_doubt(stats, key_ends, step)
     return {"rows": rows, "types": stats.types(), "remarks": stats.remarks()}
+
+
+def _values(sample: Sample, file: File, schema: dict[str, Spec]) -> list[Any]:
+    where = _where(sample.key, file)
+    contents = {name: member.content for name, member in sample.members.items()}
+    return [
+        sample.key if name == KEY else value_of(contents.get(name), name, spec, where)
+        for name, spec in schema.items()
+    ]
+
+
+def _columns(rows: list[list[Any]], schema: dict[str, Spec]) -> dict[str, Array]:
+    columns = zip(schema.items(), zip(*rows, strict=True), strict=True)
+    return {name: _column(list(values), spec) for (name, spec), values in columns}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RemoteSamples(RangedColumns):
+    """Reads runs of samples by ranges, where an index says."""
+
+    index: Store = field(metadata={"affects_results": False})
+    key_ends: str | None
+
+    def rows_of(self, number: int, start: int, stop: int) -> Block:
+        file = self.files[number]
+        runs = fetch_runs(self.index, file, number, start, stop)
+        archive = io.BytesIO(runs.content + END_MARK)
+        samples = list(samples_in(archive, file.path, self.key_ends, self.schema.__contains__, len))
+        runs.check_rows(len(samples))
+        wanted = samples[start - runs.first_row : stop - runs.first_row]
+        rows = [_values(sample, file, self.schema) for sample in wanted]
+        return Columns(_columns(rows, self.schema), len(rows))
 
 
 def _index_rows(samples: list[Sample], file_number: int, stats: SampleStats) -> dict[str, Column]:
@@ -275,8 +361,7 @@ class TarStream(FileStream):
 
     def _piece(self, rows: list[list[Any]], offset: int) -> Piece:
         """Empties `rows`."""
-        columns = zip(self.schema.items(), zip(*rows, strict=True), strict=True)
-        data = {name: _column(list(values), spec) for (name, spec), values in columns}
+        data = _columns(rows, self.schema)
         rows.clear()
         return Piece(data, offset)
 
@@ -311,8 +396,4 @@ class TarStream(FileStream):
                 f"{where} has {new[0]!r}, which the first samples lack.\n"
                 "  Pass schema= with the fields that you want."
             )
-        contents = {name: member.content for name, member in sample.members.items()}
-        return [
-            sample.key if name == KEY else value_of(contents.get(name), name, spec, where)
-            for name, spec in self.schema.items()
-        ]
+        return _values(sample, file, self.schema)

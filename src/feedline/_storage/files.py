@@ -7,8 +7,9 @@ import os
 import platform
 import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, BinaryIO, cast
 
 from feedline._core.cached import cached_property
@@ -17,7 +18,7 @@ from feedline._core.positions import length_text
 from feedline._storage.file_names import is_litter
 from feedline._storage.ranges import Held, Range, RangeStream, fetched, held_from
 from feedline._storage.stores import is_concurrent
-from feedline._storage.tasks import concurrently, status_of
+from feedline._storage.tasks import AT_ONCE, concurrently, status_of
 from feedline.errors import DataError, redacted
 
 _SAMPLE_BYTES = 4096
@@ -108,6 +109,7 @@ class File:
 
     def holding(self, ranges: Sequence[Range]) -> File:
         """The same file, in which these ranges can be read without another request."""
+        ranges = [(start, min(stop, self.size)) for start, stop in ranges]
         is_held = all(len(held_from(self.held, start)) >= stop - start for start, stop in ranges)
         if is_held or self.filesystem is None or self.content is not None:
             return self
@@ -177,17 +179,17 @@ def _as_bytes(view: memoryview) -> bytes:
     return whole if isinstance(whole, bytes) and len(whole) == len(view) else bytes(view)
 
 
-def with_starts(files: Sequence[File]) -> Generator[File, None, None]:
-    """The files, to be read from their starts, which are fetched some files ahead of need."""
+def in_turn(files: Sequence[File], from_start: bool) -> Generator[File, None, None]:
+    """The files. If they are read `from_start`, that is fetched some files ahead of need."""
 
     def started(file: File) -> File:
         with suppress(Unavailable):  # Reading it will tell, in its turn.
-            return file.holding([(0, min(file.size, _START_BYTES))])
+            return file.holding([(0, _START_BYTES)])
         return file
 
     yield from files[:1]  # A look at the first rows fetches no more than those.
-    with closing(concurrently(started, files[1:], at_once(files[1:], _STARTS_AHEAD))) as rest:
-        yield from rest
+    ahead = at_once(files[1:], _STARTS_AHEAD) if from_start else 1
+    yield from concurrently(started, files[1:], ahead) if ahead > 1 else files[1:]
 
 
 def at_once(files: Sequence[File], most: int) -> int:
@@ -254,6 +256,20 @@ class Files(tuple[File, ...]):
     @property
     def size(self) -> int:
         return sum(file.size for file in self)
+
+    @cached_property
+    def remote_size(self) -> int:
+        return sum(file.size for file in self if not file.is_local)
+
+    def holding_start(self, size: int) -> Files:
+        """The same files, in which the first bytes of them all can be read without a request."""
+        if not self.remote_size:
+            return self
+        before = accumulate((file.size for file in self), initial=0)
+        first = [(f, size - n) for f, n in zip(self, before, strict=False) if n < size]
+        count = at_once(self[: len(first)], AT_ONCE)
+        held = concurrently(lambda pair: pair[0].holding([(0, pair[1])]), first, count)
+        return Files([*held, *self[len(first) :]])
 
     def arguments(self) -> str:
         """For `Node.arguments`."""

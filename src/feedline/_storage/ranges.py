@@ -26,6 +26,11 @@ SMALLEST_BLOCK, LARGEST_BLOCK = 64 << 10, 2 << 20
 _SMALL_GAP, _LARGEST_GAP = 1 << 10, 1 << 20
 
 
+def bytes_ahead() -> int:
+    """The most that one reader fetches ahead of need."""
+    return max(min(AT_ONCE * LARGEST_BLOCK, memory_budget() // 8), 2 * LARGEST_BLOCK)
+
+
 def merged(ranges: Iterable[Range]) -> list[Range]:
     """In order, and joined across gaps that add next to nothing: 1 KiB, or a 16th of the next."""
     result: list[Range] = []
@@ -110,8 +115,7 @@ class RangeStream(io.RawIOBase):
             pending.popleft()[2].cancel()
         if not pending:
             self._run_stop = position
-        most = max(min(AT_ONCE * LARGEST_BLOCK, memory_budget() // 8), 2 * LARGEST_BLOCK)
-        window = min(max(wanted, SMALLEST_BLOCK, 2 * (position - self._run_start)), most)
+        window = min(max(wanted, SMALLEST_BLOCK, 2 * (position - self._run_start)), bytes_ahead())
         if not is_concurrent(self.file.filesystem):
             self._run_stop = min(position + min(window, 4 * LARGEST_BLOCK), self.file.size)
             return position, self._fetcher.fetch(position, self._run_stop)

@@ -117,8 +117,9 @@ def heads_of(filesystem: Any, paths: Sequence[str], sizes: Sequence[int | None])
         with using(filesystem) as store:
             return store.cat_file(path, start=start, end=size)
 
-    for content, *asked in zip(contents, paths, starts, sizes, strict=True):
-        yield bytes(retried(partial(again, *asked)) if isinstance(content, Exception) else content)
+    for content, path, start, size in zip(contents, paths, starts, sizes, strict=True):
+        has_failed = isinstance(content, Exception)
+        yield bytes(retried(partial(again, path, start, size)) if has_failed else content)
 
 
 class _NoRanges(Exception):

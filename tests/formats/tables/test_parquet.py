@@ -11,6 +11,7 @@ import pytest
 
 import feedline as fl
 from feedline._formats.arrow import parquet_file
+from feedline._formats.arrow.parquet_ranges import opened
 from tests.contract.checks import check_contract, plain, values
 
 BOTH = pytest.mark.parametrize("streaming", [False, True])
@@ -276,7 +277,7 @@ def test_repeated_text_is_spelt_out_a_few_rows_at_a_time(tmp_path, monkeypatch, 
     texts = ["short"] * 300 + ["x" * 5000, None] * 100
     cells = [[{"role": "system", "text": text}] for text in texts] if nested else texts
     path = written(tmp_path / "t.parquet", {"v": cells})
-    with parquet_file.opened(fl.read_parquet(path)._plan.files[0]) as reader:
+    with opened(fl.read_parquet(path)._plan.files[0]) as reader:
         parts = [batch for _, batch in reader.batches(0, ["v"])]
     assert max(part.get_total_buffer_size() for part in parts) < 100_000
     assert pa.Table.from_batches(parts)["v"].to_pylist() == cells

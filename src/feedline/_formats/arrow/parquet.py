@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 import threading
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from operator import add
@@ -19,8 +19,8 @@ import numpy as np
 import pyarrow as pa
 
 from feedline._core.blocks import Block, Columns, joined
+from feedline._core.chunks import Chunks
 from feedline._core.node import Node, Source
-from feedline._core.positions import Positions
 from feedline._core.stage import Run
 from feedline._core.structure import leaves
 from feedline._formats.arrow import metadata
@@ -33,12 +33,21 @@ from feedline._formats.arrow.convert import (
     to_columns,
 )
 from feedline._formats.arrow.layouts import ArrowTable, is_period
-from feedline._formats.arrow.parquet_file import ParquetFile, opened
+from feedline._formats.arrow.parquet_file import ParquetFile
+from feedline._formats.arrow.parquet_ranges import (
+    footer_in,
+    opened,
+    remote_footers,
+    reopened,
+    row_groups,
+    unpacked_bytes,
+)
 from feedline._formats.arrow.schema import TypeAccumulator, as_inferred, check_names, spec_of_table
-from feedline._formats.file_format import FileColumns, IndexedFiles, evenly_spread, scan_files
+from feedline._formats.file_format import FileColumns, evenly_spread, scan_files
 from feedline._formats.file_stream import Damage, FileStream, Piece
 from feedline._formats.in_parallel import read_ahead
-from feedline._formats.reader_arguments import Selection
+from feedline._formats.ranged import RangedFiles, offers_ranges
+from feedline._formats.reader_arguments import Selection, is_stream, refuse_large_download
 from feedline._storage.column_groups import (
     Groups,
     grouped_rows,
@@ -46,41 +55,59 @@ from feedline._storage.column_groups import (
     groups_of,
     named_columns,
 )
+from feedline._storage.column_store import Store
 from feedline._storage.column_writer import ColumnWriter, cached_columns
 from feedline._storage.files import File, Files, listed
 from feedline._storage.progress import Advance
 from feedline.errors import DataError, StateError
 
+_READER = "read_parquet"
 _SAMPLED_FILES = 16
+_PARSED_FOOTER_BYTES = 256 << 10
 _PATTERN = r"[*?[{]"
 _MISSING = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 def parquet_source(
-    files: Files, paths: Any, chosen: Selection, in_order: bool, on_error: str
+    files: Files, paths: Any, chosen: Selection, streaming: bool | None, on_error: str
 ) -> Source:
-    """A stream if it reads `in_order`. The spec, and otherwise the length, come from footers."""
+    """The spec, and unless it is a stream the length, come from footers."""
+    in_order, by_ranges = is_stream(streaming, on_error, _READER), offers_ranges(files, streaming)
+    if not (in_order or by_ranges):
+        refuse_large_download(files, streaming, _READER)
     summary = ParquetSummary(partition_values(files, paths), chosen)
     footers, failures = _FooterAccumulator(summary, in_order), list[DataError]()
+    sample = files
+    if in_order and files.remote_size:
+        sample = Files(files[number] for number in evenly_spread(len(files), _SAMPLED_FILES))
+    tails = remote_footers(sample, is_kept=by_ranges and not in_order)
+    numbers = {id(file): number for number, file in enumerate(sample)}
 
     def scan(file: File, advance: Advance) -> Iterator[File]:
-        with opened(file) as reader:
+        with opened(file, footer=footer_in(tails, numbers[id(file)])) as reader:
             footers.add(reader)
         advance(file.size)
         yield file
 
-    sample: Sequence[File] = files
-    if in_order and not all(file.is_local for file in files):
-        sample = [files[number] for number in evenly_spread(len(files), _SAMPLED_FILES)]
     on_damage = failures.append if on_error == "skip" else None
-    if not list(scan_files(sample, scan, "Reading footers", on_damage)) and not chosen.schema:
+    scanned = scan_files(sample, scan, "Reading footers", on_damage, from_start=False)
+    if not list(scanned) and not chosen.schema:
         raise failures[0]
     remarks = footers.finish()
     if in_order:
         return ParquetStream(files, summary.spec, summary, on_error=on_error, remarks=remarks)
-    rows = footers.rows_per_file
-    return ParquetRows("read_parquet", files, rows, remarks, summary=summary, schema=summary.spec)
+    return ParquetRows(
+        _READER,
+        files,
+        footers.rows_per_file,
+        remarks,
+        schema=summary.spec,
+        download=None,
+        summary=summary,
+        footers=tails,
+        by_ranges=by_ranges,
+    )
 
 
 @dataclass(eq=False)
@@ -119,13 +146,15 @@ class ParquetSummary:
                 columns[key] = pa.repeat(value, count)
         return pa.table(columns) if columns else pa.Table.from_batches([batch])
 
-    def row_group(self, reader: ParquetFile, number: int, spec: dict[str, Any]) -> Block:
-        """One row group that has rows, with the fields of `spec`, in memory of its own."""
+    def rows(self, reader: ParquetFile, number: int, spec: dict[str, Any], wanted: range) -> Block:
+        """Those rows of a row group that are among the `wanted` ones of its file."""
         parts = []
         for first, batch in reader.batches(number, list(spec)):
-            with naming_rows(_rows_from(reader, first)):
-                data = to_columns(self.completed(batch, reader, first), spec)
-            parts.append(Columns(data, batch.num_rows))
+            start, stop = max(first, wanted.start), min(first + batch.num_rows, wanted.stop)
+            if start < stop:
+                with naming_rows(_rows_from(reader, start)):
+                    table = self.completed(batch.slice(start - first, stop - start), reader, start)
+                    parts.append(Columns(to_columns(table, spec), stop - start))
         return joined(parts)
 
 
@@ -185,7 +214,8 @@ class _FooterAccumulator:
         """The data of the columns whose nulls the footer leaves open. A stream takes a sample."""
         if not names or (self.in_order and len(self.rows_per_file) > _SAMPLED_FILES):
             return
-        batches = (b for n in range(len(reader.groups)) for _, b in reader.batches(n, names))
+        groups = row_groups(reader, range(len(reader.groups)), names)
+        batches = (batch for part, n in groups for _, batch in part.batches(n, names))
         if not self.in_order:
             yield from batches
             return
@@ -238,30 +268,60 @@ def _rows_from(reader: ParquetFile, first: int) -> Locate:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class ParquetRows(IndexedFiles):
-    """The indexed source of Parquet files. A column is unpacked when it is first read."""
+class ParquetRows(RangedFiles):
+    """The indexed source of Parquet files. A column is unpacked when it is first read.
+
+    A chunk is decoded from its row groups, also of a local file, and not kept.
+    """
 
     summary: ParquetSummary
-    schema: dict[str, Any]
-
-    @property
-    def spec(self) -> Any:
-        return self.schema
+    footers: Store | None = field(metadata={"affects_results": False})
+    """Of remote files."""
+    by_ranges: bool = field(metadata={"affects_results": False})
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
         return self.summary.class_names
 
-    def narrowed(self, keys: frozenset[str]) -> Node | None:
-        if not keys <= self.schema.keys():
-            return None
-        return replace(self, schema={k: v for k, v in self.schema.items() if k in keys})
+    def at_hand(self, *, must: bool = False) -> Node | None:
+        return self._stored() if must or not self.by_ranges or self._is_loaded() else None
 
-    def read(self, at: Positions, run: Run) -> Block:
-        return self._stored().read(at, run)
+    def _is_loaded(self) -> bool:
+        return self.schema.keys() <= self.summary.loaded.keys()
 
-    def read_spans(self, at: Positions, size: int, stride: int, run: Run) -> Block:
-        return self._stored().read_spans(at, size, stride, run)
+    def read_chunk(self, start: int, stop: int, run: Run) -> Block:
+        if start < stop and not self.files.remote_size and not self._is_loaded():
+            return self.between(start, stop)
+        return super().read_chunk(start, stop, run)
+
+    def chunks(self, size: int) -> Chunks:
+        parts = []
+        for reader in map(self._parsed, range(len(self.files))):
+            sizes = [unpacked_bytes(reader, n, self.schema) for n in range(len(reader.groups))]
+            if sizes:
+                parts.append(Chunks.merged(np.diff(reader.starts), np.array(sizes), size))
+        return Chunks.joined(parts or [Chunks.even(0, 1, size)])
+
+    def rows_of(self, number: int, start: int, stop: int) -> Block:
+        reader, wanted = self._parsed(number), range(start, stop)
+        groups = range(bisect_right(reader.starts, start) - 1, bisect_left(reader.starts, stop))
+        groups_with_rows = [n for n in groups if reader.groups[n].num_rows]
+        with reopened(reader, groups_with_rows, self.schema) as own:
+            return joined(
+                [self.summary.rows(own, n, self.schema, wanted) for n in groups_with_rows]
+            )
+
+    def _opened(self, number: int) -> AbstractContextManager[ParquetFile]:
+        return opened(self.files[number], self.summary.int96_unit, footer_in(self.footers, number))
+
+    def _parsed(self, number: int) -> ParquetFile:
+        """For its footer. It is closed."""
+
+        def parse() -> ParquetFile:
+            with self._opened(number) as reader:
+                return reader
+
+        return self.fetched.heads.get(number, _PARSED_FOOTER_BYTES, parse)
 
     def _stored(self) -> FileColumns:
         summary = self.summary
@@ -276,17 +336,19 @@ class ParquetRows(IndexedFiles):
 
     def _fill(self, spec: dict[str, Any], writer: ColumnWriter) -> Groups:
         summary, groups = self.summary, groups_of(spec)
+        numbers = {id(file): number for number, file in enumerate(self.files)}
 
         def scan(file: File, advance: Advance) -> Iterator[tuple[ParquetFile, int, ArrowTable]]:
-            with opened(file, summary.int96_unit) as reader:
-                for number in range(len(reader.groups)):
-                    for first, batch in reader.batches(number, list(spec), on_all_cores=True):
+            with self._opened(numbers[id(file)]) as reader:
+                for part, number in row_groups(reader, range(len(reader.groups)), spec):
+                    for first, batch in part.batches(number, list(spec), on_all_cores=True):
                         yield reader, first, batch
                         advance(file.size * batch.num_rows // reader.starts[-1])
 
         writer.declare(grouped_spec(spec, groups))
         writer.expect(sum(self.rows_per_file))
-        with closing(read_ahead(scan_files(self.files, scan, "Reading Parquet"))) as parts:
+        scanned = scan_files(self.files, scan, "Reading Parquet", from_start=False)
+        with closing(read_ahead(scanned)) as parts:
             for _, (reader, first, batch) in parts:
                 with naming_rows(_rows_from(reader, first)):
                     data = storable(summary.completed(batch, reader, first), spec)
@@ -301,6 +363,7 @@ class ParquetStream(FileStream):
     summary: ParquetSummary
 
     name = "read_parquet"
+    reads_from_start = False
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
@@ -314,8 +377,9 @@ class ParquetStream(FileStream):
             held = (*reader.names, *reader.named_range, *self.summary.partitions[file.path])
             unknown = [n for n in held if self.summary.infers(n) and n not in self.summary.spec]
             first = bisect_right(reader.starts, start) - 1
-            for number in range(first, len(reader.groups)):
-                yield from self._group(reader, number, start, [*self.schema, *unknown])
+            names = [*self.schema, *unknown]
+            for part, number in row_groups(reader, range(first, len(reader.groups)), names):
+                yield from self._group(part, number, start, names)
 
     def _group(
         self, reader: ParquetFile, number: int, start: int, names: list[str]

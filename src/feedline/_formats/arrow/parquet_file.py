@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import mmap
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -26,6 +26,7 @@ from feedline._formats.arrow.schema import spec_of_table
 from feedline._storage.files import File
 from feedline.errors import DataError
 
+MAGIC = b"PAR1"
 _BATCH_BYTES = 4 << 20
 _BYTES_PER_COLUMN = 16 << 10  # Each column of a batch costs time, so a wide one must be larger.
 _BYTES_PER_TASK = 16 << 10
@@ -39,11 +40,13 @@ _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 class ParquetFile:
     """An open file: what its footer says, and its row groups as Arrow batches."""
 
-    def __init__(self, file: File, stream: Any, int96_unit: str) -> None:
+    def __init__(self, file: File, stream: Any, int96_unit: str, footer: bytes = b"") -> None:
         self.file, self._stream, self._int96_unit = file, stream, int96_unit
         self._readers: dict[tuple[Any, ...], Any] = {}
+        self._nulls: dict[str, bool | None] = {}
         try:
-            reader = pq.ParquetFile(stream, coerce_int96_timestamp_unit=int96_unit)
+            known = pq.read_metadata(pa.BufferReader(MAGIC + footer)) if footer else None
+            reader = pq.ParquetFile(stream, metadata=known, coerce_int96_timestamp_unit=int96_unit)
             stored, self.metadata = reader.schema_arrow, reader.metadata
             stated = [field.with_type(metadata.stated_type(field)) for field in stored]
             self.schema = pa.schema(stated, stored.metadata)
@@ -58,6 +61,22 @@ class ParquetFile:
                 f"{file.path} has a damaged footer: it declares {self.metadata.num_rows:,} rows, "
                 f"and its row groups declare {self.starts[-1]:,}."
             )
+
+    def over(self, stream: Any) -> ParquetFile:
+        """The same file without parsing its footer again, for one thread to read from `stream`."""
+        assert self._chunks_are_sound is not None  # So that it is worked out once for all.
+        other = copy(self)
+        other._stream, other._readers = stream, {}
+        return other
+
+    def column_chunks(
+        self, number: int, names: Iterable[str]
+    ) -> list[tuple[Any, ArrowType]] | None:
+        """The footer's entries for these fields in a row group, with their types, if sound."""
+        if not self._chunks_are_sound:
+            return None
+        leaves = (leaf for name in names for leaf in self.leaves.get(name, ()))
+        return [(self.groups[number].column(leaf), self._leaf_types[leaf]) for leaf in leaves]
 
     def _reader(self, int96_unit: str, coded: tuple[int, ...] = (), bare: bool = False) -> Any:
         """It gives the `coded` leaves as dictionaries. If `bare`, it ignores Arrow's types."""
@@ -91,7 +110,7 @@ class ParquetFile:
         path, head = self.file.path, self.file.head(4)
         if head == b"PARE":
             return self._encrypted()
-        if head != b"PAR1":
+        if head != MAGIC:
             start = f"starts with {head!r}" if head else "is empty"
             return DataError(
                 f"{path} is not a Parquet file: it {start}"
@@ -170,6 +189,11 @@ class ParquetFile:
 
     def has_nulls(self, name: str) -> bool | None:
         """What the footer says. None if only the data can tell."""
+        if name not in self._nulls:
+            self._nulls[name] = self._nulls_stated(name)
+        return self._nulls[name]
+
+    def _nulls_stated(self, name: str) -> bool | None:
         for leaf in self.leaves[name]:
             column = self.metadata.schema.column(leaf)
             if column.max_definition_level == 0:
@@ -328,15 +352,6 @@ def _coded_bytes(array: ArrowArray) -> Index:
         return sum(map(_coded_bytes, array.flatten()), nothing)
     totals = offsets_of(_coded_bytes(array.flatten()))
     return np.diff(totals[offsets_of(layouts.list_lengths(array))])
-
-
-@contextmanager
-def opened(file: File, int96_unit: str = "ns") -> Iterator[ParquetFile]:
-    with ExitStack() as held:
-        stream = held.enter_context(file.open())
-        if file.is_local:  # pyarrow reads its own files without the interpreter's lock.
-            stream = held.enter_context(pa.OSFile(file.location))
-        yield ParquetFile(file, stream, int96_unit)
 
 
 def _children(kind: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """`read_csv` and `read_matrix`: tables in text files, as people save them."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from numpy.typing import DTypeLike
 from feedline._core.origin import here
 from feedline._core.spec import Spec
 from feedline._dataset import Dataset
-from feedline._formats.reader_arguments import Selection, reads_in_order, selection
+from feedline._formats.ranged import best_source
+from feedline._formats.reader_arguments import Selection, is_stream, selection
 from feedline._formats.text_tables.options import Options, checked_options
 from feedline._storage.files import Files
 from feedline._storage.paths import Paths, resolve_paths
@@ -139,13 +141,15 @@ def _dataset_of(
     on_error: str,
 ) -> Dataset:
     # These load pyarrow.
+    from feedline._formats.text_tables.by_ranges import remote_table
     from feedline._formats.text_tables.sources import indexed_source, stream_source
     from feedline._formats.text_tables.table import ReaderCall
 
     call = ReaderCall(reader, files, options, wanted)
-    if reads_in_order(files, streaming, on_error, reader):
+    if is_stream(streaming, on_error, reader):
         return Dataset(stream_source(call, on_error))
-    return Dataset(indexed_source(call))
+    by_ranges, at_hand = partial(remote_table, call), partial(indexed_source, call)
+    return Dataset(best_source(reader, files, streaming, by_ranges, at_hand))
 
 
 def _cell_spec(dtype: DTypeLike) -> Spec:

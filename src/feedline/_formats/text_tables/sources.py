@@ -4,7 +4,7 @@ Both guess the types from the first rows, which nearly always hold. If a later c
 them, the indexed source counts every row and starts again, so it never depends on the guess.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,13 +24,13 @@ from feedline._formats.in_parallel import worked_on
 from feedline._formats.text_tables.conversion import Converted, Types, converted, grouped, packed
 from feedline._formats.text_tables.options import AmbiguityError, Options
 from feedline._formats.text_tables.table import Part, ReaderCall, Remarks, Table
-from feedline._formats.text_tables.text_file import TextFile
+from feedline._formats.text_tables.text_file import PIECE_BYTES, TextFile
 from feedline._storage.column_groups import FEWEST_IN_A_MATRIX, named_columns
 from feedline._storage.column_writer import ColumnWriter, cached_columns
 from feedline._storage.files import File
 from feedline.errors import DataError, PlanError
 
-_CACHE_KIND = "text4"
+CACHE_KIND = "text4"
 """Its number rises whenever a file could be read differently than before."""
 GUESS_BYTES, SAMPLE_BYTES = 1 << 20, 8 << 20
 """How much the indexed source, and the stream, take their types from."""
@@ -42,7 +42,8 @@ class _Contradicted(Exception):
 
 
 def indexed_source(call: ReaderCall) -> Node:
-    store = cached_columns(call.files, _CACHE_KIND, call.cache_key, partial(_fill, call))
+    fill = partial(with_settled_types, call, store=_store)
+    store = cached_columns(call.files, CACHE_KIND, call.cache_key, fill)
     facts = store.metadata
     source = (call.reader, call.files, facts["rows"], facts["remarks"])
     if call.options.numbers_only:
@@ -50,8 +51,14 @@ def indexed_source(call: ReaderCall) -> Node:
     return FileColumns(named_columns(store.columns, facts["groups"], facts["order"]), *source)
 
 
-def _fill(call: ReaderCall, writer: ColumnWriter) -> Any:
-    table = Table(call.files, call.options)
+def with_settled_types(
+    call: ReaderCall,
+    writer: ColumnWriter,
+    store: Callable[[ReaderCall, Table, Types, ColumnWriter, bool], Any],
+) -> Any:
+    """What `store` returns. Its last argument says that the types are a guess."""
+    # The start is read for the layout, for the guess and for its rows.
+    table = Table(call.files.holding_start(3 * PIECE_BYTES), call.options)
     counts = table.counted(call.given(table), GUESS_BYTES)
     if not counts.is_complete:
         with suppress(_Contradicted):
@@ -60,27 +67,48 @@ def _fill(call: ReaderCall, writer: ColumnWriter) -> Any:
             except DataError:  # Later rows may settle what these leave open.
                 raise _Contradicted from None
             if not guess.could_change:
-                return _store(call, table, guess, writer, is_guess=True)
+                return store(call, table, guess, writer, True)
         writer.clear()
         counts = table.counted(call.given(table), None)
-    return _store(call, table, call.types(table, counts), writer, is_guess=False)
+    return store(call, table, call.types(table, counts), writer, False)
 
 
 def _store(
-    call: ReaderCall, table: Table, types: Types, writer: ColumnWriter, *, is_guess: bool
+    call: ReaderCall, table: Table, types: Types, writer: ColumnWriter, is_guess: bool
 ) -> Any:
     is_matrix = call.options.numbers_only
     groups = grouped(types, 1 if is_matrix else FEWEST_IN_A_MATRIX)
     specs = [types.columns[names[0]].spec for names in groups]
     shapes = [(len(names),) if is_matrix or len(names) > 1 else () for names in groups]
 
-    def convert(part: Part) -> Converted:
-        result = converted(part.piece, part.source.layout, types, groups, every_misfit=False)
-        result.groups = list(map(_storable, result.groups, specs, shapes))
-        return result
+    def storable(values: list[Any]) -> list[Any]:
+        return list(map(_storable, values, specs, shapes))
 
     writer.declare(tuple(map(reshaped, specs, shapes)))
     rows, remarks = [0] * len(call.files), Remarks(types)
+    with closing(checked_parts(call, table, types, groups, remarks, is_guess, storable)) as parts:
+        for part, result in parts:
+            writer.append(tuple(result.groups))
+            rows[part.number] += len(result.lines)
+    return {"rows": rows, "remarks": remarks.lines(), "groups": groups, "order": [*types.columns]}
+
+
+def checked_parts(
+    call: ReaderCall,
+    table: Table,
+    types: Types,
+    groups: list[list[str]],
+    remarks: Remarks,
+    is_guess: bool,
+    finish: Callable[[list[Any]], list[Any]] = list,
+) -> Generator[tuple[Part, Converted], None, None]:
+    """Every piece with its sound rows. `finish` works on their groups, on the threads."""
+
+    def convert(part: Part) -> Converted:
+        result = converted(part.piece, part.source.layout, types, groups, every_misfit=False)
+        result.groups = finish(result.groups)
+        return result
+
     with (
         closing(table.parts(f"Reading {call.files[0].name}")) as parts,
         closing(worked_on(parts, convert)) as results,
@@ -91,13 +119,11 @@ def _store(
                 raise _Contradicted
             if faults := result.damage | result.misfits:
                 raise DataError(faults[min(faults)])
-            writer.append(tuple(result.groups))
-            rows[part.number] += len(result.lines)
+            yield part, result
             remarks.add_omissions(layout, result.omissions)
             if part.piece.is_last:
                 remarks.add_file(layout, part.source.decoder.encoding)
                 remarks.add_ending(layout, part.piece.data)
-    return {"rows": rows, "remarks": remarks.lines(), "groups": groups, "order": [*types.columns]}
 
 
 def _storable(group: Any, spec: Spec, shape: tuple[int, ...]) -> Any:
@@ -194,18 +220,8 @@ class TextStream(FileStream):
         with closing(self.table.opened(file)) as source:
             for piece in source.pieces(token):
                 result = converted(piece, source.layout, types, groups, every_misfit=skips)
-                data = self._data(groups, result.groups)
+                data = as_fields(self.schema, groups, result.groups)
                 yield from self._in_order(data, result, source.token_of(piece))
-
-    def _data(self, groups: list[list[str]], values: list[Any]) -> Any:
-        if not isinstance(self.schema, dict):
-            return np.ascontiguousarray(values[0])
-        data: dict[str, Any] = {}
-        for names, group in zip(groups, values, strict=True):
-            spec = self.schema[names[0]]
-            columns = [scalars(group, spec)] if spec.holds else np.ascontiguousarray(group.T)
-            data.update(zip(names, columns, strict=True))
-        return data
 
     def _in_order(self, data: Any, result: Converted, token: Any) -> Iterator[Piece | Damage]:
         """The runs of good rows, with the damage between them."""
@@ -217,6 +233,18 @@ class TextStream(FileStream):
             if line is not None:
                 yield Damage(DataError(faults[line]))
             start, token = stop + (line in result.misfits), None
+
+
+def as_fields(schema: Any, groups: list[list[str]], values: list[Any]) -> Any:
+    """An element's structure, from the values of each group of columns."""
+    if not isinstance(schema, dict):
+        return np.ascontiguousarray(values[0])
+    data: dict[str, Any] = {}
+    for names, group in zip(groups, values, strict=True):
+        spec = schema[names[0]]
+        columns = [scalars(group, spec)] if spec.holds else np.ascontiguousarray(group.T)
+        data.update(zip(names, columns, strict=True))
+    return {name: data[name] for name in schema}
 
 
 def _rows(data: Any, start: int, stop: int) -> Any:

@@ -129,6 +129,7 @@ class TextFile:
             is_whole = len(head) == len(self._start)
             if is_whole and self._source.failure:
                 head = head[: after_last_line(head + b" ", len(head))]
+            self.head, self.is_all_head = head, is_whole
             self.layout = known or layout_of(head, is_whole, options, file.path)
             if self._source.failure and not self.layout.names:
                 raise self._source.failure

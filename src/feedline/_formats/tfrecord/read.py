@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path as Folder
 from typing import Any, ClassVar
 
@@ -24,10 +25,13 @@ from feedline._core.structure import Index, leaves
 from feedline._dataset import Dataset
 from feedline._formats.file_format import IndexedFiles, scan_files
 from feedline._formats.file_stream import Damage, FileStream, Piece, are_counts
-from feedline._formats.reader_arguments import checked_schema, reads_in_order
+from feedline._formats.ranged import RangedFiles, best_source
+from feedline._formats.reader_arguments import checked_schema, is_stream
+from feedline._formats.runs import RunWriter, cached_index, check_plain, fetch_runs
 from feedline._formats.tfrecord.decode import READ_RAW, Decoder, PayloadDecoder, Records
 from feedline._formats.tfrecord.feature import Feature
 from feedline._formats.tfrecord.scan import (
+    LONGEST_RECORD,
     RecordChunk,
     checksum_error,
     record_error,
@@ -43,7 +47,7 @@ from feedline._formats.tfrecord.schema import (
     stats_for_stream,
 )
 from feedline._kernels.copying import Scattered
-from feedline._kernels.framing import HEADER, intact
+from feedline._kernels.framing import FRAME, HEADER, intact, record_bounds
 from feedline._storage.cache_folder import cached_folder
 from feedline._storage.column_store import Store, open_store
 from feedline._storage.column_writer import ColumnWriter
@@ -51,6 +55,7 @@ from feedline._storage.files import File, Files, Unavailable
 from feedline._storage.limits import memory_budget
 from feedline._storage.paths import Paths, resolve_paths
 from feedline._storage.random_access import local_copies, mapped
+from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError
 
 _ENTRY_KIND = "tfrecord1"  # The number is the version of the index and of the statistics beside it.
@@ -97,30 +102,72 @@ def read_tfrecord(
         None if fields is None else partial(given_schema, fields, step=step, allow_missing=allows)
     )
     files = resolve_paths(paths, step, kind="tfrecord", storage_options=storage_options)
-    if reads_in_order(files, streaming, on_error, _READER):
+    if is_stream(streaming, on_error, _READER):
         return Dataset(_stream(files, applied, parse, bool(streaming), on_error))
-    return Dataset(_indexed(files, applied, parse))
+    call = (files, applied, parse)
+    by_ranges, at_hand = partial(_by_ranges, *call), partial(_at_hand, *call)
+    return Dataset(best_source(_READER, files, streaming, by_ranges, at_hand))
 
 
-def _indexed(files: Files, schema: _Schema | None, parse: bool) -> Node:
+def _at_hand(files: Files, schema: _Schema | None, parse: bool) -> Node:
     copies = _unpacked(files)
     index = _index(files, copies, parse)
-    rows = index.metadata["rows"]
-    source = partial(
-        IndexedRecords, _READER, files, rows, row_word="record", copies=copies, index=index
+    decoder, notes, is_doubtful = _decoder(files, index, schema, parse)
+    source = IndexedRecords(
+        _READER,
+        files,
+        index.metadata["rows"],
+        notes,
+        row_word="record",
+        unpacked_sizes=[copy.size for copy in copies],
+        copies=copies,
+        index=index,
+        decoder=decoder,
     )
+    if is_doubtful:
+        source.check_every_record()
+    return source
+
+
+def _by_ranges(files: Files, schema: _Schema | None, parse: bool) -> Node:
+    def fill(writer: ColumnWriter) -> dict[str, Any]:
+        check_plain(files, records_compression)
+        runs, stats = RunWriter(files, writer), RecordStats(files)
+        for number, chunk in _verified(files, stats, parse):
+            runs.add(number, chunk.offset + chunk.records.starts - HEADER)
+        return {"rows": runs.finish(), "census": stats.to_json()}
+
+    index = cached_index(files, "tfrecord_runs1", parse, fill)
+    decoder, notes, is_doubtful = _decoder(files, index, schema, parse)
+    source = RemoteRecords(
+        _READER,
+        files,
+        index.metadata["rows"],
+        notes,
+        decoder.settings(),
+        row_word="record",
+        schema=decoder.spec,
+        download=partial(_at_hand, files, schema, parse),
+        index=index,
+        decoder=decoder,
+    )
+    if is_doubtful:
+        source.check_every_record()
+    return source
+
+
+def _decoder(
+    files: Files, index: Store, schema: _Schema | None, parse: bool
+) -> tuple[Decoder, Sequence[str], bool]:
+    """With its notes, and whether a record may not fit it: better now than an hour in."""
     if not parse:
-        return source(decoder=PayloadDecoder())
+        return PayloadDecoder(), (), False
     stats = RecordStats.from_json(files, index.metadata["census"])
     if schema is None:
-        decoder, notes = inferred_schema(stats, streams=False, skips=False)
-        return source(notes, decoder=decoder)
+        return *inferred_schema(stats, streams=False, skips=False), False
     decoder, notes = schema(stats)
-    node = source(notes, decoder=decoder)
-    # Better now than an hour into training.
-    if stats.unparsed or any(contradicts(stats, x) for x in decoder.decoders.values()):
-        node.check_every_record()
-    return node
+    is_doubtful = stats.unparsed or any(contradicts(stats, x) for x in decoder.decoders.values())
+    return decoder, notes, bool(is_doubtful)
 
 
 def _stream(
@@ -168,19 +215,23 @@ def _unpacked(files: Files) -> Files:
 def _write_index(files: Files, copies: Files, parse: bool, writer: ColumnWriter) -> Store:
     writer.declare(Spec((2,), "<i8"))
     stats, rows, bases = RecordStats(files), [0] * len(files), _bases(copies)
-    chunks = scan_files(
-        copies, lambda file, bar: scan(file, advance=bar, unpacked=True), "Indexing"
-    )
-    for number, chunk in chunks:
+    for number, chunk in _verified(copies, stats, parse):
         records = chunk.records
-        damaged = stats.add(number, chunk) if parse and not stats.overflowed else []
-        if not parse or stats.overflowed:
-            damaged = (chunk.first + np.flatnonzero(~intact(*records))).tolist()
-        if damaged:
-            raise checksum_error(copies[number], damaged[0])
         writer.append(np.stack([records.starts + bases[number] + chunk.offset, records.sizes], 1))
         rows[number] += len(records.starts)
     return writer.finish({"rows": rows, "census": stats.to_json()})
+
+
+def _verified(files: Files, stats: RecordStats, parse: bool) -> Iterator[tuple[int, RecordChunk]]:
+    """The records of plain files, with their file's number. `stats` counts them."""
+    chunks = scan_files(files, lambda file, bar: scan(file, advance=bar, unpacked=True), "Indexing")
+    for number, chunk in chunks:
+        damaged = stats.add(number, chunk) if parse and not stats.overflowed else []
+        if not parse or stats.overflowed:
+            damaged = (chunk.first + np.flatnonzero(~intact(*chunk.records))).tolist()
+        if damaged:
+            raise checksum_error(files[number], damaged[0])
+        yield number, chunk
 
 
 def _bases(copies: Files) -> Index:
@@ -251,6 +302,35 @@ class IndexedRecords(IndexedFiles):
     def narrowed(self, keys: frozenset[str]) -> Node | None:
         decoder = self.decoder.narrowed(keys)
         return None if decoder is None else replace(self, decoder=decoder)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RemoteRecords(RangedFiles):
+    """Reads runs of records by ranges, where an index says."""
+
+    index: Store = field(metadata={"affects_results": False})
+    decoder: Decoder
+
+    def narrowed(self, keys: frozenset[str]) -> Node | None:
+        decoder = self.decoder.narrowed(keys)
+        return None if decoder is None else replace(self, decoder=decoder, schema=decoder.spec)
+
+    def rows_of(self, number: int, start: int, stop: int) -> Block:
+        runs = fetch_runs(self.index, self.files[number], number, start, stop)
+        buffer = np.frombuffer(runs.content, np.uint8)
+        bounds = record_bounds(buffer, LONGEST_RECORD)[0]
+        runs.check_rows(len(bounds) - 1)
+        bounds = bounds[start - runs.first_row : stop - runs.first_row + 1]
+        records = Records(buffer, bounds[:-1] + HEADER, np.diff(bounds) - FRAME)
+        columns, problems = self.decoder.decode(records)
+        if problems:
+            raise record_error(runs.file, start + min(problems), problems[min(problems)])
+        return Columns(columns, stop - start)
+
+    def check_every_record(self) -> None:
+        """Raises for the first that cannot be read."""
+        bounds = pairwise(self.chunks(_CHECKED_AT_ONCE // AT_ONCE).offsets.tolist())
+        deque(concurrently(lambda pair: self.between(*pair), bounds), 0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

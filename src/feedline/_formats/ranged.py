@@ -1,0 +1,252 @@
+"""The base of the indexed sources that read remote files by ranges.
+
+`shuffle_chunks` asks for whole chunks, which are fetched and not kept. Any other step may ask for
+any rows. A look at a few is served by ranges too. For more, small data is downloaded once, and
+large data is read by ranges if the rows come in order.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from feedline._core.blocks import Block, Columns, claim_bytes, interleaved, joined
+from feedline._core.cached import cached_property
+from feedline._core.chunks import Chunks
+from feedline._core.digest import digest, sample_rows
+from feedline._core.node import Node
+from feedline._core.positions import Positions
+from feedline._core.spec import spec_text
+from feedline._core.stage import Run
+from feedline._core.structure import Index
+from feedline._formats import reader_arguments
+from feedline._formats.file_format import IndexedFiles, evenly_spread
+from feedline._formats.runs import NotByRanges
+from feedline._storage.files import File, Files
+from feedline._storage.limits import memory_budget
+from feedline._storage.random_access import by_file
+from feedline._storage.stores import Fetcher, is_concurrent
+from feedline._storage.tasks import AT_ONCE, concurrently
+from feedline.errors import PlanError
+
+T = TypeVar("T")
+
+SMALLEST_BY_RANGES = 1 << 20
+_PROBED_FILES = 4
+_CHUNK_BYTES = 1 << 20
+_LOOKED_AT, _LEAST_USED = 1 / 16, 1 / 8
+"""The share of small data that is fetched before all is, and of a chunk that is worth fetching."""
+
+
+def offers_ranges(files: Files, streaming: bool | None) -> bool:
+    """Whether to read them by ranges. A few are asked, so that a refusal shows at once."""
+    remote = [file for file in files if not file.is_local]
+    if streaming is not None or not remote:
+        return False
+    # Without a stamp, nothing would tell that an index is out of date.
+    if not all(file.stamp and is_concurrent(file.filesystem) for file in remote):
+        return False
+    probed = [remote[number] for number in evenly_spread(len(remote), _PROBED_FILES)]
+    return all(list(concurrently(_has_ranges, probed, len(probed))))
+
+
+def _has_ranges(file: File) -> bool:
+    return not file.size or Fetcher(file).has_ranges()
+
+
+def best_source(
+    reader: str,
+    files: Files,
+    streaming: bool | None,
+    by_ranges: Callable[[], Node],
+    at_hand: Callable[[], Node],
+) -> Node:
+    """`by_ranges()` where the files allow it. `at_hand()` reads local files, or downloads."""
+    if files.size >= SMALLEST_BY_RANGES and offers_ranges(files, streaming):
+        with suppress(NotByRanges):
+            if (source := by_ranges()).length:
+                return source
+    reader_arguments.refuse_large_download(files, streaming, reader)
+    return at_hand()
+
+
+class _Once(Generic[T]):
+    """A value that the first thread to ask makes, while the others wait."""
+
+    def __init__(self) -> None:
+        self.value: T | None = None
+        self._locks: dict[int, threading.Lock] = {}
+
+    def get(self, make: Callable[[], T]) -> T:
+        # A lock for each process, as a fork may copy one that is held.
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if self.value is None:
+                self.value = make()
+            return self.value
+
+
+class _Recent:
+    """The values that were made last: as many as fit a part of the memory budget, or two."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Hashable, tuple[int, _Once[Any]]] = {}
+
+    def get(self, key: Hashable, size: int, make: Callable[[], T]) -> T:
+        if (entry := self.entries.get(key)) is None:
+            entry, room = self.entries.setdefault(key, (size, _Once())), memory_budget() // 4
+            for age, (other, (held, _)) in enumerate(reversed(self.entries.copy().items())):
+                if (room := room - held) < 0 and age >= 2:
+                    self.entries.pop(other, None)
+        value: T = entry[1].get(make)
+        return value
+
+
+class _Fetched:
+    """What the plans that come from one call have fetched. It is not sent to other processes."""
+
+    def __init__(self) -> None:
+        self.download = _Once[Node]()
+        self.chunks = _Recent()
+        """Neighbouring blocks of `read` share them."""
+        self.heads = _Recent()
+        """By a file's number, what its format has made of its header or footer."""
+        self.share = 0.0
+        """Of all chunks, by size."""
+
+    def __reduce__(self) -> Any:
+        return _Fetched, ()
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RangedFiles(IndexedFiles):
+    """A subclass gives `rows_of`."""
+
+    schema: Any
+    """The spec of an element. If it is a dict, `narrowed` drops keys from it."""
+    download: Callable[[], Node] | None = field(metadata={"affects_results": False})
+    """Builds the source that has the same rows at hand."""
+    fetched: _Fetched = field(default_factory=_Fetched, metadata={"affects_results": False})
+
+    def rows_of(self, number: int, start: int, stop: int) -> Block:
+        """These rows of a file, which are at least one, with the fields of `schema`."""
+        raise NotImplementedError
+
+    def at_hand(self, *, must: bool = False) -> Node | None:
+        """The source of the downloaded rows, if they have been downloaded or `must` be."""
+        source = self.fetched.download.value
+        if source is None and must and self.download is not None:
+            # In a context of its own, for the budget of the block that is being read does not hold.
+            source = self.fetched.download.get(partial(Context().run, self.download))
+            self.fetched.chunks.entries.clear()
+        if source is not None and isinstance(self.schema, dict):
+            return source.narrowed(frozenset(self.schema))
+        return source
+
+    @property
+    def spec(self) -> Any:
+        return self.schema
+
+    def narrowed(self, keys: frozenset[str]) -> Node | None:
+        if not isinstance(self.schema, dict) or not keys <= self.schema.keys():
+            return None
+        return replace(self, schema={k: v for k, v in self.schema.items() if k in keys})
+
+    def read_chunk(self, start: int, stop: int, run: Run) -> Block:
+        if start < stop and self.at_hand() is None:
+            return self.between(start, stop)
+        return self.read(Positions.between(start, stop), run)
+
+    def between(self, start: int, stop: int) -> Block:
+        """These rows, which are at least one, by ranges."""
+        first, last = np.searchsorted(self._first_rows, [start, stop - 1], "right") - 1
+        parts = []
+        for number in range(first, last + 1):
+            low, high = self._first_rows[number : number + 2].tolist()
+            if low < high:
+                parts.append(self.rows_of(number, max(start, low) - low, min(stop, high) - low))
+        return joined(parts)
+
+    @cached_property
+    def _first_rows(self) -> Index:
+        return self.file_rows.offsets
+
+    @cached_property
+    def _own_chunks(self) -> Chunks:
+        return self.chunks(_CHUNK_BYTES)
+
+    def read_spans(self, at: Positions, size: int, stride: int, run: Run) -> Block:
+        if (source := self.at_hand()) is not None:
+            return source.read_spans(at, size, stride, run)
+        return super().read_spans(at, size, stride, run)
+
+    def read(self, at: Positions, run: Run) -> Block:
+        if (source := self.at_hand(must=not self.length)) is not None:
+            return source.read(at, run)
+        chunks = self._own_chunks
+        which = np.searchsorted(chunks.offsets, at.index if len(at) else [0], "right") - 1
+        needed, ranks = np.unique(which, return_inverse=True)
+        if (source := self.at_hand(must=self._needs_download(which, needed))) is not None:
+            return source.read(at, run)
+        claim_bytes(int(np.sum(chunks.sizes[which] // self._rows_in(which))))
+
+        def taken(pair: tuple[int, Index]) -> Block:
+            start, stop = chunks.offsets[pair[0] : pair[0] + 2].tolist()
+            size, fetch = int(chunks.sizes[pair[0]]), partial(self.between, start, stop)
+            block = self.fetched.chunks.get(self._key(pair[0]), size, fetch)
+            return block.take((at.index[pair[1]] if len(at) else at.index) - start)
+
+        fitting = memory_budget() // 4 // max(1, int(chunks.sizes[needed].max()))
+        parts = concurrently(taken, by_file(which), min(AT_ONCE, len(needed), fitting))
+        return interleaved(list(parts), ranks)
+
+    def _key(self, chunk: int) -> Hashable:
+        return tuple(self.schema) if isinstance(self.schema, dict) else (), chunk
+
+    def _rows_in(self, which: Index) -> Index:
+        return self._own_chunks.offsets[which + 1] - self._own_chunks.offsets[which]
+
+    def _needs_download(self, which: Index, needed: Index) -> bool:
+        """`which` has the chunk of each row that is asked for, and `needed` each of them once."""
+        if not reader_arguments.is_large_download(self.files):
+            sizes = self._own_chunks.sizes
+            new = [n for n in needed.tolist() if self._key(n) not in self.fetched.chunks.entries]
+            total = max(1, int(sizes.sum()))
+            self.fetched.share += int(sizes[new].sum()) / total
+            return self.fetched.share > max(_LOOKED_AT, _CHUNK_BYTES / total)
+        is_in_order = np.count_nonzero(which[1:] < which[:-1]) <= 1  # A `repeat` starts again.
+        is_sparse = len(which) < _LEAST_USED * self._rows_in(needed).sum()
+        if len(needed) > 2 and is_sparse and not is_in_order:
+            raise PlanError(
+                f"{self.label} is asked for rows all over its {self.files.size / 1e9:,.1f} GB, as "
+                "by shuffle, and each would cost a request.\n  Use shuffle_chunks(buffer_bytes) in "
+                "place of shuffle. For a true shuffle, pass streaming=False to the reader, which "
+                "downloads the files once, into the cache folder."
+            )
+        return False
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RangedColumns(RangedFiles):
+    """One whose local twin is a `FileColumns`. A state of either fits the other."""
+
+    def settings(self) -> dict[str, Any]:
+        own = {"schema": spec_text(self.spec), "content": self._content}
+        return {**self.files.listing, **self.options, **own}
+
+    @cached_property
+    def _content(self) -> Any:
+        if (source := self.at_hand()) is not None:
+            return source.settings()["content"]
+        rows = sample_rows(sum(self.rows_per_file)).tolist()
+        parts = concurrently(lambda n: self.between(n, n + 1), rows)
+        sample = joined(list(parts))
+        assert isinstance(sample, Columns)
+        return digest(sample.data)

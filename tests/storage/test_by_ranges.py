@@ -1,0 +1,234 @@
+"""Indexed sources that read remote files by ranges, as counted at the server."""
+
+import gzip
+import json
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import feedline as fl
+from feedline._core.structure import map_leaves
+from feedline._formats import ranged, reader_arguments
+from feedline._formats.runs import rows_in_a_run
+from tests.storage.samples import ids_in, tar_bytes
+
+ROWS, BUFFER = 4000, 1 << 20
+
+
+def _texts(ids):
+    return [np.random.default_rng(n).bytes(400 + n % 200).hex() for n in ids.tolist()]
+
+
+def _matrix(ids):
+    return ids[:, None] + np.arange(128) / 128
+
+
+def _npz(path, ids):
+    np.savez(path, cls=ids, x=_matrix(ids).astype(">f8"))
+
+
+def _parquet(path, ids):
+    table = pa.table({"cls": ids, "text": _texts(ids)})
+    pq.write_table(table, path, row_group_size=50, write_statistics=["cls"])
+
+
+def _tfrecord(path, ids):
+    rows = zip(ids.tolist(), _texts(ids), strict=True)
+    fl.write_tfrecord([{"cls": n, "text": t, "ids": [n] * (1 + n % 3)} for n, t in rows], path)
+
+
+def _tar(path, ids):
+    rows = zip(ids.tolist(), _texts(ids), strict=True)
+    samples = [((f"{n}.cls", b"%d" % n), (f"{n}.txt", t.encode())) for n, t in rows]
+    path.write_bytes(tar_bytes(member for sample in samples for member in sample))
+
+
+def _csv(path, ids):
+    rows = zip(ids.tolist(), _texts(ids), strict=True)
+    path.write_text("cls,text\n" + "".join(f"{n},{t}\n" for n, t in rows))
+
+
+def _jsonl(path, ids):
+    rows = zip(ids.tolist(), _texts(ids), strict=True)
+    records = [{"cls": n, "text": t, "more": {"ids": [n] * (n % 3)}} for n, t in rows]
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+FORMATS = {
+    "npy": (fl.read_numpy, lambda path, ids: np.save(path, _matrix(ids))),
+    "npz": (fl.read_numpy, _npz),
+    "parquet": (fl.read_parquet, _parquet),
+    "tfrecord": (fl.read_tfrecord, _tfrecord),
+    "tar": (fl.read_webdataset, _tar),
+    "csv": (fl.read_csv, _csv),
+    "txt": (fl.read_matrix, lambda path, ids: np.savetxt(path, _matrix(ids), "%.3f")),
+    "jsonl": (fl.read_jsonl, _jsonl),
+}
+SCANNED = ("tfrecord", "tar", "csv", "txt", "jsonl")
+
+
+class Data:
+    """The same files on a disk and on a server."""
+
+    def __init__(self, suffix, paths, web):
+        self.suffix, self.paths, self.web = suffix, paths, web
+        self.read, self.urls = FORMATS[suffix][0], web.put_files(paths)
+        self.size = sum(path.stat().st_size for path in paths)
+
+    def local(self):
+        return self.read(self.paths)
+
+    def remote(self, **options):
+        return self.read(self.urls, **options)
+
+    def share_sent(self):
+        """Since it was last asked."""
+        share, self.web.sent = self.web.sent / self.size, 0
+        return share
+
+
+@pytest.fixture(scope="module", params=FORMATS)
+def written(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    for number, ids in enumerate(np.split(np.arange(ROWS), [900, 2100, 3000])):
+        FORMATS[request.param][1](folder / f"{number}.{request.param}", ids)
+    return request.param, sorted(folder.iterdir())
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def data(written, web):
+    return Data(*written, web)
+
+
+def listed(batches):
+    def values(column):
+        return column.dtype, type(column), [np.asarray(row).tolist() for row in column]
+
+    return [map_leaves(values, batch) for batch in batches]
+
+
+def by_chunks(rows):
+    return rows.shuffle_chunks(BUFFER, seed=0).batch(64)
+
+
+def test_an_epoch_sends_the_data_once_and_gives_the_batches_of_the_disk(data, folder):
+    data.remote()
+    assert data.share_sent() < (1.05 if data.suffix in SCANNED else 0.05)
+    rows = data.remote()
+    assert len(rows) == ROWS
+    assert data.share_sent() < 0.01
+    assert listed(by_chunks(rows)) == listed(by_chunks(data.local()))
+    assert 0.9 < data.share_sent() <= 1.15
+    assert sum(p.stat().st_size for p in folder.rglob("*") if p.is_file()) < 0.05 * data.size
+
+
+def test_one_failing_request_in_ten_changes_no_batch(data):
+    data.web.fail_one_in(10)
+    assert listed(by_chunks(data.remote())) == listed(by_chunks(data.local()))
+
+
+def test_eight_ranks_fetch_little_more_than_one(data):
+    data.remote()
+    data.share_sent()
+    parts = [by_chunks(data.remote()).distribute(rank=n, world_size=8) for n in range(8)]
+    assert sorted(n for part in parts for b in part for n in ids_in(b)) == list(range(ROWS))
+    assert data.share_sent() <= 1.25
+
+
+def test_a_plain_shuffle_downloads_once(data):
+    rows = data.remote().shuffle(seed=0).batch(64)
+    data.share_sent()
+    data.web.requests.clear()
+    assert listed(rows) == listed(data.local().shuffle(seed=0).batch(64))
+    list(rows)
+    # Each member of an archive is opened by itself, and read ahead of.
+    assert data.share_sent() < (1.5 if data.suffix == "npz" else 1.1)
+    assert len(data.web.requests) < ROWS / 30
+
+
+def test_a_state_moves_between_the_disk_and_the_server(data):
+    local, remote = by_chunks(data.local()), by_chunks(pickle.loads(pickle.dumps(data.remote())))
+    assert remote.state_dict() == local.state_dict()
+    rest = iter(local)
+    for _ in range(50):
+        next(rest)
+    remote.load_state_dict(local.state_dict())
+    data.share_sent()
+    assert listed(remote) == listed(rest)
+    assert data.share_sent() < 0.5
+
+
+def test_large_data_is_read_in_order_by_ranges_and_is_not_shuffled_unasked(data, monkeypatch):
+    monkeypatch.setattr(reader_arguments, "LARGE_REMOTE_BYTES", 10)
+    monkeypatch.setattr(ranged, "_CHUNK_BYTES", 1 << 18)
+    rows = data.remote()
+    data.share_sent()
+    assert listed([rows.batch(3).peek()]) == listed([data.local().batch(3).peek()])
+    assert data.share_sent() < 0.1
+    assert listed(rows.batch(70)) == listed(data.local().batch(70))
+    assert data.share_sent() < 1.15
+    with pytest.raises(fl.PlanError, match="Use shuffle_chunks(.|\n)*streaming=False"):
+        list(rows.shuffle(seed=0).batch(32))
+    shuffled = data.remote(streaming=False).shuffle(seed=0).to_numpy()
+    assert ids_in(shuffled) == ids_in(data.local().shuffle(seed=0).to_numpy())
+
+
+def test_a_part_of_a_split_with_chosen_fields(data):
+    def batches(rows):
+        train, _ = rows.split(validation=0.2, seed=1)
+        shuffled = train.shuffle_chunks(BUFFER, seed=0)
+        is_dict = isinstance(rows.element_spec, dict)
+        return listed((shuffled.select("cls") if is_dict else shuffled).batch(64))
+
+    assert batches(data.remote()) == batches(data.local())
+
+
+def test_a_refused_object_is_an_error_where_the_source_is_built(data):
+    data.remote()
+    data.web.trouble = lambda request: 403 if request.command == "GET" else None
+    with pytest.raises(fl.FeedlineError, match="answered 403"):
+        data.remote()
+
+
+def test_a_replaced_object_is_an_error_and_is_then_indexed_anew(data):
+    rows = by_chunks(data.remote())
+    data.web.files[data.paths[0].name] = data.paths[1].read_bytes()
+    with pytest.raises(fl.DataError, match=f"0.{data.suffix} has changed"):
+        list(rows)
+    assert len(data.remote()) == ROWS + 300
+
+
+def test_a_job_without_a_cache_folder_reads_by_ranges_too(data, folder):
+    folder.write_text("A file is in the way.")
+    assert sorted(ids_in(by_chunks(data.remote()).to_numpy())) == list(range(ROWS))
+
+
+@pytest.mark.parametrize("how", ["compressed", "without ranges", "without stamps"])
+def test_what_cannot_be_read_by_ranges_is_downloaded_once(data, how, monkeypatch):
+    if how == "compressed":
+        if data.suffix in ("parquet", "npz"):
+            pytest.skip("is compressed within")
+        data.web.put(data.paths[1].name, gzip.compress(data.paths[1].read_bytes(), 0))
+    data.web.has_ranges, data.web.has_etags = how != "without ranges", how != "without stamps"
+    rows = by_chunks(data.remote())
+    assert sorted(ids_in(rows.to_numpy())) == list(range(ROWS))
+    data.web.refusal = 500
+    assert len(list(rows)) == len(rows)
+    data.web.refusal = None
+    monkeypatch.setattr(reader_arguments, "LARGE_REMOTE_BYTES", 10)
+    with pytest.raises(fl.PlanError, match="would first download(.|\n)*streaming=True"):
+        data.remote()
+
+
+def test_the_rows_in_a_run_are_a_stored_format():
+    cases = [(0, 0), (1, 10**9), (1000, 100), (1000, 10**6), (10**6, 10**9), (10**9, 10**11)]
+    assert [rows_in_a_run(*case) for case in cases] == [1, 1, 1024, 32, 512, 8192]
