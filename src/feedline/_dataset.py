@@ -34,7 +34,7 @@ from feedline._ops.combining import concatenate, interleave
 from feedline._ops.distribution import distribute
 from feedline._ops.encoding import encode, supervised
 from feedline._ops.images import augment, decode
-from feedline._ops.sequences import bucket, pack, padded_batch
+from feedline._ops.sequences import bucket, causal_lm, pack, padded_batch
 from feedline._ops.splitting import split
 from feedline._ops.splitting.cuts import refuse_traded_rows
 from feedline._ops.windowing import windows
@@ -67,6 +67,7 @@ class Dataset(Positioned):
         derived._cursor.parents = parents
         return derived
 
+    as_causal_lm = causal_lm.as_causal_lm
     as_supervised = supervised.as_supervised
     augment = augment.augment
     batch = batch.batch

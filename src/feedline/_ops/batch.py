@@ -1,33 +1,52 @@
 """`batch`."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, ClassVar
 
 import numpy as np
 
-from feedline._core.arguments import flag, whole_number
-from feedline._core.blocks import Batches, Block
+from feedline._core.arguments import flag, function, function_name, whole_number
+from feedline._core.bases import Locate
+from feedline._core.blocks import Batches, Block, Lazy
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.node import Node, Unary, unit_of
+from feedline._core.node import Node, Unary, source_of, unit_of
 from feedline._core.positions import Length, Positions, expand_runs, offsets_of
-from feedline._core.row_mapping import Kind, RowMapping
-from feedline._core.spec import with_leading_axis
+from feedline._core.row_mapping import GROUP, Kind, RowMapping
+from feedline._core.spec import Spec, reshaped, spec_of, with_leading_axis
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
-from feedline._core.structure import Index
+from feedline._core.structure import Index, Path, leaves, like, map_leaves
+from feedline._core.user_code import Calls
+from feedline._runtime.looking import observed_spec, sample
 
 
-def batch(self: D, batch_size: int, drop_remainder: bool = False) -> D:
+def batch(
+    self: D,
+    batch_size: int,
+    drop_remainder: bool = False,
+    *,
+    collate: Callable[[list[Any]], Any] | None = None,
+) -> D:
     """Stacks each `batch_size` elements along a new first axis.
 
     The last batch may be shorter, unless `drop_remainder` leaves it out. Rows that differ in
     shape or dtype are an error; a field declared variable in length becomes an `fl.Ragged`.
 
+    `collate` makes each batch instead, from the list of its rows, as a `DataLoader`'s `collate_fn`
+    does. Tensors that it returns become arrays.
+
     >>> list(fl.range(5).batch(2))
     [array([0, 1]), array([2, 3]), array([4])]
+    >>> fl.range(5).batch(3, collate=lambda rows: rows[::-1]).peek()
+    array([2, 1, 0])
     """
     size = whole_number(batch_size, "batch_size", "batch")
-    return self._then(Batch(self._plan, size, flag(drop_remainder, "drop_remainder", "batch")))
+    drops = flag(drop_remainder, "drop_remainder", "batch")
+    if collate is None:
+        return self._then(Batch(self._plan, size, drops))
+    return self._then(Collated(self._plan, size, drops, function(collate, "batch")))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,19 +115,130 @@ class Batch(Unary):
         return RowMapping(Kind.GROUP, batch_size=self.size)
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
-        return _BatchStage(self, run.open(self.input, epoch, state))
+        def stacked(rows: Chunk) -> Block:
+            return self.cut(rows.block, np.array([0, len(rows)], np.int64))
+
+        return _BatchStage(self, run.open(self.input, epoch, state), stacked)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CustomBatch(Unary):
+    """Groups rows as `Batch` does, and makes each group into a batch in a way of its own.
+
+    It is no `Batch`, because other steps rely on that one's giving its rows unchanged.
+    """
+
+    size: int
+    drop_remainder: bool
+
+    row_mapping = GROUP
+
+    def made(self, groups: Batches, locate: Locate) -> Block:
+        """A batch for each group. `locate` names the source of each of `groups.rows`."""
+        raise NotImplementedError
+
+    @cached_property
+    def grouping(self) -> Batch:
+        return Batch(self.input, self.size, self.drop_remainder, origin=self.origin)
+
+    def notes(self) -> list[str]:
+        return self.grouping.notes()
+
+    def settings(self) -> dict[str, Any]:
+        return self.grouping.settings()
+
+    @cached_property
+    def length(self) -> Length:
+        return self.grouping.length
+
+    @property
+    def batch_depth(self) -> int:
+        return self.input.batch_depth + 1
+
+    @property
+    def ragged_fields(self) -> frozenset[Path]:
+        return frozenset()
+
+    def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
+        return self.grouping.trace(at)
+
+    def read(self, at: Positions, run: Run) -> Block:
+        rows, sizes = self.grouping.rows(at)
+        groups = Batches(self.input.read(rows, run), offsets_of(sizes), frozenset(), self.label)
+        return self.made(groups, lambda row: source_of(self.input, rows.pick([row])))
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        def made(rows: Chunk) -> Block:
+            group = Batches(rows.block, np.array([0, len(rows)], np.int64), frozenset(), self.label)
+            return self.made(group, lambda row: run.source_of(rows.origins[row]))
+
+        return _BatchStage(self.grouping, run.open(self.input, epoch, state), made)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Collated(CustomBatch):
+    """Has a user's function make each batch from the list of its rows."""
+
+    collate: Callable[[list[Any]], Any]
+
+    name = "batch"
+    calls_user_code: ClassVar[bool] = True
+    spec_is_observed = True
+
+    def arguments(self) -> str:
+        return f"{self.grouping.arguments()}, collate={function_name(self.collate)}"
+
+    @cached_property
+    def spec(self) -> Any:
+        # A few batches may agree by chance on a size that depends on their rows.
+        rows_vary = any(None in spec.shape or spec.holds for spec in leaves(self.input.spec))
+        varies = (not self.drop_remainder, rows_vary)
+
+        def loosened(spec: Spec) -> Spec:
+            sizes = [None if v else size for size, v in zip(spec.shape, varies, strict=False)]
+            return reshaped(spec, (*sizes, *spec.shape[2:]))
+
+        return map_leaves(loosened, observed_spec(self, list(map(spec_of, sample(self)))))
+
+    def made(self, groups: Batches, locate: Locate) -> Block:
+        calls = Calls(self._batch_of, None, None, self.label, lambda i: f"the batch of {locate(i)}")
+
+        def compute(groups: Batches, firsts: Any) -> Iterator[Any]:
+            return calls.results(row_lists(groups), firsts)
+
+        return Lazy(groups, groups.offsets[:-1].tolist(), compute)
+
+    def _batch_of(self, rows: list[Any]) -> Any:
+        first = rows[0]
+        return _with_fields_of(first, self.collate(rows))
+
+
+def row_lists(groups: Batches) -> Iterator[list[Any]]:
+    rows = iter(groups.rows)
+    return (list(islice(rows, size)) for size in np.diff(groups.offsets).tolist())
+
+
+def _with_fields_of(row: Any, batch: Any) -> Any:
+    """PyTorch's collator gives a list for a tuple of fields, and a tuple for a column of text."""
+    if isinstance(row, tuple) and isinstance(batch, list) and len(batch) == len(row):
+        if any(np.isscalar(item) for item in batch):  # One value for each row.
+            return batch
+        return like(row, list(map(_with_fields_of, row, batch)))
+    if isinstance(row, dict) and isinstance(batch, dict):
+        return {key: _with_fields_of(row.get(key), value) for key, value in batch.items()}
+    is_text = isinstance(batch, tuple) and all(isinstance(item, (str, bytes)) for item in batch)
+    return list(batch) if is_text else batch
 
 
 class _BatchStage(UnaryStage):
-    """Cuts a stream into batches."""
+    """Cuts a stream into groups of rows, of which `make` gives a block of one batch."""
 
-    def __init__(self, node: Batch, upstream: Stage) -> None:
-        self.node, self.upstream = node, upstream
+    def __init__(self, node: Batch, upstream: Stage, make: Callable[[Chunk], Block]) -> None:
+        self.node, self.upstream, self.make = node, upstream, make
         upstream.expect_groups_of(node.size)
 
     def read(self, count: int) -> Chunk | None:
         rows = self.upstream.read_fully(self.node.size)
         if rows is None or (self.node.drop_remainder and len(rows) < self.node.size):
             return None
-        block = self.node.cut(rows.block, np.array([0, len(rows)], np.int64))
-        return Chunk(block, rows.origins[:1])
+        return Chunk(self.make(rows), rows.origins[:1])

@@ -3,102 +3,32 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
-from feedline._core.arguments import function, function_name, one_of
-from feedline._core.bases import Locate, RowByRow
+from feedline._core.arguments import function, function_name, one_of, whole_number
+from feedline._core.bases import Locate
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.node import Unary, source_of
+from feedline._core.node import source_of
 from feedline._core.origin import here
 from feedline._core.positions import Length, Positions, Unknown
-from feedline._core.ragged import Ragged
 from feedline._core.randomness import draw_keys, generator_for
 from feedline._core.row_mapping import Kind, RowMapping, Series
 from feedline._core.seeds import Purpose, Seed
-from feedline._core.spec import Spec, declared, reshaped, spec_of, variable_fields
+from feedline._core.spec import declared
 from feedline._core.stage import Run, Stage, State
-from feedline._core.structure import Path, fields, leaves, map_fields
-from feedline._core.user_code import Calls, Skipped
+from feedline._core.user_code import Calls
+from feedline._ops.batched_map import BatchedMap
+from feedline._ops.function_step import FunctionStep, Observation, observe
+from feedline._ops.requirements import require_rows
 from feedline._ops.streams import SkippingStage
 from feedline._runtime.executors.tuner import Tuner, tuner_for
-from feedline._runtime.looking import observed_spec, sample
 from feedline._runtime.run import iteration_of
 from feedline._runtime.scheduler import parallel_stage, worked_ahead
 from feedline.errors import PlanError
-
-
-@dataclass(frozen=True)
-class Observation:
-    """What a function was seen to return for a few elements."""
-
-    node: Unary
-    results: list[Any]
-    """The spec of each result."""
-    batch_sizes: set[int | None]
-    """The sizes of the batches that the function got, where the input's batch size varies."""
-    ragged: frozenset[Path]
-
-    @property
-    def spec(self) -> Any:
-        return map_fields(self._loosened, observed_spec(self.node, self.results))
-
-    def _loosened(self, path: Path, spec: Spec) -> Spec:
-        """A size that follows one that varies also varies, even if these few agree."""
-        if not spec.shape or spec.shape[0] is None:
-            return spec
-        follows_batch = any(size and spec.shape[0] % size == 0 for size in self.batch_sizes)
-        is_ragged_row = path in self.ragged and not self.node.batch_depth
-        return reshaped(spec, (None, *spec.shape[1:])) if follows_batch or is_ragged_row else spec
-
-
-def observe(node: Unary, marking: Unary | None = None) -> Observation:
-    """For a step that skips, `marking` is its form with `Skipped` elements in place of gaps."""
-    results = sample(marking or node)
-    was_ragged = node.input.ragged_fields
-    given = (
-        [spec_of(element) for element in sample(node.input)]
-        if node.batch_depth or was_ragged
-        else []
-    )
-    if marking is not None:
-        kept = [i for i, result in enumerate(results) if not isinstance(result, Skipped)]
-        given = [given[i] for i in kept if i < len(given)]
-        results = [results[i] for i in kept] or sample(node)
-    specs = [spec_of(result) for result in results]
-    batch_sizes: set[int | None] = set()
-    if node.batch_depth and results and (None,) in {s.shape[:1] for s in leaves(node.input.spec)}:
-        batch_sizes = {spec.shape[0] for batch in given for spec in leaves(batch) if spec.shape}
-    ragged = {
-        path for result in results for path, leaf in fields(result) if isinstance(leaf, Ragged)
-    }
-    if was_ragged and not node.batch_depth:
-        ragged |= _same_lengths(given, specs, was_ragged)
-    return Observation(node, specs, batch_sizes, frozenset(ragged))
-
-
-def _same_lengths(given: list[Any], results: list[Any], was_ragged: frozenset[Path]) -> set[Path]:
-    """The result's fields that are as long, row for row, as a variable field of the input."""
-    before, after = _lengths(given), _lengths(results)
-    variable = [before[path] for path in was_ragged if path in before]
-    return {
-        path
-        for path, lengths in after.items()
-        # Where the few lengths seen are all alike, only the field's name tells it from a fixed one.
-        if lengths in variable and (len(set(lengths)) > 1 or path in was_ragged)
-    }
-
-
-def _lengths(specs: list[Any]) -> dict[Path, list[int | None]]:
-    lengths: dict[Path, list[int | None]] = {}
-    for element in specs:
-        for path, spec in fields(element):
-            if spec.shape:
-                lengths.setdefault(path, []).append(spec.shape[0])
-    return lengths
 
 
 def map(
@@ -106,6 +36,7 @@ def map(
     fn: Callable[..., Any],
     num_parallel_calls: int | None = None,
     *,
+    batch_size: int | None = None,
     workers: str | None = None,
     spec: Any = None,
     on_error: str = "raise",
@@ -114,6 +45,10 @@ def map(
 
     After `batch`, `fn` gets whole batches, which is much faster. It may change what it gets in
     place. It should be pure: it may be called ahead, again for an element, or not at all.
+
+    With `batch_size`, `fn` takes and returns columns of up to that many rows, and the dataset stays
+    rows. Text comes as a list, as tokenisers want it, and a column of the result may be a list of
+    lists of any lengths. `fn` must treat each row on its own, for which rows come together varies.
 
     `num_parallel_calls` is a number of threads, or `fl.AUTOTUNE`, which measures `fn` and picks
     threads, processes or neither. `workers="threads"` or `"processes"` forces the kind. Workers
@@ -126,9 +61,22 @@ def map(
 
     >>> fl.from_arrays([1, 2], [10, 20]).map(lambda x, y: x + y, fl.AUTOTUNE).to_numpy()
     array([11, 22])
+    >>> texts = fl.from_arrays(["a", "bc"])
+    >>> list(texts.map(lambda texts: [list(text.encode()) for text in texts], batch_size=100))
+    [array([97]), array([98, 99])]
     """
     kind = _SkippingMap if _skips(on_error, "map") else Map
-    return self._then(kind(self._plan, *_checked("map", fn, spec, num_parallel_calls, workers)))
+    checked = _checked("map", fn, spec, num_parallel_calls, workers)
+    if batch_size is None:
+        return self._then(kind(self._plan, *checked))
+    require_rows(self._plan, f"{here('map')} with batch_size=")
+    if kind is not Map:
+        raise PlanError(
+            f"{here('map')} cannot tell which row to skip when it fails on a batch.\n"
+            "  Leave out batch_size=, or filter the rows first."
+        )
+    size = whole_number(batch_size, "batch_size", "map")
+    return self._then(BatchedMap(self._plan, *checked, size=size))
 
 
 def random_map(
@@ -186,25 +134,11 @@ def _call_with_rng(fn: Callable[..., Any], element: Any, key: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Map(RowByRow):
+class Map(FunctionStep):
     """Calls a user's function on each element."""
 
-    fn: Callable[..., Any]
-    declared_spec: Any
-    tuner: Tuner | None = field(default=None, metadata={"affects_results": False})
     marks_failures: bool = False
     """Whether an error gives a `Skipped` element, for a skipping step to leave out."""
-
-    name = "map"
-    calls_user_code: ClassVar[bool] = True
-
-    @property
-    def row_mapping(self) -> RowMapping:
-        by_epoch = self.seed is not None
-        return RowMapping(Kind.IDENTITY, by_epoch=by_epoch, ignores_order=True, operation=self.fn)
-
-    def arguments(self) -> str:
-        return function_name(self.fn) + (f", {self.seed}" if self.seed else "")
 
     def _keyed_function(self, at: Positions) -> tuple[Callable[..., Any], Any]:
         return self.fn, None
@@ -230,24 +164,6 @@ class Map(RowByRow):
         if self.tuner is None or iteration_of(run).only_looks:
             return super().open(run, epoch, state)
         return parallel_stage(self, self.tuner, self._calls, run, epoch, state)
-
-    @property
-    def spec_is_observed(self) -> bool:
-        return self.declared_spec is None
-
-    @cached_property
-    def _observation(self) -> Observation:
-        return observe(self)
-
-    @cached_property
-    def spec(self) -> Any:
-        return self._observation.spec if self.declared_spec is None else self.declared_spec
-
-    @property
-    def ragged_fields(self) -> frozenset[Path]:
-        if self.declared_spec is not None and not self.batch_depth:
-            return variable_fields(self.declared_spec)
-        return self._observation.ragged if self.input.ragged_fields else frozenset()
 
 
 class RandomMap(Map):

@@ -40,6 +40,8 @@ class PadOptions:
     truncate: str | None
     mask: Choice
     lengths: Choice
+    pairs_with_lengths: bool = False
+    """For `as_causal_lm`: each batch is `(batch, lengths)`, with each field's before truncation."""
 
     @property
     def are_defaults(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,24 +14,23 @@ from feedline._core.bases import Locate
 from feedline._core.blocks import Batches, Block, Items, Lazy
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.node import Node, Unary, source_of
+from feedline._core.node import Node
 from feedline._core.origin import here
-from feedline._core.positions import Length, Positions
 from feedline._core.ragged import Column, Ragged, as_ragged, trusted_ragged
-from feedline._core.row_mapping import GROUP
 from feedline._core.spec import Spec, reshaped
-from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
+from feedline._core.stage import Chunk, Run
 from feedline._core.structure import (
     Array,
     Index,
     Path,
     field_name,
     fields,
+    map_leaves,
     render,
     transpose,
 )
 from feedline._kernels.copying import pad_runs
-from feedline._ops.batch import Batch
+from feedline._ops.batch import CustomBatch, row_lists
 from feedline._ops.sequences.columns import (
     Rows,
     extents,
@@ -113,21 +112,17 @@ def padded_batch(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PaddedBatch(Unary):
-    """Groups rows as `Batch` does, and pads those of each batch to one shape."""
+class PaddedBatch(CustomBatch):
+    """Pads the rows of each batch to one shape."""
 
-    size: int
-    drop_remainder: bool
     width: int | None
     options: PadOptions
 
     name = "padded_batch"
-    row_mapping = GROUP
 
-    @cached_property
-    def unpadded(self) -> Batch:
-        """It decides which rows go where. Steps that look for a `Batch` must not find one here."""
-        return Batch(self.input, self.size, self.drop_remainder, origin=self.origin)
+    @property
+    def unpadded(self) -> Any:
+        return self.grouping
 
     @cached_property
     def padder(self) -> Padder:
@@ -135,59 +130,14 @@ class PaddedBatch(Unary):
         return Padder(self.input, self.options, self.label, self.width, needs_axis=needs_axis)
 
     def arguments(self) -> str:
-        return self.unpadded.arguments() + (f", width={self.width}" if self.width else "")
-
-    def notes(self) -> list[str]:
-        return self.unpadded.notes()
-
-    def settings(self) -> dict[str, Any]:
-        return self.unpadded.settings()
-
-    @cached_property
-    def length(self) -> Length:
-        return self.unpadded.length
+        return self.grouping.arguments() + (f", width={self.width}" if self.width else "")
 
     @cached_property
     def spec(self) -> Any:
         return self.padder.spec(self.size if self.drop_remainder else None, self.width)
 
-    @property
-    def batch_depth(self) -> int:
-        return self.input.batch_depth + 1
-
-    @property
-    def ragged_fields(self) -> frozenset[Path]:
-        return frozenset()
-
-    def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
-        return self.unpadded.trace(at)
-
-    def read(self, at: Positions, run: Run) -> Block:
-        block = self.unpadded.read(at, run)
-        assert isinstance(block, Batches)
-
-        def locate(row: int) -> str:
-            return source_of(self.input, self.trace(at)[0][1].pick([row]))
-
-        return self.padder.padded(block.rows, block.offsets, locate, self.width)
-
-    def open(self, run: Run, epoch: int, state: State) -> Stage:
-        return _PaddedBatchStage(self, run, run.open(self.input, epoch, state))
-
-
-class _PaddedBatchStage(UnaryStage):
-    """Cuts a stream into batches, and pads each."""
-
-    def __init__(self, node: PaddedBatch, run: Run, upstream: Stage) -> None:
-        self.node, self.run, self.upstream = node, run, upstream
-        upstream.expect_groups_of(node.size)
-
-    def read(self, count: int) -> Chunk | None:
-        node = self.node
-        rows = self.upstream.read_fully(node.size)
-        if rows is None or (node.drop_remainder and len(rows) < node.size):
-            return None
-        return node.padder.padded_chunk(rows, self.run, node.width)
+    def made(self, groups: Batches, locate: Locate) -> Block:
+        return self.padder.padded(groups.rows, groups.offsets, locate, self.width)
 
 
 class Padder:
@@ -236,7 +186,10 @@ class Padder:
                 found["_length"] = Spec((batch_size, axes)[: 1 + (axes > 1)], np.int64)
             return found
 
-        return with_masks_and_lengths(self.source.spec, parts, self.step)
+        padded = with_masks_and_lengths(self.source.spec, parts, self.step)
+        if self.options.pairs_with_lengths:
+            return padded, map_leaves(lambda _: Spec((batch_size,), np.int64), self.source.spec)
+        return padded
 
     def padded(self, rows: Block, cuts: Index, locate: Locate, width: int | None) -> Block:
         """Batch `i` is the rows from `cuts[i]` to `cuts[i + 1]`.
@@ -256,8 +209,7 @@ class Padder:
             return self._batches(data, np.array([0, len(items)]), locate_here, width)[0]
 
         def compute(batches: Batches, firsts: Sequence[int]) -> Iterator[Any]:
-            items, bounds = iter(batches.rows), pairwise(batches.offsets.tolist())
-            return map(pad, (list(islice(items, stop - start)) for start, stop in bounds), firsts)
+            return map(pad, row_lists(batches), firsts)
 
         return Lazy(Batches(rows, cuts, frozenset(), self.step), cuts[:-1].tolist(), compute)
 
@@ -289,7 +241,13 @@ class Padder:
                 found["_length"] = _cut(kept.take(chosen, axis=1), cuts)
             return found
 
-        return list(transpose(with_masks_and_lengths(data, parts, self.step)))
+        def lengths(rows: Rows) -> list[Array]:
+            return _cut(extents(rows)[:, :1].sum(axis=1), cuts)
+
+        padded = with_masks_and_lengths(data, parts, self.step)
+        if self.options.pairs_with_lengths:
+            padded = padded, map_leaves(lengths, data)
+        return list(transpose(padded))
 
     def _paddings_for(self, data: Any, locate: Locate) -> dict[Path, FieldPadding]:
         ranks = {path: form_of(rows)[1] for path, rows in fields(data)}
