@@ -20,6 +20,7 @@ nav:
       - Tables: how-to/tables.md
       - Series: how-to/series.md
       - Images: how-to/images.md
+      - Audio, video and any file: how-to/media.md
       - Text: how-to/text.md
       - Frameworks: how-to/frameworks.md
       - Check: how-to/check.md
@@ -39,6 +40,7 @@ nav:
           - Splits and windows: reference/splits.md
           - Encoders: reference/encoders.md
           - Images: reference/images.md
+          - Audio, video and any file: reference/media.md
           - Sequences: reference/sequences.md
           - Caches: reference/caches.md
       - Running:

@@ -9,6 +9,8 @@ from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
 from feedline._dataset import Dataset
 from feedline._formats.arrays import from_arrays
+from feedline._formats.coco import read_coco
+from feedline._formats.files import read_files
 from feedline._formats.idx import read_idx
 from feedline._formats.image_folder import read_image_folder
 from feedline._formats.npy import read_numpy
@@ -62,7 +64,9 @@ __all__ = [
     "image",
     "mix",
     "range",
+    "read_coco",
     "read_csv",
+    "read_files",
     "read_idx",
     "read_image_folder",
     "read_jsonl",

@@ -31,6 +31,7 @@ from feedline._ops import (
 from feedline._ops.caching import cache
 from feedline._ops.chunking import shuffle_chunks
 from feedline._ops.combining import concatenate, interleave
+from feedline._ops.decoding import arrays, audio, load_files, video
 from feedline._ops.distribution import distribute
 from feedline._ops.encoding import encode, supervised
 from feedline._ops.images import augment, decode
@@ -75,7 +76,10 @@ class Dataset(Positioned):
     materialize = cache.materialize
     cache = cache.cache
     concatenate = concatenate.concatenate
+    decode_audio = audio.decode_audio
     decode_image = decode.decode_image
+    decode_numpy = arrays.decode_numpy
+    decode_video = video.decode_video
     distribute = distribute.distribute
     encode = encode.encode
     enumerate = enumerate.enumerate
@@ -83,6 +87,7 @@ class Dataset(Positioned):
     flat_map = interleave.flat_map
     interleave = interleave.interleave
     kfold = split.kfold
+    load_files = load_files.load_files
     random_map = map.random_map
     map = map.map
     on_ray = on_ray.on_ray
@@ -133,7 +138,7 @@ class Dataset(Positioned):
 
     @property
     def class_names(self) -> list[str]:
-        """The name of each label, in order, from `read_image_folder` or a `ClassLabel` column."""
+        """The name of each label, in order, from class folders, COCO or a `ClassLabel` column."""
         found = {node.class_names for node in sources_of(self._plan)} - {None}
         if len(found) != 1:
             cause = "its sources have different ones" if found else "no source of it has any"

@@ -54,7 +54,9 @@ def test_results_keep_their_own_shapes(before):
 def test_a_refused_row_is_an_error_in_its_turn(before):
     rows = iter(trimmed(before(sounds([[1, 2, 3], [0, 0, 0], [5, 6, 0]]))))
     assert next(rows)["n"] == 0
-    with pytest.raises(fl.DataError, match=r"trim\(\) at .*'right' of row 1 of .* is silent\."):
+    with pytest.raises(
+        fl.DataError, match=r"trim\('left'\) at .*'right' of row 1 of .* is silent\."
+    ):
         next(rows)
 
 

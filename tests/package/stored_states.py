@@ -12,6 +12,7 @@ import pyarrow as pa
 
 import feedline as fl
 from tests.contract.checks import through_json, values
+from tests.ops.decoding import recordings
 
 STORED = Path(__file__).parent / "stored"
 STATES = STORED / "states-1.json"
@@ -65,6 +66,10 @@ PIPELINES = {
     "buckets": lambda: sequences().bucket_by_sequence_length(max_tokens=12, num_buckets=2),
     "cache of a stream": lambda: stream().cache().shuffle(4),
     "concatenate": lambda: stream(5).concatenate(fl.range(20)).skip(1).take(20),
+    "decode_audio that draws and skips": lambda: fl.from_arrays(
+        [recordings.sound(0.01), b""] * 12
+    ).decode_audio(duration=0.0001, crop="random", on_error="skip"),
+    "read_files": lambda: fl.read_files(FILES / "images", labels=True).select("label").shuffle(),
     "decode_image that skips": lambda: images().decode_image("image", on_error="skip"),
     "distribute": lambda: fl.range(40).shuffle(seed=0).batch(4).distribute(rank=1, world_size=2),
     "distribute of a stream": lambda: stream(40).batch(4).distribute(rank=1, world_size=2),

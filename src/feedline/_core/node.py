@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -232,6 +232,17 @@ class Source(Node):
         return self.read(Positions.between(start, stop), run)
 
 
+@runtime_checkable
+class LoadsFiles(Protocol):
+    """A step that reads a file for each row."""
+
+    def files_at(self, at: Positions) -> list[str]:
+        """The files of these positions, as they may be shown, if the step is indexed."""
+
+    def file_versions(self) -> Iterator[object]:
+        """For each file of the first epoch, what changes when it does."""
+
+
 def walk(plan: Node) -> Iterator[Node]:
     """Every step of a plan, each after its inputs."""
     for node in plan.inputs:
@@ -288,6 +299,8 @@ def source_of(node: Node, at: Positions) -> str:
     """The source rows behind some positions of an indexed plan, in words."""
     traced = [(source, rows) for source, rows in node.trace(at) if len(rows)]
     if traced:
-        return " and ".join(dict.fromkeys(source_of(*pair) for pair in traced[:4]))
+        files = node.files_at(at.pick([0])) if isinstance(node, LoadsFiles) else []
+        rows = " and ".join(dict.fromkeys(source_of(*pair) for pair in traced[:4]))
+        return rows + "".join(f" ({file})" for file in files)
     more = f" (and {len(at) - 1:,} more)" if len(at) > 1 else ""
     return row_name(node, int(at.index[0])) + more

@@ -1,25 +1,17 @@
-"""Tells a folder's images from its other files, and whether its subfolders are the classes."""
+"""Tells a folder's images from its other files."""
 
 from __future__ import annotations
 
 import fnmatch
 import glob
-import os
-import posixpath
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from feedline._core.origin import warn
 from feedline._ops.images.headers import format_of
 from feedline._storage.file_names import is_set_aside
-from feedline._storage.files import listed
-from feedline._storage.listing import Listing, walk
+from feedline._storage.listing import Listing
 from feedline._storage.stores import heads_of
-from feedline.errors import PlanError
 
 _IMAGE_ENDINGS = frozenset(
     ("jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "jp2")
@@ -41,10 +33,6 @@ _FOREIGN_HEAD = re.compile(
     re.DOTALL,
 )
 _HEAD_BYTES = 132
-_SPLIT = re.compile(
-    r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation|ate)?)?|dev|eval(uation)?|hold_?out)"
-    r"(?:[-_ ]?set)?(?![a-z])"
-)
 
 
 @dataclass
@@ -130,95 +118,3 @@ def _heads(listing: Listing, names: list[str]) -> Iterator[bytes]:
     # A store refuses any range of an empty object.
     ends = [min(listing.infos[name]["size"], _HEAD_BYTES) or None for name in names]
     yield from heads_of(listing.filesystem, paths, ends)
-
-
-def composed(name: str) -> str:
-    """macOS may store an accent apart from its letter."""
-    return unicodedata.normalize("NFC", name)
-
-
-def found_classes(listing: Listing, contents: FolderContents, step: str) -> tuple[str, ...]:
-    """The folders directly in it. Raises where they may not be the classes that are meant."""
-    classes = tuple(sorted(_top_folders(listing), key=composed))
-    sizes = Counter(name.partition("/")[0] for name in contents.images if "/" in name)
-    _check_level(listing, contents.images, sizes, step)
-    loose = [name for name in contents.images if "/" not in name]
-    if len(loose) >= max(2, min(sizes.values())):
-        raise PlanError(
-            f"{step} found {len(loose):,} images in {listing.shown} that are in no class folder, "
-            f"enough for a class: {listed(loose)}.\n  Move them into one, or pass labels=False to "
-            f"read every image. To leave them out, pass {_naming(classes)}."
-        )
-    holding = {name.partition("/")[0] for name in contents.others + contents.copies}
-    if strays := [name for name in classes if name in holding and name not in sizes]:
-        raise PlanError(
-            f"{step} cannot tell whether {listed(strays)} in {listing.shown} is a class: it holds "
-            f"files, but no images.\n  Pass {_naming(c for c in classes if c not in strays)}, or "
-            "all the folders' names if it is one."
-        )
-    if empty := [name for name in classes if name not in sizes]:
-        warn(
-            f"{step} counts folders without images as classes: {listed(empty)}.\n"
-            "  Pass class_names to say which classes there are."
-        )
-    _check_siblings(listing, classes, step)
-    return classes
-
-
-def _top_folders(listing: Listing) -> list[str]:
-    return [name for name in listing.folders if "/" not in name]
-
-
-def _naming(classes: Iterable[str]) -> str:
-    names = list(classes)
-    return f"class_names={names!r}" if len(names) <= 20 else "class_names= with their names"
-
-
-def _split_of(name: str) -> tuple[str, str] | None:
-    """For "seg_train" or "val2017": the split's word, and the rest of the name."""
-    match = _SPLIT.search(lower := name.lower())
-    return match and (match[1], lower[: match.start()] + lower[match.end() :])
-
-
-def _check_level(listing: Listing, images: list[str], filled: Collection[str], step: str) -> None:
-    splits = {name: split[1] for name in filled if (split := _split_of(name))}
-    rests = Counter(splits.values())
-    if parts := [name for name, rest in splits.items() if rests[rest] > 1]:
-        problem = "they look like the splits of a data set"
-    elif len(filled) == 1 and len({n.split("/")[1] for n in images if n.count("/") > 1}) > 1:
-        parts, problem = list(filled), "every image would get one label, whatever its subfolder"
-    else:
-        return
-    inner = posixpath.join(listing.shown, max(parts, key=lambda name: "train" in name.lower()))
-    raise PlanError(
-        f"{step} would take {listed(parts)} in {listing.shown} for classes, but {problem}.\n"
-        f"  Read the folder that holds the classes, such as {inner!r}. Or pass labels=False, or "
-        f"{_naming(sorted(_top_folders(listing), key=composed))}."
-    )
-
-
-def _check_siblings(listing: Listing, classes: tuple[str, ...], step: str) -> None:
-    ours = list(map(composed, classes))
-    for name, theirs in _other_splits(listing):
-        if set(ours) < set(theirs) and ours != theirs[: len(ours)]:
-            lacking = [label for label in theirs if label not in set(ours)]
-            raise PlanError(
-                f"{step} found no {listed(lacking)} in {listing.shown}, so its labels would differ "
-                f"from those of {name}, which lies beside it.\n  For the same labels, pass "
-                f"{_naming(theirs)}: the class_names of the dataset that reads {name}. For labels "
-                f"of its own, pass {_naming(classes)}."
-            )
-
-
-def _other_splits(listing: Listing) -> list[tuple[str, list[str]]]:
-    """The folders beside this one that are named as splits of its data, each with its classes."""
-    place = listing.root if listing.filesystem else os.path.abspath(listing.shown)
-    parent, own = os.path.split(place)
-    rests, found = {"", (_split_of(own) or ("", ""))[1]}, []
-    with suppress(Exception):  # A store may refuse to list the parent, with any kind of error.
-        beside = walk(parent, parent, listing.filesystem, deep=False).folders if parent else []
-        for name in sorted(beside):
-            if name != own and (split := _split_of(name)) and split[1] in rests:
-                other = walk(name, f"{parent}/{name}", listing.filesystem, deep=False)
-                found.append((name, sorted(map(composed, _top_folders(other)))))
-    return found

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline._core.structure import Array
-from feedline._ops.images.libraries import library
+from feedline._ops.extras import library
 
 LINE_HEIGHT = 16
 LETTER_WIDTH = 7.3

@@ -31,11 +31,11 @@ from feedline._inspect.panels import (
     shortened,
     table_text,
 )
+from feedline._ops.extras import require
 from feedline._ops.images.annotations import checked_format, to_corners
 from feedline._ops.images.any_format import Target, decode_pixels
 from feedline._ops.images.decode import MAX_PIXELS
 from feedline._ops.images.headers import format_of
-from feedline._ops.images.libraries import require
 from feedline._ops.named_fields import Place, checked_place, resolved
 from feedline._runtime.run import blocks_left
 from feedline.errors import DataError, PlanError

@@ -19,14 +19,14 @@ import numpy as np
 from feedline._core.bases import Locate, RowByRow
 from feedline._core.blocks import Block, Columns, Items, Lazy, claim_bytes, mapped
 from feedline._core.cached import cached_property
-from feedline._core.node import Node
+from feedline._core.node import LoadsFiles, Node
 from feedline._core.positions import Length, Positions, Unknown
 from feedline._core.ragged import Column, Ragged, column_bytes, ragged_from_rows
 from feedline._core.randomness import draw_keys, generator_for
-from feedline._core.row_mapping import Kind, RowMapping
+from feedline._core.row_mapping import PER_ROW, Kind, RowMapping
 from feedline._core.spec import Spec, describe, reshaped
 from feedline._core.stacking import stack
-from feedline._core.stage import Chunk, Run, Stage, State
+from feedline._core.stage import Chunk, Run, Stage, State, resumed
 from feedline._core.structure import Array, Path
 from feedline._core.values import UnfitValue
 from feedline._kernels.hashing import Keys, combine_each
@@ -65,8 +65,20 @@ class FieldStep(RowByRow):
         """Whether all of its results have one shape, so that they can go straight into a batch."""
         return False
 
+    @property
+    def varies_in_length(self) -> bool:
+        """Whether its results for the first field are sequences, which batch into `Ragged`."""
+        return False
+
     keeps_sizes_alike: ClassVar[bool] = False
     """Whether arrays of one shape are sure to give results of one shape."""
+
+    def arguments(self) -> str:
+        return f"{self.fields}, {self.seed}" if self.seed else str(self.fields)
+
+    @property
+    def row_mapping(self) -> RowMapping:
+        return PER_ROW if self.seed is None else super().row_mapping
 
     def checked(self) -> Self:
         """Raises now what is already known to be wrong."""
@@ -88,7 +100,11 @@ class FieldStep(RowByRow):
 
     @property
     def ragged_fields(self) -> frozenset[Path]:
-        ragged = self.input.ragged_fields
+        ragged, place = self.input.ragged_fields, self.fields.places[0]
+        if self.varies_in_length:
+            # Only a place such as -1 needs the spec, for which a user's function may have to run.
+            is_plain = not any(isinstance(key, int) and key < 0 for key in place)
+            return ragged | {place if is_plain else self.fields.paths(self.spec, self.label)[0]}
         if not ragged or not self.fixes_size:
             return ragged
         return ragged - set(self.fields.paths(self.input.spec, self.label)[: self.fields.resized])
@@ -128,6 +144,8 @@ class FieldStep(RowByRow):
             return None
         if not earlier._can_be_absorbed or earlier.fields != self.fields:
             return None
+        if isinstance(earlier, LoadsFiles):  # Errors name the file by tracing through that step.
+            return None
         return replace(self, input=earlier.input, absorbed=(earlier, *self.absorbed))
 
     def _job(self, run: Run, at: Positions, locate: Locate) -> _Job:
@@ -140,7 +158,7 @@ class FieldStep(RowByRow):
             try:
                 values = step.compute(values, rng)
             except UnfitValue as unfit:
-                return _Failure(step._culprit(unfit), unfit.reason)
+                return _Failure(step._culprit(unfit), unfit.reason, isinstance(unfit, NeverSkipped))
         return values
 
     def _gives_one_shape(self, columns: list[Column]) -> bool:
@@ -154,13 +172,21 @@ class FieldStep(RowByRow):
         return f"{self.label}: {self.fields.name_of(*unfit.field)}"
 
 
+class NeverSkipped(UnfitValue):
+    """A row that is sound in itself, and shows that an argument is missing."""
+
+
 class SkipsUnfitRows(FieldStep):
     """Put before a step's class, it leaves out and counts the rows that the step refuses."""
 
     indexed = False
     passes = None
     decides_order: ClassVar[bool] = True
-    row_mapping = RowMapping(Kind.SUBSET, by_content=True, ignores_order=True)
+
+    @property
+    def row_mapping(self) -> RowMapping:
+        draws = self.seed is not None
+        return RowMapping(Kind.SUBSET, by_epoch=draws, by_content=True, ignores_order=True)
 
     def arguments(self) -> str:
         return f"{super().arguments()}, on_error='skip'"
@@ -171,16 +197,34 @@ class SkipsUnfitRows(FieldStep):
         return Unknown(self.label) if isinstance(count, int) and count else count
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
-        upstream = run.open(self.input, epoch, state)
-        return SkippingStage(self, run, upstream, partial(self._sift, run))
+        return _SkippingFieldStage(self, run, epoch, state)
 
-    def _sift(self, run: Run, chunk: Chunk) -> tuple[Chunk, list[Exception]]:
-        at = Positions.between(0, len(chunk))
-        job = self._job(run, at, lambda i: run.source_of(chunk.origins[i]))
-        block, errors = job.done(chunk.block, range(len(chunk)))
+
+class _SkippingFieldStage(SkippingStage):
+    """Leaves out the rows that a step refuses. For one that draws, it counts its input's rows."""
+
+    def __init__(self, step: FieldStep, run: Run, epoch: int, state: State) -> None:
+        self.step, self.epoch = step, epoch
+        self.position, inner = resumed(state, 0, None) if step.seed else (0, state)
+        super().__init__(step, run, run.open(step.input, epoch, inner), self._sift)
+
+    def _sift(self, chunk: Chunk) -> tuple[Chunk, list[Exception]]:
+        at = Positions.between(self.position, self.position + len(chunk), self.epoch)
+        job = self.step._job(self.run, at, lambda i: self.run.source_of(chunk.origins[i]))
+        block, failed = job.done(chunk.block, range(len(chunk)))
+        errors: dict[int, Exception] = {}
+        for row, failure in failed.items():
+            errors[row] = failure.error(job.locate(row))
+            if failure.is_never_skipped:
+                raise errors[row]
+        self.position += len(chunk)
         done = chunk.holding(block)
-        kept = done.take(np.delete(at.index, list(errors))) if errors else done
+        kept = done.take(np.delete(np.arange(len(chunk)), list(errors))) if errors else done
         return kept, list(errors.values())
+
+    def state(self) -> State:
+        inner = self.upstream.state()
+        return (self.position, inner) if self.step.seed else inner
 
 
 class LazyArray:
@@ -226,6 +270,7 @@ class _Failure(NamedTuple):
 
     culprit: str
     reason: str
+    is_never_skipped: bool = False
     within: str = ""
 
     def error(self, source: str) -> DataError:
@@ -247,7 +292,7 @@ class _Job:
     keys: Keys
     locate: Locate
 
-    def done(self, block: Block, rows: Sequence[int]) -> tuple[Block, dict[int, DataError]]:
+    def done(self, block: Block, rows: Sequence[int]) -> tuple[Block, _Failures]:
         """The result, in which a failed row holds rubbish. `rows` index `keys` and `locate`."""
         keys = self.keys[np.asarray(rows)]
         result: Block | None = None
@@ -259,18 +304,18 @@ class _Job:
                 result = Columns(replaced(block.data, paths, columns), len(block))
         if result is None:
             result, failed = self._one_by_one(list(block), keys)
-        return result, {i: failed[i].error(self.locate(rows[i])) for i in sorted(failed)}
+        return result, dict(sorted(failed.items()))
 
     def raising_in_order(self, block: Block, rows: Sequence[int]) -> Block:
         """A bad row is an error only when its turn comes, however the rows were cut up."""
-        result, errors = self.done(block, rows)
+        result, failed = self.done(block, rows)
 
         def checked(element: Any, i: int) -> Any:
-            if i in errors:
-                raise errors.pop(i)
+            if i in failed:
+                raise failed[i].error(self.locate(rows[i]))
             return element
 
-        return mapped(result, checked) if errors else result
+        return mapped(result, checked) if failed else result
 
     def lazily(self, block: Block, rows: Sequence[int], at_once: int = 1) -> Iterator[Any]:
         elements = iter(block)
@@ -356,6 +401,7 @@ class _Job:
             job = replace(self, paths=lambda _: paths, depth=depth - 1)
             done, failed = job._one_by_one(list(zip(*values, strict=True)), keys)
             ragged = frozenset((n,) for n, v in enumerate(values) if isinstance(v, Ragged))
+            ragged |= {(0,)} if self.step.varies_in_length else set()
             columns = values if failed or not count else list(stack(list(done), ragged, label))
         if not failed:
             return columns

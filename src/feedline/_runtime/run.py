@@ -60,6 +60,8 @@ class Iteration:
         self.resources = SharedResources()
         self._deferred: list[Skip] | None = None
         self._whole: Iteration | None = None
+        self.loaded_files: dict[Node, dict[bytes, str]] = {}
+        """For each step of a stream that reads files: its latest rows' files, by origin."""
         self._sources: dict[int, Node] = {}
         self._elements: defaultdict[Node, int] = defaultdict(int)
         self._openings: defaultdict[Node, int] = defaultdict(int)
@@ -113,7 +115,9 @@ class Iteration:
 
     def source_of(self, origin: Index) -> str:
         identity, epoch, position = origin.view(np.uint64).tolist()
-        return source_of(self._sources[identity], Positions.of([position], epoch))
+        files = (latest.get(origin.tobytes()) for latest in list(self.loaded_files.values()))
+        row = source_of(self._sources[identity], Positions.of([position], epoch))
+        return row + "".join(f" ({file})" for file in files if file)
 
 
 def iteration_of(run: Run) -> Iteration:

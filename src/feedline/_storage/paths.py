@@ -43,7 +43,7 @@ from feedline._storage.stores import remote_stamp
 from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError, redacted
 
-__all__ = ["Paths", "is_litter", "resolve_paths"]
+__all__ = ["Paths", "is_litter", "place_of", "remote_file", "resolve_paths"]
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -80,7 +80,7 @@ def resolve_paths(
         [path for given in spellings if _STORE.match(given) for path in _expanded(given)]
     )
     found = [file for given in spellings for file in search.files_at(given)]
-    places = [_place(file).split("/") for file in found]
+    places = [place_of(file).split("/") for file in found]
     parents = zip(*(place[:-1] for place in places), strict=False)
     shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, parents)))
     files = Files(
@@ -92,6 +92,16 @@ def resolve_paths(
     return files
 
 
+def remote_file(url: str, step: str, storage_options: Mapping[str, Any] | None) -> File | None:
+    """The file at exactly this URL, which is no pattern, or None if there is none."""
+    with reading(url, step, storage_options):
+        filesystem, path = open_url(url, step, storage_options)
+        if (info := info_of(filesystem, path)) is None or info["type"] == "directory":
+            return None
+    search = _Search(step, None, storage_options, False, False, given=url)
+    return search._remote_file(filesystem, path, info)
+
+
 def _first_sample(file: File, number: int) -> str:
     """Not of every file, for opening thousands would hold up the first batch."""
     with suppress(DataError):  # Reading it will tell.
@@ -100,7 +110,7 @@ def _first_sample(file: File, number: int) -> str:
     return ""
 
 
-def _place(file: File) -> str:
+def place_of(file: File) -> str:
     """The location, without what changes when a URL is signed anew."""
     if file.filesystem is None:
         return file.location.replace(os.sep, "/")

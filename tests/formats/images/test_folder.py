@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._formats import image_folder
+from feedline._formats import file_rows
 from tests.contract.checks import check_contract
 from tests.ops.images.pictures import encoded, noise
 
@@ -90,8 +90,8 @@ def test_names_in_any_spelling(tmp_path):
 
 def test_only_what_is_used_is_read(folder, monkeypatch):
     fill(folder, ["emu/2.png"])
-    read, content_of = [], image_folder._content_of
-    monkeypatch.setattr(image_folder, "_content_of", lambda *a: read.append(a) or content_of(*a))
+    read, content_of = [], file_rows.local_content
+    monkeypatch.setattr(file_rows, "local_content", lambda *a: read.append(a) or content_of(*a))
     files = fl.read_image_folder(folder)
     for ds in (files, files.decode_image("image", size=4)):
         train, test = ds.split(test=3, stratify="label")
@@ -255,7 +255,7 @@ def test_dead_links_and_damaged_files_are_named(folder):
 def test_an_image_that_is_rewritten_is_never_served_or_skipped(place):
     ds = fl.read_image_folder(place(["cat/1.png"])).decode_image("image", on_error="skip")
     place([], {"cat/1.png": encoded(noise(9, 9))})
-    with pytest.raises(fl.DataError, match="cat/1.png cannot be read: it has changed"):
+    with pytest.raises(fl.DataError, match="cat/1.png.* has changed"):
         list(ds)
 
 

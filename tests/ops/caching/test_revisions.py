@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import io
+import json
 import pkgutil
 import sys
 import tarfile
@@ -21,6 +22,7 @@ from feedline._ops.caching.fingerprint import fingerprint
 from feedline._ops.caching.revisions import REVISIONS, is_private, revision_of, tag_of
 from feedline._ops.encoding.rules import Rule
 from feedline._storage.column_store import Stored
+from tests.ops.decoding import recordings
 
 PINS = {
     "range": ["32badc9ed732"],
@@ -37,6 +39,12 @@ PINS = {
     "read_tfrecord": ["8db8fc7dbaf8"],
     "read_webdataset": ["18b23a881482"],
     "read_image_folder": ["8f21ec01855e"],
+    "read_files": ["6e2101a5d228"],
+    "read_coco": ["5f44021ed9c2"],
+    "load_files": ["02b1c55b8d98"],
+    "decode_numpy": ["3fc97ce1094e"],
+    "decode_audio": ["2368b49c0292"],
+    "decode_video": ["a2082c9eacab"],
     "map": ["ba94d5b46716"],
     "random_map": ["34efb07a1a07"],
     "filter": ["39f603172665"],
@@ -130,6 +138,11 @@ def npy():
     return [fl.read_numpy("t.npy")]
 
 
+def npy_file():
+    np.save("t.npy", PIXELS)
+    return fl.read_files("t.npy")
+
+
 def tar():
     with tarfile.open("t.tar", "w") as archive:
         for name, content in {"a.cls": b"1", "a.txt": b"x", "b.cls": b"0", "b.txt": b"y"}.items():
@@ -148,6 +161,25 @@ def image_folder():
         Path("pets").mkdir(exist_ok=True)
         written(name, ppm() + name.encode())
     return [fl.read_image_folder("pets").select("image", "label")]
+
+
+def coco():
+    images = [{"id": 1, "file_name": written("a.ppm", ppm())}]
+    boxes = [{"image_id": 1, "category_id": 5, "bbox": [1, 2, 3, 4]}]
+    content = {"images": images, "annotations": boxes, "categories": [{"id": 5, "name": "a"}]}
+    return [fl.read_coco(written("t.json", json.dumps(content)), root=".")]
+
+
+def sounds():
+    rows = recordings.rows(recordings.sound(0.01, channels=2))
+    return [rows.decode_audio("data", duration=0.001, crop="random", seed=0)]
+
+
+def clips():
+    """Black and white frames, which every version of FFmpeg converts alike."""
+    frames = (b"FRAME\n" + bytes([255 * (n % 3 == 0)]) * 4 + b"\x80\x80" for n in range(20))
+    rows = recordings.rows(b"YUV4MPEG2 W2 H2 F25:1 C420jpeg\n" + b"".join(frames))
+    return [rows.decode_video("data", frames=3, stride=2, crop="random", seed=0)]
 
 
 def decoded():
@@ -183,6 +215,12 @@ EXAMPLES = {
     "read_tfrecord": lambda: both_ways(fl.read_tfrecord, fl.write_tfrecord(table(), "t.tfrecord")),
     "read_webdataset": tar,
     "read_image_folder": image_folder,
+    "read_files": lambda: [fl.read_files(written("a/b.bin", "x"), labels=True).select("data")],
+    "read_coco": coco,
+    "load_files": lambda: [fl.from_arrays([written("t.bin", "x")]).load_files()],
+    "decode_numpy": lambda: [npy_file().decode_numpy("data")],
+    "decode_audio": sounds,
+    "decode_video": clips,
     "map": lambda: [numbers().map(lambda n: (int(n), n / 2, [1, 2], str(n)))],
     "random_map": lambda: [numbers().random_map(lambda _, rng: rng.random(), seed=0)],
     "filter": lambda: [numbers().filter(lambda n: n % 3 == 0)],

@@ -249,7 +249,7 @@ def test_unfit_masks(mask, message):
     [
         (lambda ds: ds.decode_image("imgae"), "Did you mean 'image'"),
         (lambda ds: ds.decode_image(), "needs a single field"),
-        (lambda ds: ds.decode_image("name"), "read_bytes"),
+        (lambda ds: ds.decode_image("name"), "load_files"),
         (lambda ds: ds.decode_image("image").decode_image("image"), "decoded already"),
         (lambda ds: ds.decode_image("image", size=(8, 8, 3)), "height, width"),
         (lambda ds: ds.decode_image("image", size=0), "at least 1"),

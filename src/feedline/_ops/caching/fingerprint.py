@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline._core.digest import digest
-from feedline._core.node import Node, walk
+from feedline._core.node import LoadsFiles, Node, walk
 from feedline._core.opened_files import OpenedFiles, stamp_of, state_of
 from feedline._core.positions import Positions
 from feedline._core.structure import fields
@@ -115,6 +115,9 @@ def fingerprint(
     sources = [node for node in dict.fromkeys(walk(plan)) if not node.inputs]
     stamps = [stamp for node in sources for stamp in _stamps_of_listed_files(node, thorough)]
     hasher.add(np.array(stamps, np.int64))
+    for node in dict.fromkeys(walk(plan)) if thorough else ():
+        if isinstance(node, LoadsFiles):
+            hasher.add(digest(*map(repr, node.file_versions())))
     result = hasher.hexdigest()
     if not stamps and (reader := _reader_in_function(hasher)):
         hasher.unknown.append(f"a function calls {reader}, on files that no source lists")

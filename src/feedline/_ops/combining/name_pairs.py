@@ -98,16 +98,20 @@ def _whole_side(part: Node, step: str) -> Traced:
 
 
 def _names(side: Traced) -> tuple[Sequence[str], list[str]]:
-    """The files' paths, and those without the start and the end that all of their names share."""
+    """The files' paths, and their keys."""
     files = files_of(side.source)
     assert files is not None
-    paths = files.paths()
+    return (paths := files.paths()), name_keys(paths)
+
+
+def name_keys(paths: Sequence[str]) -> list[str]:
+    """The paths without the start and the end that all of their names share."""
     folders, names = zip(*map(posixpath.split, paths), strict=True)
     stems = [posixpath.splitext(name)[0] for name in names]
     root, start = _shared_start(list(folders)), _shared_start(stems)
     end = _shared_start([stem[start:][::-1] for stem in stems])
     keys = (stem[start : len(stem) - end].lstrip("0") for stem in stems)
-    return paths, [f"{folder[root:]}/{key}" for folder, key in zip(folders, keys, strict=True)]
+    return [f"{folder[root:]}/{key}" for folder, key in zip(folders, keys, strict=True)]
 
 
 def _shared_start(texts: list[str]) -> int:

@@ -13,7 +13,7 @@ from feedline._core.origin import here
 from feedline._core.spec import describe
 from feedline._core.structure import Array, Path
 from feedline._core.values import UnfitValue
-from feedline._ops.images.libraries import library
+from feedline._ops.extras import library
 from feedline._ops.images.resizing import (
     Picture,
     Resampled,

@@ -12,8 +12,8 @@ import numpy as np
 
 from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
+from feedline._ops.extras import library
 from feedline._ops.images import headers
-from feedline._ops.images.libraries import library
 
 IN_A_MAP = "Decode it in a map, with a library that reads it."
 _PLAIN_MODES = ("L", "LA", "RGB", "RGBA")

@@ -11,15 +11,14 @@ from numpy.typing import DTypeLike
 from feedline._core.arguments import flag, one_of, whole_number
 from feedline._core.chainable import D
 from feedline._core.origin import here
-from feedline._core.row_mapping import PER_ROW
 from feedline._core.spec import Spec
-from feedline._core.structure import Path
 from feedline._core.values import UnfitValue
+from feedline._ops.decoding.decoder import encoded, raising_or_skipping, require_encoded
+from feedline._ops.extras import require
 from feedline._ops.field_step import SkipsUnfitRows
-from feedline._ops.images.annotations import DTYPES, FITS, AnnotatedImage, Fill, kind_of
+from feedline._ops.images.annotations import DTYPES, FITS, AnnotatedImage, Fill
 from feedline._ops.images.any_format import Decoded, Target, converted, decode_mask, decode_pixels
 from feedline._ops.images.jpeg import decode_jpeg
-from feedline._ops.images.libraries import require
 from feedline._ops.images.resizing import Size, checked_size, pixels_of, resize_image
 from feedline._ops.images.step import ImageFields, ImageStep
 from feedline._ops.named_fields import Place
@@ -66,16 +65,11 @@ def decode_image(
     """
     name, plan = "decode_image", self._plan
     require(here(name), "simplejpeg", "cv2", "PIL.Image", "PIL.ImageFile", "PIL.TiffImagePlugin")
-    skips = one_of(on_error, "on_error", name, "raise", "skip") == "skip"
-    if plan.batch_depth and skips:
-        raise PlanError(
-            f"{here(name)} follows batch, where on_error='skip' would lose a whole batch for one "
-            "image.\n  Decode before batch, which is as fast."
-        )
+    kind = raising_or_skipping(plan, on_error, name, DecodeImage, _DecodeOrSkip)
     if one_of(fit, "fit", name, *FITS) != "stretch" and size is None:
         raise PlanError(f"{here(name)} needs a size for fit={fit!r}.")
     fills = {"fill": fill, "mask_fill": mask_fill}
-    node = (_DecodeOrSkip if skips else DecodeImage)(
+    node = kind(
         plan,
         ImageFields.of(field, mask, boxes, box_format, unchanged, name),
         None if size is None else checked_size(size, name),
@@ -110,7 +104,6 @@ class DecodeImage(ImageStep):
     exact_masks: bool
 
     name = "decode_image"
-    row_mapping = PER_ROW
 
     def arguments(self) -> str:
         fit = "" if self.fit == "stretch" else f", fit={self.fit!r}"
@@ -126,16 +119,15 @@ class DecodeImage(ImageStep):
         return self.moves_pixels and argument == "boxes" and not are_shares
 
     def row_specs(self, specs: list[Spec]) -> list[Spec]:
-        encoded, size = self.fields.resized, self.size or (None, None)
-        for number, spec in enumerate(specs[:encoded]):
-            if spec.shape or spec.dtype != object or spec.holds is str:
-                raise _not_bytes(str(spec), (number,))
+        pictures, size = self.fields.resized, self.size or (None, None)
+        for number, spec in enumerate(specs[:pictures]):
+            require_encoded(spec, (number,))
         masks = [Spec(size, np.uint8) for _ in self.fields.masks]
         image = Spec((*size, self.target.channels or 3), self.target.dtype or np.uint8)
-        return [image, *masks, *specs[encoded:]]
+        return [image, *masks, *specs[pictures:]]
 
     def compute(self, values: list[Any], rng: Any) -> list[Any]:
-        content, box_format = _content(values[0]), self.fields.box_format
+        content, box_format = encoded(values[0]), self.fields.box_format
         if content.startswith(b"\xff\xd8\xff"):
             image, size = decode_jpeg(content, self.max_pixels, self.size, self.fit)
             if any(self.target):
@@ -148,7 +140,7 @@ class DecodeImage(ImageStep):
         values = [image, *values[1:]]
         for position in self.fields.masks:
             try:
-                mask = _content(values[position])
+                mask = encoded(values[position])
                 values[position] = decode_mask(mask, self.max_pixels, self.exact_masks)
             except UnfitValue as unfit:
                 raise UnfitValue(unfit.reason, field=(position,)) from None
@@ -156,24 +148,6 @@ class DecodeImage(ImageStep):
         if self.size is None:
             return values
         return annotated.fitted(self.size, self.fit, self.fill).values(values, box_format)
-
-
-def _content(value: Any) -> bytes:
-    if value is None:
-        raise UnfitValue("is missing.")
-    if not isinstance(value, bytes):
-        raise _not_bytes(kind_of(value))
-    return value
-
-
-def _not_bytes(kind: str, field: Path = ()) -> UnfitValue:
-    advice = "If it is decoded already, resize it with augment and fl.image.Resize."
-    if kind in ("str", "PosixPath", "WindowsPath"):
-        advice = "If it is a file's name, read it first: Path(name).read_bytes() in a map."
-    elif kind.startswith("bytes"):
-        advice = "Give each row one image: pick it in a map, or use flat_map."
-    reason = f"is {kind}, where the bytes of an encoded image are needed.\n  {advice}"
-    return UnfitValue(reason, field=field)
 
 
 class _DecodeOrSkip(SkipsUnfitRows, DecodeImage):

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from feedline._core.structure import Array
-from feedline._ops.images.libraries import library
+from feedline._ops.extras import library
 
 # Pillow knows more, but hands some to other programs, and takes almost any bytes for others.
 SIGNATURES = {

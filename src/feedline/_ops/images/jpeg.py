@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
+from feedline._ops.extras import library
 from feedline._ops.images.annotations import scaled_size
 from feedline._ops.images.any_format import Target, check_pixels, decode_pixels
 from feedline._ops.images.headers import orientation_in, turned, upright
-from feedline._ops.images.libraries import library
 from feedline._ops.images.resizing import Picture, Size, pixels_of, resize_image
 
 # The decoder has every eighth, but the others are no faster than the next of these, and alias.

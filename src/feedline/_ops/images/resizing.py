@@ -13,8 +13,8 @@ from feedline._core.arguments import whole_number
 from feedline._core.origin import here
 from feedline._core.structure import Array
 from feedline._kernels.resample import WHOLE, Taps, resample
+from feedline._ops.extras import library
 from feedline._ops.field_step import LazyArray, owned
-from feedline._ops.images.libraries import library
 from feedline.errors import PlanError
 
 Size = tuple[int, int]

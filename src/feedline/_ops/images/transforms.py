@@ -14,6 +14,7 @@ from feedline._core.origin import here
 from feedline._core.spec import Spec, spec_of
 from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
+from feedline._ops.extras import library, require
 from feedline._ops.field_step import owned
 from feedline._ops.images.annotations import (
     BOXES,
@@ -24,7 +25,6 @@ from feedline._ops.images.annotations import (
     scaled_size,
 )
 from feedline._ops.images.any_format import LUMA
-from feedline._ops.images.libraries import library, require
 from feedline._ops.images.resizing import Size, checked_size, with_channels_of
 from feedline.errors import DataError, PlanError
 

@@ -1,0 +1,158 @@
+"""`read_coco`: images with their boxes, from a COCO annotation file."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline._core.digest import digest
+from feedline._core.origin import here
+from feedline._core.positions import offsets_of
+from feedline._core.structure import Array
+from feedline._core.values import UnfitValue
+from feedline._dataset import Dataset
+from feedline._formats.arrays import columns_of
+from feedline._formats.class_folders import composed
+from feedline._formats.file_rows import FileContents, FilePaths, RowPerFile
+from feedline._storage.column_store import InMemory, PackedRagged
+from feedline._storage.compression import open_unpacked
+from feedline._storage.files import listed
+from feedline._storage.listing import Listing, list_folder, reading
+from feedline._storage.paths import resolve_paths
+from feedline.errors import DataError, PlanError, redacted
+
+_USED = frozenset({"id", "image_id", "category_id", "bbox", "iscrowd", "file_name", "name"})
+
+
+def read_coco(
+    path: str | os.PathLike[str],
+    *,
+    root: str | os.PathLike[str],
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """A row for each image of a COCO JSON file, whose file names start at the folder `root`.
+
+    `"image"` is the file's bytes, read when needed. `"boxes"` is float32 of shape (n, 4) as COCO
+    writes them, which is `box_format="xywh"`, and n may be 0. For each box, `"labels"` counts the
+    categories from 0 in the order of their ids, as `ds.class_names` does, and `"crowd"` is its
+    `iscrowd`. `"image_id"` and `"path"` tell which image it is.
+    """
+    step = here(reader := "read_coco")
+    file, *more = resolve_paths(path, step, storage_options=storage_options)
+    if more:
+        raise PlanError(f"{step} needs one JSON file, but got {1 + len(more):,} files.")
+    is_path = isinstance(root, (str, os.PathLike))
+    listing = list_folder(os.fsdecode(root) or ".", step, storage_options) if is_path else None
+    if listing is None:
+        raise PlanError(f"{step} needs root to be the images' folder, not {redacted(repr(root))}.")
+    try:
+        with open_unpacked(file) as stream:
+            document = json.load(stream, object_hook=_without_unused)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{file.path} is not JSON, or is cut short: {error}.") from None
+    try:
+        images, categories = _listed(document, "images"), _listed(document, "categories")
+        by_id = _by_id(categories, "category")
+        classes = tuple(str(_value(by_id[key], "name", "category")) for key in sorted(by_id))
+        ids = list(_by_id(images, "image"))
+        names = [str(_value(image, "file_name", "image")) for image in images]
+        # A test set has none.
+        annotations = _listed(document, "annotations") if "annotations" in document else []
+        offsets, per_box = _boxes(annotations, ids, sorted(by_id))
+    except UnfitValue as unfit:
+        raise DataError(f"{file.path} is not a COCO file of boxes: {unfit.reason}.") from None
+    if not images:
+        raise DataError(f"{file.path} lists no images.")
+    with reading(listing.shown, step, storage_options):
+        files = FileContents(listing, _found(names, listing, step))
+    columns = {
+        "image": files,
+        **{key: PackedRagged(InMemory(values), offsets) for key, values in per_box.items()},
+        "image_id": columns_of(ids, step),
+        "path": FilePaths(files),
+    }
+    beside = {"annotations": digest(offsets, *per_box.values())}
+    return Dataset(RowPerFile(columns, reader, files, classes, (), beside))
+
+
+def _without_unused(record: dict[str, Any]) -> dict[str, Any]:
+    """Outlines are most of a file, so they go as soon as they are parsed."""
+    return record if "images" in record else {key: record[key] for key in _USED & record.keys()}
+
+
+def _listed(document: Any, key: str) -> list[dict[str, Any]]:
+    records = document.get(key) if isinstance(document, dict) else None
+    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+        raise UnfitValue(f'it has no list of "{key}"')
+    return records
+
+
+def _value(record: dict[str, Any], key: str, noun: str) -> Any:
+    if record.get(key) is None:
+        raise UnfitValue(f'the {noun} with the id {record.get("id")!r} has no "{key}"')
+    return record[key]
+
+
+def _by_id(records: list[dict[str, Any]], noun: str) -> dict[Any, dict[str, Any]]:
+    ids = [_value(record, "id", noun) for record in records]
+    if {*map(type, ids)} not in ({int}, {str}, set()):
+        raise UnfitValue(f"the ids of each {noun} must be all whole numbers, or all text")
+    if twice := [key for key, count in Counter(ids).items() if count > 1]:
+        raise UnfitValue(f"more than one {noun} has the id {twice[0]!r}")
+    return dict(zip(ids, records, strict=True))
+
+
+def _boxes(
+    annotations: list[dict[str, Any]], image_ids: list[Any], category_ids: list[Any]
+) -> tuple[Array, dict[str, Array]]:
+    """Each image's first box, and the columns of all boxes, image by image."""
+    rows = _numbers(annotations, "image_id", image_ids)
+    boxes = np.zeros((len(annotations), 4), np.float32)
+    for number, annotation in enumerate(annotations):
+        box = _value(annotation, "bbox", "annotation")
+        is_four = isinstance(box, list) and len(box) == 4 and {*map(type, box)} <= {int, float}
+        if not is_four or not all(abs(side) < 1e30 for side in box):
+            raise UnfitValue(
+                f"the annotation with the id {annotation.get('id')!r} has the bbox "
+                f"{repr(box)[:80]}, where x, y, width and height are needed"
+            )
+        boxes[number] = box
+    columns = {
+        "boxes": boxes,
+        "labels": _numbers(annotations, "category_id", category_ids),
+        "crowd": np.array([a.get("iscrowd") in (1, "1") for a in annotations], bool),
+    }
+    order = np.argsort(rows, kind="stable")
+    offsets = offsets_of(np.bincount(rows, minlength=len(image_ids)))
+    return offsets, {key: values[order] for key, values in columns.items()}
+
+
+def _numbers(annotations: list[dict[str, Any]], key: str, ids: list[Any]) -> Array:
+    """Where each annotation's `key` is among `ids`. Some programs write the same id as text."""
+    known = {str(value): number for number, value in enumerate(ids)}
+    numbers = [known.get(str(_value(annotation, key, "annotation"))) for annotation in annotations]
+    if None in numbers:
+        annotation = annotations[numbers.index(None)]
+        raise UnfitValue(
+            f"the annotation with the id {annotation.get('id')!r} has the {key} "
+            f"{annotation[key]!r}, which is not listed"
+        )
+    return np.array(numbers, np.int64)
+
+
+def _found(names: list[str], listing: Listing, step: str) -> list[str]:
+    """The names as the folder spells them. Tools on Windows write them with backslashes."""
+    spelling = {composed(name): name for name in listing.files + listing.litter}
+    found = [
+        spelling.get(composed(name).replace("\\", "/").removeprefix("./"), "") for name in names
+    ]
+    if missing := [name for name, file in zip(names, found, strict=True) if not file]:
+        raise PlanError(
+            f"{step} found no {listed(missing)} in {listing.shown}, which holds "
+            f"{listed(sorted(listing.files)) or 'no files'}.\n"
+            "  Pass as root= the folder from which the file names start."
+        )
+    return found

@@ -1,0 +1,112 @@
+"""What the steps share that turn one field's bytes into an array."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from feedline._core.arguments import one_of
+from feedline._core.node import Node
+from feedline._core.origin import here
+from feedline._core.seeds import Purpose, Seed
+from feedline._core.spec import Spec
+from feedline._core.structure import Path
+from feedline._core.values import UnfitValue
+from feedline._ops.field_step import FieldStep
+from feedline._ops.named_fields import NamedFields, checked_place, values_at
+from feedline._runtime.looking import sample
+from feedline.errors import PlanError
+
+_Step = TypeVar("_Step")
+
+
+def one_field(place: Any, step: str, content: str) -> NamedFields:
+    return NamedFields((checked_place(place, step, content),))
+
+
+def raising_or_skipping(
+    plan: Node, on_error: Any, step: str, raising: type[_Step], skipping: type[_Step]
+) -> type[_Step]:
+    """The class that `on_error` asks for."""
+    if one_of(on_error, "on_error", step, "raise", "skip") == "raise":
+        return raising
+    if plan.batch_depth:
+        raise PlanError(
+            f"{here(step)} follows batch, where on_error='skip' would lose a whole batch for one "
+            f"file.\n  Use {step} before batch, which is as fast."
+        )
+    return skipping
+
+
+def encoded(value: Any, field: Path = ()) -> bytes:
+    """The value, if it is a file's content."""
+    if value is None:
+        raise UnfitValue("is missing.", field=field)
+    if not isinstance(value, bytes):
+        shape = getattr(value, "shape", None)
+        raise _not_bytes(str(Spec(shape, value.dtype)) if shape else type(value).__name__, field)
+    return value
+
+
+def require_encoded(spec: Spec, field: Path = ()) -> None:
+    if spec.shape or spec.dtype != object or spec.holds is str:
+        raise _not_bytes(str(spec), field)
+
+
+def _not_bytes(kind: str, field: Path) -> UnfitValue:
+    advice = "If it is decoded already, leave out this step. augment can resize an image."
+    if kind in ("str", "PosixPath", "WindowsPath"):
+        advice = "If it is a file's name, read the file first, with load_files."
+    elif kind.startswith("bytes"):
+        advice = "Give each row one file: pick it in a map, or use flat_map."
+    return UnfitValue(f"is {kind}, where a file's bytes are needed.\n  {advice}", field=field)
+
+
+def crop_seed(crop: Any, seed: Any, step: str) -> Seed | None:
+    """Checks `crop`, and gives the seed that it needs."""
+    drawn = Seed.of(seed, step)
+    return drawn if one_of(crop, "crop", step, "start", "center", "random") == "random" else None
+
+
+def clip_start(spare: int, crop: str, rng: Any) -> int:
+    """Where a clip starts in a recording that is longer by `spare`."""
+    if spare <= 0 or crop == "start":
+        return 0
+    return spare // 2 if crop == "center" else int(rng.integers(spare + 1))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Decoder(FieldStep):
+    """Replaces one field's bytes with what `decode` makes of them. With a seed, it may draw."""
+
+    def decode(self, content: bytes, rng: Any) -> Any:
+        """Raises `UnfitValue` for a file that it cannot use. The content is never empty."""
+        raise NotImplementedError
+
+    def decoded_spec(self) -> Spec:
+        raise NotImplementedError
+
+    @property
+    def purpose(self) -> Purpose | None:  # type: ignore[override]
+        return Purpose.DRAWS if self.seed else None
+
+    @property
+    def decides_order(self) -> bool:  # type: ignore[override]
+        return self.seed is not None
+
+    def row_specs(self, specs: list[Spec]) -> list[Spec]:
+        require_encoded(specs[0])
+        return [self.decoded_spec()]
+
+    def compute(self, values: list[Any], rng: Any) -> list[Any]:
+        if not (content := encoded(values[0])):
+            raise UnfitValue("is empty.")
+        return [self.decode(content, rng)]
+
+    def sampled_contents(self) -> Iterator[bytes]:
+        """The field in a few rows of the input, the same ones on every call."""
+        for element in sample(self.input):
+            (value,) = values_at(element, self.fields.paths(element, self.label))
+            for content in value.flat if self.batch_depth else [value]:
+                with suppress(UnfitValue):
+                    yield encoded(content)

@@ -1,0 +1,260 @@
+"""`decode_video`."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from feedline._core.arguments import flag, one_of, whole_number
+from feedline._core.chainable import D
+from feedline._core.origin import here
+from feedline._core.spec import Spec
+from feedline._core.structure import Array
+from feedline._core.values import UnfitValue
+from feedline._ops.decoding.decoder import (
+    Decoder,
+    clip_start,
+    crop_seed,
+    one_field,
+    raising_or_skipping,
+)
+from feedline._ops.extras import library, require
+from feedline._ops.field_step import SkipsUnfitRows
+from feedline._ops.images.resizing import Size, checked_size
+from feedline._ops.named_fields import Place
+from feedline.errors import PlanError
+
+_MOST_PIXELS = 8192 * 4352
+_MOST_BYTES = 4 << 30
+_MOST_COUNTED = 100_000
+"""How many frames are decoded in order to count them."""
+# Without playlists, which would make FFmpeg open the files and addresses that they name.
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,ogg,asf,mxf,nut,dv,ivf,gif,h264,hevc,yuv4mpegpipe"
+
+
+def decode_video(
+    self: D,
+    field: Place = None,
+    *,
+    frames: int,
+    stride: int = 1,
+    size: int | Sequence[int] | None = None,
+    fit: str = "stretch",
+    crop: str = "start",
+    seed: int | None = None,
+    pad: bool = False,
+    on_error: str = "raise",
+) -> D:
+    """Replaces a field's bytes with a clip of upright uint8 RGB: (frames, height, width, 3).
+
+    The frames are `stride` apart, and are those of a full decode, though decoding starts at the
+    nearest key frame. `crop` says where the clip lies in time: at the `"start"`, in the `"center"`,
+    or at `"random"`, afresh in every epoch. A shorter video is an error, unless `pad=True` repeats
+    its last frame. `size` is (height, width), and `fit` is `"stretch"`, or `"crop"` the centre.
+
+    It uses all cores. A damaged or empty file is a `DataError`. `on_error="skip"` leaves its row
+    out, counts it in `ds.skipped`, and makes a stream.
+
+    >>> videos = fl.from_arrays({"video": [b"..."]})
+    >>> videos.decode_video("video", frames=8, stride=2, size=112, crop="random").element_spec
+    {'video': Spec((8, 112, 112, 3), 'uint8')}
+    """
+    name, plan = "decode_video", self._plan
+    require(here(name), "av")
+    if one_of(fit, "fit", name, "stretch", "crop") != "stretch" and size is None:
+        raise PlanError(f"{here(name)} needs a size for fit={fit!r}.")
+    node = raising_or_skipping(plan, on_error, name, DecodeVideo, _DecodeOrSkip)(
+        plan,
+        one_field(field, name, "a video"),
+        whole_number(frames, "frames", name, most=_MOST_COUNTED),
+        whole_number(stride, "stride", name, most=_MOST_COUNTED),
+        None if size is None else checked_size(size, name),
+        fit,
+        crop,
+        flag(pad, "pad", name),
+        seed=crop_seed(crop, seed, name),
+    )
+    return self._then(node.checked())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DecodeVideo(Decoder):
+    """Decodes a clip of each row's video."""
+
+    frames: int
+    stride: int
+    size: Size | None
+    fit: str
+    crop: str
+    pad: bool
+
+    name = "decode_video"
+
+    @property
+    def fixes_size(self) -> bool:
+        return self.size is not None
+
+    def decoded_spec(self) -> Spec:
+        return Spec((self.frames, *(self.size or (None, None)), 3), np.uint8)
+
+    def decode(self, content: bytes, rng: Any) -> Array:
+        with _opened(content) as video:
+            if (times := video.frame_times()) is not None:
+                chosen = self._chosen(len(times), rng)
+                clip = self._clip(video.frames_at(times[chosen.start : chosen.stop]), len(chosen))
+                if clip is not None:
+                    return clip
+            # Its packets do not tell which frames it has, or seeking has failed.
+            count = sum(1 for _ in islice(video.all_frames(), _MOST_COUNTED + 1))
+            if count > _MOST_COUNTED:
+                raise UnfitValue(
+                    f"has more than {_MOST_COUNTED:,} frames, and no times to seek by.\n"
+                    "  Convert it to MP4."
+                )
+            chosen = self._chosen(count, rng)
+            clip = self._clip(islice(video.all_frames(), chosen.start, chosen.stop), len(chosen))
+            if clip is None:
+                raise UnfitValue("is damaged: it gives other frames on each reading.")
+            return clip
+
+    def _chosen(self, count: int, rng: Any) -> range:
+        """The frames from the clip's first to its last, of a video that has `count`."""
+        span = (self.frames - 1) * self.stride + 1
+        if count == 0:
+            raise UnfitValue("holds no frames.")
+        if count < span and not self.pad:
+            raise UnfitValue(
+                f"has {count:,} frames, and {self.frames:,} with a stride of {self.stride} need "
+                f"{span:,}.\n  Pass pad=True to repeat its last frame, or on_error='skip'."
+            )
+        start = clip_start(count - span, self.crop, rng)
+        return range(start, min(count, start + span))
+
+    def _clip(self, frames: Iterator[Any], count: int) -> Array | None:
+        """From `count` successive frames. None if fewer come."""
+        # One for the whole clip, since its tables take longer to make than a frame.
+        reformatter, clip = library("av").video.reformatter.VideoReformatter(), None
+        for number, frame in enumerate(frames):
+            row, offset = divmod(number, self.stride)
+            is_last = number == count - 1
+            if offset and not is_last:
+                continue
+            pixels = self._pixels(frame, reformatter)
+            if clip is None:
+                if self.frames * pixels.size > _MOST_BYTES:
+                    raise UnfitValue(f"would be a clip of over {_MOST_BYTES >> 30} GiB.\n{_SIZE}")
+                clip = np.empty((self.frames, *pixels.shape), np.uint8)
+            if pixels.shape != clip.shape[1:]:
+                raise UnfitValue(f"changes its size within the clip.\n{_SIZE}")
+            clip[row + bool(offset) : None if is_last else row + 1] = pixels
+            if is_last:
+                return clip
+        return None
+
+    def _pixels(self, frame: Any, reformatter: Any) -> Array:
+        turns = round(frame.rotation / 90) % 4
+        height, width = frame.height, frame.width
+        high, wide = self.size[:: -1 if turns % 2 else 1] if self.size else (height, width)
+        scale = max(high / height, wide / width)
+        if self.fit == "crop":
+            height, width = max(high, round(height * scale)), max(wide, round(width * scale))
+        else:
+            height, width = high, wide
+        pixels: Array = reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
+        top, left = (height - high) // 2, (width - wide) // 2
+        return np.rot90(pixels[top : top + high, left : left + wide], turns)
+
+
+_SIZE = "  Pass a size=."
+
+
+class _Video:
+    """The packets of a file's main video stream. Listing them decodes nothing."""
+
+    def __init__(self, container: Any) -> None:
+        stream = container.streams.best("video")
+        if stream is None or stream.disposition & library("av").stream.Disposition.attached_pic:
+            raise UnfitValue("holds no video.")
+        self.codec = codec = stream.codec_context
+        if codec is None:
+            raise UnfitValue("is in a codec that this build of PyAV cannot decode.")
+        if codec.width * codec.height > _MOST_PIXELS:
+            raise UnfitValue(f"has frames of {codec.width:,} by {codec.height:,}, beyond 8K.")
+        codec.thread_count = 1  # Other rows keep the other cores busy.
+        codec.options = {"max_pixels": str(_MOST_PIXELS)}
+        self.packets, end = [], 0.0
+        for packet in container.demux():
+            if packet.size and packet.pts is not None:
+                end = max(end, (packet.pts + (packet.duration or 0)) * packet.stream.time_base)
+            if packet.size and packet.stream_index == stream.index:
+                self.packets.append(packet)
+        kind = container.format.name
+        # Each format tells its length in another way. AVI counts frames that were dropped.
+        last_number = self.packets[-1].dts or 0 if self.packets else 0
+        if (
+            (kind.startswith("mov") and len(self.packets) < len(stream.index_entries))
+            or (kind == "avi" and last_number + 1 + 0.05 * stream.frames < stream.frames)
+            or (kind.startswith("matroska") and end + 0.5 < (container.duration or 0) / 1e6)
+        ):
+            raise UnfitValue("is cut short.")
+
+    def frame_times(self) -> list[int] | None:
+        """The time of each frame that a full decode gives, or None if the packets do not tell."""
+        times = [packet.pts for packet in self.packets if not packet.is_discard]
+        if not times or len(set(times)) < len(times) or any(p.pts is None for p in self.packets):
+            return None
+        in_order = sorted(times)
+        # Frames may be stored out of order. If their times are not, as in AVI, those are made up.
+        is_made_up = self.codec.has_b_frames and times == in_order
+        first = self.packets[0]
+        return None if is_made_up or not first.is_keyframe or first.pts > in_order[0] else in_order
+
+    def frames_at(self, times: list[int]) -> Iterator[Any]:
+        """The frames with these successive times. It ends early if one does not come whole."""
+        keys = (n for n, p in enumerate(self.packets) if p.is_keyframe and p.pts <= times[0])
+        key, *later = self.packets[max(keys, default=0) :]
+        # Frames that are shown before the key frame may depend on earlier ones.
+        frames = self._decoded([key, *(p for p in later if p.pts > key.pts)], times[0])
+        from_first = (frame for frame in frames if frame.pts is None or frame.pts >= times[0])
+        with suppress(UnfitValue, library("av").FFmpegError):
+            for time, frame in zip(times, from_first, strict=False):
+                if frame.pts != time:
+                    return
+                yield frame
+
+    def all_frames(self) -> Iterator[Any]:
+        self.codec.flush_buffers()
+        return self._decoded(self.packets, None)
+
+    def _decoded(self, packets: list[Any], wanted_from: int | None) -> Iterator[Any]:
+        for packet in [*packets, None]:
+            is_early = packet is not None and wanted_from is not None and packet.pts < wanted_from
+            self.codec.skip_frame = "NONREF" if is_early else "DEFAULT"
+            for frame in self.codec.decode(packet):
+                if frame.is_corrupt:
+                    raise UnfitValue("is damaged: a frame cannot be decoded.")
+                yield frame
+
+
+@contextmanager
+def _opened(content: bytes) -> Iterator[_Video]:
+    av = library("av")
+    options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    try:
+        stream = io.BytesIO(content)
+        with av.open(stream, container_options=options, metadata_errors="ignore") as container:
+            yield _Video(container)
+    except (av.FFmpegError, OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UnfitValue(f"is damaged, or no video that can be read: {reason}.") from None
+
+
+class _DecodeOrSkip(SkipsUnfitRows, DecodeVideo):
+    """`decode_video` with `on_error="skip"`."""
+
+    def settings(self) -> dict[str, Any]:
+        return {"frames": self.frames, "stride": self.stride, "pad": self.pad}

@@ -1,0 +1,105 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import feedline as fl
+from tests.contract.checks import check_contract
+
+
+def document():
+    return {
+        "info": {"name": "x"},
+        "images": [
+            {"id": 9, "file_name": "a.png"},
+            {"id": 4, "file_name": "sub\\b.png"},
+            {"id": 5, "file_name": "./c.png"},
+        ],
+        "categories": [{"id": 90, "name": "cup"}, {"id": 3, "name": "car"}, {"id": 7, "name": "x"}],
+        "annotations": [
+            {"id": 1, "image_id": 5, "category_id": 90, "bbox": [2, 4, 6, 8], "iscrowd": 1},
+            {"id": 2, "image_id": 9, "category_id": 3, "bbox": [2, 4, 6, 8], "segmentation": [[]]},
+            {"id": 3, "image_id": "5", "category_id": 3, "bbox": [0.5, 1, 2, 3]},
+        ],
+    }
+
+
+@pytest.fixture
+def read(tmp_path):
+    (tmp_path / "images/sub").mkdir(parents=True)
+    pixels = np.zeros((20, 30, 3), np.uint8)
+    pixels[4:12, 2:8] = 255
+    for name in ("a.png", "sub/b.png", "c.png"):
+        Image.fromarray(pixels).save(tmp_path / "images" / name)
+
+    def read(content, encoding="utf-8", root=tmp_path / "images"):
+        text = content if isinstance(content, str) else json.dumps(content)
+        (tmp_path / "coco.json").write_text(text, encoding)
+        return fl.read_coco(tmp_path / "coco.json", root=root)
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_boxes_and_labels_stay_with_their_images(read, encoding):
+    a, b, c = check_contract(lambda: read(document(), encoding))
+    assert read(document()).class_names == ["car", "x", "cup"]
+    assert (a["image_id"], a["boxes"].tolist(), a["labels"].tolist()) == (9, [[2, 4, 6, 8]], [0])
+    assert (b["boxes"].shape, b["boxes"].dtype, b["labels"].shape) == ((0, 4), np.float32, (0,))
+    assert b["path"].endswith("images/sub/b.png")
+    assert c["boxes"].tolist() == [[2, 4, 6, 8], [0.5, 1, 2, 3]]
+    assert (c["labels"].tolist(), c["crowd"].tolist()) == ([2, 0], [True, False])
+
+
+def test_boxes_stay_on_their_objects_up_to_the_batch(read):
+    named = {"boxes": "boxes", "box_format": "xywh"}
+    images = read(document()).decode_image("image", size=(40, 60), **named)
+    flipped = images.augment("image", fl.image.RandomFlip(probability=1.0), seed=0, **named)
+    batch = flipped.padded_batch(3).peek()
+    assert batch["boxes"].shape == (3, 2, 4)
+    x, y, width, height = batch["boxes"][0, 0].astype(int)
+    bright = np.argwhere(batch["image"][0, :, :, 0] > 127)
+    assert (*bright.min(axis=0), *bright.max(axis=0) + 1) == (y, x, y + height, x + width)
+
+
+def test_a_test_set_has_no_annotations(read):
+    content = document()
+    del content["annotations"]
+    assert [row["boxes"].shape for row in read(content)] == [(0, 4)] * 3
+
+
+@pytest.mark.parametrize(
+    ("part", "key", "value", "words"),
+    [
+        ("annotations", "image_id", 77, "id 1 has the image_id 77, which is not listed"),
+        ("annotations", "category_id", 0, "category_id 0, which is not listed"),
+        ("annotations", "bbox", None, 'id 1 has no "bbox"'),
+        ("annotations", "bbox", [1, 2, 3], "x, y, width and height"),
+        ("annotations", "bbox", [1, 2, 3, float("nan")], "x, y, width and height"),
+        ("images", "id", 4, "more than one image has the id 4"),
+        ("images", "file_name", None, 'has no "file_name"'),
+        ("categories", "id", [1], "all whole numbers"),
+    ],
+)
+def test_a_wrong_record_is_named(read, part, key, value, words):
+    content = document()
+    content[part][0][key] = value
+    with pytest.raises(fl.DataError, match=f"coco.json is not a COCO file.*{words}"):
+        read(content)
+
+
+def test_other_files_and_folders(read, tmp_path):
+    with pytest.raises(fl.DataError, match="is not JSON, or is cut short"):
+        read(json.dumps(document())[:-9])
+    with pytest.raises(fl.DataError, match='no list of "images"'):
+        read([{"image_id": 1}])
+    with pytest.raises(fl.PlanError, match=r"(?s)found no a.png.*images/a.png.*root="):
+        read(document(), root=tmp_path)
+
+
+def test_a_state_notices_other_annotations(read):
+    state, content = read(document()).state_dict(), document()
+    content["annotations"][0]["category_id"] = 7
+    with pytest.raises(fl.StateError, match="annotations"):
+        read(content).load_state_dict(state)
