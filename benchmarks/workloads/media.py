@@ -103,9 +103,11 @@ def data_loader(clip: Callable[[str], Any], folder: Path) -> Epoch:
 
 
 def feedline(decoder: str, options: dict[str, Any], folder: Path) -> Epoch:
-    files = fl.read_files(folder).select("data").enumerate().shuffle(seed=0)
-    batches = getattr(files, decoder)((1, "data"), crop="random", seed=0, **options).batch(BATCH)
-    return lambda: ((rows, batch["data"]) for rows, batch in batches)
+    files = fl.read_files(folder).shuffle(seed=0)
+    batches = getattr(files, decoder)("data", crop="random", seed=0, **options).batch(BATCH)
+    return lambda: (
+        ([int(Path(p).stem) for p in batch["path"]], batch["data"]) for batch in batches
+    )
 
 
 def identify(batch: Any) -> tuple[Any, Any]:

@@ -47,6 +47,10 @@ def images():
     return fl.read_image_folder(FILES / "images").select("image", "label").shuffle()
 
 
+def coco():
+    return fl.read_coco(FILES / "coco.json", root=FILES / "images")
+
+
 def table():
     return fl.from_table(pa.table({"id": range(24), "word": list("abc" * 8)}))
 
@@ -69,6 +73,7 @@ PIPELINES = {
     "decode_audio that draws and skips": lambda: fl.from_arrays(
         [recordings.sound(0.01), b""] * 12
     ).decode_audio(duration=0.0001, crop="random", on_error="skip"),
+    "read_coco": lambda: coco().select("boxes", "labels").shuffle().repeat(3),
     "read_files": lambda: fl.read_files(FILES / "images", labels=True).select("label").shuffle(),
     "decode_image that skips": lambda: images().decode_image("image", on_error="skip"),
     "distribute": lambda: fl.range(40).shuffle(seed=0).batch(4).distribute(rank=1, world_size=2),

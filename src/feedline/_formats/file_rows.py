@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,14 @@ import numpy as np
 from feedline._core.blocks import claim_bytes
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest, sample_rows
+from feedline._core.node import Node
 from feedline._core.positions import offsets_of, sizes_of
 from feedline._core.row_mapping import FileRows
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._formats.arrays import Arrays
 from feedline._formats.class_folders import composed
+from feedline._ops.decoding.unread import UnreadFile
 from feedline._storage.column_store import PackedText, Stored
 from feedline._storage.files import File, Unavailable, listed
 from feedline._storage.listing import Listing
@@ -63,23 +67,26 @@ class FileContents(Stored):
 
     def take(self, rows: Index) -> Array:
         claim_bytes(int(self._sizes[rows].sum()))
-        read = self._local if self.filesystem is None else self._remote
-        try:
-            return np.fromiter(read(rows), object, len(rows))
-        except OSError as error:
-            name = str(error.filename or "").removeprefix(f"{self._root}/")
-            raise Unavailable(
-                f"{posixpath.join(self.shown, name)} cannot be read: {error.strerror or error}.\n"
-                "  If the folder has changed, build the dataset again."
-            ) from None
+        contents = self._remote(rows) if self.filesystem else map(call, self.local_readers(rows))
+        return np.fromiter(contents, object, len(rows))
 
-    def _local(self, rows: Index) -> Iterator[bytes]:
-        versions = zip(self._sizes[rows].tolist(), self._times[rows].tolist(), strict=True)
-        for location, version in zip(self.locations(rows), versions, strict=True):
-            content, status = local_content(location)
-            if (status.st_size, status.st_mtime_ns) != version or len(content) != version[0]:
-                raise OSError(None, "it has changed since the dataset was built", location)
-            yield content
+    def local_readers(self, rows: Index) -> Iterator[Callable[[], bytes]]:
+        """For each row, a function that reads its file."""
+        columns = self.names.take(rows), self._sizes[rows].tolist(), self._times[rows].tolist()
+        return (partial(self._local, *file) for file in zip(*columns, strict=True))
+
+    def _local(self, name: str, size: int, time: int) -> bytes:
+        try:
+            content, status = local_content(f"{self._root}/{name}")
+            if (len(content), status.st_size, status.st_mtime_ns) == (size, size, time):
+                return content
+            reason: object = "it has changed since the dataset was built"
+        except OSError as error:
+            reason = error.strerror or error
+        raise Unavailable(
+            f"{posixpath.join(self.shown, name)} cannot be read: {reason}.\n"
+            "  If the folder has changed, build the dataset again."
+        )
 
     def _remote(self, rows: Index) -> Iterator[bytes]:
         pairs = zip(self._locations.take(rows), self.locations(rows), strict=True)
@@ -118,6 +125,21 @@ class FilePaths(Stored):
         return np.fromiter(self.files.paths(rows), object, len(rows))
 
 
+@dataclass(eq=False)
+class _UnreadContents(Stored):
+    """Each file as an `UnreadFile`."""
+
+    files: FileContents
+
+    spec = Spec((), bytes)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def take(self, rows: Index) -> Array:
+        return np.fromiter(map(UnreadFile, self.files.local_readers(rows)), object, len(rows))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class RowPerFile(Arrays):
     """An indexed source with a row for each of `files`."""
@@ -145,6 +167,12 @@ class RowPerFile(Arrays):
         if self.files.filesystem is not None:
             notes.append("Each file is downloaded whenever it is read. cache() keeps them.")
         return notes
+
+    def leaving_unread(self, key: Any) -> Node | None:
+        files = self.columns.get(key)
+        if not isinstance(files, FileContents) or files.filesystem is not None:
+            return None  # Remote files are fetched many at a time.
+        return replace(self, columns={**self.columns, key: _UnreadContents(files)})
 
     @property
     def class_names(self) -> tuple[str, ...] | None:

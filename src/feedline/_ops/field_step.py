@@ -173,7 +173,7 @@ class FieldStep(RowByRow):
 
 
 class NeverSkipped(UnfitValue):
-    """A row that is sound in itself, and shows that an argument is missing."""
+    """A refusal that is no damage: an argument is missing, or a file has gone."""
 
 
 class SkipsUnfitRows(FieldStep):

@@ -9,35 +9,31 @@ from feedline._storage.files import File, at_once
 from feedline._storage.tasks import AT_ONCE, concurrently
 
 _LARGEST_FILE = 2 << 30
+_TOO_LARGE = "it has {:,} bytes, and a row may have 2 GiB"
 # Opening a pipe must not wait for a writer.
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
-def _check_size(size: int, path: str) -> None:
-    if size > _LARGEST_FILE:
-        raise OSError(errno.EFBIG, f"it has {size:,} bytes, and a row may have 2 GiB", path)
-
-
 def local_content(path: str) -> tuple[bytes, os.stat_result]:
-    """With the file's status after the read. An `OSError` has the path as its `filename`."""
+    """With the file's status after the read."""
     # Without a file object, which costs as much as reading a small image.
     handle = os.open(path, _READING)
     try:
         if not stat.S_ISREG((status := os.fstat(handle)).st_mode):
             raise OSError(errno.EINVAL, "it is a folder, a pipe or a device")
-        _check_size(size := status.st_size, path)
+        if (size := status.st_size) > _LARGEST_FILE:
+            raise OSError(errno.EFBIG, _TOO_LARGE.format(size))
         content = os.read(handle, size)
         while len(content) < size and (more := os.read(handle, size - len(content))):
             content += more
         return content, os.fstat(handle)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
     finally:
         os.close(handle)
 
 
 def remote_content(file: File) -> bytes:
-    _check_size(file.size, file.path)
+    if file.size > _LARGEST_FILE:
+        raise file.unreadable(OSError(errno.EFBIG, _TOO_LARGE.format(file.size)))
     return file.read_ranges([(0, file.size)])[0]
 
 

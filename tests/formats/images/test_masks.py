@@ -49,7 +49,7 @@ def test_masks_beside_labels_keep_the_contract(tmp_path):
     assert list(check_contract(build)[0]) == ["image", "mask", "label", "path"]
     assert build().class_names == ["cat", "dog"]
     state = build().state_dict()
-    Image.new("L", (4, 4), 9).save(tmp_path / "x/masks/2.png")
+    Image.new("RGB", (40, 4), 9).save(tmp_path / "x/masks/2.png")
     with pytest.raises(fl.StateError, match="masks"):
         build().load_state_dict(state)
 

@@ -29,7 +29,8 @@ def video(count=40, format="mp4", codec="libx264", *, shape=(32, 48), times=None
     turn, first = options.pop("turn", 0), options.pop("first", 0)
     texture = np.random.default_rng(0).integers(0, 256, (shape[0] // 8, 400, 3), np.uint8)
     texture = texture.repeat(8, 0).repeat(8, 1)
-    with av.open(file := io.BytesIO(), "w", format=format) as container:
+    flags = {"movflags": options.pop("movflags")} if "movflags" in options else {}
+    with av.open(file := io.BytesIO(), "w", format=format, options=flags) as container:
         stream = container.add_stream(codec, 25, options={"g": "10", **options})
         stream.height, stream.width, stream.pix_fmt = *shape, "yuv420p"
         if turn:

@@ -1,11 +1,14 @@
 import os
 import sys
+import tracemalloc
 
 import pytest
 
 import feedline as fl
 from feedline._ops import extras
+from feedline._runtime.limits import usable_cores
 from tests.contract.checks import check_contract
+from tests.ops.decoding.recordings import sound
 from tests.storage.web_server import web_server
 
 PIXEL = b"P6 1 1 255 abc"
@@ -121,3 +124,26 @@ def test_a_missing_extra_is_named(monkeypatch, module, extra):
     options = {"frames": 1} if extra == "video" else {}
     with pytest.raises(fl.PlanError, match=f"{extra} extra: pip install .*{module}"):
         getattr(table(b"a"), f"decode_{extra}")("file", **options)
+
+
+@pytest.mark.parametrize("from_table", [False, True])
+def test_a_batch_of_clips_does_not_hold_its_files(tmp_path, from_table):
+    (tmp_path / "0").write_bytes(content := sound(30))
+    for number in range(1, 48):
+        (tmp_path / str(number)).hardlink_to(tmp_path / "0")
+    files = fl.read_files(tmp_path).select("data")
+    if from_table:
+        files = fl.from_arrays({"data": list(map(str, tmp_path.iterdir()))}).load_files("data")
+    clips = files.shuffle(seed=0).decode_audio("data", duration=0.01, sample_rate=16_000).batch(48)
+    tracemalloc.start()
+    (batch,) = clips
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert batch["data"].shape == (48, 160)
+    assert peak < (usable_cores() + 4) * len(content)
+
+
+def test_a_decoder_that_skips_does_not_skip_a_missing_file(tmp_path):
+    sounds = table("gone").load_files("file", root=tmp_path)
+    with pytest.raises(fl.DataError, match="gone', which cannot be read"):
+        list(sounds.decode_audio("file", sample_rate=8000, on_error="skip"))

@@ -16,6 +16,7 @@ KINDS = {
     "a varying rate": {"times": tuple(n + n * n // 9 for n in range(40))},
     "an edit list": {"first": -4},
     "HEVC": {"codec": "libx265", "shape": (64, 64), "x265-params": "log-level=none:pools=none"},
+    "fragments": {"movflags": "frag_keyframe+empty_moov"},
     "Matroska": {"format": "matroska"},
     "VP8": {"format": "webm", "codec": "libvpx"},
     "VP9": {"format": "webm", "codec": "libvpx-vp9"},

@@ -1,10 +1,12 @@
 """`decode_audio`."""
 
 import io
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from math import gcd
 from typing import Any
 
@@ -29,6 +31,8 @@ from feedline._ops.field_step import NeverSkipped, SkipsUnfitRows
 from feedline._ops.named_fields import Place
 from feedline.errors import PlanError
 
+_spare_files: dict[int, list[int]] = {}
+_MOST_COPIED = 4 << 20
 _MOST_VALUES = 1 << 30
 _FILTER_SAMPLES = 256
 """How far the resampling filter reaches to each side, at the lower of the two rates."""
@@ -223,11 +227,44 @@ class DecodeAudio(Decoder):
 _RATE = "  Pass sample_rate= to bring all files to one rate."
 
 
+@cache
+def _sound_file() -> Any:
+    class SoundFile(library("soundfile").SoundFile):  # type: ignore[misc]
+        """It can seek, but says no: soundfile would seek after each read, and decode for that."""
+
+        def seekable(self) -> bool:
+            return False
+
+    return SoundFile
+
+
+@contextmanager
+def _as_file(content: bytes) -> Iterator[Any]:
+    """A descriptor where there are files in memory, since reading a `BytesIO` takes the GIL."""
+    if not hasattr(os, "memfd_create") or len(content) > _MOST_COPIED:
+        yield io.BytesIO(content)
+        return
+    # Files are used again, since new pages cost more than the copy. A forked child needs its own.
+    spare = _spare_files.setdefault(os.getpid(), [])
+    try:
+        file = spare.pop()
+    except IndexError:
+        file = os.memfd_create("sound")
+    try:
+        if len(content) > os.pwrite(file, content, 0):
+            raise MemoryError
+        os.ftruncate(file, len(content))
+        os.lseek(file, 0, os.SEEK_SET)
+        yield file
+    finally:
+        spare.append(file)
+
+
 @contextmanager
 def _opened(content: bytes) -> Iterator[Any]:
     soundfile = library("soundfile")
     try:
-        with soundfile.SoundFile(io.BytesIO(content)) as sound:
+        with _as_file(content) as file, _sound_file()(file, closefd=False) as sound:
             log = sound.extra_info
             sizes = [(int(told), int(found)) for told, found in _CUT_CHUNK.findall(log)]
             # Some programs count the header as data.

@@ -12,6 +12,7 @@ from feedline._core.seeds import Purpose, Seed
 from feedline._core.spec import Spec
 from feedline._core.structure import Path
 from feedline._core.values import UnfitValue
+from feedline._ops.decoding.unread import UnreadFile, with_unread
 from feedline._ops.field_step import FieldStep
 from feedline._ops.named_fields import NamedFields, checked_place, values_at
 from feedline._runtime.looking import sample
@@ -40,6 +41,8 @@ def raising_or_skipping(
 
 def encoded(value: Any, field: Path = ()) -> bytes:
     """The value, if it is a file's content."""
+    if isinstance(value, UnreadFile):
+        return value.read()
     if value is None:
         raise UnfitValue("is missing.", field=field)
     if not isinstance(value, bytes):
@@ -93,6 +96,11 @@ class Decoder(FieldStep):
     @property
     def decides_order(self) -> bool:  # type: ignore[override]
         return self.seed is not None
+
+    def pushed_down(self) -> Node:
+        place = self.fields.places[0]
+        unread = with_unread(self.input, place[0]) if len(place) == 1 else None
+        return self if unread is None else self.with_inputs([unread])
 
     def row_specs(self, specs: list[Spec]) -> list[Spec]:
         require_encoded(specs[0])

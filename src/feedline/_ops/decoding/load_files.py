@@ -5,7 +5,8 @@ import os
 import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ from feedline._core.spec import Spec
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.values import UnfitValue
 from feedline._ops.decoding.decoder import one_field, raising_or_skipping
-from feedline._ops.field_step import FieldStep, SkipsUnfitRows
+from feedline._ops.decoding.unread import UnreadFile
+from feedline._ops.field_step import FieldStep, NeverSkipped, SkipsUnfitRows
 from feedline._ops.named_fields import Place, values_at
 from feedline._runtime.looking import large_blocks
 from feedline._runtime.run import Iteration, iteration_of
@@ -69,12 +71,13 @@ def load_files(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LoadFiles(FieldStep):
-    """Reads the file that each row names. It is a `LoadsFiles`."""
+    """Reads the file that each row names. It is a `LoadsFiles` and a `ReadsFiles`."""
 
     shown_root: str = field(metadata={"affects_results": False})
     root: str = field(metadata={"affects_results": False})
     """Absolute, or a URL with its credentials. A cache goes by `file_versions` instead."""
     storage_options: Mapping[str, Any] | None = field(metadata={"affects_results": False})
+    leaves_unread: bool = field(default=False, metadata={"affects_results": False})
 
     name = "load_files"
 
@@ -83,16 +86,26 @@ class LoadFiles(FieldStep):
             raise _no_path(str(specs[0]))
         return [Spec((), bytes)]
 
+    def leaving_unread(self, key: Any) -> Node | None:
+        is_ours = self.fields.places == ((key,),) and not self.row_mapping.by_content
+        return replace(self, leaves_unread=True) if is_ours else None
+
     def compute(self, values: list[Any], rng: Any) -> list[Any]:
         name = _name(values[0])
+        if self.leaves_unread and not URL.match(self._location(name)):
+            # A decoder that skips damaged files must not skip missing ones.
+            return [UnreadFile(partial(self._content, name, NeverSkipped))]
+        return [self._content(name, UnfitValue)]
+
+    def _content(self, name: str, refusal: type[UnfitValue]) -> bytes:
         try:
             if URL.match(location := self._location(name)):
-                return [remote_content(self._remote(location))]
-            return [local_content(location)[0]]
+                return remote_content(self._remote(location))
+            return local_content(location)[0]
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             advice = self._advice(name) if isinstance(error, FileNotFoundError) else ""
-            raise UnfitValue(
+            raise refusal(
                 f"names {self._shown(name)!r}, which cannot be read: {reason}.{advice}"
             ) from None
 

@@ -1,6 +1,7 @@
 """`decode_video`."""
 
 import io
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from feedline._ops.images.resizing import Size, checked_size
 from feedline._ops.named_fields import Place
 from feedline.errors import PlanError
 
+_this_thread = threading.local()
 _MOST_PIXELS = 8192 * 4352
 _MOST_BYTES = 4 << 30
 _MOST_COUNTED = 100_000
@@ -105,7 +107,7 @@ class DecodeVideo(Decoder):
         with _opened(content) as video:
             if (times := video.frame_times()) is not None:
                 chosen = self._chosen(len(times), rng)
-                clip = self._clip(video.frames_at(times[chosen.start : chosen.stop]), len(chosen))
+                clip = self._clip(video.frames_at(times, chosen), len(chosen))
                 if clip is not None:
                     return clip
             # Its packets do not tell which frames it has, or seeking has failed.
@@ -116,13 +118,14 @@ class DecodeVideo(Decoder):
                     "  Convert it to MP4."
                 )
             chosen = self._chosen(count, rng)
-            clip = self._clip(islice(video.all_frames(), chosen.start, chosen.stop), len(chosen))
+            wanted, frames = set(chosen), enumerate(video.all_frames())
+            clip = self._clip((frame for n, frame in frames if n in wanted), len(chosen))
             if clip is None:
                 raise UnfitValue("is damaged: it gives other frames on each reading.")
             return clip
 
-    def _chosen(self, count: int, rng: Any) -> range:
-        """The frames from the clip's first to its last, of a video that has `count`."""
+    def _chosen(self, count: int, rng: Any) -> list[int]:
+        """The numbers of the clip's frames, each once, in a video that has `count`."""
         span = (self.frames - 1) * self.stride + 1
         if count == 0:
             raise UnfitValue("holds no frames.")
@@ -132,30 +135,27 @@ class DecodeVideo(Decoder):
                 f"{span:,}.\n  Pass pad=True to repeat its last frame, or on_error='skip'."
             )
         start = clip_start(count - span, self.crop, rng)
-        return range(start, min(count, start + span))
+        return sorted(
+            {min(number, count - 1) for number in range(start, start + span, self.stride)}
+        )
 
     def _clip(self, frames: Iterator[Any], count: int) -> Array | None:
-        """From `count` successive frames. None if fewer come."""
-        # One for the whole clip, since its tables take longer to make than a frame.
-        reformatter, clip = library("av").video.reformatter.VideoReformatter(), None
-        for number, frame in enumerate(frames):
-            row, offset = divmod(number, self.stride)
-            is_last = number == count - 1
-            if offset and not is_last:
-                continue
-            pixels = self._pixels(frame, reformatter)
+        """From `count` frames, of which the last fills the rest. None if fewer come."""
+        clip = None
+        for row, frame in enumerate(frames):
+            pixels, is_last = self._pixels(frame), row == count - 1
             if clip is None:
                 if self.frames * pixels.size > _MOST_BYTES:
                     raise UnfitValue(f"would be a clip of over {_MOST_BYTES >> 30} GiB.\n{_SIZE}")
                 clip = np.empty((self.frames, *pixels.shape), np.uint8)
             if pixels.shape != clip.shape[1:]:
                 raise UnfitValue(f"changes its size within the clip.\n{_SIZE}")
-            clip[row + bool(offset) : None if is_last else row + 1] = pixels
+            clip[row : None if is_last else row + 1] = pixels
             if is_last:
                 return clip
         return None
 
-    def _pixels(self, frame: Any, reformatter: Any) -> Array:
+    def _pixels(self, frame: Any) -> Array:
         turns = round(frame.rotation / 90) % 4
         height, width = frame.height, frame.width
         high, wide = self.size[:: -1 if turns % 2 else 1] if self.size else (height, width)
@@ -164,7 +164,10 @@ class DecodeVideo(Decoder):
             height, width = max(high, round(height * scale)), max(wide, round(width * scale))
         else:
             height, width = high, wide
-        pixels: Array = reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray()
+        if not hasattr(_this_thread, "reformatter"):  # Its tables cost as much as five frames.
+            _this_thread.reformatter = library("av").video.reformatter.VideoReformatter()
+        rgb = _this_thread.reformatter.reformat(frame, width, height, "rgb24", threads=1)
+        pixels: Array = rgb.to_ndarray()
         top, left = (height - high) // 2, (width - wide) // 2
         return np.rot90(pixels[top : top + high, left : left + wide], turns)
 
@@ -186,20 +189,14 @@ class _Video:
             raise UnfitValue(f"has frames of {codec.width:,} by {codec.height:,}, beyond 8K.")
         codec.thread_count = 1  # Other rows keep the other cores busy.
         codec.options = {"max_pixels": str(_MOST_PIXELS)}
-        self.packets, end = [], 0.0
-        for packet in container.demux():
-            if packet.size and packet.pts is not None:
-                end = max(end, (packet.pts + (packet.duration or 0)) * packet.stream.time_base)
-            if packet.size and packet.stream_index == stream.index:
-                self.packets.append(packet)
-        kind = container.format.name
-        # Each format tells its length in another way. AVI counts frames that were dropped.
-        last_number = self.packets[-1].dts or 0 if self.packets else 0
-        if (
-            (kind.startswith("mov") and len(self.packets) < len(stream.index_entries))
-            or (kind == "avi" and last_number + 1 + 0.05 * stream.frames < stream.frames)
-            or (kind.startswith("matroska") and end + 0.5 < (container.duration or 0) / 1e6)
-        ):
+        # Only Matroska's length must be compared with all of its streams.
+        is_matroska = container.format.name.startswith("matroska")
+        packets = [
+            p for p in (container.demux() if is_matroska else container.demux(stream)) if p.size
+        ]
+        self.packets = [packet for packet in packets if packet.stream_index == stream.index]
+        self._times_rise = False
+        if _is_cut(container, stream, packets):
             raise UnfitValue("is cut short.")
 
     def frame_times(self) -> list[int] | None:
@@ -207,46 +204,71 @@ class _Video:
         times = [packet.pts for packet in self.packets if not packet.is_discard]
         if not times or len(set(times)) < len(times) or any(p.pts is None for p in self.packets):
             return None
-        in_order = sorted(times)
-        # Frames may be stored out of order. If their times are not, as in AVI, those are made up.
-        is_made_up = self.codec.has_b_frames and times == in_order
-        first = self.packets[0]
-        return None if is_made_up or not first.is_keyframe or first.pts > in_order[0] else in_order
+        in_order, first = sorted(times), self.packets[0]
+        self._times_rise = times == in_order
+        starts_whole = first.is_keyframe and first.pts <= in_order[0]
+        return in_order if starts_whole and not self._has_made_up_times() else None
 
-    def frames_at(self, times: list[int]) -> Iterator[Any]:
-        """The frames with these successive times. It ends early if one does not come whole."""
-        keys = (n for n, p in enumerate(self.packets) if p.is_keyframe and p.pts <= times[0])
+    def _has_made_up_times(self) -> bool:
+        """Frames may be stored out of order. If their times are not, as in AVI, those are wrong."""
+        return self._times_rise and bool(self.codec.has_b_frames)
+
+    def frames_at(self, times: list[int], chosen: list[int]) -> Iterator[Any]:
+        """The frames with these numbers. It ends early if one does not come whole."""
+        wanted = [times[number] for number in chosen]
+        # Other codecs may have packets that are no frames, which shows only if all are decoded.
+        expected = wanted if self.codec.has_b_frames else times[chosen[0] : chosen[-1] + 1]
+        keys = (n for n, p in enumerate(self.packets) if p.is_keyframe and p.pts <= wanted[0])
         key, *later = self.packets[max(keys, default=0) :]
         # Frames that are shown before the key frame may depend on earlier ones.
-        frames = self._decoded([key, *(p for p in later if p.pts > key.pts)], times[0])
-        from_first = (frame for frame in frames if frame.pts is None or frame.pts >= times[0])
+        packets = [key, *(packet for packet in later if packet.pts > key.pts)]
+        needed, kept = set(expected), set(wanted)
+        frames = (frame for frame in self._decoded(packets, needed) if frame.pts in needed)
         with suppress(UnfitValue, library("av").FFmpegError):
-            for time, frame in zip(times, from_first, strict=False):
-                if frame.pts != time:
+            for time, frame in zip(expected, frames, strict=False):
+                if frame.pts != time or self._has_made_up_times():
                     return
-                yield frame
+                if time in kept:
+                    yield frame
 
     def all_frames(self) -> Iterator[Any]:
         self.codec.flush_buffers()
         return self._decoded(self.packets, None)
 
-    def _decoded(self, packets: list[Any], wanted_from: int | None) -> Iterator[Any]:
+    def _decoded(self, packets: list[Any], needed: set[int] | None) -> Iterator[Any]:
+        """Frames at times that are not `needed` are left out, where no other depends on them."""
         for packet in [*packets, None]:
-            is_early = packet is not None and wanted_from is not None and packet.pts < wanted_from
-            self.codec.skip_frame = "NONREF" if is_early else "DEFAULT"
+            is_spare = packet is not None and needed is not None and packet.pts not in needed
+            self.codec.skip_frame = "NONREF" if is_spare else "DEFAULT"
             for frame in self.codec.decode(packet):
                 if frame.is_corrupt:
                     raise UnfitValue("is damaged: a frame cannot be decoded.")
                 yield frame
 
 
+def _is_cut(container: Any, stream: Any, packets: list[Any]) -> bool:
+    """Whether the packets end before the header says, which each format does in its own way."""
+    kind = container.format.name.partition(",")[0]
+    if kind == "mov":
+        return len(packets) < len(stream.index_entries)
+    if kind == "avi":  # Its count includes frames that were dropped.
+        return bool(packets) and (packets[-1].dts or 0) + 1 < 0.95 * stream.frames
+    if kind == "matroska":
+        timed = (packet for packet in packets if packet.pts is not None)
+        end = max((float(p.time_base) * (p.pts + (p.duration or 0)) for p in timed), default=0)
+        return bool(end + 0.5 < (container.duration or 0) / 1e6)
+    return False
+
+
 @contextmanager
 def _opened(content: bytes) -> Iterator[_Video]:
     av = library("av")
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+    if content[4:8] == b"ftyp":  # MP4's header tells all, so no frame need be decoded to probe it.
+        options |= {"probesize": "32", "skip_frame": "all"}
     try:
         stream = io.BytesIO(content)
-        with av.open(stream, container_options=options, metadata_errors="ignore") as container:
+        with av.open(stream, options=options, metadata_errors="ignore") as container:
             yield _Video(container)
     except (av.FFmpegError, OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
