@@ -12,6 +12,14 @@ Index = NDArray[np.int64]
 Path = tuple[Any, ...]
 
 
+class WholeDict(dict[str, Any]):
+    """A dict that is one value, as JSON's may be. Its keys are no fields."""
+
+
+class WholeList(list[Any]):
+    """A list that is one value, and does not become an array."""
+
+
 def like(template: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
     """`items` as a tuple, named if `template` is."""
     make = getattr(template, "_make", tuple)
@@ -21,7 +29,7 @@ def like(template: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
 def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, tuple):
         return like(tree, [map_leaves(fn, item) for item in tree])
-    if isinstance(tree, dict):
+    if isinstance(tree, dict) and type(tree) is not WholeDict:
         return {key: map_leaves(fn, item) for key, item in tree.items()}
     return fn(tree)
 
@@ -43,13 +51,13 @@ def merge_leaves(fn: Callable[[Path, list[Any]], Any], trees: list[Any], path: P
                 raise StructureMismatch(position)
         columns = enumerate(zip(*trees, strict=True))
         return like(first, [merge_leaves(fn, list(items), (*path, i)) for i, items in columns])
-    if isinstance(first, dict):
+    if isinstance(first, dict) and type(first) is not WholeDict:
         for position, tree in enumerate(trees):
             if not isinstance(tree, dict) or tree.keys() != first.keys():
                 raise StructureMismatch(position)
         return {key: merge_leaves(fn, [t[key] for t in trees], (*path, key)) for key in first}
     for position, tree in enumerate(trees):
-        if isinstance(tree, (tuple, dict)):
+        if isinstance(tree, (tuple, dict)) and type(tree) is not WholeDict:
             raise StructureMismatch(position)
     return fn(path, trees)
 
@@ -59,7 +67,7 @@ def map_fields(fn: Callable[[Path, Any], Any], tree: Any) -> Any:
 
 
 def fields(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(tree, (tuple, dict)):
+    if isinstance(tree, (tuple, dict)) and type(tree) is not WholeDict:
         for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from fields(item, (*path, key))
     else:
@@ -67,7 +75,7 @@ def fields(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def leaves(tree: Any) -> list[Any]:
-    if isinstance(tree, (tuple, dict)):
+    if isinstance(tree, (tuple, dict)) and type(tree) is not WholeDict:
         items = tree.values() if isinstance(tree, dict) else tree
         return [leaf for item in items for leaf in leaves(item)]
     return [tree]

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from datetime import UTC, date, datetime, timedelta
 from importlib import import_module
 from numbers import Number
@@ -17,6 +18,8 @@ from feedline._core.structure import (
     Array,
     Path,
     StructureMismatch,
+    WholeDict,
+    WholeList,
     field_name,
     like,
     merge_leaves,
@@ -113,6 +116,8 @@ def own(value: Any) -> Any:
         return value.item() if isinstance(value, (str, bytes)) else _own_scalar(value)
     if value is None or isinstance(value, (str, bytes)):
         return value
+    if kind is WholeDict or kind is WholeList:
+        return deepcopy(value)
     if isinstance(value, Mapping):
         if not value:
             raise UnfitValue("an empty dict has no fields")

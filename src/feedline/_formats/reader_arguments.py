@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher, get_close_matches
 from typing import Any
 
@@ -125,6 +125,8 @@ class Selection:
     """The types that were given, of some fields or of all."""
     optional: frozenset[str] = frozenset()
     """The fields of `schema=`, which the data may lack, as new rows lack the target."""
+    as_json: frozenset[str] = frozenset()
+    """The fields whose type was given as `object`. `schema` has them as text, which is JSON."""
 
     @cached_property
     def _wanted(self) -> frozenset[str]:
@@ -175,6 +177,22 @@ def selection(reader: str, columns: Iterable[str] | None, schema: Any, types: An
             "that field out."
         )
     return Selection(step, names, whole | some, frozenset(whole.keys() - some.keys()))
+
+
+def json_selection(
+    reader: str, columns: Iterable[str] | None, schema: Any, types: Any
+) -> Selection:
+    """As `selection`, for a reader that can give a field as it is: with the type `object`."""
+
+    def with_specs(given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        return {name: Spec((), object) if kind is object else kind for name, kind in given.items()}
+
+    chosen = selection(reader, columns, with_specs(schema), with_specs(types))
+    names = [n for n, kind in chosen.schema.items() if kind == Spec((), object) and not kind.holds]
+    as_text = chosen.schema | dict.fromkeys(names, Spec((), str))
+    return replace(chosen, schema=as_text, as_json=frozenset(names))
 
 
 def _nested(schema: Any, reader: str, argument: str) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from feedline._core.values import is_instance
 from feedline._dataset import Dataset
 from feedline._formats.arrays import Arrays
 from feedline._formats.file_format import read_files, stored_source
+from feedline._formats.json_values import with_json_values
 from feedline._formats.ranged import best_source
-from feedline._formats.reader_arguments import Selection, is_stream, selection
+from feedline._formats.reader_arguments import Selection, is_stream, json_selection, selection
 from feedline._storage.files import listed
 from feedline._storage.paths import Paths, resolve_paths
 from feedline.errors import PlanError
@@ -71,7 +72,8 @@ def read_jsonl(
     The types come from every record. A key that a record lacks is missing there: NaN for a
     number, None for text, and empty for a list. Lists batch into `fl.Ragged`, objects are dicts,
     and text stays text, however it looks. `columns` picks fields, `types` sets the types of some,
-    and `schema` lists every field to give with its type, as an `element_spec` does.
+    and `schema` lists every field to give with its type, as an `element_spec` does. A field of
+    the type `object`, such as a chat with tool calls, keeps the values that `json.loads` gives.
 
     `streaming=True` reads in order, with types from a sample. `on_error="skip"` does so too, and
     leaves out the lines that are damaged or unfit, which it counts.
@@ -79,13 +81,15 @@ def read_jsonl(
     from feedline._formats.arrow.jsonl import JsonLines
     from feedline._formats.arrow.jsonl_ranges import remote_lines
 
-    chosen = selection("read_jsonl", columns, schema, types)
+    chosen = json_selection("read_jsonl", columns, schema, types)
     files = resolve_paths(paths, here("read_jsonl"), kind="jsonl", storage_options=storage_options)
     form = JsonLines(chosen)
     if is_stream(streaming, on_error, form.name):
-        return read_files(form, files, streaming, on_error)
-    by_ranges, at_hand = partial(remote_lines, form, files), partial(stored_source, form, files)
-    return Dataset(best_source(form.name, files, streaming, by_ranges, at_hand))
+        source = read_files(form, files, streaming, on_error)._plan
+    else:
+        by_ranges, at_hand = partial(remote_lines, form, files), partial(stored_source, form, files)
+        source = best_source(form.name, files, streaming, by_ranges, at_hand)
+    return Dataset(with_json_values(source, chosen.as_json))
 
 
 def from_table(

@@ -171,11 +171,11 @@ class _Refused(Exception):
 
 def parsed(chunk: Chunk, path: str, chosen: Selection) -> Iterator[Records | Damage]:
     """The chunk's records in order, with `Damage` in the place of each bad line."""
-    if (plain := _plain_records(chunk, chosen)) is not None:
+    if not chosen.as_json and (plain := _plain_records(chunk, chosen)) is not None:
         yield plain
         return
     depths = _depths(chunk.data)
-    lines = _object_lines(chunk)
+    lines = None if chosen.as_json else _object_lines(chunk)
     if lines is not None and depths.max() <= DEEPEST:
         try:
             if len(lines):
@@ -299,8 +299,18 @@ def _tidied(text: bytes, depth: int, chosen: Selection) -> bytes:
     if not isinstance(record, dict):
         shown = text[:40].decode(errors="replace")
         raise _Refused(f'it holds {shown}, where an object such as {{"x": 1}} is needed.')
-    kept = {k: _as_asked(v, chosen.schema.get(k)) for k, v in record.items() if chosen.wants(k)}
+    wanted = ((k, None if k in chosen.as_json else v) for k, v in record.items() if chosen.wants(k))
+    kept = {k: _as_asked(v, chosen.schema.get(k)) for k, v in wanted}
+    if chosen.as_json:
+        whole = json.loads(text) if b"NaN" in text else record
+        kept |= {k: _json_text(whole[k]) for k in chosen.as_json if k in whole}
     return json.dumps(kept).encode()
+
+
+def _json_text(value: Any) -> str | None:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    # Half of a surrogate pair is no UTF-8, and so stays an escape.
+    return None if value is None else text.encode(errors="backslashreplace").decode()
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -45,7 +45,8 @@ class JsonLines(FileFormat[Records]):
     cache_kind = "jsonl4"
 
     def cache_key(self) -> Any:
-        return self.chosen.columns, self.chosen.schema, sorted(self.chosen.optional)
+        chosen = self.chosen
+        return chosen.columns, chosen.schema, sorted(chosen.optional), sorted(chosen.as_json)
 
     def is_token(self, token: Any) -> bool:
         return are_counts(token, 2)
