@@ -1,7 +1,9 @@
-// A keyed Feistel permutation of [0, size). It is a stored format: docs/formats.md defines it,
-// and _kernels/hashing.py must give the same numbers.
+// A keyed permutation of [0, size). It is a stored format: docs/formats.md defines it, and
+// _kernels/hashing.py must give the same numbers.
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <numeric>
 #include <stdexcept>
 
 #include "bindings.hpp"
@@ -11,10 +13,10 @@
 namespace {
 
 constexpr int kRounds = 8;
-constexpr size_t kTile = 256;
+constexpr size_t kTile = 256, kLargestSorted = 256;
 constexpr uint64_t kGolden = 0x9E3779B97F4A7C15ull;
 
-uint64_t mix(uint64_t value) {
+constexpr uint64_t mix(uint64_t value) {
     value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9ull;
     value = (value ^ (value >> 27)) * 0x94D049BB133111EBull;
     return value ^ (value >> 31);
@@ -104,11 +106,40 @@ bool permute_tile_best(const Network& net, const int64_t* in, int64_t* out, size
     return permute_tile(net, in, out, count);
 }
 
+// The half of each row's hash that no key changes.
+constexpr auto kHashedRows = [] {
+    std::array<uint64_t, kLargestSorted> hashes{};
+    for (size_t row = 0; row < kLargestSorted; ++row) hashes[row] = mix(row + kGolden);
+    return hashes;
+}();
+
+// A small size sorts its rows by their hashes. Those are evenly spread, so after a counting sort
+// on their top byte, an insertion sort has next to nothing to move.
+bool permute_small(size_t size, uint64_t key, const int64_t* in, int64_t* out, size_t count) {
+    uint64_t hashes[kLargestSorted];
+    uint16_t starts[257] = {};
+    uint8_t order[kLargestSorted];
+    for (size_t row = 0; row < size; ++row) {
+        hashes[row] = mix(key ^ kHashedRows[row]);
+        ++starts[(hashes[row] >> 56) + 1];
+    }
+    std::partial_sum(starts, starts + 256, starts);
+    for (size_t row = 0; row < size; ++row) order[starts[hashes[row] >> 56]++] = uint8_t(row);
+    for (size_t i = 1; i < size; ++i)
+        for (size_t at = i; at && hashes[order[at - 1]] > hashes[order[at]]; --at)
+            std::swap(order[at - 1], order[at]);
+    for (size_t i = 0; i < count; ++i) {
+        if (uint64_t(in[i]) >= size) return false;
+        out[i] = order[in[i]];
+    }
+    return true;
+}
+
 void permute(Vector<const int64_t> positions, int64_t size, Vector<const uint64_t> keys,
              Vector<int64_t> out) {
     const size_t count = positions.size();
     const bool one_key = keys.size() == 1;
-    if (size < 4) throw std::invalid_argument("the network needs a size of 4 or more");
+    if (size < 0) throw std::invalid_argument("the size is negative");
     if (out.size() != count || (!one_key && keys.size() != count))
         throw std::invalid_argument("positions, keys and out differ in length");
 
@@ -118,9 +149,13 @@ void permute(Vector<const int64_t> positions, int64_t size, Vector<const uint64_
         const size_t limit = std::min(count, start + kTile);
         stop = one_key ? limit : start + 1;
         while (stop < limit && keys.data()[stop] == key) ++stop;
-        if (!permute_tile_best(Network(uint64_t(size), key), positions.data() + start,
-                               out.data() + start, stop - start))
-            throw std::out_of_range("a position lies outside the permutation");
+        const int64_t* from = positions.data() + start;
+        int64_t* to = out.data() + start;
+        const bool is_inside =
+            size_t(size) <= kLargestSorted
+                ? permute_small(size_t(size), key, from, to, stop - start)
+                : permute_tile_best(Network(uint64_t(size), key), from, to, stop - start);
+        if (!is_inside) throw std::out_of_range("a position lies outside the permutation");
     }
 }
 

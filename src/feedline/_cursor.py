@@ -27,7 +27,8 @@ from feedline._core.world import require_same_world
 from feedline._ops.splitting.cuts import refuse_traded_rows
 from feedline._runtime import conversion, saved_state
 from feedline._runtime.conversion import Link, Place
-from feedline._runtime.run import Progress, Skips, blocks_left
+from feedline._runtime.run import Progress, Skips
+from feedline._runtime.tiny_epochs import TinyEpochs
 from feedline.errors import PlanError, StateError
 
 _RESTARTS_BEFORE_WARNING = 3
@@ -95,6 +96,7 @@ class Cursor:
         self._readers: dict[_Reader, int | None] = {}
         """The derived datasets that were iterated since this one moved, and the steps they add."""
         self._as_reader: _Reader | None = None
+        self._tiny_epochs = TinyEpochs()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps its place, and none of its ties to other datasets."""
@@ -154,7 +156,8 @@ class Cursor:
             self._request.place = None
         try:
             self._open += 1
-            with closing(blocks_left(finish(plan) if finish else plan, progress)) as blocks:
+            finished = finish(plan) if finish else plan
+            with closing(self._tiny_epochs.blocks_left(finished, progress)) as blocks:
                 for block in blocks:
                     elements = block if plan.indexed else list(block)
                     # A stream's block is one element. From here to `yield` there is no call at

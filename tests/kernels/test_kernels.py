@@ -56,6 +56,14 @@ def test_both_permutations_follow_the_documented_format(size, key_each, data):
         assert permute(*arguments).tolist() == wanted
 
 
+def test_every_small_size_is_sorted_alike_by_both():
+    for size in range(1, 259):
+        positions, keys = np.tile(np.arange(size), 3), np.repeat(np.uint64([size, 0, 7]), size)
+        found = permute(positions, size, keys)
+        with twins():
+            np.testing.assert_array_equal(found, permute(positions, size, keys), strict=True)
+
+
 @pytest.mark.parametrize("start", [0, 65_000, 199_000])
 def test_the_twin_agrees_on_runs_that_it_serves_from_slabs(start):
     positions = np.arange(start, start + 1000)

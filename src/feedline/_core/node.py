@@ -216,6 +216,10 @@ class Source(Node):
         """A row, for messages."""
         return f"row {row:,} of {self.label}"
 
+    def snapshot(self) -> object | None:
+        """Equal to an earlier one only if the rows are still the same. None if that costs much."""
+        return None
+
     def with_file_order(self, order: FileOrder) -> Node | None:
         """The same stream with its files in a random order, if that is possible."""
         return None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.structure import Index
+from feedline._core.structure import Array, Index
 from feedline._kernels.hashing import MASK, Keys, mix
 
 LONGEST = 2**63 - 1
@@ -86,7 +86,7 @@ def first_reaching(rising: Callable[[Index], Index], goal: Index, low: Index, hi
     return low
 
 
-def changes(values: Index) -> Index:
+def changes(values: Array) -> Index:
     """The positions whose value differs from the one before."""
     return np.flatnonzero(values[1:] != values[:-1]) + 1
 

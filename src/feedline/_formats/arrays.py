@@ -47,6 +47,7 @@ from feedline._storage.column_store import InMemory, Stored
 from feedline.errors import DataError, PlanError
 
 _MEASURED_ROWS = 64
+_LARGEST_SNAPSHOT = 256 << 10
 _COLUMNS = [
     ("pandas", "Series"),
     ("pandas", "Index"),
@@ -146,6 +147,18 @@ class Arrays(Source):
         """The columns that are arrays in memory, and the bytes of one row of them all."""
         arrays = [column.array for column in leaves(self.columns) if type(column) is InMemory]
         return arrays, sum(array.nbytes // max(1, len(array)) for array in arrays)
+
+    @cached_property
+    def _has_cheap_snapshot(self) -> bool:
+        arrays = self._in_memory[0]
+        return (
+            all(type(c) is InMemory or c.never_changes for c in leaves(self.columns))
+            and not any(array.dtype.hasobject for array in arrays)
+            and sum(array.nbytes for array in arrays) <= _LARGEST_SNAPSHOT
+        )
+
+    def snapshot(self) -> list[bytes] | None:
+        return [a.tobytes() for a in self._in_memory[0]] if self._has_cheap_snapshot else None
 
     def _take(self, rows: Index) -> Any:
         arrays, row_bytes = self._in_memory

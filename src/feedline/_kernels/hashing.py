@@ -59,7 +59,7 @@ def permute(positions: Index, size: int, keys: Keys) -> Index:
 
     `keys` holds one key, or one for each position.
     """
-    if size > _LARGEST_SORTED and backend.native is not None:
+    if backend.native is not None:
         out = np.empty(len(positions), np.int64)
         backend.native.permute(positions, size, keys, out)
         return out

@@ -20,7 +20,7 @@ from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.node import Node, Source, earlier_alike, walk
 from feedline._core.origin import here
-from feedline._core.positions import LONGEST, NO_ROWS, Passes, Positions
+from feedline._core.positions import LONGEST, NO_ROWS, Passes, Positions, changes
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.seeds import FileOrder, Purpose, Seed
 from feedline._core.stage import (
@@ -206,7 +206,12 @@ class Shuffle(Remap):
         return self.seed.key(purpose, earlier_alike(self), part)
 
     def _permute(self, at: Positions, size: int) -> Index:
-        return permute(at.index, size, combine_each(self._key(Purpose.SHUFFLE, size), at.epochs))
+        key = self._key(Purpose.SHUFFLE, size)
+        if len(at.epochs) <= 1:
+            return permute(at.index, size, combine_each(key, at.epochs))
+        bounds = np.concatenate([[0], changes(at.epochs), [len(at)]])
+        keys = combine_each(key, at.epochs[bounds[:-1]])
+        return permute(at.index, size, np.repeat(keys, np.diff(bounds)))
 
     def input_positions(self, at: Positions) -> Positions:
         keyed = at if self.reshuffle else Positions.of(at.index, 0)

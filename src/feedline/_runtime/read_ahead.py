@@ -35,8 +35,9 @@ _MOST_EXCESS = 2
 # What may be read ahead for workers that have run out of input.
 _MOST_BYTES_AHEAD, _MOST_BLOCKS_AHEAD = 64 << 20, 64
 # An epoch that was read this quickly is one block the next time: a read costs more than its rows.
-_TINY_SECONDS, _TINY_BYTES = 0.002, 256 << 10
+TINY_SECONDS, _TINY_BYTES = 0.002, 256 << 10
 _tiny: WeakSet[Node] = WeakSet()
+is_tiny = _tiny.__contains__
 
 
 @dataclass(slots=True)
@@ -109,7 +110,7 @@ class _Reader:
 
     def note_whole_epoch(self) -> None:
         if (
-            self.seconds < _TINY_SECONDS
+            self.seconds < TINY_SECONDS
             and self.bytes < min(_TINY_BYTES, BLOCK_BYTES)
             and not self.schedulers
         ):

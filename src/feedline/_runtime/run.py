@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -32,19 +32,19 @@ Skip = tuple[Node, Exception, int]
 class Skips:
     """How many elements each step has left out under `on_error="skip"`, and why the first."""
 
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: dict[str, int] = field(default_factory=dict)
     first_causes: dict[str, str] = field(default_factory=dict)
 
     def add(self, step: str, error: Exception, count: int) -> None:
         cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
         with _counting:
-            self.counts[step] += count
+            self.counts[step] = self.counts.get(step, 0) + count
             self.first_causes.setdefault(step, cause)
 
     @property
     def total(self) -> int:
         with _counting:
-            return self.counts.total()
+            return sum(self.counts.values())
 
     def report(self) -> None:
         for step, cause in self.first_causes.items():

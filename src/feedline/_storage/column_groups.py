@@ -63,6 +63,8 @@ class _OfMatrix(Stored):
     matrix: Stored
     position: int
 
+    never_changes = True
+
     def __len__(self) -> int:
         return len(self.matrix)
 

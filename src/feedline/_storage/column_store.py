@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
@@ -44,6 +44,9 @@ _Result = TypeVar("_Result")
 
 class Stored(ABC):
     """A column of a source. `take` is safe on any thread, and gives memory of its own."""
+
+    never_changes: ClassVar[bool] = False
+    """True if nobody can write to its values, as a user can to an array."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -130,6 +133,8 @@ class PackedText(Stored):
     missing: Array | None = None
     """True for each value that is None."""
     shape: tuple[int, ...] = ()
+
+    never_changes = True
 
     def __len__(self) -> int:
         return (len(self.offsets) - 1) // max(1, self._per_row)
@@ -323,6 +328,8 @@ class _Folder:
 
 class _Mapped(Stored):
     """A column on disk. It pickles as a reference to its folder."""
+
+    never_changes = True
 
     def __init__(self, folder: _Folder, layout: dict[str, Any]) -> None:
         self.folder, self.layout = folder, layout
