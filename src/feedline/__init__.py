@@ -16,10 +16,12 @@ from feedline._formats.image_folder import read_image_folder
 from feedline._formats.npy import read_numpy
 from feedline._formats.range import range
 from feedline._formats.tables import from_table, read_jsonl, read_parquet
+from feedline._formats.text import read_text
 from feedline._formats.text_tables.csv import read_csv, read_matrix
 from feedline._formats.tfrecord.feature import Feature
 from feedline._formats.tfrecord.read import read_tfrecord
 from feedline._formats.tfrecord.write import write_tfrecord
+from feedline._formats.tokens import read_tokens
 from feedline._formats.user_sources import from_generator, from_sequence
 from feedline._formats.webdataset import read_webdataset
 from feedline._kernels.backend import has_native
@@ -73,7 +75,9 @@ __all__ = [
     "read_matrix",
     "read_numpy",
     "read_parquet",
+    "read_text",
     "read_tfrecord",
+    "read_tokens",
     "read_webdataset",
     "write_tfrecord",
     "zip",

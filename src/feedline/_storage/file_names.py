@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-Kind = Literal["csv", "jsonl", "parquet", "tfrecord", "tar", "numpy", "idx"]
+Kind = Literal["csv", "jsonl", "parquet", "tfrecord", "tar", "numpy", "idx", "text", "tokens"]
 
 _LITTER = re.compile(
     r"\..*|~\$.*|.*\.crc|.*_\$folder\$|_SUCCESS|_metadata|_common_metadata|_temporary"
@@ -28,7 +28,9 @@ _SUFFIXES: dict[Kind, str] = {
     "numpy": r"\.np[yz]",
     "idx": r"\.idx|idx\d-\w+",
 }
-_HAS_SUFFIX = {kind: re.compile(suffix) for kind, suffix in _SUFFIXES.items()}
+_SHARED_SUFFIXES: dict[Kind, str] = {"text": r"\.te?xt", "tokens": r"\.(bin|npy)"}
+"""Files of other kinds have these too."""
+_HAS_SUFFIX = {kind: re.compile(suffix) for kind, suffix in (_SUFFIXES | _SHARED_SUFFIXES).items()}
 _ANY_SUFFIX = re.compile(f"({'|'.join(f'(?P<{k}>{s})' for k, s in _SUFFIXES.items())})$")
 _BACKUP = re.compile(
     r"(~|^#.*#|\.(bak|backup|bkp|old|orig|swp|tmp|crdownload|partial|inprogress)"
@@ -69,6 +71,7 @@ def is_litter(relative_path: str) -> bool:
 
 
 is_litter_name = _LITTER.fullmatch
+is_packed = _PACKING.search
 
 
 def _plain(name: str) -> str:
@@ -113,12 +116,14 @@ def data_names(names: Sequence[str], kind: Kind | None, *, in_folder: bool) -> l
 
 def _may_be(name: str, kind: Kind | None, in_folder: bool) -> bool:
     plain = _plain(name)
-    if kind is None:
+    if kind is None or (kind == "text" and not in_folder):  # Source code and web pages are text.
         return True
     if _NOT_DATA.search(plain):
         return False
+    if kind in _SHARED_SUFFIXES and has_suffix(name, kind):
+        return True
     if suffix := _ANY_SUFFIX.search(plain):
-        return suffix[kind] is not None
+        return suffix.lastgroup == kind
     if _TEXT.search(plain):
         return kind == "jsonl" or (kind == "csv" and not plain.endswith(".json"))
     if in_folder and kind in ("parquet", "tar", "numpy"):

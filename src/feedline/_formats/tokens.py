@@ -1,0 +1,237 @@
+"""`read_tokens`."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from feedline._core.arguments import flag, whole_number
+from feedline._core.blocks import Block, Columns, claim_files, interleaved
+from feedline._core.cached import cached_property
+from feedline._core.chunks import Chunks
+from feedline._core.origin import here
+from feedline._core.positions import Positions, offsets_of
+from feedline._core.ragged import Column, trusted_ragged
+from feedline._core.row_mapping import Cover, Footprint, Series
+from feedline._core.spec import Spec
+from feedline._core.stage import Run
+from feedline._core.structure import Array, Index
+from feedline._dataset import Dataset
+from feedline._formats.file_format import IndexedFiles
+from feedline._formats.ranged import RangedFiles, best_source
+from feedline._formats.runs import check_plain
+from feedline._formats.token_files import TokenFile, index_beside, token_file
+from feedline._storage.column_store import InMemory
+from feedline._storage.compression import compression_of
+from feedline._storage.file_names import is_packed
+from feedline._storage.files import File, Files, at_once
+from feedline._storage.paths import Paths, resolve_paths
+from feedline._storage.random_access import by_file, local_copies, mapped
+from feedline._storage.tasks import AT_ONCE, concurrently
+from feedline.errors import DataError, PlanError
+
+
+def read_tokens(
+    paths: Paths,
+    *,
+    dtype: DTypeLike | None = None,
+    length: int | None = None,
+    step: int | None = None,
+    streaming: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Arrays of tokens, from files that are mapped or read by ranges, and never loaded.
+
+    It reads Megatron's `.bin` with the `.idx` beside it, llm.c's files, and bare tokens as nanoGPT
+    and OLMo write them, which need `dtype`.
+
+    With `length`, rows are runs of that many tokens, which start `step` apart: by default end to
+    end. No run spans two files. Without it, rows are the documents that Megatron's index lists.
+
+    `streaming=False` downloads remote files once. `storage_options` go to the file system.
+
+    >>> path = getfixture("tmp_path") / "train.bin"
+    >>> np.arange(7, dtype="uint16").tofile(path)
+    >>> fl.read_tokens(path, dtype="uint16", length=3, step=2).to_numpy().tolist()
+    [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
+    """
+    where = here("read_tokens")
+    if length is None and step is not None:
+        raise PlanError(f"{where} got step=, which is the distance between runs.\n  Add length=.")
+    if streaming is not None and flag(streaming, "streaming", "read_tokens"):
+        raise PlanError(
+            f"{where} makes no stream: it maps local files, and reads remote ones by ranges.\n"
+            "  Leave out streaming=, or pass False to download the files once."
+        )
+    if length is not None:
+        length = whole_number(length, "length", "read_tokens")
+        step = length if step is None else whole_number(step, "step", "read_tokens")
+    given = None if dtype is None else _integer_dtype(dtype, where)
+    files = resolve_paths(paths, where, kind="tokens", storage_options=storage_options)
+
+    def arguments(readable: Files) -> dict[str, Any]:
+        def layout(pair: tuple[File, File]) -> TokenFile:
+            find_index = partial(index_beside, pair[0], where, storage_options)
+            return token_file(pair[1], given, where, find_index)
+
+        pairs = zip(files, readable, strict=True)
+        parts = list(concurrently(layout, pairs, at_once(files, AT_ONCE)))
+        rows = _count_rows(parts, length, step or 1, where)
+        shape = {"parts": parts, "size": length, "step": step or 1}
+        return {"reader": "read_tokens", "files": files, "rows_per_file": rows, **shape}
+
+    def at_hand() -> MappedTokens:
+        return MappedTokens(**arguments(local_copies(files, compression=_compression)))
+
+    def by_ranges() -> RemoteTokens:
+        check_plain(files, _compression)
+        return RemoteTokens(**arguments(files), schema=None, download=at_hand)
+
+    return Dataset(best_source("read_tokens", files, streaming, by_ranges, at_hand))
+
+
+def _integer_dtype(dtype: Any, where: str) -> np.dtype[Any]:
+    try:
+        found: np.dtype[Any] = np.dtype(dtype)
+    except TypeError:
+        found = np.dtype(object)
+    if found.kind not in "iu":
+        raise PlanError(f'{where} needs dtype to be of integers, such as "uint16", not {dtype!r}.')
+    return found
+
+
+def _compression(file: File) -> str | None:
+    """Bare tokens may start with any bytes, so the name must say that they are compressed."""
+    return compression_of(file) if is_packed(file.name) else None
+
+
+def _count_rows(parts: list[TokenFile], length: int | None, step: int, where: str) -> list[int]:
+    for part in parts:
+        if part.dtype != parts[0].dtype:
+            raise DataError(
+                f"The tokens of {part.file.path} are {part.dtype}, and those of "
+                f"{parts[0].file.path} are {parts[0].dtype}.\n  Are they from one tokeniser?"
+            )
+        if length is None and part.index is None:
+            raise PlanError(
+                f"{where} cannot tell where the documents of {part.file.path} start, for no .idx "
+                "lies beside it.\n  Pass length= to read runs of that many tokens."
+            )
+    if length is None:
+        return [part.index.documents for part in parts if part.index]
+    if (most := max(part.count for part in parts)) < length:
+        raise PlanError(
+            f"{where} gives no run of length={length:,}: its longest file has {most:,} tokens."
+        )
+    return [max(0, (part.count - length) // step + 1) for part in parts]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _OfTokens(IndexedFiles):
+    """What the sources of local and of remote tokens have in common."""
+
+    parts: Sequence[TokenFile]
+    size: int | None
+    """Of a run. None where rows are documents."""
+    step: int
+
+    def arguments(self) -> str:
+        runs = [f"length={self.size}"] + [f"step={self.step}"] * (self.step != self.size)
+        return ", ".join([self.files.arguments(), *(runs if self.size else [])])
+
+    def notes(self) -> list[str]:
+        if self.size is None:
+            return super().notes()
+        pairs = zip(self.parts, self.rows_per_file, strict=True)
+        left = sum(p.count - (n and (n - 1) * self.step + self.size) for p, n in pairs)
+        note = f"Leaves out {left:,} tokens that fill no run at the end of a file."
+        return super().notes() + [note] * bool(left)
+
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "distance between runs": self.size and self.step}
+
+    @property
+    def identity(self) -> Hashable:
+        return super().identity, self.size, self.step
+
+    @cached_property
+    def spec(self) -> Spec:
+        return Spec((self.size,), self.parts[0].dtype)
+
+    def chunks(self, size: int) -> Chunks:
+        chunks = []
+        for part, rows in zip(self.parts, self.rows_per_file, strict=True):
+            tokens = max(self.size or 0, part.count // max(1, rows))
+            chunks.append(Chunks.even(rows, tokens * part.dtype.itemsize, size))
+        return Chunks.joined(chunks)
+
+    @property
+    def series(self) -> Series:
+        """Runs that overlap are windows, which a split must keep apart."""
+        if self.size is None or self.step >= self.size:
+            return Series()
+        return Series(footprints=(Footprint(self.label, self._cover, True, False),))
+
+    def _cover(self, index: Index) -> Cover:
+        number, within = self._locate(index)
+        counts = np.array([part.count for part in self.parts], np.int64)
+        first = offsets_of(counts)[number] + within * self.step
+        return Cover(first, first + (self.size or 1) - 1, np.zeros_like(first))
+
+    @cached_property
+    def _offsets(self) -> Index:
+        return self.file_rows.offsets
+
+    def _locate(self, rows: Index) -> tuple[Index, Index]:
+        """Each row's file, and its number there."""
+        number = np.searchsorted(self._offsets, rows, "right") - 1
+        return number, rows - self._offsets[number]
+
+    def _runs(self, part: TokenFile, rows: Index) -> tuple[Index, Index, Index | None]:
+        """The start and size of each run of tokens, and for documents the rows' offsets."""
+        if self.size is not None:
+            return rows * self.step, np.full(len(rows), self.size, np.int64), None
+        assert part.index is not None
+        return part.index.runs(rows, part.count)
+
+    def _column(self, tokens: Array, starts: Index, sizes: Index, offsets: Index | None) -> Column:
+        values: Any = InMemory(tokens).runs(starts, sizes)
+        if offsets is not None:
+            return trusted_ragged(values, offsets)
+        return np.reshape(values, (len(starts), self.size or 0))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class MappedTokens(_OfTokens):
+    """Reads rows from files that are mapped into memory."""
+
+    def read(self, at: Positions, run: Run) -> Block:
+        if len(self.parts) == 1 or not len(at):
+            return self._rows(self.parts[0], at.index)
+        numbers, within = self._locate(at.index)
+        blocks = [self._rows(self.parts[n], within[chosen]) for n, chosen in by_file(numbers)]
+        claim_files(len(blocks))
+        return interleaved(blocks, np.unique(numbers, return_inverse=True)[1])
+
+    def _rows(self, part: TokenFile, rows: Index) -> Block:
+        runs = self._runs(part, rows)
+        with mapped(part.file) as content:
+            tokens = np.ndarray(part.count, part.dtype, content, part.start)
+            return Columns(self._column(tokens, *runs), len(rows))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RemoteTokens(_OfTokens, RangedFiles):
+    """Reads rows by ranges."""
+
+    def rows_of(self, number: int, start: int, stop: int) -> Block:
+        part = self.parts[number]
+        starts, sizes, offsets = self._runs(part, np.arange(start, stop, dtype=np.int64))
+        low, high = int(starts.min(initial=part.count)), int((starts + sizes).max(initial=0))
+        width = part.dtype.itemsize
+        (content,) = part.file.read_ranges([(part.start + low * width, part.start + high * width)])
+        tokens = np.frombuffer(content, part.dtype)
+        return Columns(self._column(tokens, starts - low, sizes, offsets), stop - start)
