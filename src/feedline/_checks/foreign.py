@@ -20,6 +20,7 @@ from feedline._core.values import is_instance
 from feedline._dataset import Dataset
 from feedline._formats.arrays import from_arrays
 from feedline._formats.user_sources import Generated, from_sequence
+from feedline._ops.chunking.ranks import too_much_for_one_rank
 from feedline._ops.splitting.split import Splits
 from feedline.errors import PlanError
 
@@ -44,7 +45,7 @@ def as_part(name: str, data: Any, clock: Clock) -> Part:
             plan,
             clock,
             _library_of(data),
-            unreadable=_one_shot_source(plan),
+            unreadable=_one_shot_source(plan) or too_much_for_one_rank(plan),
             moves_on=moves_on,
         )
     if isinstance(data, Iterator):

@@ -117,7 +117,7 @@ def check_mixing(context: Context, train: Part) -> None:
         report.not_checked.append("weak-shuffle: plain arrays are left to the framework's shuffle.")
         return
     shuffles, ordering = _shuffles(train), _last_to_order(train.plan)
-    if ordering.purpose is Purpose.SHUFFLE:
+    if ordering.purpose is Purpose.SHUFFLE and not ordering.row_mapping.by_chunks:
         report.proved.append("weak-shuffle: all rows of train are permuted.")
         return
     size = train.scan.rows_per_step if train.is_batched else _UNBATCHED_RUN
@@ -181,6 +181,16 @@ def _last_to_order(node: Node) -> Node:
 
 def _cause(shuffles: list[Node], ordering: Node) -> tuple[str, str]:
     on_rows = [step for step in shuffles if not step.batch_depth]
+    if ordering.row_mapping.by_chunks:
+        return (
+            f"the buffer of {ordering.label} holds too few chunks for them",
+            "Give it a larger buffer, or store the rows in a random order.",
+        )
+    if on_rows and on_rows[-1].row_mapping.by_chunks:
+        return (
+            f"no shuffle comes after {ordering.label}",
+            f"Move shuffle_chunks after {ordering.name}.",
+        )
     if on_rows and on_rows[-1] in walk(ordering):
         return f"no shuffle comes after {ordering.label}", f"Shuffle after {ordering.name}."
     if on_rows:

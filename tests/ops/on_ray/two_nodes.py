@@ -109,6 +109,7 @@ PLANS = {
     "two trips": lambda on: on(noisy(noisy(a_stream(8)).take(7)).batch(3)),
     "a filter": lambda on: on(noisy(noisy(fl.range(12)).filter(lambda x: x % 3 > 0))).batch(3),
     "a buffer": lambda on: on(noisy(a_stream(5).repeat(2))).shuffle(4, seed=0),
+    "chunks": lambda on: on(noisy(noisy(fl.range(20)).shuffle_chunks(64, seed=0)).batch(3)),
     "a cache": lambda on: on(noisy(noisy(fl.range(9)).cache().shuffle(seed=0)).batch(2)),
 }
 

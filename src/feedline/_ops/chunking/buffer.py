@@ -157,7 +157,7 @@ class ChunkBuffer:
     def __init__(self, dealing: Dealing, fetchers: Fetchers, *, looks_ahead: bool) -> None:
         self.dealing, self.fetchers, self.looks_ahead = dealing, fetchers, looks_ahead
         slots = dealing.slots.count
-        window_bytes = max(dealing.chunk_bytes * slots // _WINDOWS_A_CHUNK, _LEAST_WINDOW_BYTES)
+        window_bytes = max(dealing.held_bytes // _WINDOWS_A_CHUNK, _LEAST_WINDOW_BYTES)
         self._window_rows = max(window_bytes // dealing.row_bytes, slots)
         self._lock = threading.Lock()
         self._content = Content((0, 0))

@@ -48,7 +48,8 @@ def _obstacle(node: Node) -> str | None:
     """Why the rows of a chunk are not consecutive after this step, and what to try."""
     mapping, before = node.row_mapping, f"Put shuffle_chunks before {node.name}."
     if not node.indexed:
-        fix = before if node.inputs else "Read it without streaming=True, or use shuffle(10_000)."
+        buffered = "Use shuffle(10_000). Files can be read without streaming= and on_error=."
+        fix = before if node.inputs else buffered
         return f"which makes a stream.\n  {fix}"
     if not node.inputs:
         return None
@@ -117,6 +118,11 @@ class Dealing:
         power = 1 << max(fitting.bit_length() - 1, 0)
         count = power * 3 // 2 if power * 3 <= fitting * 2 else power
         return Slots(max(1, min(count, self.rows)), self.rows)
+
+    @property
+    def held_bytes(self) -> int:
+        """What the slots' chunks take together."""
+        return self.slots.count * self.chunk_bytes
 
     def order(self, key: int) -> ChunkOrder:
         if (order := self._orders.get(key)) is None:

@@ -6,10 +6,11 @@ from feedline._core.node import Node
 from feedline._core.origin import warn
 from feedline._core.positions import Positions, length_text
 from feedline._core.structure import Array
-from feedline._ops.chunking.shuffle_chunks import ShuffleChunks
+from feedline._ops.chunking.shuffle_chunks import ShuffleChunks, chunk_shuffles
 from feedline._ops.combining.tracing import trace_positions
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+_MOST_BYTES_CHECKED = 1 << 30
 
 
 def warn_of_few_slots(shuffle: ShuffleChunks, ranks: int, step: str) -> None:
@@ -22,6 +23,18 @@ def warn_of_few_slots(shuffle: ShuffleChunks, ranks: int, step: str) -> None:
             f"{length_text(count, 'chunks')}, so several ranks fetch each chunk.\n"
             f"  The buffer is the whole job's: try buffer_bytes={enough:_}."
         )
+
+
+def too_much_for_one_rank(plan: Node) -> str | None:
+    """Why a rank cannot read the global batches to check them, if it cannot."""
+    is_shared = plan.world is not None and plan.world.size > 1
+    for shuffle in chunk_shuffles(plan) if is_shared else ():
+        if shuffle.layout.dealing.held_bytes > _MOST_BYTES_CHECKED:
+            return (
+                f"each rank would need the whole job's buffer of {shuffle.label}. Check it in one "
+                "process, with a smaller buffer"
+            )
+    return None
 
 
 def slot_fractions(plan: Node, at: Positions) -> Array:

@@ -34,7 +34,7 @@ from feedline.errors import PlanError
 _FEW_BYTES, _MANY_BUFFERS = 1 << 20, 1000
 
 
-def shuffle_chunks(self: D, buffer_bytes: int, *, seed: int | None = None) -> D:
+def shuffle_chunks(self: D, buffer_bytes: float, *, seed: int | None = None) -> D:
     """Visits the source's chunks in a random order, and mixes the rows of as many as fit a buffer.
 
     Use it in place of `shuffle` where single rows are costly to reach: in object storage, on a slow
@@ -50,6 +50,8 @@ def shuffle_chunks(self: D, buffer_bytes: int, *, seed: int | None = None) -> D:
     [0, 1, 2, 3]
     """
     plan, step = self._plan, here("shuffle_chunks")
+    if isinstance(buffer_bytes, float) and buffer_bytes.is_integer():  # As 2e9 is.
+        buffer_bytes = int(buffer_bytes)
     buffer_bytes = whole_number(buffer_bytes, "buffer_bytes", "shuffle_chunks")
     chosen_seed = Seed.of(seed, "shuffle_chunks")
     chunks = source_chunks(plan, buffer_bytes, step)

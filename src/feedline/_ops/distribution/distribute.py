@@ -97,7 +97,8 @@ def _warn_of_shared_chunks(node: Distribute, step: str) -> None:
         stream = next(earlier for earlier in walk(node) if not earlier.indexed)
         warn(
             f"{step} follows the stream of {stream.label}, {cost}.\n"
-            "  Leave that step out, or choose the rows beforehand with subset(mask)."
+            "  Choose the rows beforehand, with subset(mask). Or replace distribute with "
+            "shard(world_size, rank) right after shuffle_chunks, and take equally many batches."
         )
     elif whole is not None:
         warn(

@@ -20,8 +20,7 @@ from feedline._core.row_mapping import Kind
 from feedline._core.spec import describe
 from feedline._core.structure import Array, Index, leaves, map_leaves
 from feedline._core.world import World
-from feedline._ops.batch import Batch
-from feedline._ops.sequences.padded_batch import PaddedBatch
+from feedline._ops.batch import Batch, CustomBatch
 from feedline.errors import DataError, PlanError
 
 Count = TypeVar("Count", int, Index)
@@ -91,7 +90,7 @@ class Batching:
     @cached_property
     def grouping(self) -> Batch | None:
         """How `maker` groups its rows, if it takes a fixed number of them in order."""
-        node = self.maker.unpadded if isinstance(self.maker, PaddedBatch) else self.maker
+        node = self.maker.grouping if isinstance(self.maker, CustomBatch) else self.maker
         return node if isinstance(node, Batch) else None
 
     @property
