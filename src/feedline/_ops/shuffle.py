@@ -35,6 +35,7 @@ from feedline._core.stage import (
 )
 from feedline._core.structure import Index
 from feedline._kernels.hashing import combine, combine_each, permute
+from feedline._ops.chunking.shuffle_chunks import refuse_scattering
 from feedline.errors import PlanError, StateError
 
 _LOST = -1
@@ -163,6 +164,8 @@ def shuffle(
             f"{here('shuffle()')} needs a buffer_size, because {cause}.\n"
             "  Give one, as in shuffle(10_000), or shuffle earlier to permute all rows."
         )
+    if node.indexed:
+        refuse_scattering(plan, here("shuffle"))
     return self._then(node)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from feedline._core.blocks import Batches, Block, Columns
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
+from feedline._core.passes import rewrite
 from feedline._core.positions import Endless, Positions
 from feedline._core.ragged import Column, as_ragged, join_columns, trusted_ragged
 from feedline._core.spec import Spec, SpecMismatch, common_spec, describe, spec_of
@@ -43,6 +44,9 @@ def sample(plan: Node) -> list[Any]:
     """A few elements, the same ones on every call."""
     if not plan.indexed:
         return first_elements(plan, 2 if plan.batch_depth else 8)
+    # Any rows will do, and in order they lie in few chunks. But a cache would keep them.
+    if not any(node.row_mapping.keeps_first_epoch for node in walk(plan)):
+        plan = rewrite(plan, lambda node: node.inputs[0] if node.row_mapping.by_chunks else node)
     at = sample_positions(plan)
     return list(plan.read(at, Iteration(only_looks=True))) if len(at) else []
 

@@ -105,8 +105,10 @@ def test_a_look_at_a_rank_shows_its_own_rows_and_fetches_its_own_chunks():
     data, source = chunked([200] * 256)
     own = batches_of(data).distribute(rank=3, world_size=8)
     assert own.map(lambda batch: batch + 1).element_spec.shape == (30,)
-    assert len(source.fetched) <= 16
-    assert values(own.peek()) == values(next(iter(own)))
+    assert source.fetched == [], "a spec is observed on rows in order"
+    peeked = own.peek()
+    assert len(source.fetched) == 4
+    assert values(peeked) == values(next(iter(own)))
 
 
 @pytest.mark.parametrize("world_size", [1, 4, 8])

@@ -177,3 +177,10 @@ def test_choosing_fields_leaves_the_order_as_it_is():
     ids = rows.shuffle_chunks(100_000, seed=0).to_numpy()["id"]
     assert (rows.select("id").shuffle_chunks(100_000, seed=0).to_numpy()["id"] == ids).all()
     assert (rows.shuffle_chunks(100_000, seed=0).select("id").to_numpy()["id"] == ids).all()
+
+
+def test_observing_a_spec_leaves_a_later_cache_with_the_shuffled_rows():
+    shuffled = chunked([10] * 16)[0].shuffle_chunks(bytes_of(4, 10), seed=0)
+    cached = shuffled.cache().map(abs)
+    assert cached.element_spec.shape == ()
+    assert values(cached.to_numpy()) == values(shuffled.to_numpy())

@@ -127,6 +127,5 @@ def test_mnist_sorted_by_class_trains_as_well_as_with_a_full_shuffle(real_data):
     rows = fl.from_arrays(x[by_class], y[by_class])
     full = accuracy(rows.shuffle(seed=0).batch(64), test)
     tenth = accuracy(rows.shuffle_chunks(x[:800].nbytes, seed=0).batch(64), test)
-    print(full, tenth, accuracy(rows.batch(64), test))
     assert abs(tenth - full) < 1
     assert accuracy(rows.batch(64), test) < full - 5
