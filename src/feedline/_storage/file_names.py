@@ -123,7 +123,7 @@ def _may_be(name: str, kind: Kind | None, in_folder: bool) -> bool:
     if kind in _SHARED_SUFFIXES and has_suffix(name, kind):
         return True
     if suffix := _ANY_SUFFIX.search(plain):
-        return suffix.lastgroup == kind
+        return suffix.groupdict().get(kind) is not None
     if _TEXT.search(plain):
         return kind == "jsonl" or (kind == "csv" and not plain.endswith(".json"))
     if in_folder and kind in ("parquet", "tar", "numpy"):
