@@ -31,7 +31,8 @@ from feedline._ops.chunking.order import ChunkOrder
 from feedline._runtime.read_ahead import BlockRead
 from feedline._runtime.threads import PlainFuture, Workers
 
-FETCHES_AT_ONCE = 16
+# Small chunks need many requests at once to hide their latency, and large ones need memory.
+_MOST_FETCHES, _LEAST_FETCHES, _BYTES_IN_FLIGHT = 64, 2, 128 << 20
 _WINDOWS_A_CHUNK, _LEAST_WINDOW_BYTES = 8, 4 << 20
 # However late a slot needs its next chunk, so much of the epoch is asked for ahead.
 _BYTES_AHEAD = 8 << 20
@@ -51,6 +52,10 @@ class Fetchers(Workers):
 
     role = "fetch"
     holds_elements = False
+
+    def allow_for(self, chunk_bytes: int) -> None:
+        wanted = min(max(_BYTES_IN_FLIGHT // chunk_bytes, _LEAST_FETCHES), _MOST_FETCHES)
+        self.resize(max(self._count, wanted))
 
 
 class _Piece(NamedTuple):
@@ -156,6 +161,7 @@ class ChunkBuffer:
 
     def __init__(self, dealing: Dealing, fetchers: Fetchers, *, looks_ahead: bool) -> None:
         self.dealing, self.fetchers, self.looks_ahead = dealing, fetchers, looks_ahead
+        fetchers.allow_for(dealing.chunk_bytes)
         slots = dealing.slots.count
         window_bytes = max(dealing.held_bytes // _WINDOWS_A_CHUNK, _LEAST_WINDOW_BYTES)
         self._window_rows = max(window_bytes // dealing.row_bytes, slots)

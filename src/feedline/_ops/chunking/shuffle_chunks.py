@@ -23,7 +23,7 @@ from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.seeds import Purpose, Seed
 from feedline._core.stage import Run
 from feedline._core.structure import Index
-from feedline._ops.chunking.buffer import FETCHES_AT_ONCE, Blocks, ChunkBuffer, Fetchers, Found
+from feedline._ops.chunking.buffer import Blocks, ChunkBuffer, Fetchers, Found
 from feedline._ops.chunking.layout import Dealing, Layout, source_chunks
 from feedline._ops.chunking.order import ChunkOrder
 from feedline._runtime.read_ahead import current_read
@@ -167,14 +167,15 @@ class ShuffleChunks(Remap):
         process = os.getpid()  # A forked child has none of the threads that it would wait for.
 
         def fetchers() -> Fetchers:
-            run.resources.add(made := Fetchers(FETCHES_AT_ONCE))
+            run.resources.add(made := Fetchers(1))
             return made
 
         def buffer() -> ChunkBuffer:
             threads = run.resources.one_for((Fetchers, process), fetchers)
             return ChunkBuffer(self.layout.dealing, threads, looks_ahead=not run.only_looks)
 
-        if (block := current_read.get()) is None:
+        # A look must not get blocks read ahead for it, as a step with workers does.
+        if (block := current_read.get()) is None or run.only_looks:
             return run.resources.one_for((self, process), buffer)
         known, key = block.schedulers, block.visit((self, process))
         found: ChunkBuffer = known.get(key) or known.setdefault(key, buffer())
