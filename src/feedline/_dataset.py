@@ -69,6 +69,7 @@ class Dataset(Positioned):
         return derived
 
     as_causal_lm = causal_lm.as_causal_lm
+    __array__ = entry.refuse_keras
     as_supervised = supervised.as_supervised
     augment = augment.augment
     batch = batch.batch

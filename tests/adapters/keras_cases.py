@@ -16,7 +16,6 @@ from feedline._adapters.keras import feed
 from tests.adapters import training
 
 BACKEND = keras.backend.backend()
-pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True` was passed")
 
 
 class Recorder(keras.Model):

@@ -9,9 +9,9 @@ import pytest
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
 def test_keras(backend, pytestconfig):
-    cases = Path(__file__).with_name("keras_cases.py")
+    cases = sorted(Path(__file__).parent.glob("keras_*cases.py"))
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", cases],
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *cases],
         cwd=pytestconfig.rootpath,
         env={**os.environ, "KERAS_BACKEND": backend},
         capture_output=True,

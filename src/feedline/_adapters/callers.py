@@ -37,6 +37,28 @@ def called_from(modules: str | tuple[str, ...]) -> bool:
     return _module_of(sys._getframe(2)).startswith(modules)
 
 
+class KerasCall(NamedTuple):
+    """A call of `fit`, `evaluate` or `predict` that is looking at what data it was given."""
+
+    method: str
+    model: Any
+    arguments: dict[str, Any]
+
+
+def keras_call() -> KerasCall | None:
+    """The call that its caller works for, if that is Keras asking whether data is an array.
+
+    Keras asks that of all data before anything else, by looking for `__array__`.
+    """
+    if not _module_of(sys._getframe(2)).startswith("keras.src.trainers.data_adapters."):
+        return None
+    running = _nearest("keras.src.backend.", "fit", "evaluate", "predict")
+    if running is None or _nearest("keras.src.trainers.data_adapters", "get_data_adapter") is None:
+        return None
+    arguments = dict(running.f_locals)
+    return KerasCall(running.f_code.co_name, arguments["self"], arguments)
+
+
 def keras_is_building() -> bool:
     """Whether Keras only wants a batch's shapes.
 

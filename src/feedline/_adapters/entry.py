@@ -3,8 +3,9 @@
 import importlib
 import os
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
+from feedline._adapters import callers
 from feedline._core.arguments import flag, whole_number
 from feedline._core.emptiness import empty_error
 from feedline._core.node import Node, walk
@@ -13,21 +14,25 @@ from feedline._cursor import Positioned
 from feedline.errors import PlanError
 
 
-def to_keras(self: Positioned, *, steps_per_epoch: int | None = None) -> Any:
+def to_keras(self: Positioned, *, steps_per_epoch: int | None = None, check: bool = True) -> Any:
     """The batches for Keras's `fit`, `evaluate` and `predict`, on any backend.
 
     Elements must be `x`, `(x, y)` or `(x, y, sample_weights)`. Each Keras epoch is the dataset's
     next epoch; with `steps_per_epoch`, it is the next that many batches, across epochs. A stream
     of unknown length is otherwise read once, now, to count its batches.
 
+    Unless `check` is off, `fit` raises before its first step if the batches clash with the model
+    or the loss, or an epoch would run out of data or never end.
+
     The result's `callback(path)` checkpoints the model together with the data's position.
     """
     if steps_per_epoch is not None:
         steps_per_epoch = whole_number(steps_per_epoch, "steps_per_epoch", "to_keras")
+    check = flag(check, "check", "to_keras")
     _require("keras", self, "to_keras")
     from feedline._adapters.keras.datasets import keras_data
 
-    return keras_data(self._cursor, steps_per_epoch, here("to_keras"))
+    return keras_data(self._cursor, steps_per_epoch, check, here("to_keras"))
 
 
 def to_torch(self: Positioned, device: Any = None, *, resident: bool = False) -> Any:
@@ -60,6 +65,21 @@ def to_tf(self: Positioned) -> Any:
     from feedline._adapters.tensorflow import epochs_as_tf
 
     return epochs_as_tf(self._cursor, here("to_tf"))
+
+
+@property  # type: ignore[misc]
+def refuse_keras(self: Any) -> NoReturn:
+    """As the `__array__` of a dataset or a loader, for which Keras's own error gives no cure."""
+    if (call := callers.keras_call()) is not None:
+        raise without_to_keras(call.method, self)
+    raise AttributeError("__array__")
+
+
+def without_to_keras(method: str, data: Any) -> PlanError:
+    return PlanError(
+        f"Keras's {method} cannot take {data!r} as it is.\n  End the pipeline with to_keras(): "
+        f"model.{method}(ds.batch(32).to_keras())."
+    )
 
 
 def _require(module: str, dataset: Positioned, method: str) -> None:

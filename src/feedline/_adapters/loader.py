@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from feedline._adapters.conversion import Finish
+from feedline._adapters.entry import refuse_keras
 from feedline._adapters.ranks import Elements, in_step_with_other_ranks
 from feedline._core.arguments import whole_number
 from feedline._core.emptiness import empty_error
@@ -17,6 +18,8 @@ _END = object()
 
 class Loader:
     """Iterates a dataset for a framework. Its epoch and position are the dataset's own."""
+
+    __array__ = refuse_keras
 
     def __init__(self, dataset: Positioned, step: str) -> None:
         self._dataset, self._step = dataset, step

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
@@ -19,7 +19,9 @@ import numpy as np
 from feedline._adapters import callers
 from feedline._adapters.conversion import Convert, by_element, convert_fields, dense_numbers
 from feedline._adapters.keras.callback import DataCheckpoint
+from feedline._adapters.keras.checks import Checks
 from feedline._adapters.keras.feed import Feed, advanced, count_batches
+from feedline._adapters.probes.probe import no_side_effects
 from feedline._adapters.ranks import Elements, expect_own_rows
 from feedline._core.node import Node
 from feedline._core.origin import warn
@@ -32,8 +34,11 @@ from feedline._runtime.looking import first_elements
 from feedline._runtime.run import Progress, blocks_left
 from feedline.errors import PlanError
 
+_Built = tuple[Any, Feed, Any]
+"""The data for Keras, its feed, and its first batch or None."""
 
-def keras_data(cursor: Cursor, steps_per_epoch: int | None, step: str) -> Any:
+
+def keras_data(cursor: Cursor, steps_per_epoch: int | None, check: bool, step: str) -> Any:
     plan = cursor.prepared()[1]
     steps = steps_per_epoch or (plan.length if isinstance(plan.length, int) else None)
     if steps is None and isinstance(plan.length, Unknown):
@@ -44,7 +49,8 @@ def keras_data(cursor: Cursor, steps_per_epoch: int | None, step: str) -> Any:
         return Feed(cursor, by_element(convert), steps, steps_per_epoch is None, step)
 
     build = _tf_dataset if keras.backend.backend() == "tensorflow" else _py_dataset
-    data = build(plan, feed_of, step)
+    data, feed, batch = build(plan, feed_of, step)
+    data._feedline_feed, data._feedline_checks = feed, Checks(feed, batch) if check else None
     # So that `fl.check` reads the plan, and moves nothing.
     data._feedline_cursor, data._feedline_steps = cursor, steps_per_epoch
     return data
@@ -79,7 +85,16 @@ def _check_form(plan: Node, step: str) -> None:
         )
 
 
-def _tf_dataset(plan: Node, feed_of: Callable[[Convert], Feed], step: str) -> Any:
+def _when_keras_starts(data: Any) -> NoReturn:
+    """As `__array__`, which is the first thing that Keras asks of its data."""
+    if (call := callers.keras_call()) is not None:
+        if data._feedline_checks is not None:
+            data._feedline_checks.run(call, data)
+        data._feedline_feed.mute_shuffle_warning()
+    raise AttributeError("__array__")
+
+
+def _tf_dataset(plan: Node, feed_of: Callable[[Convert], Feed], step: str) -> _Built:
     """TensorFlow fetches ahead, so each batch leaves its number in a table as it is handed over.
 
     That shows what training has had only if Keras iterates this very dataset. Under `class_weight`
@@ -109,12 +124,19 @@ def _tf_dataset(plan: Node, feed_of: Callable[[Convert], Feed], step: str) -> An
     dataset.__class__ = _with_own_iterator(dataset.__class__)
     dataset._feedline_iterated = lambda: evaluation if feed.replays_count() else training
     dataset.callback = partial(DataCheckpoint, feed)
-    return dataset
+    # A stream's first batch may take long, or use up a generator's rows.
+    with no_side_effects():
+        first = first_elements(plan, 1) if plan.indexed else []
+    return dataset, feed, next(iter(first), None)
 
 
 @cache
 def _with_own_iterator(base: type) -> type:
-    return type(base.__name__, (base,), {"__iter__": lambda self: iter(self._feedline_iterated())})
+    members = {
+        "__iter__": lambda self: iter(self._feedline_iterated()),
+        "__array__": property(_when_keras_starts),
+    }
+    return type(base.__name__, (base,), members)
 
 
 def _refuse_sharing_twice(plan: Node, step: str) -> None:
@@ -128,7 +150,7 @@ def _refuse_sharing_twice(plan: Node, step: str) -> None:
         )
 
 
-def _py_dataset(plan: Node, feed_of: Callable[[Convert], Feed], step: str) -> KerasBatches:
+def _py_dataset(plan: Node, feed_of: Callable[[Convert], Feed], step: str) -> _Built:
     if not hasattr(keras.utils.PyDataset, "on_epoch_begin"):
         raise PlanError(
             f"{step} needs Keras 3.5 or later, since Keras {keras.__version__} does not say when "
@@ -144,9 +166,12 @@ def _py_dataset(plan: Node, feed_of: Callable[[Convert], Feed], step: str) -> Ke
         batch = convert_fields(convert_field, step, batch)
         return tuple(batch) if isinstance(batch, tuple) else (batch,)
 
-    for batch in first_elements(plan, 1):
-        convert(batch)  # A field that cannot be converted is reported at this line.
-    return KerasBatches(feed_of(convert))
+    # A field that cannot be converted is reported at this line.
+    batch = next(
+        (convert_fields(convert_field, step, one) for one in first_elements(plan, 1)), None
+    )
+    feed = feed_of(convert)
+    return KerasBatches(feed), feed, batch
 
 
 def _fetches_ahead() -> bool:
@@ -165,6 +190,8 @@ class KerasBatches(keras.utils.PyDataset):
     It asks for `num_batches` whenever it starts over. That tells a new pass from one that goes
     on into the next Keras epoch, as under `steps_per_epoch`.
     """
+
+    __array__ = property(_when_keras_starts)
 
     def __init__(self, feed: Feed) -> None:
         super().__init__()

@@ -1,9 +1,10 @@
 """Turns a dataset's epochs into the passes that Keras makes, whichever backend runs them."""
 
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
 from time import monotonic
@@ -72,10 +73,22 @@ class Feed:
         self._epoch: _OpenEpoch | None = None
         self._undo: tuple[Progress, int] | None = None
         self._passes = 0
+        self._filters: list[Any] = []
         self._is_whole, self._has_warned = True, False
         # TensorFlow fetches on threads of its own, and may not have let go of the last pass.
         self._lock = threading.RLock()
         self._places_lock = threading.Lock()  # Apart, since a step must not wait for a later batch.
+
+    def mute_shuffle_warning(self) -> None:
+        """Until the next pass. `fit` would warn of its own default, `shuffle=True`."""
+        before = list(warnings.filters)
+        warnings.filterwarnings("ignore", "`shuffle=True` was passed", UserWarning, "keras")
+        self._filters += [added for added in warnings.filters if added not in before]
+
+    def _unmute(self) -> None:
+        while self._filters:
+            with suppress(ValueError):  # The program has reset its filters in the meantime.
+                warnings.filters.remove(self._filters.pop())  # type: ignore[attr-defined]
 
     def go_to(self, place: Progress, steps_done: int | None) -> None:
         """The next pass starts at `place`, with `steps_done` of its steps behind it if given."""
@@ -164,6 +177,7 @@ class Feed:
 
     def counted_pass(self) -> Elements:
         """The epoch that was counted, so that every row comes once. It moves nothing."""
+        self._unmute()
         plan = self.cursor.prepared()[1]
         with closing(blocks_left(self.finish(plan), Progress(plan, self.counted or 0))) as blocks:
             for block in blocks:
@@ -173,6 +187,7 @@ class Feed:
         self, *, is_peek: bool = False, handed_over: Callable[[], int] | None = None
     ) -> Elements:
         """`handed_over` tells the number of the latest batch that Keras took, if that is known."""
+        self._unmute()
         with self._lock:
             self._passes += 1
             number, length = self._passes, self.next_length()

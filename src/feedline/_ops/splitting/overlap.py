@@ -44,7 +44,7 @@ class _Overlap:
     """How many windows hold the same step."""
 
 
-def refuse_overlapping_windows(plan: Node, step: str, cure: str) -> None:
+def refuse_overlapping_windows(plan: Node, step: str, cure: str, escape: str) -> None:
     """Raises if the rows are overlapping windows. `cure` has a place for the gap."""
     for node in _plain_steps(plan):
         sample = _sample(node)
@@ -61,7 +61,7 @@ def refuse_overlapping_windows(plan: Node, step: str, cure: str) -> None:
                 f"{step} would leak: the rows of {node.label} are overlapping windows of a series, "
                 f"in {name}, and a random split puts the same steps in different parts.\n"
                 f"  {fix}. To hold out whole series, pass groups=.\n"
-                "  For a random split all the same, pass shuffle=True."
+                f"  For a random split all the same, pass {escape}."
             )
 
 

@@ -165,7 +165,8 @@ def checked_split(
         copies = find_copies(plan, total, codes is not None, step)
         if shuffle is None and is_random and codes is None:
             instead = " in place of stratify=" if classes is not None else ""
-            refuse_overlapping_windows(plan, step, f"Pass shuffle=False, gap={{}}{instead}")
+            cure = "Pass shuffle=False, gap={}" + instead
+            refuse_overlapping_windows(plan, step, cure, "shuffle=True")
     chosen_seed = drawn if is_random else None
     return SplitPlan(
         name, step, plan, total, chosen_seed, classes, codes, gap, copies, shuffle is None
