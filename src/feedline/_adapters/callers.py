@@ -81,6 +81,17 @@ def keras_is_in_batch_hook() -> bool:
     return _nearest("keras.", "on_train_batch_begin", "on_train_batch_end") is not None
 
 
+def keras_steps_one_by_one() -> bool:
+    """Whether Keras's own loop is asking, and takes one batch in Python for each step."""
+    running = _nearest("keras.src.backend.", "fit", "evaluate", "predict")
+    if running is None or not _module_of(sys._getframe(2)).endswith("trainers.epoch_iterator"):
+        return False
+    model = running.f_locals["self"]
+    makers = (getattr(model, f"make_{kind}_function") for kind in ("train", "test", "predict"))
+    is_own = all(maker.__module__.startswith("keras.") for maker in makers)
+    return is_own and model.steps_per_execution == 1
+
+
 def keras_fits_with_ddp() -> bool:
     """Whether `fit` on PyTorch is reading, for a model that several ranks train together."""
     running = _nearest("keras.src.backend.torch.", "fit", "evaluate", "predict")

@@ -1,14 +1,14 @@
 """Converts batches for a framework, as a plan's last step, and says what it cannot take."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from feedline._core.bases import Locate, RowByRow
-from feedline._core.blocks import Block, Lazy
+from feedline._core.blocks import Batches, Block, Columns, Lazy
 from feedline._core.node import Node
 from feedline._core.positions import Positions
 from feedline._core.ragged import Ragged
@@ -36,6 +36,17 @@ class Converted(RowByRow):
 
 def by_element(convert: Convert) -> Finish:
     return partial(Converted, convert_block=partial(each_element, convert))
+
+
+def by_column(convert: Convert) -> Finish:
+    """For a conversion of each value alone, on any thread. It gets whole columns where it can."""
+
+    def convert_block(block: Block) -> Block:
+        if isinstance(block, Batches) and isinstance(block.rows, Columns) and not block.ragged:
+            return replace(block, rows=Columns(convert(block.rows.data), len(block.rows)))
+        return each_element(convert, block)
+
+    return partial(Converted, convert_block=convert_block)
 
 
 def each_element(convert: Convert, block: Block) -> Block:

@@ -21,11 +21,12 @@ from feedline._cursor import Positioned
 from feedline.errors import PlanError
 
 
-def for_jax(value: Any) -> Array:
+def for_jax(value: Any, x64: bool | None = None) -> Array:
+    """`x64` is by default this thread's setting."""
     array = dense_numbers(value)
     if array.dtype.char in "gG":
         raise no_such_dtype("JAX", array.dtype)
-    return array if jax.config.jax_enable_x64 else in_32_bits(array)
+    return array if (jax.config.jax_enable_x64 if x64 is None else x64) else in_32_bits(array)
 
 
 class JaxLoader(Loader):

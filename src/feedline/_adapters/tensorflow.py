@@ -17,7 +17,7 @@ from feedline._core.positions import Endless, Length
 from feedline._core.ragged import Ragged, column_bytes
 from feedline._core.randomness import random_steps_that_place_rows
 from feedline._core.spec import Spec, describe, shape_fits, spec_of
-from feedline._core.structure import Path, field_name, fields, map_fields, render
+from feedline._core.structure import Path, field_name, fields, map_fields, map_leaves, render
 from feedline._core.world import tensorflow_world
 from feedline._cursor import Cursor
 from feedline._runtime.looking import first_elements
@@ -191,6 +191,14 @@ def as_tf(
     if signature.is_shared_out:
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return dataset.with_options(options)
+
+
+def as_tensors(batches: Generator[Any, None, None]) -> Iterator[Any]:
+    """In place of a tf.data iterator, whose end Keras knows by this error."""
+    with closing(batches):
+        for batch in batches:
+            yield map_leaves(tf.constant, batch)
+    raise tf.errors.OutOfRangeError(None, None, "End of sequence")
 
 
 def _in_bundles(elements: Generator[tuple[Any, ...], None, None]) -> Iterator[tuple[Any, ...]]:

@@ -17,13 +17,20 @@ import keras
 import numpy as np
 
 from feedline._adapters import callers
-from feedline._adapters.conversion import Convert, by_element, convert_fields, dense_numbers
+from feedline._adapters.conversion import (
+    Convert,
+    Finish,
+    by_column,
+    by_element,
+    convert_fields,
+    dense_numbers,
+)
 from feedline._adapters.keras.callback import DataCheckpoint
 from feedline._adapters.keras.checks import Checks
 from feedline._adapters.keras.feed import Feed, advanced, count_batches
 from feedline._adapters.probes.probe import no_side_effects
 from feedline._adapters.ranks import Elements, expect_own_rows
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.origin import warn
 from feedline._core.padded import Padded
 from feedline._core.positions import Endless, Unknown
@@ -34,6 +41,7 @@ from feedline._runtime.looking import first_elements
 from feedline._runtime.run import Progress, blocks_left
 from feedline.errors import PlanError
 
+_RELEASE = tuple(map(int, keras.__version__.split(".")[:2]))
 _Built = tuple[Any, Feed, Any]
 """The data for Keras, its feed, and its first batch or None."""
 
@@ -45,8 +53,8 @@ def keras_data(cursor: Cursor, steps_per_epoch: int | None, check: bool, step: s
         steps = count_batches(cursor, step)
     _check_form(plan, step)
 
-    def feed_of(convert: Convert) -> Feed:
-        return Feed(cursor, by_element(convert), steps, steps_per_epoch is None, step)
+    def feed_of(finish: Finish) -> Feed:
+        return Feed(cursor, finish, steps, steps_per_epoch is None, step)
 
     build = _tf_dataset if keras.backend.backend() == "tensorflow" else _py_dataset
     data, feed, batch = build(plan, feed_of, step)
@@ -94,7 +102,7 @@ def _when_keras_starts(data: Any) -> NoReturn:
     raise AttributeError("__array__")
 
 
-def _tf_dataset(plan: Node, feed_of: Callable[[Convert], Feed], step: str) -> _Built:
+def _tf_dataset(plan: Node, feed_of: Callable[[Finish], Feed], step: str) -> _Built:
     """TensorFlow fetches ahead, so each batch leaves its number in a table as it is handed over.
 
     That shows what training has had only if Keras iterates this very dataset. Under `class_weight`
@@ -102,27 +110,36 @@ def _tf_dataset(plan: Node, feed_of: Callable[[Convert], Feed], step: str) -> _B
     """
     import tensorflow as tf
 
-    from feedline._adapters.tensorflow import Signature, as_tf
+    from feedline._adapters.tensorflow import Signature, as_tensors, as_tf
 
     _refuse_sharing_twice(plan, step)
     signature = Signature(plan, step)
-    feed = feed_of(signature.flattened)
+    is_ready = _gives_ready_arrays(plan)
+    feed = feed_of((lambda plan: plan) if is_ready else by_element(signature.flattened))
     length = feed.steps or (plan.length if isinstance(plan.length, Endless) else Unknown(step))
     # A table, since a strategy's scope would mirror a variable.
     latest, key = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0), np.int64(0)
 
-    def numbered() -> Elements:
-        with closing(feed.new_pass(handed_over=lambda: int(latest.lookup(key)))) as batches:
-            for flat in batches:
-                yield [*flat, np.int64(feed.fetched)]
+    def flat(is_numbered: bool) -> Elements:
+        handed_over = (lambda: int(latest.lookup(key))) if is_numbered else None
+        with closing(feed.new_pass(handed_over=handed_over)) as batches:
+            for batch in batches:
+                arrays = leaves(batch) if is_ready else batch
+                yield [*arrays, np.int64(feed.fetched)] if is_numbered else arrays
 
     build = partial(as_tf, signature=signature, length=length, ahead=True)
-    dataset = build(feed.new_pass)
-    training = build(numbered, on_number=partial(latest.insert, key))
+    dataset = build(partial(flat, False))
+    training = build(partial(flat, True), on_number=partial(latest.insert, key))
     evaluation = None if feed.counted is None else build(feed.counted_pass)
 
+    def iterator(is_for_keras: bool) -> Any:
+        if is_for_keras and is_ready and _RELEASE >= (3, 16):
+            # A tf.data iterator costs each step three calls into TensorFlow, a third of a small one.
+            return as_tensors(feed.new_pass(handed_over=lambda: feed.fetched))
+        return iter(evaluation if feed.replays_count() else training)
+
     dataset.__class__ = _with_own_iterator(dataset.__class__)
-    dataset._feedline_iterated = lambda: evaluation if feed.replays_count() else training
+    dataset._feedline_iterator = iterator
     dataset.callback = partial(DataCheckpoint, feed)
     # A stream's first batch may take long, or use up a generator's rows.
     with no_side_effects():
@@ -130,10 +147,17 @@ def _tf_dataset(plan: Node, feed_of: Callable[[Convert], Feed], step: str) -> _B
     return dataset, feed, next(iter(first), None)
 
 
+def _gives_ready_arrays(plan: Node) -> bool:
+    """Whether its batches are numbers that are made ahead, so that tf.data's thread adds nothing."""
+    is_built_in = plan.indexed and not any(step.calls_user_code for step in walk(plan))
+    is_numbers = all(leaf.dtype != object for leaf in leaves(plan.spec))
+    return is_built_in and is_numbers and not (plan.ragged_fields or plan.spec_is_observed)
+
+
 @cache
 def _with_own_iterator(base: type) -> type:
     members = {
-        "__iter__": lambda self: iter(self._feedline_iterated()),
+        "__iter__": lambda self: self._feedline_iterator(callers.keras_steps_one_by_one()),
         "__array__": property(_when_keras_starts),
     }
     return type(base.__name__, (base,), members)
@@ -150,38 +174,41 @@ def _refuse_sharing_twice(plan: Node, step: str) -> None:
         )
 
 
-def _py_dataset(plan: Node, feed_of: Callable[[Convert], Feed], step: str) -> _Built:
+def _py_dataset(plan: Node, feed_of: Callable[[Finish], Feed], step: str) -> _Built:
     if not hasattr(keras.utils.PyDataset, "on_epoch_begin"):
         raise PlanError(
             f"{step} needs Keras 3.5 or later, since Keras {keras.__version__} does not say when "
             "an epoch begins.\n  Run: pip install --upgrade keras"
         )
-    convert_field: Convert = dense_numbers
-    if keras.backend.backend() == "jax":
-        from feedline._adapters.jax import for_jax
 
-        convert_field = for_jax
+    def converter() -> Convert:
+        convert_field: Convert = dense_numbers
+        if keras.backend.backend() == "jax":
+            import jax
 
-    def convert(batch: Any) -> tuple[Any, ...]:
-        batch = convert_fields(convert_field, step, batch)
-        return tuple(batch) if isinstance(batch, tuple) else (batch,)
+            from feedline._adapters.jax import for_jax
+
+            convert_field = partial(for_jax, x64=jax.config.jax_enable_x64)
+
+        def convert(batch: Any) -> tuple[Any, ...]:
+            batch = convert_fields(convert_field, step, batch)
+            return tuple(batch) if isinstance(batch, tuple) else (batch,)
+
+        return convert
 
     # A field that cannot be converted is reported at this line.
-    batch = next(
-        (convert_fields(convert_field, step, one) for one in first_elements(plan, 1)), None
-    )
-    feed = feed_of(convert)
+    batch = next(map(converter(), first_elements(plan, 1)), None)
+    feed = feed_of(lambda plan: by_column(converter())(plan))
     return KerasBatches(feed), feed, batch
 
 
 def _fetches_ahead() -> bool:
     """Keras sends JAX's next batch to an accelerator early. Older releases do more of that."""
-    release = tuple(map(int, keras.__version__.split(".")[:2]))
     if keras.backend.backend() != "jax":
-        return release < (3, 7)
+        return _RELEASE < (3, 7)
     import jax
 
-    return jax.default_backend() != "cpu" or release < (3, 16)
+    return jax.default_backend() != "cpu" or _RELEASE < (3, 16)
 
 
 class KerasBatches(keras.utils.PyDataset):
