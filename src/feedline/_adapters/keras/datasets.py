@@ -134,7 +134,7 @@ def _tf_dataset(plan: Node, feed_of: Callable[[Finish], Feed], step: str) -> _Bu
 
     def iterator(is_for_keras: bool) -> Any:
         if is_for_keras and is_ready and _RELEASE >= (3, 16):
-            # A tf.data iterator costs each step three calls into TensorFlow, a third of a small one.
+            # A tf.data iterator costs each step three eager calls, a third of a small step.
             return as_tensors(feed.new_pass(handed_over=lambda: feed.fetched))
         return iter(evaluation if feed.replays_count() else training)
 
@@ -148,7 +148,7 @@ def _tf_dataset(plan: Node, feed_of: Callable[[Finish], Feed], step: str) -> _Bu
 
 
 def _gives_ready_arrays(plan: Node) -> bool:
-    """Whether its batches are numbers that are made ahead, so that tf.data's thread adds nothing."""
+    """Whether its batches are numbers and made ahead, so that no thread of tf.data helps."""
     is_built_in = plan.indexed and not any(step.calls_user_code for step in walk(plan))
     is_numbers = all(leaf.dtype != object for leaf in leaves(plan.spec))
     return is_built_in and is_numbers and not (plan.ragged_fields or plan.spec_is_observed)
