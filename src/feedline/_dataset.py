@@ -68,8 +68,8 @@ class Dataset(Positioned):
         derived._cursor.parents = parents
         return derived
 
-    as_causal_lm = causal_lm.as_causal_lm
     __array__ = entry.refuse_keras
+    as_causal_lm = causal_lm.as_causal_lm
     as_supervised = supervised.as_supervised
     augment = augment.augment
     batch = batch.batch

@@ -249,7 +249,7 @@ def test_predict_warns_where_its_rows_are_not_the_users():
     ]:
         with pytest.warns(fl.FeedlineWarning, match=message) as caught:
             model.predict(ds.to_keras(), steps=steps, verbose=0)
-        assert [warning.filename for warning in caught] == [__file__]
+        assert [w.filename for w in caught if w.category is fl.FeedlineWarning] == [__file__]
     fixed = rows.shuffle(seed=0, reshuffle_each_iteration=False)
     for ds in (rows.split(test=8).test.batch(8, True), fixed.take(8).batch(8)):
         found = model.predict(ds.to_keras(), verbose=0)

@@ -6,10 +6,12 @@ Keras, Lightning, Fabric and Accelerate, reads what it needs from them, and chan
 """
 
 import sys
+import warnings
 from types import FrameType
 from typing import Any, NamedTuple
 
 from feedline._core.world import World
+from feedline.errors import FeedlineWarning, printable
 
 FABRIC = ("lightning.fabric.", "lightning_fabric.")
 _TRAINER = ("lightning.pytorch.", "pytorch_lightning.")
@@ -43,6 +45,13 @@ class KerasCall(NamedTuple):
     method: str
     model: Any
     arguments: dict[str, Any]
+    caller: FrameType
+
+    def warn(self, message: str) -> None:
+        """At the user's line, which lies beyond those of Keras and its libraries."""
+        shown = self.caller.f_globals.setdefault("__warningregistry__", {})
+        place = self.caller.f_code.co_filename, self.caller.f_lineno, _module_of(self.caller)
+        warnings.warn_explicit(printable(message), FeedlineWarning, *place, shown)
 
 
 def keras_call() -> KerasCall | None:
@@ -55,8 +64,10 @@ def keras_call() -> KerasCall | None:
     running = _nearest("keras.src.backend.", "fit", "evaluate", "predict")
     if running is None or _nearest("keras.src.trainers.data_adapters", "get_data_adapter") is None:
         return None
-    arguments = dict(running.f_locals)
-    return KerasCall(running.f_code.co_name, arguments["self"], arguments)
+    arguments, caller = dict(running.f_locals), running
+    while caller.f_back is not None and _module_of(caller).startswith("keras."):
+        caller = caller.f_back
+    return KerasCall(running.f_code.co_name, arguments["self"], arguments, caller)
 
 
 def keras_is_building() -> bool:

@@ -8,8 +8,7 @@ from types import FrameType
 from feedline.errors import FeedlineWarning, printable
 
 # By module, not by file: a dataclass's generated __init__ has no file.
-# Keras calls our checks, by way of optree.
-_NOT_THE_USERS = ("feedline", "contextlib", "dataclasses", "functools", "keras", "optree")
+_NOT_THE_USERS = ("feedline", "contextlib", "dataclasses", "functools")
 
 
 def _user_frame() -> tuple[FrameType, int]:

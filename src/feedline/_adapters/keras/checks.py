@@ -1,5 +1,6 @@
 """The checks that run unasked when Keras starts on `to_keras()`: the certain and cheap ones."""
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -15,7 +16,6 @@ from feedline._adapters.probes.probe import no_side_effects, probe_for
 from feedline._adapters.probes.trial import try_batch
 from feedline._core.emptiness import rows_before_batching
 from feedline._core.node import Node, walk
-from feedline._core.origin import warn
 from feedline._core.positions import Endless, Unknown
 from feedline._core.row_mapping import Kind
 from feedline._cursor import Positioned
@@ -40,8 +40,10 @@ class Checks:
         given, plan = call.arguments, self._feed.cursor.written
         if call.method != "fit":
             self._refuse_no_end(call.method, "steps", given["steps"])
-            if call.method == "predict":
-                _warn_of_misaligned_rows(plan, given["steps"])
+            for message in (
+                _misaligned_rows(plan, given["steps"]) if call.method == "predict" else ()
+            ):
+                call.warn(message)
         elif given["x"] is not data:  # Only its validation data is ours.
             self._refuse_no_end("Validation", "validation_steps", given["validation_steps"])
         else:
@@ -135,10 +137,10 @@ def _is_ordinary(model: Any) -> bool:
     return not model.run_eagerly or isinstance(model, (keras.Sequential, keras.Function))
 
 
-def _warn_of_misaligned_rows(plan: Node, steps: int | None) -> None:
+def _misaligned_rows(plan: Node, steps: int | None) -> Iterator[str]:
     """`predict` returns one array, whose rows people pair with their labels by position."""
     if (step := _reordering_step(plan)) is not None:
-        warn(
+        yield (
             f"predict follows {step.label}, so its results are not in the order of your rows.\n"
             f"  Predict on a dataset without {step.name}."
         )
@@ -148,13 +150,13 @@ def _warn_of_misaligned_rows(plan: Node, steps: int | None) -> None:
             continue
         rows, drops = step.inputs[0].length, step.settings().get("drop_remainder")
         if isinstance(rows, Unknown) and drops:
-            warn(f"predict may miss the last rows: {step.label} drops them.\n  {_KEEP}")
+            yield f"predict may miss the last rows: {step.label} drops them.\n  {_KEEP}"
         elif isinstance(rows, int) and rows % size:
             missing = f"predict gives no result for the last {rows % size:,} of {rows:,} rows"
             if drops:
-                warn(f"{missing}: {step.label} drops them.\n  {_KEEP}")
+                yield f"{missing}: {step.label} drops them.\n  {_KEEP}"
             elif steps == rows // size > 1:
-                warn(f"{missing}, given steps={steps}.\n  Leave out steps.")
+                yield f"{missing}, given steps={steps}.\n  Leave out steps."
 
 
 def _reordering_step(node: Node, is_cut: bool = False) -> Node | None:

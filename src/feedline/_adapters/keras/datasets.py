@@ -141,9 +141,10 @@ def _tf_dataset(plan: Node, feed_of: Callable[[Finish], Feed], step: str) -> _Bu
     dataset.__class__ = _with_own_iterator(dataset.__class__)
     dataset._feedline_iterator = iterator
     dataset.callback = partial(DataCheckpoint, feed)
-    # A stream's first batch may take long, or use up a generator's rows.
+    # A first batch may fill a large buffer, or use up a generator's rows.
+    is_cheap = plan.indexed and not any(step.row_mapping.by_chunks for step in walk(plan))
     with no_side_effects():
-        first = first_elements(plan, 1) if plan.indexed else []
+        first = first_elements(plan, 1) if is_cheap else []
     return dataset, feed, next(iter(first), None)
 
 
@@ -199,7 +200,7 @@ def _py_dataset(plan: Node, feed_of: Callable[[Finish], Feed], step: str) -> _Bu
     # A field that cannot be converted is reported at this line.
     batch = next(map(converter(), first_elements(plan, 1)), None)
     feed = feed_of(lambda plan: by_column(converter())(plan))
-    return KerasBatches(feed), feed, batch
+    return KerasBatches(feed, batch), feed, batch
 
 
 def _fetches_ahead() -> bool:
@@ -220,10 +221,10 @@ class KerasBatches(keras.utils.PyDataset):
 
     __array__ = property(_when_keras_starts)
 
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: Feed, first: Any) -> None:
         super().__init__()
         _refuse_sharding_by_index(feed.step)
-        self._feed = feed
+        self._feed, self._first = feed, first
         self._handed_over = None if _fetches_ahead() else lambda: feed.fetched
         self._by_index = _ByIndex(feed)
         self._pass: Elements | None = None
@@ -279,7 +280,7 @@ class KerasBatches(keras.utils.PyDataset):
         if not callers.called_from("keras."):
             return self._by_index.batch(index)
         if not self._in_epoch:  # Keras only wants a batch's shapes.
-            return self._by_index.look_at(0)[0]
+            return self._first or self._by_index.look_at(0)[0]
         self._epoch_is_new = False
         if self._pass is None:
             self._pass, self._epochs_in_pass = self._new_pass(), 1

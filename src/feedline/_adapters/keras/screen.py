@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from feedline._adapters.probes.probe import torch_random_state_kept
 from feedline._core.structure import map_leaves
 
 
@@ -30,10 +31,15 @@ def may_clash(model: Any, form: Any, batch: Any, *, training: bool) -> bool:
     """`form` has the shapes and dtypes that Keras will trace with. `batch` may be None."""
     strategy = getattr(model, "_distribute_strategy", None)
     try:
-        with nullcontext() if strategy is None else strategy.scope():
-            x, y, weights = keras.utils.unpack_x_y_sample_weight(map_leaves(_symbolic, form))
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(map_leaves(_symbolic, form))
+        with (
+            nullcontext() if strategy is None else strategy.scope(),
+            # Where PyTorch cannot trace a layer, Keras runs it.
+            torch_random_state_kept() if model.built else nullcontext(),
+        ):
             outputs = _outputs(model, x, training)
-            _Traced(model.compute_loss).compute_output_spec(x, y, outputs, weights)
+        if model.loss:
+            _Traced(_loss_of(model)).compute_output_spec(x, y, outputs, weights)
     except Exception:
         return True
     inputs, targets, _ = keras.utils.unpack_x_y_sample_weight(batch)
@@ -44,6 +50,14 @@ def may_clash(model: Any, form: Any, batch: Any, *, training: bool) -> bool:
         labels = targets if weights is None else None
         return any(_is_accepted_wrongly(*head) for head in _heads(model, outputs, y, labels))
     return False
+
+
+def _loss_of(model: Any) -> Any:
+    """On a model of its own. Were the real one built, `fit` would skip a draw of PyTorch's."""
+    holder = keras.Model(name="feedline_trace")
+    holder.output_names = getattr(model, "output_names", None)
+    holder.compile(optimizer=None, loss=model.loss, jit_compile=False)
+    return holder.compute_loss
 
 
 def _symbolic(field: Any) -> Any:
