@@ -124,7 +124,8 @@ def test_windows_of_two_slices_that_touch_overlap():
 def integer_windows(length, horizon):
     series = np.random.default_rng(0).integers(0, 1000, 1500)
     windows = np.lib.stride_tricks.sliding_window_view(series, length + horizon)
-    return rows(windows[:, :length].copy(), windows[:, length:].copy()).split(validation=0.2)
+    ready = rows(windows[:, :length].copy(), windows[:, length:].copy())
+    return ready.split(validation=0.2, shuffle=True)
 
 
 def test_the_gap_covers_a_short_target():

@@ -89,4 +89,4 @@ def test_a_tf_data_shuffle_is_left_where_it_was(monkeypatch):
 def test_windows_that_were_oversampled_before_a_random_split_are_not_called_periodic():
     x, y = fl.from_arrays(X).windows(20, horizon=1).to_numpy()
     chosen = np.r_[: len(x), np.tile(np.arange(100), 5)]
-    assert report(rows(x[chosen], y[chosen]).split(validation=0.2)).errors
+    assert report(rows(x[chosen], y[chosen]).split(validation=0.2, shuffle=True)).errors
