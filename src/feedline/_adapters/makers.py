@@ -7,7 +7,6 @@ from typing import Any
 
 from feedline._core.node import Node, unit_of
 from feedline._core.structure import Path, fields
-from feedline._ops.combining.zip import Zip
 from feedline.errors import FeedlineError
 
 
@@ -20,8 +19,9 @@ def maker_of(
     """Its label. If `spec_of` a step raises, the search ends at that step."""
     with suppress(FeedlineError, *gives_up_on):
         while node.inputs:
-            if isinstance(node, Zip) and path and isinstance(node.parts[path[0]], Node):
-                node, path = node.parts[path[0]], path[1:]
+            parts = getattr(node, "parts", None) if node.row_mapping.pairs_inputs else None
+            if parts is not None and path and isinstance(parts[path[0]], Node):
+                node, path = parts[path[0]], path[1:]
             elif _changes(node, path, spec_of):
                 break
             else:
