@@ -50,6 +50,7 @@ nav:
           - Ranks: reference/ranks.md
           - Ray: reference/ray.md
       - Findings: reference/findings.md
+      - feedline check: reference/scripts.md
       - Limits: reference/limits.md
       - Changelog: reference/changelog.md
   - Internals:

@@ -1,4 +1,4 @@
-"""The `feedline` command: it tells which reader a path needs, and inspects or verifies it."""
+"""The `feedline` command: it checks a training script, and inspects or verifies data files."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX
 
+from feedline._checks.registry import CODES
 from feedline._core.positions import length_text
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
@@ -39,6 +40,7 @@ from feedline._formats.tfrecord.read import read_tfrecord
 from feedline._formats.tfrecord.scan import is_tfrecord
 from feedline._formats.webdataset import read_webdataset
 from feedline._runtime.run import Iteration, Skips
+from feedline._script.command import check_script
 from feedline._storage.cache_folder import cache_root
 from feedline._storage.compression import UntilDamage, compression_of, open_unpacked
 from feedline._storage.file_names import Kind
@@ -94,15 +96,14 @@ _DAMAGED, _MISUSED = 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs the command, and returns its exit status: 1 for damaged data, 2 for a wrong call."""
+    """Runs the command, and returns its exit status: 1 for a fault found, 2 for a wrong call."""
     given = _parser().parse_args(arguments)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(_shown(message), file=sys.stderr)
-            source = _source_at(given.paths, given.format, dict(given.option))
-            status = _verify(source) if given.command == "verify" else _inspect(source, given)
+            status = _run(given)
         sys.stdout.flush()
     except FeedlineError as error:
         print(_shown(error), *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
@@ -112,6 +113,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _DAMAGED
     return status
+
+
+def _run(given: argparse.Namespace) -> int:
+    if given.command == "check":
+        return check_script(
+            given.script, given.arguments, given.json, given.ignore, given.time_budget
+        )
+    source = _source_at(given.paths, given.format, dict(given.option))
+    return _verify(source) if given.command == "verify" else _inspect(source, given)
 
 
 def _inspect(source: _ReaderChoice, given: argparse.Namespace) -> int:
@@ -143,8 +153,25 @@ def _shown(message: object) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="feedline", description="Looks into data files.")
+    parser = _Parser(prog="feedline", description="Checks training scripts and data files.")
     commands = parser.add_subparsers(dest="command", required=True)
+    script = commands.add_parser(
+        "check", help="run a script up to its first training step, and report its mistakes"
+    )
+    script.add_argument("--json", action="store_true", help="print only the report, as JSON")
+    script.add_argument(
+        "--ignore",
+        type=_code,
+        action="append",
+        default=[],
+        metavar="CODE",
+        help="leave out the findings of this code",
+    )
+    script.add_argument(
+        "--time-budget", type=_count, default=10, metavar="N", help="seconds to read data for (10)"
+    )
+    script.add_argument("script", metavar="SCRIPT", help="a Python file, which is not changed")
+    script.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="its arguments")
     looks = commands.add_parser(
         "inspect", help="show the format, row count, schema, first rows and the line that reads it"
     )
@@ -170,6 +197,12 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"needs a whole number, not {text!r}")
     return int(text)
+
+
+def _code(text: str) -> str:
+    if text not in CODES:
+        raise argparse.ArgumentTypeError(f"needs one of {', '.join(CODES)}, not {text!r}")
+    return text
 
 
 def _option(text: str) -> tuple[str, Any]:

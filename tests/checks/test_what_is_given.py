@@ -1,9 +1,12 @@
-"""Splits, a generator's own batches, periodic series and tf.data, as arguments of `fl.check`."""
+"""Splits, arrays, generators, a `PyDataset` and periodic series, as arguments of `fl.check`."""
+
+from itertools import count
 
 import numpy as np
 import pytest
 
 import feedline as fl
+from feedline._checks import plans, reading
 from tests.checks.asking import SORTED, X, Y, assert_clean, only, report, rows
 
 
@@ -64,29 +67,83 @@ def test_data_that_was_repeated_before_the_split_still_leaks():
     only("duplicate-rows", "error", twice.split(validation=0.2))
 
 
-@pytest.mark.slow
-def test_a_tf_data_shuffle_is_left_where_it_was(monkeypatch):
-    tf = pytest.importorskip("tensorflow")
-    from feedline._checks import foreign
-
-    def mixed():
-        return tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(600, seed=1)
-
-    def order(ds):
-        return np.concatenate([y for _, y in ds.as_numpy_iterator()]).tolist()
-
-    checked = mixed().batch(32).cache().prefetch(1)
-    assert_clean(checked)
-    assert order(checked) == order(mixed().batch(32))
-    ds = mixed()
-    only("duplicate-rows", "error", ds.skip(100).batch(32), ds.take(100).batch(32))
-    assert order(ds.batch(32)) == order(checked)
-
-    monkeypatch.setattr(foreign, "_MOST_COPIED_BYTES", 1000)
-    assert any("moved its shuffle on" in line for line in report(ds.batch(32)).sampled)
-
-
 def test_windows_that_were_oversampled_before_a_random_split_are_not_called_periodic():
     x, y = fl.from_arrays(X).windows(20, horizon=1).to_numpy()
     chosen = np.r_[: len(x), np.tile(np.arange(100), 5)]
     assert report(rows(x[chosen], y[chosen]).split(validation=0.2, shuffle=True)).errors
+
+
+def test_inputs_and_targets_as_two_arguments():
+    assert "non-finite: none in 600 rows of train." in assert_clean(X, Y).proved
+    assert "non-finite: none in 600 rows of train." in assert_clean([X, X + 1], Y.tolist()).proved
+    text = only("non-finite", "error", X, np.where(Y == 2, np.nan, Y))
+    assert "In train, field 1 is not finite" in text
+    # Arrays that are alike are two parts, unless a model needs targets.
+    only("split-leak", "error", X, X)
+    only("split-leak", "error", (X, Y), (X, Y))
+    assert_clean(X, X + 1, model=lambda x: x)
+
+
+def test_a_generator_function():
+    def read():
+        for start in range(0, 600, 30):
+            yield [X[start : start + 30], SORTED[start : start + 30]]
+
+    def for_ever():
+        while True:
+            yield from read()
+
+    def until_the_end():
+        while True:
+            yield X[:30], Y[:30]
+            return
+
+    only("weak-shuffle", "warning", read)
+    assert_clean(until_the_end)
+    endless = report(for_ever, time_budget=0).findings[0]
+    assert (endless.code, "the generator for_ever at" in endless.message) == ("endless-epoch", True)
+
+
+@pytest.mark.slow
+def test_a_py_dataset():
+    keras = pytest.importorskip("keras")
+
+    class Batches(keras.utils.PyDataset):
+        def __init__(self, x):
+            super().__init__()
+            self.x = x
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return [self.x[30 * index : 30 * index + 30]], Y[30 * index : 30 * index + 30]
+
+    assert "non-finite: none in 600 rows of train." in assert_clean(Batches(X)).proved
+    assert "has 20 batches" in only("runs-out-of-data", "error", Batches(X), steps_per_epoch=600)
+    broken = X.copy()
+    broken[95, 2] = np.nan
+    assert "row 5 of batch 3" in only("non-finite", "error", Batches(broken))
+
+
+def test_the_headline_says_when_little_was_read(monkeypatch):
+    def headline(*parts, **options):
+        return str(report(*parts, **options)).splitlines()[0]
+
+    assert headline(rows().batch(10)) == "fl.check found nothing wrong."
+    assert headline(rows(), time_budget=0) == "fl.check read no row of train, and found no mistake."
+    monkeypatch.setattr(reading, "MOST_ROWS", 100)
+    assert "of train's 1,000,000,000 rows, and found" in headline(fl.range(10**9))
+    assert "fl.check read only 127 rows of train" in headline(fl.from_generator(count))
+    assert "_little" not in report(rows(), time_budget=0).to_json()
+
+
+@pytest.mark.parametrize("passes", [None, 3])
+def test_a_leak_that_the_plan_settles_needs_no_tracing(monkeypatch, passes):
+    monkeypatch.setattr(plans, "_MOST_POSITIONS", 0)
+    batches = rows().shuffle(seed=0).repeat(passes).batch(10)
+    parts = batches.skip(20).take(100), batches.take(20)
+    assert "cuts after repeat(" in only("split-leak", "error", *parts, time_budget=0)
+    mixed = rows().shuffle(seed=0)
+    only("split-leak", "error", mixed.skip(100), mixed.take(100), time_budget=0)
+    assert not report(mixed.skip(100).cache(), mixed.take(100).cache()).errors

@@ -20,7 +20,7 @@ from feedline._core.values import UnfitValue
 from feedline._ops.row_values import codes_of
 from feedline._ops.select import Select
 
-_ZIP_FIRST = "Zip first, and then shuffle, filter or split the pairs: fl.zip(x, y).shuffle()"
+_ZIP_FIRST = "Zip first, and then shuffle, filter or split the pairs: "
 _MOST_ROWS = 3000
 _TIME_OF_DAY = re.compile(r"\d\d?[:.]\d\d([:.]\d\d)?")
 _PART_OF_A_TIME = re.compile(
@@ -33,7 +33,7 @@ _PART_OF_A_TIME = re.compile(
 def check_zips(context: Context, part: Part) -> None:
     report, zips = context.report, [step for step in part.steps if step.row_mapping.pairs_inputs]
     pairs = [(node, *pair) for node in zips for pair in combinations(node.inputs, 2)]
-    if any(_report_if_apart(*pair, report) for pair in pairs) or not pairs:
+    if any(_report_if_apart(*pair, part, report) for pair in pairs) or not pairs:
         return
     for node, one, other in pairs:
         if not _are_placed_alike(one, other):
@@ -67,7 +67,7 @@ def _placement(node: Node) -> Any:
     return _signature(node), sizes if mapping.kind is not Kind.GROUP else None, inputs
 
 
-def _report_if_apart(node: Node, one: Node, other: Node, report: ReportBuilder) -> bool:
+def _report_if_apart(node: Node, one: Node, other: Node, part: Part, report: ReportBuilder) -> bool:
     ours, theirs = _steps(one), _steps(other)
     first, second = ours[0], theirs[0]
     lengths = [source.length for source in (first, second) if isinstance(source.length, int)]
@@ -84,7 +84,7 @@ def _report_if_apart(node: Node, one: Node, other: Node, report: ReportBuilder) 
         _look_like_inputs_and_labels(one, other),
         f"{node.label} pairs rows that no longer belong together: one side went through "
         f"{said[0]}, and the other through {said[1]}.",
-        _ZIP_FIRST,
+        _ZIP_FIRST + part.cure("fl.zip(x, y).shuffle()", "tf.data.Dataset.zip(x, y).shuffle(rows)"),
     )
     return True
 

@@ -12,20 +12,28 @@ from feedline._checks.context import (
     train_only,
 )
 from feedline._checks.findings import share
+from feedline._checks.leaks import split_first
 from feedline._checks.plans import distribute_steps
-from feedline._core.emptiness import SPLIT_FIRST, rows_before_batching, why_empty
+from feedline._core.emptiness import emptied_by, rows_before_batching, why_empty
 from feedline._core.node import Node, walk
 from feedline._core.positions import Endless, length_text
 from feedline._core.row_mapping import Kind
 
 _MUCH = 0.5
+_ALL_OF_IT = "Leave out steps_per_epoch, and an epoch is all of the data."
 
 
 def report_empty_parts(context: Context) -> bool:
     """Returns whether there are any, by their length or by what was read."""
     empty = [part for part in context.parts if part.plan.length == 0 or part.scan.elements == 0]
     for part in empty:
-        context.report.add("empty-dataset", True, *why_empty(part.plan, part.name))
+        cause, fix = why_empty(part.plan, part.name)
+        is_cut = emptied_by(part.plan).row_mapping.counted is not None
+        general = split_first(part) if is_cut else "Look at what goes into that step."
+        names_feedline = is_cut or "explain" in fix
+        context.report.add(
+            "empty-dataset", True, cause, part.cure(fix, general) if names_feedline else fix
+        )
     if empty:
         context.report.not_checked.append("Everything else, until no part is empty.")
     return bool(empty)
@@ -51,18 +59,22 @@ def check_counts(context: Context, part: Part) -> None:
                 f"leaves none for another part.\n  {counted:,} is "
                 f"{share(counted, rows)} of the {rows:,} rows, so it was probably meant "
                 "in rows.",
-                SPLIT_FIRST.format(f"{counted / rows:.2g}"),
+                split_first(part, f"{counted / rows:.2g}"),
             )
 
 
 @declare(each_part, finds=["endless-epoch"])
 def check_ends(context: Context, part: Part) -> None:
     length = part.plan.length
-    if not isinstance(length, Endless) or (part.is_train and context.steps_per_epoch is not None):
+    steps = context.steps_per_epoch if part.is_train else context.validation_steps
+    if not isinstance(length, Endless) or steps is not None:
         return
     fix = "Leave out repeat(), so that each row is evaluated once."
     if part.is_train:
         fix = "Leave out repeat(): each iteration is an epoch already. Or give steps_per_epoch."
+    if part.library == "plain":
+        argument = "steps_per_epoch" if part.is_train else "validation_steps"
+        fix = f"Give {argument}: the number of rows divided by the batch size."
     message = f"An epoch of {part.name} never ends: {length.step} makes it endless."
     context.report.add("endless-epoch", True, message, fix)
 
@@ -70,6 +82,8 @@ def check_ends(context: Context, part: Part) -> None:
 @declare(train_only, finds=["runs-out-of-data"])
 def check_steps(context: Context, train: Part) -> None:
     report, epochs, steps = context.report, context.epochs, context.steps_per_epoch
+    if train.is_one_shot:
+        return _check_iterator(context, train)
     if steps is None or train.is_loaded_by_others or isinstance(train.plan.length, Endless):
         return
     count = train.plan.length if isinstance(train.plan.length, int) else train.scan.elements
@@ -78,9 +92,7 @@ def check_steps(context: Context, train: Part) -> None:
         return
     has = f"train has {length_text(count, train.unit)}"
     repeats = [step for step in train.steps if step.row_mapping.repeats_passes]
-    fix = (
-        "Leave out steps_per_epoch, and an epoch is all of the data. Or end the plan with repeat()."
-    )
+    fix = _ALL_OF_IT + train.cure(" Or end the plan with repeat().", "")
     if steps > count:
         message = f"steps_per_epoch={steps:,} asks for more than there is: {has}."
         rows = rows_before_batching(train.plan)
@@ -98,6 +110,18 @@ def check_steps(context: Context, train: Part) -> None:
         report.add("runs-out-of-data", bool(repeats) and count % steps > 0, message, fix)
     else:
         report.proved.append(f"runs-out-of-data: {has}, enough for {steps:,} steps an epoch.")
+
+
+def _check_iterator(context: Context, train: Part) -> None:
+    epochs, count = context.epochs or 1, train.scan.elements
+    if count is not None and count < epochs * (context.steps_per_epoch or count):
+        context.report.add(
+            "runs-out-of-data",
+            True,
+            f"{train.plan.label} ends after {length_text(count, 'batches')} and does not start "
+            f"again, and training asks for {epochs * (context.steps_per_epoch or count):,}.",
+            f"Put its loop within `while True:`, and give steps_per_epoch={count}.",
+        )
 
 
 @declare(each_held_out, finds=["unused-data"], **UNTIL_SOUND)
@@ -129,26 +153,35 @@ def check_dropped(context: Context, held: Part) -> None:
         else:
             what = "the rows of its last batch"
         message = f"{held.name} never evaluates {what}: {step.label} drops them."
-        report.add("unused-data", False, message, "Keep the remainder when evaluating.")
+        fix = "Keep the remainder when evaluating" + held.cure(".", ".", torch=": drop_last=False.")
+        report.add("unused-data", False, message, fix)
 
 
 @declare(train_only, finds=["unused-data"], **UNTIL_SOUND)
 def check_reached(context: Context, train: Part) -> None:
     report, epochs, steps = context.report, context.epochs, context.steps_per_epoch
-    ours, count = train.trace, train.plan.length
-    if not (ours.is_whole and ours.is_exact and ours.count) or train.is_loaded_by_others:
+    ours, count, scan = train.trace, train.plan.length, train.scan
+    is_traced = ours.is_whole and ours.is_exact and ours.count > 0
+    has_read_a_pass = scan.is_whole and not train.is_one_shot
+    if train.is_loaded_by_others:
         return
-    if epochs and steps and train.scan.first is not None:
-        seen = epochs * steps * train.scan.rows_per_step
-        if seen < _MUCH * ours.count and not (isinstance(count, int) and epochs * steps >= count):
-            report.add(
+    if epochs and steps and scan.first is not None:
+        rows = ours.count if is_traced else scan.rows * has_read_a_pass
+        if isinstance(count, int) and not rows:
+            rows = count * scan.rows_per_step
+        seen = epochs * steps * scan.rows_per_step
+        if seen < _MUCH * rows and not (isinstance(count, int) and epochs * steps >= count):
+            return report.add(
                 "unused-data",
                 False,
-                f"Training sees at most {seen:,} of train's {ours.count:,} rows "
-                f"({share(seen, ours.count)}): {epochs:,} epochs of {length_text(steps, 'steps')}.",
-                "Leave out steps_per_epoch, and an epoch is all of the data.",
+                f"Training sees at most {seen:,} of train's {rows:,} rows ({share(seen, rows)}): "
+                f"{length_text(epochs, 'epochs')} of {length_text(steps, 'steps')}.",
+                f"Give steps_per_epoch={-(-rows // scan.rows_per_step)}."
+                if isinstance(count, Endless)
+                else _ALL_OF_IT,
             )
-            return
+    if not is_traced:
+        return
     cuts = [step for step in _takes(train) if step.length != step.inputs[0].length]
     reshuffled = any(node.row_mapping.by_epoch for cut in cuts for node in walk(cut.inputs[0]))
     is_chosen = any(step.row_mapping.keeps in ("chosen", "matching") for step in train.steps)

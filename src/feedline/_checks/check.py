@@ -1,31 +1,30 @@
 """`fl.check`, and the loop that runs the checks."""
 
-import random
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-
-from feedline._adapters.probes.probe import probe_for, torch_random_state_kept
+from feedline._adapters.probes.probe import no_side_effects, probe_for
 from feedline._checks import amounts, registry, shapes
 from feedline._checks.context import Check, Context, Part
 from feedline._checks.findings import Report, ReportBuilder
-from feedline._checks.foreign import as_part
+from feedline._checks.foreign import are_inputs_and_targets, as_parts
 from feedline._checks.guarded import Clock
 from feedline._checks.plans import trace_sources
 from feedline._checks.scan import Scan
+from feedline._checks.stand_ins import with_tuples
 from feedline._core.arguments import flag, whole_number
+from feedline._core.emptiness import rows_before_batching
 from feedline._core.origin import here, warn
-from feedline._core.positions import Endless
+from feedline._core.positions import Endless, length_text
 from feedline._core.spec import declared
 from feedline._ops.splitting.split import Splits
-from feedline.errors import CheckError, FeedlineWarning, PlanError
+from feedline.errors import CheckError, PlanError
 
 # Parts that trade rows do so from the second epoch on.
 _EPOCHS_TRACED = 3
+_FEW_ROWS, _SMALL_SHARE = 1000, 0.1
 
 
 def check(
@@ -38,18 +37,22 @@ def check(
     expect: Any = None,
     epochs: int | None = None,
     steps_per_epoch: int | None = None,
+    class_weight: Mapping[int, float] | None = None,
     ignore: Iterable[str] = (),
     time_budget: float = 10.0,
     raise_errors: bool = True,
 ) -> Report:
     """Looks for the mistakes that spoil training, and changes nothing.
 
-    Each part is a dataset, a `tf.data.Dataset`, a `DataLoader`, or arrays such as `(x, y)`. What
-    `split` gives may stand for all of its parts. A distributed dataset is checked for all ranks.
+    Each part is a dataset, a `tf.data.Dataset`, a `DataLoader`, a `PyDataset`, a generator
+    function, or arrays such as `(x, y)`. `check(x, y)` takes inputs and targets as `fit` does.
+    What `split` gives may stand for all of its parts. A distributed dataset is checked for all
+    ranks.
 
     `model` is a Keras model, a PyTorch module or a function of the inputs. `loss` is by default
     the Keras model's own, and otherwise takes `(outputs, targets)`. `expect` is an `fl.Spec` for
-    each field. `epochs` and `steps_per_epoch` are those that training will use.
+    each field. `epochs`, `steps_per_epoch` and Keras's `class_weight` are those that training will
+    use.
 
     Reading data stops after `time_budget` seconds, and the report says what was left unchecked.
     Errors raise `CheckError`, unless `raise_errors` is off; other findings are warnings. Findings
@@ -73,16 +76,17 @@ def check(
     if loss is not None and model is None:
         raise PlanError(f"{here('check')} can try a loss only on the outputs of a model=.")
 
-    given = _named_parts(train, validation, test)
-    with _no_side_effects():
+    if are_inputs_and_targets(train, validation, model is not None):
+        train, validation = (with_tuples(train), with_tuples(validation)), None
+    with no_side_effects():
         probe = None if model is None else probe_for(model, loss)
-        clock = Clock(time_budget)
-        parts = [as_part(name, data, clock) for name, data in given.items()]
+        parts = as_parts(_named_parts(train, validation, test))
         if steps_per_epoch is None and isinstance(parts[0].plan.length, Endless):
             steps_per_epoch = getattr(train, "_feedline_steps", None)
-        _examine(Context(parts, probe, expect, epochs, steps_per_epoch, clock, builder))
+        clock = Clock(time_budget)
+        context = Context(parts, probe, expect, epochs, steps_per_epoch, clock, builder)
+        report = examine(replace(context, class_weight=class_weight))
 
-    report = builder.build(registry.CODES)
     if raise_errors and report.errors:
         raise CheckError("\n\n".join(map(str, report.findings)), report)
     for finding in report.findings:
@@ -91,9 +95,29 @@ def check(
     return report
 
 
-def _examine(context: Context) -> None:
-    if amounts.report_empty_parts(context):
-        return
+def examine(context: Context) -> Report:
+    """Runs every check."""
+    for part in context.parts:
+        part.clock = context.clock
+    if not amounts.report_empty_parts(context):
+        _run_all(context)
+    unread = [text for part in context.parts if (text := _little_read(part))]
+    return context.report.build(registry.CODES, " and ".join(unread))
+
+
+def _little_read(part: Part) -> str:
+    """For the headline, so that a glance at it gives no false assurance."""
+    rows, total = part.scan.rows, rows_before_batching(part.plan)
+    if part.scan.is_whole:
+        return ""
+    if not rows:
+        return f"no row of {part.name}"
+    if total is None or part.plan.batch_depth > len(part.plan.inputs) or part.has_own_batches:
+        return f"only {length_text(rows, 'rows')} of {part.name}" * (rows < _FEW_ROWS)
+    return f"only {rows:,} of {part.name}'s {total:,} rows" * (rows < _SMALL_SHARE * total)
+
+
+def _run_all(context: Context) -> None:
     # Tracing reads no data, and is done even if the budget allows no reading.
     clock = Clock(max(1.0, 0.3 * context.clock.left))
     epochs = min(context.epochs or _EPOCHS_TRACED, _EPOCHS_TRACED)
@@ -166,17 +190,3 @@ def _checked_codes(ignore: Iterable[str]) -> frozenset[str]:
             f"  The codes are {', '.join(registry.CODES)}."
         )
     return codes
-
-
-@contextmanager
-def _no_side_effects() -> Iterator[None]:
-    """Users' functions and models may draw from the global generators, and may warn."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with torch_random_state_kept(), warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore", UserWarning)
-            warnings.simplefilter("ignore", FeedlineWarning)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002

@@ -4,11 +4,12 @@ from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
+from feedline._adapters.probes.clash import quoted
 from feedline._adapters.probes.probe import Probe
 from feedline._adapters.probes.trial import Trial
-from feedline._checks.findings import ReportBuilder, quoted
+from feedline._checks.findings import ReportBuilder
 from feedline._checks.guarded import Clock, guarded
 from feedline._checks.plans import RowTrace, cuts_among
 from feedline._checks.reading import Ranks, ScanTarget, scan_plan
@@ -26,6 +27,19 @@ Library = Literal["feedline", "tf", "torch", "plain"]
 """What the user made a part with. Arrays, generators and a `PyDataset` are plain."""
 
 
+class Sampling(NamedTuple):
+    """A `DataLoader` that draws its rows at random."""
+
+    loader: str
+    sampler: str
+    rows: int
+    weights: int | None = None
+    """How many its sampler has, if that is a weighted one."""
+    draws: int = 0
+    distinct: int = 0
+    """The rows that so many `draws` of a weighted sampler reached."""
+
+
 @dataclass(eq=False)
 class Part:
     """One of the datasets under check, and what is known of it."""
@@ -33,7 +47,8 @@ class Part:
     name: str
     plan: Node
     """As written. Other libraries' datasets are described by a plan too."""
-    clock: Clock
+    clock: Clock = field(default_factory=lambda: Clock(0))
+    """That of the check, once it runs."""
     library: Library = "feedline"
     is_loaded_by_others: bool = False
     """Plain arrays, which the framework will shuffle and batch."""
@@ -43,6 +58,11 @@ class Part:
     """Whether reading it cannot be kept from changing its later epochs."""
     has_own_batches: bool = False
     """Whether the elements of a generator are taken for batches."""
+    one_pass: Node | None = None
+    """For another library's endless stream: the same without its `repeat()`."""
+    is_one_shot: bool = False
+    """Whether it is an iterator, which does not start again with each epoch."""
+    sampling: Sampling | None = None
     trace: RowTrace = field(default_factory=RowTrace)
     scan: Scan = field(default_factory=Scan)
     arrange: Callable[[Any], Any] | None = None
@@ -138,7 +158,7 @@ class Part:
     def _one_pass(self) -> Node | None:
         plan = self.plan
         if not (isinstance(plan.length, Endless) and plan.indexed):
-            return None
+            return self.one_pass
         if cuts_among(self.steps) or any(step.row_mapping.pairs_inputs for step in self.steps):
             return None
         once = rewrite(plan, lambda n: replace(n, count=1) if isinstance(n, Repeat) else n)
@@ -157,6 +177,7 @@ class Context:
     steps_per_epoch: int | None
     clock: Clock
     report: ReportBuilder
+    validation_steps: int | None = None
     class_weight: Mapping[int, float] | None = None
     """As given to Keras's `fit`. Its `sample_weight` is the third member of train's rows."""
     model_line: str | None = None

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from feedline._adapters.probes.fields import target_fields
 from feedline._checks.context import Context, Part, declare, each_pair
 from feedline._checks.findings import ReportBuilder, share
-from feedline._checks.leaks import BORDER_SHARE, check_leak
-from feedline._checks.scan import Accumulator, Rows, Sample, Scan, content_fields, target_fields
+from feedline._checks.leaks import BORDER_SHARE, check_leak, split_first
+from feedline._checks.scan import Accumulator, Rows, Sample, Scan, content_fields
 from feedline._core.cached import cached_property
-from feedline._core.emptiness import SPLIT_FIRST
 from feedline._core.node import Node, walk
 from feedline._core.ragged import Column, Ragged
 from feedline._core.structure import Array, Path, field_name, fields, leaves
@@ -43,9 +43,12 @@ class RowHashes(Accumulator):
     def add(self, rows: Rows) -> None:
         self._runs.append(_content_hashes(rows.columns))
 
+    def in_order(self) -> Keys:
+        return np.concatenate(self._runs)
+
     @cached_property
     def ordered(self) -> Keys:
-        return np.sort(np.concatenate(self._runs))
+        return np.sort(self.in_order())
 
 
 class WindowEnds(Accumulator):
@@ -72,7 +75,7 @@ class WindowEnds(Accumulator):
     silenced_by=[check_leak],
 )
 def check_copies(context: Context, fitted: Part, held: Part) -> None:
-    report, names, contents = context.report, (fitted.name, held.name), context.shared(_contents)
+    report, pair, contents = context.report, (fitted, held), context.shared(_contents)
     ours, theirs = contents[fitted], contents[held]
     if ours is None or theirs is None:
         return report.not_checked.append(
@@ -87,10 +90,10 @@ def check_copies(context: Context, fitted: Part, held: Part) -> None:
         )
         # Where every stretch recurs, none shows where a window was cut.
         is_settled = is_settled or periodic > _NEARLY_ALL
-    elif _report_duplicates(names, ours, theirs, may_leak, report):
+    elif _report_duplicates(pair, ours, theirs, may_leak, report):
         return
     if not is_settled:
-        _report_overlap(names, ours, theirs, report)
+        _report_overlap(pair, ours, theirs, report)
 
 
 def _contents(context: Context) -> dict[Part, Scan | None]:
@@ -139,10 +142,10 @@ def _after_row_steps(part: Part, count: float) -> Node | None:
 
 
 def _report_duplicates(
-    names: tuple[str, str], ours: Scan, theirs: Scan, same_source: bool, report: ReportBuilder
+    pair: tuple[Part, Part], ours: Scan, theirs: Scan, same_source: bool, report: ReportBuilder
 ) -> bool:
     """Returns whether it found any. `same_source`: the plans may hold the very same rows."""
-    fitted, held = names
+    fitted, held = (part.name for part in pair)
     ordered, wanted = ours[RowHashes].ordered, theirs[RowHashes].ordered
     found = int(np.count_nonzero(_occurrences(wanted, ordered)))
     is_whole = ours.is_whole and theirs.is_whole
@@ -156,10 +159,13 @@ def _report_duplicates(
             f"{found:,} of {held}'s {len(wanted):,} rows{' that were read' * (not theirs.is_whole)}"
             f" ({share(found, len(wanted))}) have the same inputs as a row of {fitted}, which is "
             "more than chance gives.",
-            SPLIT_FIRST.format(0.2)
+            split_first(pair[0])
             if same_source or 2 * found >= len(wanted)
-            else "Remove repeated rows before splitting, or keep them together with "
-            "split(groups=inputs).",
+            else pair[0].cure(
+                "Remove repeated rows before splitting, or keep them together with "
+                "split(groups=inputs).",
+                "Remove repeated rows before splitting, and oversample train alone, afterwards.",
+            ),
         )
         return True
     if not found and _form(ours) != _form(theirs):
@@ -252,9 +258,9 @@ def _rarity(values: Array) -> tuple[Array, Array]:
 
 
 def _report_overlap(
-    names: tuple[str, str], ours: Scan, theirs: Scan, report: ReportBuilder
+    pair: tuple[Part, Part], ours: Scan, theirs: Scan, report: ReportBuilder
 ) -> None:
-    fitted, held = names
+    fitted, held = (part.name for part in pair)
     paths = [path for path in ours[WindowEnds].runs if _is_comparable(path, ours, theirs)]
     strides = {path: _stride(ours, path) for path in paths}
     windows = [path for path in paths if strides[path]]
@@ -286,6 +292,7 @@ def _report_overlap(
     # Targets that are too short to be recognised follow their window.
     short = [spec.shape for path, spec in target_fields(ours.spec) if path not in windows]
     span += max((shape[0] or 1 if shape else 1 for shape in short), default=0)
+    gap = -(-span // strides[windows[0]]) - 1
     report.add(
         "overlapping-rows",
         touching > BORDER_SHARE * theirs.rows,
@@ -293,7 +300,10 @@ def _report_overlap(
         f"({share(touching, theirs.rows)}) share steps with rows of {fitted}: "
         f"{field_name(windows[0])} holds sliding windows of a series.",
         "Split them in the order of time, with a gap: "
-        f"split(validation=0.2, shuffle=False, gap={-(-span // strides[windows[0]]) - 1})",
+        + pair[0].cure(
+            f"split(validation=0.2, shuffle=False, gap={gap})",
+            f"train on the windows [:n], and hold out [n + {gap}:].",
+        ),
     )
 
 

@@ -2,15 +2,13 @@
 
 import html
 import json
-import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from feedline.errors import printable
 
 Severity = Literal["error", "warning"]
 JSON_VERSION = 1
-_LONGEST_QUOTE = 600
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,7 @@ class Report:
     """What was judged on part of the data."""
     not_checked: list[str]
     """What could not be judged, and why."""
+    _little_read: str = field(default="", kw_only=True, compare=False)
 
     @property
     def errors(self) -> list[Finding]:
@@ -50,11 +49,14 @@ class Report:
 
     def to_json(self) -> str:
         """The report as versioned JSON text."""
-        return json.dumps({"version": JSON_VERSION, **asdict(self)}, indent=2)
+        public = {key: value for key, value in asdict(self).items() if not key.startswith("_")}
+        return json.dumps({"version": JSON_VERSION, **public}, indent=2)
 
     def _headline(self) -> str:
         counts = {"error": len(self.errors), "warning": len(self.findings) - len(self.errors)}
         found = [f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n]
+        if self._little_read and not self.errors:
+            return f"fl.check read {self._little_read}, and found {(found or ['no mistake'])[0]}."
         return f"fl.check found {' and '.join(found) or 'nothing wrong'}."
 
     def _coverage(self) -> list[tuple[str, list[str]]]:
@@ -114,12 +116,13 @@ class ReportBuilder:
         """Notes a check that passed: a proof if it saw everything, and otherwise a sample."""
         (self.proved if is_whole else self.sampled).append(line)
 
-    def build(self, codes: tuple[str, ...]) -> Report:
+    def build(self, codes: tuple[str, ...], little_read: str = "") -> Report:
         """Findings of one severity come in the order of `codes`."""
         kept = [finding for finding in self.findings if finding.code not in self.ignored]
         kept.sort(key=lambda finding: (finding.severity != "error", codes.index(finding.code)))
         lists = (self.proved, self.sampled, self.not_checked)
-        return Report(kept, *(list(dict.fromkeys(map(printable, lines))) for lines in lists))
+        coverage = (list(dict.fromkeys(map(printable, lines))) for lines in lists)
+        return Report(kept, *coverage, _little_read=little_read)
 
 
 def share(part: float, whole: float) -> str:
@@ -128,13 +131,3 @@ def share(part: float, whole: float) -> str:
     if 0 < fraction < 0.01:
         return "under 1%"
     return "over 99%" if 0.99 < fraction < 1 else f"{fraction:.0%}"
-
-
-def quoted(error: Exception) -> str:
-    return f"{type(error).__name__}: {plain_text(error)[:_LONGEST_QUOTE]}"
-
-
-def plain_text(error: Exception) -> str:
-    """Keras colours its messages, and appends each layer's arguments."""
-    text = re.sub(r"\x1b\[\d+m", "", str(error)).partition("Arguments received")[0]
-    return " ".join(text.split())

@@ -44,7 +44,8 @@ def check_leak(context: Context, fitted: Part, held: Part) -> None:
     is_exact, shared = ours.is_exact and theirs.is_exact, _shared(ours, theirs)
     if shared and is_exact:
         return _report_leak(fitted, held, report)
-    if not is_exact and ours.may_vary and _report_trade(fitted, held, report):
+    is_settled = is_exact and ours.is_whole and theirs.is_whole
+    if not is_settled and _report_trade(fitted, held, report):
         return
     if is_exact and _report_overlap(fitted, held, report):
         return
@@ -141,19 +142,37 @@ def _report_leak(fitted: Part, held: Part, report: ReportBuilder) -> None:
         f"{total:,} {unit} ({share(shared, total)}) are in {fitted.name} too{when}. "
         f"They come from {source.label}."
     )
-    report.add(
-        "split-leak", True, message + (_cause(held) or _cause(fitted)), SPLIT_FIRST.format(0.2)
-    )
+    report.add("split-leak", True, message + (_cause(held) or _cause(fitted)), split_first(fitted))
 
 
 def _report_trade(fitted: Part, held: Part, report: ReportBuilder) -> bool:
-    """Streams cannot be traced, but two cuts of one changing order leak whatever it holds."""
-    ours, theirs = (set(cuts_among(live_steps(part.plan))) for part in (fitted, held))
-    if not _shuffles_before(ours - theirs) & _shuffles_before(theirs - ours):
+    """Two cuts of one changing order, or of one repeat, leak whatever it holds."""
+    ours, theirs = (set(cuts_among(part.steps)) for part in (fitted, held))
+    ours, theirs = ours - theirs, theirs - ours
+    repeats = _repeats_before(ours) & _repeats_before(theirs)
+    shuffles = _shuffles_before(ours) & _shuffles_before(theirs)
+    has_all_the_rest = any(
+        {c.row_mapping.keeps for c in cuts} == {"last"} for cuts in (ours, theirs)
+    )
+    # In tf.data each part draws its own order, so a cache after the cut or one epoch is no help.
+    is_tf = fitted.library == "tf"
+    live = [_shuffles_before(set(cuts_among(live_steps(part.plan)))) for part in (fitted, held)]
+    if (repeats and (has_all_the_rest or shuffles)) or (shuffles and is_tf):
+        when = ""
+    elif fitted.trace.may_vary and shuffles & live[0] & live[1]:
+        when = ", from the second epoch on"
+    else:
         return False
-    message = f"Rows of {held.name} are in {fitted.name} too, from the second epoch on."
-    report.add("split-leak", True, message + _cause(held), _CUT_FIRST)
+    message = f"Rows of {held.name} are in {fitted.name} too{when}."
+    is_stream = fitted.library == "feedline" and not fitted.plan.indexed
+    report.add(
+        "split-leak", True, message + _cause(held), _CUT_FIRST if is_stream else split_first(fitted)
+    )
     return True
+
+
+def _repeats_before(cuts: set[Node]) -> set[Node]:
+    return {step for cut in cuts for step in walk(cut) if step.row_mapping.repeats_passes}
 
 
 def _shuffles_before(cuts: set[Node]) -> set[Node]:
@@ -163,6 +182,18 @@ def _shuffles_before(cuts: set[Node]) -> set[Node]:
         for step in live_steps(cut.inputs[0])
         if reshuffles(step) and step.settings().get("buffer_size") != 1
     }
+
+
+def split_first(part: Part, portion: str = "0.2") -> str:
+    """The cure for parts that were cut too late, or not at all."""
+    return part.cure(
+        SPLIT_FIRST.format(portion),
+        "Hold out rows that training does not get: x[:n], y[:n] for one part and x[n:], y[n:] for "
+        "the other.",
+        tf="Use take and skip on the rows, before shuffle, repeat and batch. For a random split, "
+        "put only shuffle(rows, reshuffle_each_iteration=False) before them.",
+        torch="Give each loader its own rows, as with random_split(dataset, [0.8, 0.2]).",
+    )
 
 
 def _cause(part: Part) -> str:

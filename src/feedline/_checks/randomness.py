@@ -56,7 +56,9 @@ def check_frozen(context: Context, train: Part) -> None:
     for step in train.steps:
         if is_generator(step) or hides_steps(step):
             return report.not_checked.append(f"frozen-randomness: the steps within {step.label}.")
-    report.proved.append("frozen-randomness: no random step of train repeats in every epoch.")
+    # Python's own generators may be at work within a function of tf.data.
+    line = "frozen-randomness: no random step of train repeats in every epoch."
+    report.cover(train.library != "tf", line)
 
 
 def _shuffles(part: Part) -> list[Node]:
@@ -117,6 +119,8 @@ def check_mixing(context: Context, train: Part) -> None:
         report.not_checked.append("weak-shuffle: plain arrays are left to the framework's shuffle.")
         return
     shuffles, ordering = _shuffles(train), _last_to_order(train.plan)
+    if train.sampling is not None and ordering.purpose is not Purpose.SHUFFLE:
+        return report.proved.append("weak-shuffle: the rows of train are drawn at random.")
     if ordering.purpose is Purpose.SHUFFLE and not ordering.row_mapping.by_chunks:
         report.proved.append("weak-shuffle: all rows of train are permuted.")
         return
@@ -126,7 +130,7 @@ def check_mixing(context: Context, train: Part) -> None:
     for path, labels in classes.items():
         if (found := _poor_mix(codes_of(labels), size)) is not None:
             live = [step for step in shuffles if step in live_steps(train.plan)]
-            cause, fix = _cause(live or shuffles, ordering)
+            cause, fix = _cause(train, live or shuffles, ordering)
             message = (
                 f"A batch of train has {found[0]:.1f} classes of {field_name(path)}, and its "
                 f"commonest makes up {found[1]:.0%}. Shuffled, it would be {found[2]:.1f} and "
@@ -179,7 +183,7 @@ def _last_to_order(node: Node) -> Node:
     return node
 
 
-def _cause(shuffles: list[Node], ordering: Node) -> tuple[str, str]:
+def _cause(train: Part, shuffles: list[Node], ordering: Node) -> tuple[str, str]:
     on_rows = [step for step in shuffles if not step.batch_depth]
     if ordering.row_mapping.by_chunks:
         return (
@@ -196,11 +200,16 @@ def _cause(shuffles: list[Node], ordering: Node) -> tuple[str, str]:
     if on_rows:
         return (
             f"the buffer of {on_rows[-1].label} is too small for them",
-            "Shuffle before the step that makes a stream, or call materialize() before shuffle.",
+            train.cure(
+                "Shuffle before the step that makes a stream, or call materialize() before "
+                "shuffle.",
+                "Shuffle with a buffer that holds all rows. It takes least memory before decoding.",
+            ),
         )
     if shuffles:
         return f"{shuffles[-1].label} only moves whole batches", "Shuffle before batch."
-    return "no shuffle mixes them", "Shuffle all rows before batching."
+    fix = "Shuffle all rows before batching."
+    return "no shuffle mixes them", train.cure(fix, fix, torch="Give the DataLoader shuffle=True.")
 
 
 @declare(each_part, finds=["ranks-disagree"], needs_rows=True)

@@ -12,6 +12,7 @@ from feedline._checks import (
     markers,
     models,
     randomness,
+    sampling,
     scales,
     shapes,
     values,
@@ -24,6 +25,7 @@ BEFORE_READING = (
     amounts.check_ends,
     amounts.check_counts,
     leaks.check_leak,
+    sampling.check_sampler,
 )
 AFTER_READING = (
     models.note_missing_model,
@@ -43,10 +45,14 @@ AFTER_READING = (
     labels.check_balance,
     amounts.check_steps,
     amounts.check_reached,
+    sampling.check_steps_are_batches,
+    sampling.check_replacement,
+    sampling.check_passes,
     randomness.check_frozen,
     randomness.check_mixing,
     amounts.check_dropped,
     randomness.check_evaluation,
+    sampling.check_order,
     alignment.check_series,
     encodings.check_encodings,
     markers.check_markers,
@@ -86,6 +92,9 @@ _CAUSES_FIRST = (
     "weak-shuffle",
     "random-evaluation",
     "unused-data",
+    "steps-in-rows",
+    "mixed-epochs",
+    "shuffled-test",
 )
 _FOUND = (code for one in (*BEFORE_READING, *AFTER_READING) for code in one.finds)
 CODES = tuple(dict.fromkeys([*_CAUSES_FIRST, *_FOUND]))

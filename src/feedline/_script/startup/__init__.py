@@ -1,0 +1,1 @@
+"""On the path of a script under check, so that it holds nothing but `sitecustomize`."""

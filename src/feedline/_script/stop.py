@@ -1,0 +1,159 @@
+"""What every hook needs: wrapping a function, checking a job, and ending the script.
+
+The script is killed and not unwound, so that no `except`, `finally` or exit handler of its own can
+go on to train or to save a checkpoint.
+"""
+
+import functools
+import json
+import os
+import signal
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from feedline._adapters.probes.probe import no_side_effects, probe_for
+from feedline._checks.check import examine
+from feedline._checks.context import Context, Part
+from feedline._checks.findings import Report, ReportBuilder
+from feedline._checks.guarded import Clock
+from feedline._checks.registry import CODES
+from feedline._script.command import SETTINGS
+from feedline._script.frames import script_line
+from feedline.errors import FeedlineError
+
+_set_aside: dict[str, str] = {}
+"""For each file that the script would have overwritten: where it was saved instead."""
+
+
+@dataclass
+class Job:
+    """What a script is about to train."""
+
+    parts: list[Part]
+    model: Any = None
+    loss: Any = None
+    model_line: str | None = None
+    epochs: int | None = None
+    steps_per_epoch: int | None = None
+    validation_steps: int | None = None
+    class_weight: Mapping[int, float] | None = None
+    failure: str | None = None
+    """How its first step failed, for a report that finds no cause of that."""
+    report: ReportBuilder = field(default_factory=ReportBuilder)
+    """What the hook has to say itself."""
+
+
+def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """Has `owner.name(...)` call `hook(original, ...)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return hook(original, *arguments, **keywords)
+
+    setattr(owner, name, wrapped)
+
+
+def note_line(original: Any, thing: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """A hook for a method, which notes on its object the line that called it."""
+    vars(thing)["_feedline_line"] = script_line()
+    return original(thing, *arguments, **keywords)
+
+
+def protect_files(owner: Any, name: str, position: int, keyword: str, *, writes: bool) -> None:
+    """Has a function that saves or loads use a spare file, in place of one that exists."""
+
+    def elsewhere(path: Any) -> Any:
+        if not isinstance(path, (str, os.PathLike)):
+            return path
+        key = os.path.realpath(path)
+        if writes and key not in _set_aside and os.path.exists(key):
+            folder = tempfile.mkdtemp(dir=_settings()["folder"])
+            _set_aside[key] = os.path.join(folder, os.path.basename(path))
+        return _set_aside.get(key, path)
+
+    def hook(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        if keyword in keywords:
+            keywords[keyword] = elsewhere(keywords[keyword])
+        arguments = tuple(elsewhere(a) if i == position else a for i, a in enumerate(arguments))
+        return original(*arguments, **keywords)
+
+    wrap(owner, name, hook)
+
+
+def check_and_stop(describe: Callable[[], Job]) -> NoReturn:
+    answer = {"problem": "Checking was interrupted.", "is_unknown": False}
+    try:
+        with no_side_effects():
+            report = _report_on(describe())
+        answer = {
+            "line": script_line(),
+            "text": str(report),
+            "json": report.to_json(),
+            "has_errors": bool(report.errors),
+        }
+    except FeedlineError as error:
+        answer["problem"] = f"The data of {script_line()} cannot be checked.\n  {error}"
+    except Exception as error:
+        traceback.print_exc()
+        answer["problem"] = (
+            f"Checking {script_line()} failed with the {type(error).__name__} above."
+        )
+    finally:
+        _stop(answer)
+
+
+def stop_unchecked(what: str) -> NoReturn:
+    problem = f"{script_line()} {what}. It was stopped there, and nothing was checked."
+    _stop({"problem": problem, "is_unknown": True})
+
+
+def _report_on(job: Job) -> Report:
+    settings = _settings()
+    builder = ReportBuilder(frozenset(settings["ignore"]))
+    builder.extend(job.report)
+    if not job.parts:
+        return builder.build(CODES)
+    context = Context(
+        job.parts,
+        None if job.model is None else probe_for(job.model, job.loss),
+        None,
+        job.epochs,
+        job.steps_per_epoch,
+        Clock(settings["time_budget"]),
+        builder,
+        validation_steps=job.validation_steps,
+        class_weight=job.class_weight,
+        model_line=job.model_line,
+    )
+    report = examine(context)
+    if job.model is None:  # The hook has said why.
+        report.not_checked[:] = [line for line in report.not_checked if "model=" not in line]
+    if job.failure and not report.errors:
+        builder.add("model-failed", True, job.failure, "Run the script to see the traceback.")
+        report.findings.insert(0, builder.findings[-1])
+    return report
+
+
+def _settings() -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads(os.environ[SETTINGS])
+    return settings
+
+
+def _stop(answer: dict[str, Any]) -> NoReturn:
+    try:
+        folder = Path(_settings()["folder"])
+        # Several ranks may get here at once.
+        ours = folder / f"{os.getpid()}.json"
+        ours.write_text(json.dumps(answer), "utf-8")
+        ours.replace(folder / "answer.json")
+    finally:
+        # A launcher may have given this process a group of its own. Ours goes last.
+        groups = dict.fromkeys([int(os.environ[f"{SETTINGS}_GROUP"]), os.getpgrp()])
+        for group in groups:
+            os.killpg(group, signal.SIGKILL)
+        os._exit(1)

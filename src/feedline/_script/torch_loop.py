@@ -1,0 +1,171 @@
+"""Follows a PyTorch script from a loader's batch to its first `backward`, and stops it there."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader, TensorDataset
+
+from feedline._adapters.probes.clash import quoted
+from feedline._checks.context import Part
+from feedline._checks.foreign import as_parts
+from feedline._core.chainable import Chainable
+from feedline._core.positions import Endless
+from feedline._cursor import Cursor
+from feedline._dataset import Dataset
+from feedline._runtime.looking import first_elements
+from feedline._script.frames import is_checking, script_variables
+from feedline._script.recording import Batch, Call, Recorder
+from feedline._script.stop import (
+    Job,
+    check_and_stop,
+    note_line,
+    protect_files,
+    stop_unchecked,
+    wrap,
+)
+from feedline._script.torch_step import Prepared, Unclear, is_loss, step_behind
+
+_HELD_OUT = {
+    "validation": re.compile(r"(?<![a-z])(e?val(id(ation)?)?|dev)(loader|data|dl|(?![a-z]))"),
+    "test": re.compile(r"(?<![a-z])test"),
+}
+held_out: dict[str, Callable[[], Any]] = {}
+"""A trainer's hook puts here how to get its loaders. A plain loop's are found by their names."""
+
+
+def _on_failure(call: Call, error: Exception) -> None:
+    """A model or a loss that fails is what the check is for. Other errors the script may expect."""
+    is_step = call.has_weights or is_loss(call) or (call.is_learnt and len(call.operands) > 1)
+    is_fault = not isinstance(error, (torch.OutOfMemoryError, TypeError))
+    if is_step and is_fault and torch.is_grad_enabled() and not is_checking():
+        failure = f"The first training step fails at {call.line}.\n  {quoted(error)}"
+        _stop(call.operands[0].batch, call, failure)
+
+
+_recorder = Recorder(_on_failure)
+
+
+def watch_torch(_: Any) -> None:
+    _recorder.__enter__()
+    wrap(torch.nn.Module, "__call__", _call_module)
+    wrap(torch, "from_numpy", lambda original, a: _recorder.run(original, original, (a,), {}))
+    wrap(torch.autograd, "backward", _backward)
+    register_optimizer_step_pre_hook(_step)
+    for kind in (DataLoader, TensorDataset):
+        wrap(kind, "__init__", note_line)
+    wrap(DataLoader, "__iter__", _iterate_loader)
+    wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", _next_batch)
+    wrap(Cursor, "iterate", _iterate_dataset)
+    protect_files(torch, "save", 1, "f", writes=True)
+    protect_files(torch, "load", 0, "f", writes=False)
+
+
+def _call_module(original: Any, module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def call(*given: Any, **named: Any) -> Any:
+        return original(module, *given, **named)
+
+    return _recorder.run(call, module, arguments, keywords)
+
+
+def _iterate_loader(original: Any, loader: Any) -> Any:
+    iterator = original(loader)
+    iterator._feedline_loader = loader
+    return iterator
+
+
+def _next_batch(original: Any, iterator: Any) -> Any:
+    batch = original(iterator)
+    if hasattr(iterator, "_feedline_loader"):
+        _recorder.add_batch(iterator._feedline_loader, batch)
+    return batch
+
+
+def _iterate_dataset(original: Any, cursor: Cursor, *arguments: Any) -> Iterator[Any]:
+    dataset = Dataset(cursor.written)
+    with closing(original(cursor, *arguments)) as elements:
+        for element in elements:
+            if cursor.written.batch_depth:
+                _recorder.add_batch(dataset, element)
+            yield element
+
+
+def _backward(original: Any, tensors: Any, *arguments: Any, **keywords: Any) -> Any:
+    if is_checking():
+        return original(tensors, *arguments, **keywords)
+    loss = _recorder.values.get(tensors if isinstance(tensors, torch.Tensor) else tensors[0])
+    _stop(_recorder.latest if loss is None else loss.batch, loss and loss.call)
+
+
+def _step(optimizer: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+    """For gradients that came another way. A closure has its `backward` still to come."""
+    if not (any(map(callable, (*arguments[1:], *keywords.values()))) or is_checking()):
+        _stop(_recorder.latest, None)
+
+
+def _stop(batch: Batch | None, last: Call | None, failure: str | None = None) -> NoReturn:
+    _recorder.is_paused = True
+    if batch is None:
+        stop_unchecked("trains on tensors that came from no DataLoader")
+    check_and_stop(lambda: _job(batch, last, failure))
+
+
+def _job(batch: Batch, last: Call | None, failure: str | None) -> Job:
+    loaders = {name: find() for name, find in held_out.items()}
+    loaders = {name: loaders.get(name) or _loader_named(name) for name in _HELD_OUT}
+    parts = as_parts({"train": batch.loader} | {k: v for k, v in loaders.items() if v is not None})
+    job = Job(parts, failure=failure)
+    # The loop itself decides when an endless loader's epoch is over.
+    job.steps_per_epoch = sys.maxsize if isinstance(parts[0].plan.length, Endless) else None
+    job.validation_steps = sys.maxsize
+    if len(parts) == 1:
+        job.report.not_checked.append("Leaks: no loader with val or test in its name was found.")
+    try:
+        if last is None:
+            raise Unclear("the batch could not be followed to the loss")
+        step = step_behind(last)
+        if failure is None:
+            step.try_on_other_size(batch)
+    except Unclear as unclear:
+        job.report.not_checked.append(f"The model and the loss: {unclear}.")
+        return job
+    job.model, job.loss, job.model_line, job.parts = step.model, step.loss, step.line, []
+    for part in parts:
+        prepared = replace(part, plan=Prepared(part.plan, step.prepare(batch), origin=step.line))
+        if part.is_train or _can_be_prepared(part, prepared):
+            job.parts.append(prepared)
+        else:
+            job.report.not_checked.append(f"{part.name}: its batches are not like those of train.")
+    return job
+
+
+def _can_be_prepared(part: Part, prepared: Part) -> bool:
+    """A part without labels cannot. One that cannot be read at all stays, and is reported."""
+    with suppress(Exception):
+        first_elements(prepared.plan, 1)
+        return True
+    with suppress(Exception):
+        first_elements(part.plan, 1)
+        return False
+    return True
+
+
+def _loader_named(part: str) -> Any:
+    """The nearest whose name says that it is that part: `val_loader`, or `loaders["test"]`."""
+    found = []
+    for name, value in script_variables():
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+        if _HELD_OUT[part].search(words) and "train" not in words and _is_loader(value):
+            found.append(value)
+    return min(found, key=lambda loader: isinstance(loader, Chainable), default=None)
+
+
+def _is_loader(value: Any) -> bool:
+    if isinstance(value, Chainable):
+        return bool(value._plan.batch_depth)
+    return isinstance(value, DataLoader) or "_feedline_cursor" in getattr(value, "__dict__", ())

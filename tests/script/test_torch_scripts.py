@@ -1,0 +1,148 @@
+"""Scripts with a PyTorch loop or a trainer: tutorials, and mistakes beside their cures."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.script.running import SCRIPTS, line_of, written
+
+pytestmark = pytest.mark.slow
+START = """
+    import torch, torch.nn.functional as F
+    from torch import nn
+    from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+    torch.manual_seed(0)
+    X, Y = torch.randn(600, 6), torch.randint(0, 3, (600,))
+    model, line = nn.Linear(6, 3), nn.Linear(6, 1)
+    rows = TensorDataset(X, Y)
+    loader = DataLoader(rows, 32, shuffle=True)
+"""
+CLASSES = "F.cross_entropy(model(x), y)"
+
+
+def loop(loss=CLASSES, before=""):
+    return written(START, f"{before}\nfor x, y in loader:\n    ({loss}).backward()\n")
+
+
+@pytest.mark.parametrize("script", sorted(SCRIPTS.glob("tutorials/torch_*")), ids=lambda p: p.stem)
+def test_a_tutorial_gets_no_finding(with_torch, script):
+    with_torch(script).assert_clean(with_model=script.stem != "torch_gan")
+    assert not os.listdir()
+
+
+LOSSES = {
+    "nn.MSELoss()(line(x), y.float())": (
+        "silent-broadcast",
+        "nn.MSELoss()(line(x)[:, 0], y.float())",
+    ),
+    "((line(x) - y) ** 2).mean()": ("silent-broadcast", "((line(x) - y[:, None]) ** 2).mean()"),
+    "F.cross_entropy(model(x), y + 1)": (
+        "label-range",
+        "F.cross_entropy(model(x), y, None, ignore_index=2)",
+    ),
+    "F.cross_entropy(model(x[:, :5]), y)": (
+        "shape-mismatch",
+        "F.cross_entropy(model.forward(x), y)",
+    ),
+    "F.cross_entropy(model(x.double()), y)": (
+        "dtype-mismatch",
+        "F.cross_entropy(model(x.double().float()), y)",
+    ),
+    "F.cross_entropy(model(x.log()), y)": (
+        "non-finite",
+        "F.cross_entropy(model(x.exp().log()), y)",
+    ),
+    "F.mse_loss(model(x), x[:, :4])": (
+        "shape-mismatch",
+        f"{CLASSES} + F.l1_loss(line(x), y[:, None] / 2)",
+    ),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_what_the_loop_does_counts(with_torch, loss):
+    code, cured = LOSSES[loss]
+    found = with_torch(loop(loss))
+    assert found.codes == [code]
+    assert "train.py:" in found.text_of(code)
+    with_torch(loop(cured)).assert_clean()
+
+
+LOADERS = {
+    "val_loader = DataLoader(rows, 50)": "split-leak",
+    "testloader = DataLoader(TensorDataset(X + 0.01, Y), 50, True)": "shuffled-test",
+    "loader = DataLoader(rows, 8, sampler=WeightedRandomSampler([1, 2, 3], 600))": "unused-data",
+    "Y[599] = 3; loader = DataLoader(rows, 32)": "label-range",
+}
+
+
+@pytest.mark.parametrize("before", LOADERS)
+def test_the_loaders(with_torch, before):
+    assert with_torch(loop(before=before)).codes == [LOADERS[before]]
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "train_eval_loader, device_loader = DataLoader(rows, 50), DataLoader(rows, 50)",
+        "test_loader = DataLoader(TensorDataset(X + 1), 50)",
+        "model = torch.compile(model); F.cross_entropy(model(next(iter(loader))[0]), Y[:32])",
+        "import feedline as fl; fl.check(loader, model=model, loss=F.cross_entropy)",
+    ],
+)
+def test_what_comes_before_training(with_torch, before):
+    script = loop(before=before)
+    found = with_torch(script)
+    found.assert_clean()
+    assert line_of(script, "backward") in found.err
+
+
+@pytest.mark.parametrize(
+    ("loader", "loss"),
+    [
+        ("train.to_torch()", CLASSES),
+        ("train.repeat()", "F.cross_entropy(model(torch.from_numpy(x)), torch.as_tensor(y))"),
+    ],
+)
+def test_a_loop_over_feedline(with_torch, loader, loss):
+    before = "import feedline as fl; train = fl.from_arrays(X, Y).shuffle(seed=0).batch(32)\n"
+    with_torch(loop(loss, f"{before}loader = {loader}")).assert_clean()
+    found = with_torch(loop(loss, f"{before}loader = {loader}; validation = train.take(2)"))
+    assert "ds.split(" in found.text_of("split-leak")
+
+
+def test_a_step_that_fits_one_batch_size_leaves_the_model_unchecked(with_torch):
+    found = with_torch(loop("F.cross_entropy(model(x + torch.rand(32, 6)), y)"))
+    found.assert_clean(with_model=False)
+    assert "is made for one batch size" in found.out
+
+
+def test_a_step_that_fails_is_never_reported_clean(with_torch):
+    found = with_torch(loop("F.cross_entropy(model(x) * torch.rand(32, 1), torch.ones(7).long())"))
+    assert "fails at train.py:" in found.text_of("model-failed")
+
+
+def test_training_without_a_loader(with_torch):
+    found = with_torch(written(START, "F.cross_entropy(model(X), Y).backward()"))
+    assert (found.status, found.out) == (2, "")
+    assert "came from no DataLoader" in found.err
+
+
+def test_lightning(with_trainers):
+    script = SCRIPTS / "tutorials/trainer_lightning.py"
+    found = with_trainers(script)
+    found.assert_clean()
+    assert "The model takes a batch of validation." in found.report["sampled"]
+    assert not os.listdir()
+    leaking = written(script.read_text().replace("DataLoader(self.held", "DataLoader(self.fitted"))
+    assert with_trainers(leaking).codes == ["split-leak"]
+
+
+def test_transformers(with_trainers):
+    script = SCRIPTS / "tutorials/trainer_transformers.py"
+    found = with_trainers(script)
+    assert (found.status, found.codes) == (0, [])
+    assert "non-finite: none in 60 rows of validation." in found.report["proved"]
+    assert not list(Path("results").iterdir())
+    assert with_trainers(script, "2").status == 1
