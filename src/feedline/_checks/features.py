@@ -1,14 +1,18 @@
 """Rows that teach nothing, or too much: `constant-inputs` and `target-leak`."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from feedline._adapters.probes.clash import Clash
-from feedline._adapters.probes.fields import input_fields, target_fields
+from feedline._adapters.probes.fields import few_rows, input_fields, target_fields, with_fields
+from feedline._adapters.probes.layers import BeyondEmbedding
+from feedline._adapters.probes.outputs import all_outputs
 from feedline._checks.context import Context, Part, declare, train_only
 from feedline._checks.duplicates import RowHashes
 from feedline._checks.models import report_clash
 from feedline._checks.scan import Sample
-from feedline._core.structure import Array, field_name
+from feedline._core.structure import Array, Path, field_name, fields
 
 _FEW_ROWS, _FEW_BATCHES = 20, 4
 _MOST_COLUMNS = 4096
@@ -51,7 +55,7 @@ def _is_one_batch(train: Part, distinct: int) -> bool:
     columns = train.scan[Sample].columns
     inputs = [columns[path] for path, _ in input_fields(train.scan.spec) if path in columns]
     repeats = [len(x) > size and np.array_equal(x[size:], x[:-size]) for x in inputs]
-    return distinct > size / 2 and bool(repeats) and all(repeats)
+    return bool(repeats) and all(repeats) and any(len(np.unique(x[:size])) > size for x in inputs)
 
 
 @declare(train_only, finds=["target-leak"], reads=[Sample], silenced_by=["constant-inputs"])
@@ -68,7 +72,8 @@ def check_target_among_inputs(context: Context, train: Part) -> None:
             values = sample[path]
             if len(values) != len(labels) or np.array_equal(values, sample[target_path]):
                 continue
-            if (found := _copy_among(values.reshape(len(values), -1), labels)) is not None:
+            found = _copy_among(values.reshape(len(values), -1), labels)
+            if found is not None and not _is_dropped(context, train, path, found[0]):
                 place = np.unravel_index(found[0], values.shape[1:])
                 where = f"column {found[0]}" if len(place) == 1 else str(list(map(int, place)))
                 problem = (
@@ -79,6 +84,21 @@ def check_target_among_inputs(context: Context, train: Part) -> None:
                 if len(place) > 1:
                     fix = "End each window before the step that it is to predict."
                 return report_clash(context, train, Clash("target-leak", False, path, problem, fix))
+
+
+def _is_dropped(context: Context, train: Part, path: Path, column: int) -> bool:
+    """Whether the model's output varies, and not with that column."""
+    assert context.probe is not None
+    assert train.trial is not None
+    batch = few_rows(train.trial.batch)
+    given = dict(fields(batch))[path].copy()
+    with suppress(Exception, BeyondEmbedding):
+        table = given.reshape(len(given), -1)
+        table[:, column] = np.where(table[:, column] == 0, 1, 0)
+        both = batch, with_fields(batch, {path: given})
+        one, other = (all_outputs(context.probe, inputs) for inputs in both)
+        return bool(one.std() and np.array_equal(one, other))
+    return False
 
 
 def _one_value_each(target: Array) -> Array | None:

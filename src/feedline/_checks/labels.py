@@ -13,7 +13,7 @@ from feedline._checks.findings import share
 from feedline._checks.models import report_clash
 from feedline._checks.scan import Sample
 from feedline._checks.values import Targets
-from feedline._core.structure import Array, Path, fields
+from feedline._core.structure import Array, fields
 
 _FEW_ROWS = 10
 _RARE, _MOST_CLASSES = 0.01, 20
@@ -33,7 +33,7 @@ def check_constant(context: Context, train: Part) -> None:
     if probe is not None and (train.trial is None or probe.may_mask_targets):
         return
     for path, _ in target_fields(scan.spec):
-        head, seen = _head_of(train, path), scan[Targets].ranges.get(path)
+        head, seen = train.trial and train.trial.head_of(path), scan[Targets].ranges.get(path)
         labels = scan[Targets].labels(path)
         if probe is not None and (
             head is None or (head.loss is None and probe.framework == "keras")
@@ -60,11 +60,6 @@ def _has_passed_over_all(part: Part) -> bool:
     return part.plan.indexed and part.scan.rows >= 1000
 
 
-def _head_of(part: Part, path: Path) -> Head | None:
-    heads = part.trial.heads if part.trial is not None else ()
-    return next((head for head in heads if head.path == path and head.is_dense), None)
-
-
 @declare(
     train_only,
     finds=["rare-class"],
@@ -77,11 +72,8 @@ def check_balance(context: Context, train: Part) -> None:
     if probe is None or has_weights or context.class_weight:
         return
     for path, labels in scan[Targets].classes.items():
-        head = _head_of(train, path)
+        head = train.trial and train.trial.head_of(path)
         if head is None or labels.dtype.kind not in "biuf":
-            continue
-        if not (scan.is_whole or _has_passed_over_all(train)):
-            context.report.not_checked.append("rare-class: not every label of train was read.")
             continue
         names, counts = np.unique(
             labels[(labels >= 0) & (labels < max(2, head.units))], return_counts=True
@@ -90,6 +82,9 @@ def check_balance(context: Context, train: Part) -> None:
             continue
         rare, common = int(names[counts.argmin()]), int(names[counts.argmax()])
         is_rare = counts.min() / counts.sum() < min(_RARE, 5 * _RARE / len(names))
+        # The start of a stream tells, if the class turns up all through it.
+        is_spread = all((third == rare).any() for third in np.array_split(labels, 3))
+        is_rare &= scan.is_whole or _has_passed_over_all(train) or is_spread
         if is_rare and rare != head.ignored and is_unweighted(head, rare, common):
             problem = (
                 f"has class {rare} in only {counts.min():,} of {counts.sum():,} rows "
@@ -127,13 +122,13 @@ def _weighting(probe: Probe, head: Head, names: Array, counts: Array) -> str:
 def check_padding(context: Context, part: Part) -> None:
     """Labels for each token, which count where there is only padding."""
     for path, _ in target_fields(part.scan.spec) if context.probe is not None else ():
-        head = _head_of(part, path)
+        head = part.trial and part.trial.head_of(path)
         if head is None or head.kind is not LossKind.CLASSES or context.probe is None:
             continue
         config, padded, total = context.probe.config, [], 0
         for run in (dict(fields(run)) for run in part.scan[Sample].runs):
             labels = run[path]
-            if isinstance(labels, np.ndarray) and labels.ndim == 2 and labels.shape[1] > 1:
+            if isinstance(labels, np.ndarray) and labels.ndim > 1 and labels.shape[-1] > 1:
                 padded.append(labels[_padding(labels, run.get(("attention_mask",)), config)])
                 total += int(np.count_nonzero(labels != head.ignored))
         counted = np.concatenate([[], *padded])
@@ -156,5 +151,5 @@ def _padding(labels: Array, mask: Any, config: Any) -> Array:
         return np.asarray(mask == 0)
     is_token = config is not None and labels.max() >= getattr(config, "num_labels", 0)
     is_pad = (labels == getattr(config, "pad_token_id", None)) & is_token
-    ends = np.logical_and.accumulate(is_pad[:, ::-1], axis=1)[:, ::-1]
-    return np.asarray(ends & (ends.sum(axis=1, keepdims=True) > 1))
+    ends = np.logical_and.accumulate(is_pad[..., ::-1], axis=-1)[..., ::-1]
+    return np.asarray(ends & (ends.sum(axis=-1, keepdims=True) > 1))

@@ -9,6 +9,7 @@ import numpy as np
 from feedline._adapters.probes.clash import Clash
 from feedline._adapters.probes.fields import (
     few_rows,
+    first_rows,
     input_fields,
     inputs_and_targets,
     is_numeric,
@@ -17,14 +18,14 @@ from feedline._adapters.probes.fields import (
     with_fields,
 )
 from feedline._adapters.probes.probe import Probe
-from feedline._adapters.probes.trial import Trial, id_clash, try_batch
+from feedline._adapters.probes.trial import Trial, beyond_positions, id_clash, try_batch
 from feedline._checks.context import Context, Part, declare, each_part, once
 from feedline._checks.extremes import Extremes
 from feedline._checks.scan import Sample
 from feedline._checks.shapes import FORM_CODES, maker_of
 from feedline._checks.values import Targets
 from feedline._core.stacking import stack
-from feedline._core.structure import Path, field_name, leaves, map_leaves
+from feedline._core.structure import Array, field_name, leaves, map_leaves
 
 _ROWS = 5
 _SHAPE_CODES = ("shape-mismatch", "model-failed", "silent-broadcast")
@@ -57,7 +58,7 @@ def check_model(context: Context, part: Part) -> None:
     # The cure has to suit the largest id and the longest row, wherever they are.
     may_go_beyond = trial.is_taken or clashes[0].code in ("id-range", "too-long")
     if may_go_beyond and (extreme := _extreme_clash(part, probe, trial.batch)) is not None:
-        clashes = [extreme]
+        clashes = [extreme] if extreme.is_certain else [*clashes, extreme]
     for clash in clashes:
         report_clash(context, part, clash)
     if trial.is_taken:
@@ -120,7 +121,7 @@ def _as_nested(part: Part, probe: Probe, trial: Trial, clash: Clash) -> Clash:
     """Names a second batching as the cause, if each row of the batch would do as a batch."""
     if clash.code not in _SHAPE_CODES or not rows_in(trial.batch):
         return clash
-    inner = map_leaves(lambda leaf: leaf[0], trial.batch)
+    inner = map_leaves(lambda leaf: leaf[0] if np.ndim(leaf) else leaf, trial.batch)
     if not rows_in(inner):
         return clash
     tried = try_batch(probe, inner, quick=True)
@@ -128,14 +129,15 @@ def _as_nested(part: Part, probe: Probe, trial: Trial, clash: Clash) -> Clash:
         return clash
     steps = [s for s in part.steps if s.inputs and s.batch_depth > s.inputs[0].batch_depth]
     fix = part.cure(
-        "Batch once: remove one of the two steps.",
+        "Batch once: remove the last batch step.",
         "Batch once: hand the batches on as they are.",
         tf="Batch once: remove the last batch(). Keras's loaders give batches already.",
         torch="Batch once: give the DataLoader batch_size=None, if its dataset gives batches.",
     )
     # Labelled sequences have the same shapes, and a model would take those.
     if len(steps) < 2 and trial.is_taken:
-        return replace(clash, fix=f"{clash.fix}\n  Or are these batches of batches? {fix}")
+        is_users = any(step.calls_user_code for step in part.steps if not step.inputs)
+        return replace(clash, fix=clash.fix + f"\n  Or is it batched twice? {fix}" * is_users)
     cause = (
         f"{steps[-1].label} batches what {steps[-2].label} has already batched" if steps[1:] else ""
     )
@@ -147,18 +149,31 @@ def _as_nested(part: Part, probe: Probe, trial: Trial, clash: Clash) -> Clash:
 
 
 def _extreme_clash(part: Part, probe: Probe, batch: Any) -> Clash | None:
-    """Tries the largest and smallest values of each column, and the longest rows."""
-    extremes, batch = part.scan[Extremes], few_rows(batch)
-    clash = None if extremes.widest is None else id_clash(probe, extremes.widest)
+    """Tries the longest rows, and the largest and smallest values of each column."""
+    extremes = part.scan[Extremes]
+    widest = extremes.widest or part.scan[Sample].runs[0]
+    # A batch whose fields share no first axis was read as one row.
+    if len(leaves(widest)[0].shape) > len(getattr(leaves(batch)[0], "shape", ())):
+        widest = map_leaves(lambda leaf: leaf[0], widest)
+    clash = None if extremes.widest is None else id_clash(probe, widest)
     if clash is not None and clash.code == "too-long":
         return clash
+    # JAX compiles anew for each size of batch, and a transformer takes long over each row.
+    batch = few_rows(batch) if probe.config is None else first_rows(batch, 1)
     for side in (extremes.highs, extremes.lows) if extremes.may_hold_ids else ():
-        changed: dict[Path, Any] = {}
-        for path, values in input_fields(batch):
-            if path in side and is_numeric(values):
-                with suppress(ValueError):
-                    changed[path] = values.copy()
-                    changed[path][:1] = side[path]
+        changed = {
+            path: _with_first_row(values, side[path], side is extremes.highs)
+            for path, values in input_fields(batch)
+            if path in side and is_numeric(values) and values.ndim
+        }
         if (clash := id_clash(probe, with_fields(batch, changed))) is not None:
             return clash
-    return None
+    return beyond_positions(probe, widest)
+
+
+def _with_first_row(values: Array, row: Array, is_high: bool) -> Array:
+    changed = values.copy()
+    with suppress(ValueError):
+        reduce = np.max if is_high else np.min
+        changed[0] = reduce(row, axis=0) if row.ndim == values.ndim else row
+    return changed

@@ -24,6 +24,7 @@ from feedline._core.structure import (
 )
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 2000, 32 << 20
+_LEAST_ROWS, _COMPARED_BYTES = 24, 4 << 20
 
 
 @dataclass(frozen=True)
@@ -113,12 +114,13 @@ class Sample(Accumulator):
     @cached_property
     def columns(self) -> dict[Path, Array]:
         """The fields of numbers. Where rows differ in size, as far as the smallest reaches."""
-        found = {}
+        found, rows = {}, max(_LEAST_ROWS, self._rows * _COMPARED_BYTES // max(1, self._bytes))
         for named in zip(*map(fields, self.runs), strict=False):
-            runs = [run for _, run in named]
-            if all(is_numeric(run) and run.ndim == runs[0].ndim for run in runs):
+            runs = [run[:rows] for _, run in named if isinstance(run, np.ndarray)]
+            if runs and all(is_numeric(run) and run.ndim == runs[0].ndim for run in runs):
                 sizes = np.min([run.shape for run in runs], axis=0)[1:]
-                found[named[0][0]] = np.concatenate([run[:, *map(slice, sizes)] for run in runs])
+                runs = [run[:, *map(slice, sizes)] for run in runs]
+                found[named[0][0]] = np.concatenate(runs)[:rows]
         return found
 
     def batch(self, size: int) -> Any:
@@ -129,6 +131,11 @@ class Sample(Accumulator):
         else:
             rows = max(self.runs, key=lambda run: len(leaves(run)[0]))
         return map_leaves(lambda column: column[:size], rows)
+
+
+def as_table(values: Array) -> Array:
+    """One column for each place on the last axis."""
+    return np.asarray(values, np.float64).reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
 
 
 def _in_numpys_types(column: Column) -> Column:

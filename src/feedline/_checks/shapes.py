@@ -4,6 +4,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from feedline._adapters import makers
 from feedline._adapters.probes.clash import difference
 from feedline._adapters.probes.fields import input_fields, inputs_and_targets, targets_path
 from feedline._adapters.probes.probe import Probe
@@ -14,12 +15,11 @@ from feedline._checks.guarded import OutOfTime
 from feedline._checks.plans import is_generator
 from feedline._checks.reading import unpadded
 from feedline._checks.scan import batch_size_of
-from feedline._core.node import Node, unit_of
+from feedline._core.node import Node
 from feedline._core.row_mapping import Kind
 from feedline._core.spec import Spec, spec_of
 from feedline._core.stacking import stack
 from feedline._core.structure import Path, field_name, fields, leaves, render
-from feedline._ops.combining.zip import Zip
 from feedline._runtime.looking import first_elements
 from feedline.errors import FeedlineError
 
@@ -155,32 +155,7 @@ def _kind(spec: Spec) -> str:
 
 def maker_of(part: Part, path: Path) -> str:
     """The step that gave a field its shape and dtype."""
-    node = part.plan
-    with suppress(OutOfTime, FeedlineError):
-        while node.inputs:
-            if (
-                isinstance(node, Zip)
-                and path
-                and not isinstance(node.parts[path[0]], (tuple, dict))
-            ):
-                node, path = node.parts[path[0]], path[1:]
-                continue
-            if _changes(part, node, path):
-                break
-            node = node.inputs[0]
-    return node.label
-
-
-def _changes(part: Part, node: Node, path: Path) -> bool:
-    if not node.row_mapping.transforms_rows and unit_of(node) == unit_of(node.inputs[0]):
-        return node.calls_user_code and not node.row_mapping.by_content
-    after, before = (_specs(part.readable(n)).get(path) for n in (node, node.inputs[0]))
-    if after is None or before is None:
-        return True
-    return (after.shape[node.batch_depth :], after.dtype) != (
-        before.shape[node.inputs[0].batch_depth :],
-        before.dtype,
-    )
+    return makers.maker_of(part.plan, path, lambda n: unpadded(part.readable(n).spec), (OutOfTime,))
 
 
 def _specs(plan: Node) -> dict[Path, Spec]:

@@ -20,18 +20,15 @@ def output_clash(probe: Probe, head: Head, found: OutputRange, seen: ValueRange)
     if wants is Wants.TARGETS:
         return _unreachable(head, found, seen)
     is_label = head.target.size < head.output.size or -1 <= seen.least <= seen.greatest <= 1
-    if not is_label or (head.kind is not LossKind.CLASSES and _is_spread(head)):
+    is_dense = head.kind in (LossKind.DISTRIBUTION, LossKind.BINARY)
+    if not is_label or (is_dense and head.target.size != head.output.size):
         return None
     compare = {
         Wants.LOGITS: _against_logits,
         Wants.PROBABILITIES: _against_probabilities,
         Wants.LOG_PROBABILITIES: _against_logarithms,
     }[wants]
-    return _wrong_axis(head, found) or compare(probe, head, found) or _several_labels(head, found)
-
-
-def _is_spread(head: Head) -> bool:
-    return head.kind in CLASS_LOSSES and head.target.size != head.output.size
+    return _wrong_axis(head, found) or compare(probe, head, found) or _unfit_softmax(head, found)
 
 
 def _clash(head: Head, problem: str, fix: str, is_certain: bool = True) -> Clash:
@@ -51,7 +48,9 @@ def _described(found: OutputRange) -> str:
     if found.floor is not None and found.ceiling is not None:
         return f"stays between {found.floor:.3g} and {found.ceiling:.3g}"
     if found.floor is not None:
-        return f"is never below {found.floor:.3g}" + ", as after a ReLU" * (found.floor == 0)
+        return f"is never below {found.floor:.3g}" + ", as after a ReLU or its kin" * (
+            found.floor == 0
+        )
     if found.ceiling is not None:
         return f"is never above {found.ceiling:.3g}"
     return "holds logits that can lie outside 0 to 1"
@@ -92,8 +91,12 @@ def _against_logits(probe: Probe, head: Head, found: OutputRange) -> Clash | Non
         problem += f", so the {own} is applied twice" * (head.kind in CLASS_LOSSES)
         fix = probe.cure(
             f"Remove the {own} from the model, and apply it only to predictions.",
-            keras=f"Remove the {own} from the model's last layer, or set from_logits=False.",
+            keras=f"Remove the {own} from the model's last layer"
+            + (", or set from_logits=False." if head.kind in CLASS_LOSSES else "."),
         )
+        if probe.recovers_logits and head.kind in CLASS_LOSSES:
+            problem += " on any backend but TensorFlow, where Keras makes up for it."
+            return _clash(head, problem, fix, is_certain=False)
     return _clash(head, f"{problem}. The model can never become sure.", fix, not is_narrow)
 
 
@@ -101,7 +104,7 @@ def _against_probabilities(probe: Probe, head: Head, found: OutputRange) -> Clas
     is_categorical = _is_categorical(head)
     needed = "softmax" if is_categorical else "sigmoid"
     problem = f"The model's output {_described(found)}, and {head.name} takes probabilities"
-    keras_fix = f'Give the last layer activation="{needed}", and no other after it.'
+    keras_fix = f'Give the last layer activation="{needed}", and no activation or dropout after it.'
     if found.least < -1e-3 or found.greatest > 1 + 1e-3:
         is_plain = found.floor is None and found.ceiling is None and head.kind in CLASS_LOSSES
         fix = probe.cure(
@@ -143,8 +146,20 @@ def _labels_in_a_row(head: Head) -> int:
     return int(target.sum(head.class_axis).max()) if is_hot and head.units > 1 else 1
 
 
-def _several_labels(head: Head, found: OutputRange) -> Clash | None:
+def _unfit_softmax(head: Head, found: OutputRange) -> Clash | None:
     count = _labels_in_a_row(head)
+    is_one_hot = count == 1 and np.isin(head.target, (0, 1)).all()
+    if (
+        is_one_hot
+        and found.sum_axis is not None
+        and head.kind is LossKind.BINARY
+        and head.units > 2
+    ):
+        problem = (
+            f"The model's output {_described(found)}, and {head.name} scores each of its "
+            f"{head.units} classes as a question of its own."
+        )
+        return _clash(head, problem, "Use categorical cross-entropy.", is_certain=False)
     if count <= 1 or (found.sum_axis is None and head.kind is not LossKind.DISTRIBUTION):
         return None
     problem = f"has up to {count} labels in a row, which a softmax cannot reach: it sums to 1."

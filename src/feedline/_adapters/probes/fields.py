@@ -51,13 +51,16 @@ def with_fields(element: Any, changed: dict[Path, Any]) -> Any:
 
 
 def rows_in(batch: Any) -> int | None:
-    """None unless all fields are dense and share their first axis."""
-    sizes = {len(a) if isinstance(a, np.ndarray) and a.ndim else None for a in leaves(batch)}
+    """None unless its fields are dense and share their first axis, flags aside."""
+    sized = [leaf for leaf in leaves(batch) if getattr(leaf, "shape", ())]
+    sizes = {len(leaf) if isinstance(leaf, np.ndarray) else None for leaf in sized}
     return sizes.pop() if len(sizes) == 1 else None
 
 
 def first_rows(batch: Any, count: int) -> Any:
-    return batch if rows_in(batch) is None else map_leaves(lambda leaf: leaf[:count], batch)
+    if rows_in(batch) is None:
+        return batch
+    return map_leaves(lambda leaf: leaf[:count] if np.ndim(leaf) else leaf, batch)
 
 
 def few_rows(batch: Any) -> Any:
@@ -65,7 +68,9 @@ def few_rows(batch: Any) -> Any:
     rows = rows_in(batch)
     if not rows:
         return batch
-    return first_rows(batch, max(2, _TRIED_VALUES * rows // sum(a.size for a in leaves(batch))))
+    return first_rows(
+        batch, max(2, _TRIED_VALUES * rows // max(1, sum(map(np.size, leaves(batch)))))
+    )
 
 
 @dataclass

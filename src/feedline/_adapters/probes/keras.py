@@ -1,20 +1,21 @@
 """Tries a Keras model without building it or changing a variable."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
+from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from feedline._adapters.conversion import dense_numbers
 from feedline._adapters.probes.fields import inputs_and_targets
 from feedline._adapters.probes.keras_copy import layers_in, unbuilt_copy
 from feedline._adapters.probes.layers import Call, Calls, Role
-from feedline._adapters.probes.probe import Head, LossKind, Probe, Weights
+from feedline._adapters.probes.probe import Head, LossKind, Probe, Weights, torch_random_state_kept
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Path, leaves, map_leaves
@@ -92,8 +93,11 @@ class KerasProbe(Probe):
         inputs = list(tensors) if type(tensors) is tuple else tensors
         # Variables cannot be made within a stateless scope, so the first call builds them outside.
         scope = self._state_kept() if weights is None else keras.StatelessScope(weights)
-        with scope, self._watched(calls or Calls()):
-            return self._as_numpy(self.model(inputs, training=weights is not None))
+        with _global_seed_kept(), scope, self._watched(calls or Calls()):
+            outputs = self.model(inputs, training=weights is not None)
+            has_logits = any(hasattr(one, "_keras_logits") for one in keras.tree.flatten(outputs))
+            self.recovers_logits = has_logits and keras.backend.backend() == "tensorflow"
+            return self._as_numpy(outputs)
 
     @contextmanager
     def _state_kept(self) -> Iterator[None]:
@@ -113,15 +117,14 @@ class KerasProbe(Probe):
         for layer in layers:
             vars(layer)["call"] = partial(self._call_layer, layer, layer.call, calls)
         try:
-            with nullcontext() if keras.backend.backend() != "torch" else _no_torch_gradients():
-                yield
+            yield
         finally:
             for layer in layers:
                 del vars(layer)["call"]
 
     def _call_layer(self, layer: Any, call: Any, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
         is_own = _is_keras_own(call) and not isinstance(layer, keras.Model)
-        if is_own and "training" in kwargs:
+        if is_own and "training" in kwargs and not isinstance(layer, keras.layers.Dropout):
             kwargs["training"] = False
         role = _role(layer, is_own)
         first: Any = next(iter(keras.tree.flatten([args, kwargs])), None)
@@ -191,10 +194,18 @@ def _is_keras_own(code: Any) -> bool:
     return str(getattr(code, "__module__", "")).startswith("keras.")
 
 
-def _no_torch_gradients() -> Any:
-    import torch
-
-    return torch.no_grad()
+@contextmanager
+def _global_seed_kept() -> Iterator[None]:
+    """A layer that draws without a seed gets a generator of its own, the same in each pass."""
+    kept = global_state.get_global_attribute("global_seed_generator")
+    global_state.set_global_attribute(
+        "global_seed_generator", keras.random.SeedGenerator(0, name="check")
+    )
+    try:
+        with torch_random_state_kept():
+            yield
+    finally:
+        global_state.set_global_attribute("global_seed_generator", kept)
 
 
 def _is_concrete(value: Any) -> bool:

@@ -74,12 +74,14 @@ def wants_of(head: Head) -> Wants | None:
         return Wants.TARGETS
     if not head.output.size or (labels := _labels(head)) is None:
         return None
-    worst, bad, good, best = map(labels.at_logit, (-40, -20, 20, 40))
-    if head.units > 1 and good > best and isclose(worst - bad, good - best, rel_tol=1e-3):
-        return Wants.LOG_PROBABILITIES
+    unsure, perfect = labels.score(0, 0), labels.score(1, 0)
+    if head.units > 1 and abs(unsure) < 1e-6 and perfect < 0:
+        is_linear = all(isclose(labels.score(n, 0), n * perfect, rel_tol=1e-3) for n in (-20, 20))
+        return Wants.LOG_PROBABILITIES if is_linear else None
     # A probability can do no better than 1 against 0, and a logit can.
-    unsure, perfect = labels.at_logit(0), labels.score(1, 0)
-    if labels.at_logit(1) + 0.05 * abs(unsure) < perfect < unsure < labels.at_logit(-2):
+    worst, bad, good, best = map(labels.at_logit, (-8, -2, 1, 8))
+    is_falling = worst >= bad > unsure > perfect > good + 0.05 * unsure
+    if is_falling and min(good, best) >= 0:
         return Wants.LOGITS
     return Wants.PROBABILITIES if _needs_probabilities(labels, perfect) else None
 
@@ -127,7 +129,7 @@ def ignores(head: Head, value: float) -> bool:
 def is_unweighted(head: Head, rare: int, common: int) -> bool:
     """Whether it is a cross-entropy that counts a mistake on either class alike."""
     wants, labels = wants_of(head), _labels(head, rare, common)
-    if wants in (None, Wants.TARGETS) or labels is None or wants is None:
+    if wants is None or wants is Wants.TARGETS or labels is None:
         return False
     # One row of each class, since a batch may hold more of one.
     rows = np.arange(len(labels.hot)).reshape(-1, *[1] * (labels.hot.ndim - 1))

@@ -13,7 +13,7 @@ import numpy as np
 from feedline._adapters.probes.fields import few_rows, input_fields, is_numeric, with_fields
 from feedline._adapters.probes.layers import BeyondEmbedding, Calls
 from feedline._adapters.probes.probe import Head, Probe
-from feedline._core.structure import Array
+from feedline._core.structure import Array, leaves
 
 _DRAWS, _LEAST_DRAWS, _SECONDS = 4, 2, 2.0
 # Enough to saturate any activation, and little enough that four layers stay within float32.
@@ -66,6 +66,12 @@ def output_ranges(probe: Probe, batch: Any, calls: Calls) -> list[OutputRange | 
         range_of(head, [[heads[number].output for heads in pair] for pair in draws], is_varied)
         for number, head in enumerate(real)
     ]
+
+
+def all_outputs(probe: Probe, batch: Any, calls: Calls | None = None) -> Array:
+    """Every number that the model gives, to see whether a change to its inputs has an effect."""
+    found = [a.output if isinstance(a, Head) else a for a in leaves(probe.forward(batch, calls))]
+    return np.concatenate([array.ravel() for array in found if is_numeric(array)], dtype=float)
 
 
 def _heads(probe: Probe, batch: Any, weights: Any) -> list[Head]:

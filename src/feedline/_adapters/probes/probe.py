@@ -95,6 +95,8 @@ class Probe:
     """What a plain function is called with. None for a framework's own model."""
     config: Any = None
     """Of a transformers model."""
+    recovers_logits = False
+    """Whether the framework hands its loss what came before the last activation."""
 
     def __init__(self, model: Any, loss: Any) -> None:
         self.model, self.loss = model, loss
@@ -124,7 +126,7 @@ class Probe:
     def forward(
         self, batch: Any, calls: Calls | None = None, weights: Weights | None = None
     ) -> Any:
-        """The outputs. With `weights`, as training would compute them, but without dropout."""
+        """The outputs. With `weights`, as in training, but with the normalisations as they are."""
         inputs = inputs_and_targets(own(batch))[0]
         return self._as_numpy(self._call(self.model, map_leaves(self.convert, inputs)))
 

@@ -95,7 +95,7 @@ class TorchProbe(Probe):
         watch = Watch(self.model, self._frozen, calls or Calls(), self.to_numpy, step is not None)
         training = nullcontext() if weights is None else self._training_with(weights)
         try:
-            with torch.no_grad(), torch_random_state_kept(), training, watch:
+            with torch.enable_grad(), torch_random_state_kept(), training, watch:
                 return super().forward(batch) if step is None else self._as_numpy(step())
         except LossReached as reached:
             return self._own_head(reached, batch)
@@ -106,7 +106,8 @@ class TorchProbe(Probe):
         kept = [(parameter, parameter.data) for parameter, _ in weights]
         try:
             for module in self.model.modules():
-                module.training = not type(module).__module__.startswith("torch.")
+                is_users = not type(module).__module__.startswith("torch.")
+                module.training = is_users or isinstance(module, torch.nn.Dropout)
             for parameter, values in weights:
                 parameter.data = torch.as_tensor(values).to(parameter.data)
             yield

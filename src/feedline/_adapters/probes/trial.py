@@ -40,6 +40,9 @@ class Trial:
     calls: Calls = field(default_factory=Calls)
     error: Exception | None = None
 
+    def head_of(self, path: Path) -> Head | None:
+        return next((head for head in self.heads if head.path == path and head.is_dense), None)
+
 
 def try_batch(
     probe: Probe, batch: Any, ranges: Mapping[Path, ValueRange] | None = None, quick: bool = False
@@ -136,9 +139,9 @@ def _damage(values: Any, dtype: np.dtype[Any]) -> str | None:
 def _beyond_embedding(probe: Probe, batch: Any, beyond: BeyondEmbedding) -> Clash:
     call, found, size = beyond.call, int(beyond.found), beyond.call.table_size
     named = [(path, values) for path, values in input_fields(batch) if is_numeric(values)]
-    holders = [path for path, values in named if found in (int(values.min()), int(values.max()))]
-    holders += [path for path, values in named if (values == found).any()]
     assert call.values is not None
+    holders = [path for path, values in named if np.array_equal(values, call.values)]
+    holders += [path for path, values in named if (np.trunc(values + 0) == found).any()]
     counts_up = call.values.size > 1 and (np.diff(call.values, axis=-1) == 1).all()
     if found >= 0 and (counts_up or not holders) and (clash := _too_long(probe, batch, size)):
         return clash
@@ -151,7 +154,7 @@ def _beyond_embedding(probe: Probe, batch: Any, beyond: BeyondEmbedding) -> Clas
             "Use the tokenizer of this model. If you added tokens to its vocabulary, call "
             f"model.resize_token_embeddings({found + 1})."
         )
-    problem = f"the id {found:,}, and the embedding {call.name} has the ids 0 to {size - 1:,}."
+    problem = f"the id {found:,}, beyond the embedding: {call.name} has 0 to {size - 1:,}."
     if holders:
         return Clash("id-range", True, holders[0], f"holds {problem}", fix)
     return Clash("id-range", True, None, f"The model looks up {problem}", fix)
@@ -169,11 +172,27 @@ def _too_long(probe: Probe, batch: Any, positions: int | None = None) -> Clash |
         cut = map_leaves(partial(_truncated, length, most), few_rows(batch))
         with suppress(Exception, BeyondEmbedding):
             probe.forward(cut)
-            problem = f"has sequences of {length:,}, longer than the model's {most:,} positions."
-            how = f", with truncation=True, max_length={most}" * (probe.config is not None)
-            fix = f"Truncate them to {most:,}{how}, or give the model more positions."
-            return Clash("too-long", True, path, problem, fix)
+            return _length_clash(probe, path, length, most, is_certain=True)
     return None
+
+
+def beyond_positions(probe: Probe, batch: Any) -> Clash | None:
+    """A model with rotary positions takes any length, but was trained up to one."""
+    most = getattr(probe.config, "max_position_embeddings", None) or 0
+    rope = getattr(probe.config, "rope_parameters", None) or {}
+    # Packed rows bring their own positions, which start anew with each text.
+    is_plain = isinstance(batch, dict) and "input_ids" in batch and "position_ids" not in batch
+    if not (most > 0 and is_plain and rope.get("rope_type") == "default"):
+        return None
+    length = np.shape(batch["input_ids"])[-1]
+    return _length_clash(probe, ("input_ids",), length, most, False) if length > most else None
+
+
+def _length_clash(probe: Probe, path: Path, length: int, most: int, is_certain: bool) -> Clash:
+    problem = f"has sequences of {length:,}, longer than the model's {most:,} positions."
+    how = f", with truncation=True, max_length={most}" * (probe.config is not None)
+    fix = f"Truncate them to {most:,}{how}, or give the model more positions."
+    return Clash("too-long", is_certain, path, problem, fix)
 
 
 def _truncated(length: int, most: int, values: Any) -> Any:
