@@ -30,6 +30,7 @@ from feedline._core.structure import Index
 from feedline._formats import reader_arguments
 from feedline._formats.file_format import IndexedFiles, evenly_spread
 from feedline._formats.runs import NotByRanges
+from feedline._runtime.run import iteration_of
 from feedline._storage.files import File, Files
 from feedline._storage.limits import memory_budget
 from feedline._storage.random_access import by_file
@@ -40,7 +41,7 @@ from feedline.errors import PlanError
 T = TypeVar("T")
 
 SMALLEST_BY_RANGES = 1 << 20
-_PROBED_FILES = 4
+_PROBED_FILES, _MOST_LOOKS = 4, 16
 _CHUNK_BYTES = 1 << 20
 _LOOKED_AT, _LEAST_USED = 1 / 16, 1 / 8
 """The share of small data that is fetched before all is, and of a chunk that is worth fetching."""
@@ -118,6 +119,7 @@ class _Fetched:
         """Neighbouring blocks of `read` share them."""
         self.heads = _Recent()
         """By a file's number, what its format has made of its header or footer."""
+        self.looks = 0
         self.share = 0.0
         """Of all chunks, by size."""
 
@@ -190,6 +192,8 @@ class RangedFiles(IndexedFiles):
     def read(self, at: Positions, run: Run) -> Block:
         if (source := self.at_hand(must=not self.length)) is not None:
             return source.read(at, run)
+        if iteration_of(run).only_looks and (block := self._looked_at(at.index)) is not None:
+            return block
         chunks = self._own_chunks
         which = np.searchsorted(chunks.offsets, at.index if len(at) else [0], "right") - 1
         needed, ranks = np.unique(which, return_inverse=True)
@@ -206,6 +210,14 @@ class RangedFiles(IndexedFiles):
         fitting = memory_budget() // 4 // max(1, int(chunks.sizes[needed].max()))
         parts = concurrently(taken, by_file(which), min(AT_ONCE, len(needed), fitting))
         return interleaved(list(parts), ranks)
+
+    def _looked_at(self, rows: Index) -> Block | None:
+        """For `peek` and a spec: just these rows, unless looks are many or all over the data."""
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+        self.fetched.looks += 1
+        if not len(rows) or max(len(runs), self.fetched.looks) > _MOST_LOOKS:
+            return None
+        return joined(list(concurrently(lambda r: self.between(int(r[0]), int(r[-1]) + 1), runs)))
 
     def _key(self, chunk: int) -> Hashable:
         return tuple(self.schema) if isinstance(self.schema, dict) else (), chunk
