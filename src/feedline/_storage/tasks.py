@@ -96,6 +96,11 @@ def concurrently(
             task.join(deadline)
 
 
+def on_new_thread(call: Callable[[], T]) -> T:
+    (result,) = concurrently(lambda _: call(), [None])
+    return result
+
+
 def _oldest_result(tasks: deque[Task[T]]) -> T:
     result = tasks[0].result()
     tasks.popleft()  # Only now, so that it is cancelled if the wait is interrupted.

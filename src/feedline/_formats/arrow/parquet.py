@@ -35,10 +35,10 @@ from feedline._formats.arrow.convert import (
 from feedline._formats.arrow.layouts import ArrowTable, is_period
 from feedline._formats.arrow.parquet_file import ParquetFile
 from feedline._formats.arrow.parquet_ranges import (
+    decoded,
     footer_in,
     opened,
     remote_footers,
-    reopened,
     row_groups,
     unpacked_bytes,
 )
@@ -305,11 +305,12 @@ class ParquetRows(RangedFiles):
     def rows_of(self, number: int, start: int, stop: int) -> Block:
         reader, wanted = self._parsed(number), range(start, stop)
         groups = range(bisect_right(reader.starts, start) - 1, bisect_left(reader.starts, stop))
-        groups_with_rows = [n for n in groups if reader.groups[n].num_rows]
-        with reopened(reader, groups_with_rows, self.schema) as own:
-            return joined(
-                [self.summary.rows(own, n, self.schema, wanted) for n in groups_with_rows]
-            )
+        filled = [n for n in groups if reader.groups[n].num_rows]
+
+        def decode(own: ParquetFile) -> Block:
+            return joined([self.summary.rows(own, n, self.schema, wanted) for n in filled])
+
+        return decoded(reader, filled, self.schema, decode)
 
     def _opened(self, number: int) -> AbstractContextManager[ParquetFile]:
         return opened(self.files[number], self.summary.int96_unit, footer_in(self.footers, number))

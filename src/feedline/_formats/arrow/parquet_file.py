@@ -85,7 +85,7 @@ class ParquetFile:
                 self._stream,
                 metadata=self._bare_metadata() if bare else self.metadata,
                 read_dictionary=list(coded),
-                buffer_size=256 << 10,
+                buffer_size=0 if hasattr(self._stream, "read_buffer") else 256 << 10,
                 pre_buffer=False,
                 page_checksum_verification=True,
                 coerce_int96_timestamp_unit=int96_unit,

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +16,16 @@ from feedline._core.spec import Spec
 from feedline._formats.arrow.layouts import ArrowType
 from feedline._formats.arrow.parquet_file import MAGIC, ParquetFile
 from feedline._formats.runs import BYTES_PER_OBJECT, cached_index
+from feedline._runtime.limits import usable_cores
 from feedline._storage.column_store import Store
 from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.files import File, Files, at_once
 from feedline._storage.progress import progress_bar
-from feedline._storage.ranges import LARGEST_BLOCK, Range, bytes_ahead
+from feedline._storage.ranges import LARGEST_BLOCK, Range, bytes_ahead, held_from
 from feedline._storage.stores import is_concurrent
-from feedline._storage.tasks import AT_ONCE, concurrently
+from feedline._storage.tasks import AT_ONCE, concurrently, on_new_thread
+
+T = TypeVar("T")
 
 _SMALLEST_TAIL, _LARGEST_TAIL = 4 << 10, 256 << 10
 _END = 8  # The footer's length, and the magic.
@@ -33,11 +40,26 @@ def opened(file: File, int96_unit: str = "ns", footer: bytes = b"") -> Iterator[
 @contextmanager
 def _stream_of(file: File) -> Iterator[object]:
     with ExitStack() as held:
-        stream = held.enter_context(file.open())
+        stream: Any = held.enter_context(file.open())
         if file.is_local:  # pyarrow reads its own files without the interpreter's lock.
             stream = held.enter_context(pa.OSFile(file.location))
-        yield stream
+        yield _Views(file, stream) if file.held else stream
         file.check_unchanged()
+
+
+class _Views:
+    """A stream that lets pyarrow use what has been fetched without a copy."""
+
+    def __init__(self, file: File, stream: BinaryIO) -> None:
+        self.file, self.closed = file, False
+        self.read, self.seek, self.tell = stream.read, stream.seek, stream.tell
+
+    def read_buffer(self, size: int) -> bytes | memoryview:
+        view = held_from(self.file.held, self.tell())[:size]
+        if len(view) < size:
+            return self.read(size)
+        self.seek(size, os.SEEK_CUR)
+        return view
 
 
 def _footer_of(file: File) -> bytes:
@@ -105,14 +127,31 @@ def _ranges_of(reader: ParquetFile, numbers: Sequence[int], names: Collection[st
     return ranges
 
 
-@contextmanager
-def reopened(
-    reader: ParquetFile, numbers: Sequence[int], names: Collection[str]
-) -> Iterator[ParquetFile]:
-    """For this thread, with these fields of these row groups fetched. `reader` may be closed."""
-    ranges = [] if reader.file.is_local else _ranges_of(reader, numbers, names)
-    with _stream_of(reader.file.holding(ranges)) as stream:
-        yield reader.over(stream)
+def decoded(
+    reader: ParquetFile,
+    numbers: Sequence[int],
+    names: Collection[str],
+    decode: Callable[[ParquetFile], T],
+) -> T:
+    """Fetches these fields of these row groups, and calls `decode`. `reader` may be closed.
+
+    Many threads may fetch at once. Arrow's allocator keeps some 15 MB for each thread that has
+    decoded, so that is left to threads that end, and to no more at once than there are cores.
+    """
+    file = reader.file.holding([] if reader.file.is_local else _ranges_of(reader, numbers, names))
+
+    def work() -> T:
+        with _stream_of(file) as stream:
+            return decode(reader.over(stream))
+
+    with _cores(os.getpid()):
+        return on_new_thread(work)
+
+
+@cache
+def _cores(process: int) -> threading.Semaphore:
+    """One for each process, as a fork may copy one that is taken."""
+    return threading.Semaphore(usable_cores())
 
 
 def row_groups(
@@ -139,6 +178,6 @@ def row_groups(
         count = min(ahead, len(some)) if is_concurrent(reader.file.filesystem) else 1
         with closing(concurrently(fetch, some, count)) as files:
             for span, file in zip(some, files, strict=True):
-                with file.open() as stream:
+                with _stream_of(file) as stream:
                     part = reader.over(stream)
                     yield from ((part, number) for number in span)
