@@ -76,6 +76,8 @@ class Data:
     def __init__(self, suffix, paths, web):
         self.suffix, self.paths, self.web = suffix, paths, web
         self.read, self.urls = FORMATS[suffix][0], web.put_files(paths)
+        self.slack = 0.45 * (suffix == "npz")
+        """Opening a member reads 64 KiB and more, which is much of so small an archive."""
         self.size = sum(path.stat().st_size for path in paths)
 
     def local(self):
@@ -122,10 +124,10 @@ def by_chunks(rows):
 
 def test_an_epoch_sends_the_data_once_and_gives_the_batches_of_the_disk(data, folder):
     data.remote()
-    assert data.share_sent() < (1.05 if data.suffix in SCANNED else 0.05)
+    assert data.share_sent() < 0.05 + (data.suffix in SCANNED) + data.slack
     rows = data.remote()
     assert len(rows) == ROWS
-    assert data.share_sent() < 0.01
+    assert data.share_sent() < 0.01 + data.slack
     assert listed(by_chunks(rows)) == listed(by_chunks(data.local()))
     assert 0.9 < data.share_sent() <= 1.15
     assert sum(p.stat().st_size for p in folder.rglob("*") if p.is_file()) < 0.05 * data.size
@@ -141,7 +143,7 @@ def test_eight_ranks_fetch_little_more_than_one(data):
     data.share_sent()
     parts = [by_chunks(data.remote()).distribute(rank=n, world_size=8) for n in range(8)]
     assert sorted(n for part in parts for b in part for n in ids_in(b)) == list(range(ROWS))
-    assert data.share_sent() <= 1.25
+    assert data.share_sent() <= 1.25 + data.slack
 
 
 def test_a_plain_shuffle_downloads_once(data):
@@ -150,8 +152,7 @@ def test_a_plain_shuffle_downloads_once(data):
     data.web.requests.clear()
     assert listed(rows) == listed(data.local().shuffle(seed=0).batch(64))
     list(rows)
-    # Each member of an archive is opened by itself, and read ahead of.
-    assert data.share_sent() < (1.5 if data.suffix == "npz" else 1.1)
+    assert data.share_sent() < 1.1 + data.slack
     assert len(data.web.requests) < ROWS / 30
 
 
@@ -180,6 +181,13 @@ def test_large_data_is_read_in_order_by_ranges_and_is_not_shuffled_unasked(data,
         list(rows.shuffle(seed=0).batch(32))
     shuffled = data.remote(streaming=False).shuffle(seed=0).to_numpy()
     assert ids_in(shuffled) == ids_in(data.local().shuffle(seed=0).to_numpy())
+
+
+def test_a_look_at_a_function_of_the_rows_downloads_nothing(data):
+    rows = data.remote().map(lambda row: len(row))
+    data.share_sent()
+    assert rows.element_spec == data.local().map(lambda row: len(row)).element_spec
+    assert data.share_sent() < 0.1
 
 
 def test_a_part_of_a_split_with_chosen_fields(data):
@@ -227,6 +235,75 @@ def test_what_cannot_be_read_by_ranges_is_downloaded_once(data, how, monkeypatch
     monkeypatch.setattr(reader_arguments, "LARGE_REMOTE_BYTES", 10)
     with pytest.raises(fl.PlanError, match="would first download(.|\n)*streaming=True"):
         data.remote()
+
+
+@pytest.mark.parametrize("how", ["columns=", "select", "streaming", "downloaded"])
+def test_the_columns_of_parquet_that_are_not_used_are_not_fetched(web, tmp_path, how):
+    table = {f"c{n}": np.random.default_rng(n).random(40_000) for n in range(10)}
+    pq.write_table(pa.table(table), tmp_path / "a.parquet", row_group_size=5000)
+    (url,) = web.put_files([tmp_path / "a.parquet"])
+    options = (
+        {"columns": ["c2", "c7"]}
+        if how == "columns="
+        else {"streaming": how == "streaming" or None}
+    )
+    rows = fl.read_parquet(url, **options)
+    rows = rows.shuffle_chunks(BUFFER) if how in ("columns=", "select") else rows
+    found = rows.select("c2", "c7").to_numpy()
+    assert sorted(found["c7"] if isinstance(found, dict) else found[1]) == sorted(table["c7"])
+    assert web.sent < 0.22 * len(web.files["a.parquet"])
+
+
+def _lines(form, count=600):
+    return "".join(form.format(n=n, text=f"wörd {n} " * 12) for n in range(count))
+
+
+UNTIDY = {
+    "mark, returns and no last end": ("\ufeffa,b\r\n" + _lines("{n},{text}\r\n")[:-2], {}),
+    "returns alone": ("a,b\r" + _lines("{n},{text}\r"), {}),
+    "cells of many lines": ("a,b\n" + _lines('{n},"{text}\n7,""x""\n\n#y"\n'), {}),
+    "comments and gaps": ("# title\na,b\n" + _lines("{n},{text}\n\n# note\n"), {}),
+    "text that starts as a comment": ("b,a\n" + _lines("#{text},{n}\n"), {}),
+    "the header again": (_lines("a,b\n{n},{text}\n"), {}),
+    "a footer": ("a,b,c\n" + _lines("{n},{text},1\n") + "\nTotal,,600\n", {"skip_footer": 1}),
+    "a footer that is found": ("a,b\n" + _lines("{n},{text}\n") + "(600 rows)\n\x1a", {}),
+    "skipped lines": ("a,b\n" + _lines("{n},{text}\n"), {"skip_lines": [5, 300, 601]}),
+    "decimal commas and dates": ("a;b;c;d\n" + _lines("{n},5;{text};2024-01-31;true\n"), {}),
+    "a late gap": ("a,b\n" + _lines("{n},{text}\n") + ",last\n", {}),
+    "chosen types": ("a,b\n" + _lines("{n},{text}\n"), {"schema": {"b": bytes, "a": "int16"}}),
+    "jsonl mark and gaps": ("\ufeff" + _lines('{{"a": {n}, "b": "{text}"}}\r\n\r\n')[:-4], {}),
+    "jsonl late keys": (_lines('{{"a": {n}, "b": "{text}"}}\n') + '{"c": [{"d": true}]}\n', {}),
+}
+
+
+@pytest.mark.parametrize("case", UNTIDY)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_untidy_text_gives_the_rows_of_the_disk(web, tmp_path, monkeypatch, case, encoding):
+    monkeypatch.setattr(ranged, "SMALLEST_BY_RANGES", 0)
+    (text, options), read = UNTIDY[case], fl.read_jsonl if "jsonl" in case else fl.read_csv
+    paths = [tmp_path / name for name in "ab"]
+    for path in paths:
+        path.write_bytes((text if encoding == "utf-8" else text.lstrip("\ufeff")).encode(encoding))
+    local, remote = read(paths, **options), read(web.put_files(paths), **options)
+    assert isinstance(remote._plan, ranged.RangedFiles) == (encoding == "utf-8")
+    assert (remote.element_spec, remote.state_dict()) == (local.element_spec, local.state_dict())
+    ours, theirs = (rows.shuffle_chunks(100_000, seed=0).batch(500) for rows in (remote, local))
+    assert repr(listed(ours)) == repr(listed(theirs))
+
+
+def test_files_with_other_column_orders_and_with_no_rows(web, tmp_path, monkeypatch):
+    monkeypatch.setattr(ranged, "SMALLEST_BY_RANGES", 0)
+    texts = ["", "a,b\n1,x\n2,y\n", "a,b\n", "B,A\nz,3\nw,4\n", ""]
+    urls = [web.put(f"{n}.csv", text.encode()) for n, text in enumerate(texts)]
+    rows = fl.read_csv(urls).shuffle_chunks(BUFFER).to_numpy()
+    assert sorted(zip(rows["a"], rows["b"], strict=True)) == list(enumerate("xyzw", 1))
+
+
+def test_a_record_that_does_not_fit_a_given_schema_is_named_at_once(web, tmp_path, monkeypatch):
+    monkeypatch.setattr(ranged, "SMALLEST_BY_RANGES", 0)
+    fl.write_tfrecord([{"x": [1] * (1 + (n == 2900))} for n in range(3000)], tmp_path / "a")
+    with pytest.raises(fl.DataError, match="Record 2,900 of http://"):
+        fl.read_tfrecord(web.put_files([tmp_path / "a"]), schema={"x": "int64"})
 
 
 def test_the_rows_in_a_run_are_a_stored_format():

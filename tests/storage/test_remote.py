@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
+from feedline._formats import ranged
 from feedline._storage.listing import list_folder
 from feedline.cli import main
 from tests.storage.samples import FORMATS, ids_in
@@ -76,6 +77,29 @@ def test_every_format(options, upload, tmp_path, cache, suffix, streaming):
         dataset.load_state_dict(remote.state_dict())
     wanted = [ids_in(batch) for batch in rest]
     assert [[ids_in(batch) for batch in dataset] for dataset in resumed] == [wanted] * 2
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_every_format_by_ranges(options, upload, tmp_path, cache, monkeypatch, suffix):
+    monkeypatch.setattr(ranged, "SMALLEST_BY_RANGES", 0)
+    upload(suffix, 0, range(200))
+    url, reader = upload(suffix, 1, range(200, 500)), FORMATS[suffix][0]
+    remote, local = (
+        rows.shuffle_chunks(1 << 20, seed=0)
+        for rows in (reader(url, storage_options=options), reader(tmp_path))
+    )
+    assert ids_in(remote.to_numpy()) == ids_in(local.to_numpy())
+    (tmp_path / f"1.{suffix}").unlink()
+    upload(suffix, 1, range(201, 501))
+    with pytest.raises(fl.DataError, match=f"s3://.*1.{suffix} has changed"):
+        remote.to_numpy()
+
+
+def test_an_object_that_is_gone_gives_the_status_and_the_code(options, upload):
+    stream = fl.read_numpy(url := upload("npy", 0, [1]), streaming=True, storage_options=options)
+    fsspec.filesystem("s3", **options).rm_file(f"{url}/0.npy")
+    with pytest.raises(fl.DataError, match=r"answered 404 Not Found \(NoSuchKey\)"):
+        stream.to_numpy()
 
 
 def test_a_replaced_object_is_noticed(options, upload, cache):
