@@ -112,6 +112,44 @@ def test_a_loop_over_feedline(with_torch, loader, loss):
     assert "ds.split(" in found.text_of("split-leak")
 
 
+UNUSUAL = {
+    "masked targets": (
+        "T = X[:, :3] + torch.randn(600, 3); T[T > 2] = torch.nan\n"
+        "loader = DataLoader(TensorDataset(X, T), 32)",
+        "F.mse_loss(model(x)[~y.isnan()], y[~y.isnan()])",
+    ),
+    "lists as items": (
+        "loader = DataLoader([[(f'name {i}', [X[i], -X[i]]), Y[i]] for i in range(600)], 32)",
+        "F.cross_entropy(model(x[1][0]) - model(x[1][1]), y)",
+    ),
+    "loss within the model": (
+        "class Own(nn.Linear):\n"
+        "    def forward(self, x, targets): return F.cross_entropy(super().forward(x), targets)",
+        "Own(6, 3)(x, y)",
+    ),
+    "scaled and regularised": (
+        "torch.set_default_device('cpu'); scaler = torch.amp.GradScaler('cpu')",
+        f"scaler.scale({CLASSES} + sum(p.square().sum() for p in model.parameters()))",
+    ),
+}
+
+
+@pytest.mark.parametrize(("before", "loss"), UNUSUAL.values(), ids=UNUSUAL)
+def test_an_unusual_loop_gets_no_finding(with_torch, before, loss):
+    with_torch(loop(loss, before)).assert_clean()
+
+
+def test_a_dataset_that_fails_on_a_late_row(with_torch):
+    script = loop(
+        before="class Files(TensorDataset):\n"
+        "    def __getitem__(self, i): return X[i], Y[i] if i < 590 else open('gone.png')\n"
+        "loader = DataLoader(Files(X), 32)"
+    )
+    text = with_torch(script).text_of("unreadable-data")
+    assert f"Reading train fails at {line_of(script, 'gone.png')}" in text
+    assert "from_sequence" not in text
+
+
 def test_a_step_that_fits_one_batch_size_leaves_the_model_unchecked(with_torch):
     found = with_torch(loop("F.cross_entropy(model(x + torch.rand(32, 6)), y)"))
     found.assert_clean(with_model=False)

@@ -1,5 +1,7 @@
 """What a check is given, and how it declares what it reads and what silences it."""
 
+import os
+import traceback
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -14,6 +16,7 @@ from feedline._checks.guarded import Clock, guarded
 from feedline._checks.plans import RowTrace, cuts_among
 from feedline._checks.reading import Ranks, ScanTarget, scan_plan
 from feedline._checks.scan import Accumulator, Scan, batch_size_of
+from feedline._checks.stand_ins import is_users_file
 from feedline._core.cached import cached_property
 from feedline._core.node import Node, identity_of, unit_of, walk
 from feedline._core.passes import rewrite
@@ -130,7 +133,7 @@ class Part:
                 scan_plan(target, self.clock, scan)
             except Exception as error:
                 notes = "".join(f"\n  {note}" for note in getattr(error, "__notes__", ()))
-                message = f"Reading {self.name} fails.\n  {quoted(error)}{notes}"
+                message = f"Reading {self.name} fails{_line_of(error)}.\n  {quoted(error)}{notes}"
                 report.add("unreadable-data", True, message, "Iterate it to see the traceback.")
                 return
         if self.moves_on:
@@ -163,6 +166,12 @@ class Part:
             return None
         once = rewrite(plan, lambda n: replace(n, count=1) if isinstance(n, Repeat) else n)
         return once if once.indexed and once.length != 0 else None
+
+
+def _line_of(error: Exception) -> str:
+    """The last line of the user's own that the error came through."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]
+    return f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Describes PyTorch's datasets and loaders as plans."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
@@ -10,10 +10,8 @@ import numpy as np
 import torch.utils.data as torch_data
 
 from feedline._checks.context import Part, Sampling
-from feedline._checks.stand_ins import NamedSource, named_stream, title_of
+from feedline._checks.stand_ins import named_arrays, named_items, named_stream, title_of
 from feedline._dataset import Dataset
-from feedline._formats.arrays import from_arrays
-from feedline._formats.user_sources import from_sequence
 
 _MOST_DRAWS = 200_000
 _RANDOM = (torch_data.RandomSampler, torch_data.SubsetRandomSampler)
@@ -24,7 +22,8 @@ def torch_part(name: str, data: Any) -> Part:
         return _loader_part(name, data)
     if hasattr(data, "__len__") and not isinstance(data, torch_data.IterableDataset):
         return Part(name, _rows_of(data)._plan, library="torch")
-    return Part(name, named_stream(lambda: data, _title_of(data, "__iter__")), library="torch")
+    title = title_of(type(data).__name__, data, getattr(data.__iter__, "__code__", None))
+    return Part(name, named_stream(lambda: data, title), library="torch")
 
 
 def _loader_part(name: str, loader: Any) -> Part:
@@ -45,7 +44,10 @@ def _loader_part(name: str, loader: Any) -> Part:
 def _rows_drawn(loader: Any, sampler: Any) -> Dataset | None:
     """None unless the loader only stacks rows, each of them once in an epoch."""
     is_plain = loader.collate_fn is torch_data.default_collate and loader.batch_size is not None
-    if type(loader) is not torch_data.DataLoader or not is_plain:
+    loads_batches = type(loader.dataset) is not torch_data.Subset and hasattr(
+        loader.dataset, "__getitems__"
+    )
+    if type(loader) is not torch_data.DataLoader or loads_batches or not is_plain:
         return None
     if type(sampler) is torch_data.SubsetRandomSampler:
         return _rows_of(torch_data.Subset(loader.dataset, sampler.indices)).shuffle(seed=0)
@@ -61,15 +63,16 @@ def _rows_of(data: Any) -> Dataset:
     if type(data) is torch_data.Subset:
         return _rows_of(data.dataset).subset([int(row) for row in data.indices])
     if type(data) is torch_data.TensorDataset:
-        rows = from_arrays(tuple(tensor.detach().cpu() for tensor in data.tensors))
-    else:
-        rows = from_sequence(data)
-    return Dataset(NamedSource(rows._plan, _title_of(data, "__getitem__")))
+        tensors = tuple(tensor.detach().cpu() for tensor in data.tensors)
+        return Dataset(named_arrays(tensors, title_of("TensorDataset", data)))
+    return Dataset(named_items(data, len(data), _as_collated))
 
 
-def _title_of(data: Any, method: str) -> str:
-    code = getattr(getattr(data, method), "__code__", None)
-    return title_of(type(data).__name__, data, code)
+def _as_collated(item: Any) -> Any:
+    """PyTorch makes a field of each member of a list."""
+    if isinstance(item, Mapping):
+        return {key: _as_collated(value) for key, value in item.items()}
+    return tuple(map(_as_collated, item)) if isinstance(item, (list, tuple)) and item else item
 
 
 def _sampling_of(loader: Any, sampler: Any, title: str) -> Sampling | None:

@@ -5,11 +5,17 @@ import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from feedline._checks.context import Part
-from feedline._checks.stand_ins import NamedSource, named_stream, title_of, with_tuples
+from feedline._checks.stand_ins import (
+    named_arrays,
+    named_items,
+    named_stream,
+    title_of,
+    with_tuples,
+)
 from feedline._core.arguments import function_name
 from feedline._core.chainable import Chainable
 from feedline._core.node import Node, walk
@@ -18,7 +24,7 @@ from feedline._core.positions import Endless
 from feedline._core.structure import leaves
 from feedline._core.values import is_array_like, is_instance, is_sparse
 from feedline._formats.arrays import Arrays, columns_of
-from feedline._formats.user_sources import Generated, from_sequence
+from feedline._formats.user_sources import Generated
 from feedline._ops.chunking.ranks import too_much_for_one_rank
 from feedline._ops.splitting.split import Splits
 from feedline.errors import PlanError
@@ -74,12 +80,8 @@ def _other_part(name: str, data: Any) -> Part:
         and len({len(getattr(a, "shape", ())) for a in data}) > 1
     )
     step = here(f"the {name} data of check")
-    plan = arrays_plan(tuple(data) if is_pair else data, step)
+    plan = named_arrays(tuple(data) if is_pair else data, step)
     return Part(name, plan, library="plain", is_loaded_by_others=True)
-
-
-def arrays_plan(arrays: Any, title: str) -> Node:
-    return NamedSource(Arrays(columns_of(arrays, title)), title)
 
 
 def _refuse_several(name: str, data: Any) -> None:
@@ -106,28 +108,11 @@ def are_inputs_and_targets(first: Any, second: Any, has_model: bool) -> bool:
     return ours.length == theirs.length and (not is_alike or (has_model and len(x) == len(y)))
 
 
-@dataclass
-class _Batches:
-    """A `PyDataset`'s batches, with tuples for its lists of fields."""
-
-    dataset: Any
-    count: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, index: int) -> Any:
-        return with_tuples(self.dataset[index])
-
-
 def _py_dataset(data: Any) -> Node:
-    code = getattr(data.__getitem__, "__code__", None)
-    title = title_of(f"{type(data).__name__}.__getitem__", data, code)
-    if data.num_batches is None:
-        every = range(2**62)
-        return named_stream(lambda: map(data.__getitem__, every), title, Endless(title), depth=1)
-    batches = from_sequence(_Batches(data, int(data.num_batches)))
-    return NamedSource(batches._plan, title, holds_batches=True)
+    if data.num_batches is not None:
+        return named_items(data, int(data.num_batches), with_tuples, depth=1)
+    title = title_of(type(data).__name__, data, getattr(data.__getitem__, "__code__", None))
+    return named_stream(lambda: map(data.__getitem__, count()), title, Endless(title), depth=1)
 
 
 def generator_plan(read: Callable[[], Any], name: str, code: Any, depth: int = 0) -> Node:

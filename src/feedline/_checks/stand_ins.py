@@ -5,56 +5,62 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedline._core.blocks import Block
-from feedline._core.node import Node, Source
-from feedline._core.positions import Length, Positions, Unknown
-from feedline._core.stage import Run
-from feedline._formats.user_sources import Generated
+from feedline._core.node import Node
+from feedline._core.positions import Length, Unknown
+from feedline._formats.arrays import Arrays, columns_of
+from feedline._formats.user_sources import Generated, Sequence
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class NamedSource(Source):
-    """An indexed source, under the name that the user knows it by."""
+class NamedArrays(Arrays):
+    """Arrays, under the name that the user knows them by."""
 
-    source: Any
     title: str
-    holds_batches: bool = False
 
-    name = "source"
+    @property
+    def label(self) -> str:
+        return self.title
+
+
+def named_arrays(arrays: Any, title: str) -> Node:
+    return NamedArrays(columns_of(arrays, title), title)
+
+
+@dataclass
+class _Converted:
+    """The items of another library's dataset, in our structure."""
+
+    dataset: Any
+    convert: Callable[[Any], Any]
+
+    def __getitem__(self, index: int) -> Any:
+        return self.convert(self.dataset[index])
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _NamedItems(Sequence):
+    """Another library's dataset that is read by index."""
+
+    title: str
+    depth: int
 
     @property
     def label(self) -> str:
         return self.title
 
     @property
-    def length(self) -> Length:
-        count: int = self.source.length
-        return count
-
-    @property
-    def spec(self) -> Any:
-        return self.source.spec
-
-    @property
-    def spec_is_observed(self) -> bool:
-        return bool(self.source.spec_is_observed)
-
-    @property
-    def calls_user_code(self) -> bool:  # type: ignore[override]
-        return bool(self.source.calls_user_code)
-
-    @property
     def identity(self) -> Hashable:
-        found: Hashable = self.source.identity
-        return found
+        return id(self.items.dataset)
 
     @property
     def batch_depth(self) -> int:
-        return int(self.holds_batches)
+        return self.depth
 
-    def read(self, at: Positions, run: Run) -> Block:
-        block: Block = self.source.read(at, run)
-        return block
+
+def named_items(dataset: Any, count: int, convert: Callable[[Any], Any], depth: int = 0) -> Node:
+    code = getattr(dataset.__getitem__, "__code__", None)
+    title = title_of(type(dataset).__name__, dataset, code)
+    return _NamedItems(None, _Converted(dataset, convert), count, title=title, depth=depth)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,18 +96,17 @@ def with_tuples(element: Any) -> Any:
     """Keras and PyTorch take a list of arrays for several fields, where we would see one array."""
     if isinstance(element, Mapping):
         return {key: with_tuples(value) for key, value in element.items()}
-    if isinstance(element, (list, tuple)) and element:
-        if isinstance(element[0], (str, bytes)):
-            return list(element) if all(type(v) is type(element[0]) for v in element) else element
-        first = element[0]
-        is_field = getattr(first, "ndim", 0) or isinstance(first, (Mapping, tuple))
-        if isinstance(element, tuple) or is_field or _holds_arrays(first):
-            return tuple(map(with_tuples, element))
-    return element
+    if not (isinstance(element, (list, tuple)) and element):
+        return element
+    if all(isinstance(item, (str, bytes)) for item in element):
+        return list(element)
+    return tuple(map(with_tuples, element)) if _holds_fields(element) else element
 
 
-def _holds_arrays(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and bool(getattr(value[0], "ndim", 0))
+def _holds_fields(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_holds_fields, value[:1] + value[-1:]))
+    return isinstance(value, (Mapping, tuple)) or bool(getattr(value, "ndim", 0))
 
 
 def title_of(name: str, thing: Any, code: Any = None) -> str:

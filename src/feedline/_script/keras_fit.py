@@ -10,8 +10,8 @@ from typing import Any
 from feedline._adapters.probes.fields import input_fields
 from feedline._checks.context import Part
 from feedline._checks.findings import ReportBuilder
-from feedline._checks.foreign import arrays_plan, as_parts, generator_plan
-from feedline._checks.stand_ins import with_tuples
+from feedline._checks.foreign import as_parts, generator_plan
+from feedline._checks.stand_ins import named_arrays, with_tuples
 from feedline._core.node import Node
 from feedline._core.positions import Endless
 from feedline._core.structure import leaves, map_leaves
@@ -60,7 +60,7 @@ def _job(model: Any, given: dict[str, Any]) -> Job:
         if given["validation_split"] and data["validation"] is None:
             count = len(Dataset(plan))
             border = math.floor(count * (1 - given["validation_split"]))
-            plan = arrays_plan(_sliced(rows, 0, border), plan.label)
+            plan = named_arrays(_sliced(rows, 0, border), plan.label)
             data["validation"] = _sliced(rows, border, count)
             held_title = f"the validation_split {title}"
         data["train"] = _in_batches("train", plan, size, bool(given["shuffle"]))
@@ -111,7 +111,7 @@ def _arrays(rows: Any, title: str) -> Node:
         )
         report.not_checked.append("Everything else, until the arrays are equally long.")
         check_and_stop(lambda: Job([], report=report))
-    return arrays_plan(rows, title)
+    return named_arrays(rows, title)
 
 
 def _sliced(rows: Any, start: int, stop: int) -> Any:

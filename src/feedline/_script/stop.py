@@ -11,19 +11,19 @@ import signal
 import tempfile
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from feedline._adapters.probes.probe import no_side_effects, probe_for
 from feedline._checks.check import examine
 from feedline._checks.context import Context, Part
-from feedline._checks.findings import Report, ReportBuilder
+from feedline._checks.findings import Finding, Report, ReportBuilder
 from feedline._checks.guarded import Clock
 from feedline._checks.registry import CODES
 from feedline._script.command import SETTINGS
 from feedline._script.frames import script_line
-from feedline.errors import FeedlineError
+from feedline.errors import FeedlineError, printable
 
 _set_aside: dict[str, str] = {}
 """For each file that the script would have overwritten: where it was saved instead."""
@@ -43,6 +43,8 @@ class Job:
     class_weight: Mapping[int, float] | None = None
     failure: str | None = None
     """How its first step failed, for a report that finds no cause of that."""
+    may_mask: bool = False
+    """Whether the loop may deal with NaN in a way that was not seen."""
     report: ReportBuilder = field(default_factory=ReportBuilder)
     """What the hook has to say itself."""
 
@@ -131,12 +133,19 @@ def _report_on(job: Job) -> Report:
         model_line=job.model_line,
     )
     report = examine(context)
-    if job.model is None:  # The hook has said why.
-        report.not_checked[:] = [line for line in report.not_checked if "model=" not in line]
-    if job.failure and not report.errors:
-        builder.add("model-failed", True, job.failure, "Run the script to see the traceback.")
-        report.findings.insert(0, builder.findings[-1])
-    return report
+    findings = [
+        replace(found, severity="warning") if job.may_mask and found.code == "non-finite" else found
+        for found in report.findings
+    ]
+    if job.failure and not any(found.severity == "error" for found in findings):
+        fix = "Run the script to see the traceback."
+        findings.append(Finding("model-failed", "error", printable(job.failure), fix))
+    return replace(
+        report,
+        findings=sorted(findings, key=lambda found: found.severity),
+        # Without a model, the hook has said why.
+        not_checked=[line for line in report.not_checked if "no model= was given" not in line],
+    )
 
 
 def _settings() -> dict[str, Any]:

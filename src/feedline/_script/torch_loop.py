@@ -19,7 +19,7 @@ from feedline._core.positions import Endless
 from feedline._cursor import Cursor
 from feedline._dataset import Dataset
 from feedline._runtime.looking import first_elements
-from feedline._script.frames import is_checking, script_variables
+from feedline._script.frames import is_checking, script_line, script_variables
 from feedline._script.recording import Batch, Call, Recorder
 from feedline._script.stop import (
     Job,
@@ -29,7 +29,7 @@ from feedline._script.stop import (
     stop_unchecked,
     wrap,
 )
-from feedline._script.torch_step import Prepared, Unclear, is_loss, step_behind
+from feedline._script.torch_step import Prepared, Unclear, data_alone, is_loss, step_behind
 
 _HELD_OUT = {
     "validation": re.compile(r"(?<![a-z])(e?val(id(ation)?)?|dev)(loader|data|dl|(?![a-z]))"),
@@ -133,7 +133,9 @@ def _job(batch: Batch, last: Call | None, failure: str | None) -> Job:
             step.try_on_other_size(batch)
     except Unclear as unclear:
         job.report.not_checked.append(f"The model and the loss: {unclear}.")
-        return job
+        if not batch.arrays:
+            return job
+        step, job.may_mask = data_alone(batch, last, script_line()), True
     job.model, job.loss, job.model_line, job.parts = step.model, step.loss, step.line, []
     for part in parts:
         prepared = replace(part, plan=Prepared(part.plan, step.prepare(batch), origin=step.line))

@@ -1,13 +1,14 @@
 """Cuts a recorded training step into what prepares a batch, the model, and the loss."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
+from feedline._adapters.probes.fields import targets_path
 from feedline._core.bases import Locate, RowByRow
 from feedline._core.blocks import Block, mapped
 from feedline._core.cached import cached_property
@@ -35,9 +36,7 @@ class Step:
     line: str
 
     def prepare(self, batch: Batch) -> "Preparation":
-        calls = calls_behind(leaves(self.rows))
-        used = [*leaves(self.rows), *(value for call in calls for value in call.operands)]
-        sources = list(dict.fromkeys(value for value in used if value.call is None))
+        sources = _fields_behind(leaves(self.rows))
         devices = {s.place: getattr(batch.arrays[s.place], "device", None) for s in sources}
         return Preparation(Replay(sources, self.rows), devices)
 
@@ -119,10 +118,9 @@ def step_behind(last: Call) -> Step:
         raise Unclear("no model was seen to take the batch")
     line, rows = models[0].line, last.operands[0].batch.rows
     losses = [call for call in calls if is_loss(call)]
-    if not losses and len(models) == 1 and _is_pretrained(models[0].function):
-        named = _named_inputs(models[0])
-        if "labels" in named:
-            return Step(named, models[0].function, None, line)
+    # A model that is given its labels computes its own loss, as those of transformers do.
+    if not losses and len(models) == 1 and targets_path(named := _named_inputs(models[0])):
+        return Step(named, models[0].function, None, line)
     if last.has_weights and not last.results:
         last.results.append(Value(last.operands[0].batch, (rows,), 0, last))
         inputs, model = _model_of(last.results[0], rows)
@@ -136,6 +134,26 @@ def step_behind(last: Call) -> Step:
         outputs, targets, loss = _own_loss(calls, models[-1], rows)
     inputs, model = _model_of(outputs, rows)
     return Step((inputs, targets), model, loss, line)
+
+
+def data_alone(batch: Batch, last: Call | None, line: str) -> Step:
+    """The fields that the step uses. A loader may give labels that a GAN, say, never looks at."""
+    if last is None:
+        used, targets = [Value(batch, (), path) for path in batch.arrays], []
+    else:
+        losses = filter(is_loss, [*calls_behind(last.operands), last])
+        used = _fields_behind(last.operands)
+        targets = _fields_behind([v for call in losses for v in call.operands if not v.is_learnt])
+    inputs = [value for value in used if value not in targets]
+    if len(inputs) == len(targets) == 1:
+        return Step((*inputs, *targets), None, None, line)
+    return Step((used[0] if len(used) == 1 else tuple(used),), None, None, line)
+
+
+def _fields_behind(values: list[Value], given: Sequence[Value] = ()) -> list[Value]:
+    """Those of the batch from which `values` are computed, besides `given`."""
+    used = [*values, *(value for call in calls_behind(values, given) for value in call.operands)]
+    return list(dict.fromkeys(v for v in used if v.call is None and v not in given))
 
 
 def is_loss(call: Call) -> bool:
@@ -174,6 +192,8 @@ def _own_loss(calls: list[Call], model: Call, rows: int) -> tuple[Any, Any, Any]
     later = [call for call in calls if call.number > model.number and call.is_learnt]
     outputs = [v for call in later for v in call.operands if v.is_learnt and v.call not in later]
     outputs, targets = list(dict.fromkeys(outputs)), _data_of(later, rows)
+    # A mask that is made from the targets belongs to the loss.
+    targets = [t for t in targets if not _fields_behind(targets, [t])][:1] or targets
     if len(targets) != 1 or not all(value.shape[:1] == (rows,) for value in outputs):
         raise Unclear(f"the loss at {calls[-1].line} does not compare an output with one target")
     last = calls[-1]
@@ -214,12 +234,10 @@ def _model_of(outputs: Any, rows: int) -> tuple[Any, Any]:
     return inputs[0] if len(inputs) == 1 else tuple(inputs), model
 
 
-def _is_pretrained(function: Any) -> bool:
-    modules = function.modules() if isinstance(function, torch.nn.Module) else ()
-    return any(is_instance(m, "transformers.modeling_utils", "PreTrainedModel") for m in modules)
-
-
 def _named_inputs(call: Call) -> dict[str, Value]:
-    names = inspect.signature(call.function.forward).parameters
+    try:
+        names = inspect.signature(call.function.forward).parameters
+    except (AttributeError, ValueError):  # It is a function, or TorchScript.
+        return {}
     given = dict(zip(names, call.given[0], strict=False)) | call.given[1]
     return {name: v for name, v in given.items() if isinstance(v, Value) and v.shape}
