@@ -10,6 +10,8 @@ reached, so a read costs the same however many chunks are mixed.
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -33,9 +35,10 @@ from feedline._runtime.threads import PlainFuture, Workers
 
 # Small chunks need many requests at once to hide their latency, and large ones need memory.
 _MOST_FETCHES, _LEAST_FETCHES, _BYTES_IN_FLIGHT = 64, 2, 128 << 20
-_WINDOWS_A_CHUNK, _LEAST_WINDOW_BYTES = 8, 4 << 20
+_WINDOWS_A_CHUNK, _LEAST_WINDOW_BYTES = 16, 4 << 20
 # However late a slot needs its next chunk, so much of the epoch is asked for ahead.
-_BYTES_AHEAD = 8 << 20
+_BYTES_AHEAD = 16 << 20
+_BYTES_BETWEEN_TRIMS = 32 << 20
 # Blocks are read on several threads, and one may come late. After so many, it is not coming.
 _MOST_EARLY_BLOCKS = 64
 
@@ -56,6 +59,12 @@ class Fetchers(Workers):
     def allow_for(self, chunk_bytes: int) -> None:
         wanted = min(max(_BYTES_IN_FLIGHT // chunk_bytes, _LEAST_FETCHES), _MOST_FETCHES)
         self.resize(max(self._count, wanted))
+
+
+def _trim_heaps() -> None:
+    """glibc gives each thread a heap that keeps its peak. Together they would double the buffer."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 class _Piece(NamedTuple):
@@ -168,6 +177,7 @@ class ChunkBuffer:
         self._lock = threading.Lock()
         self._content = Content((0, 0))
         self._is_own_turn = np.zeros(slots, bool)
+        self._bytes_since_trim = 0
         self._next_block: int | None = None
         self._early_blocks: dict[int, int] = {}
 
@@ -190,6 +200,9 @@ class ChunkBuffer:
         # A read that failed stays, for the rows before its error will be asked for again.
         with self._lock:
             content.reads.remove(start)
+        if self._bytes_since_trim > _BYTES_BETWEEN_TRIMS:
+            self._bytes_since_trim = 0
+            _trim_heaps()
 
     def _is_in_turn(self, block: BlockRead) -> bool:
         """Whether all earlier blocks have been begun."""
@@ -222,6 +235,7 @@ class ChunkBuffer:
         askers = np.argsort(windows, kind="stable")
         with self._lock:
             content.take_in_fetched()
+            self._bytes_since_trim += len(positions) * self.dealing.row_bytes
             return [
                 found
                 for some in np.split(askers, changes(windows[askers]))

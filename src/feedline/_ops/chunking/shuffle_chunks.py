@@ -146,7 +146,7 @@ class ShuffleChunks(Remap):
 
     def _found(self, at: Positions, run: Run) -> list[Found]:
         buffer, fetch = self._buffer(iteration_of(run)), partial(self._fetch, run)
-        claim_bytes(len(at) * buffer.dealing.row_bytes)
+        claim_bytes(2 * len(at) * buffer.dealing.row_bytes)  # They are taken, and then joined.
         epochs = dict(_by_epoch(at))
         first = int(at.index[epochs[min(epochs)]].min())
         with buffer.reading(min(epochs), first, current_read.get()) as content:
