@@ -17,7 +17,7 @@ from feedline._core.digest import digest
 from feedline._core.positions import length_text
 from feedline._storage.file_names import is_litter
 from feedline._storage.ranges import Held, Range, RangeStream, fetched, held_from
-from feedline._storage.stores import is_concurrent
+from feedline._storage.stores import is_concurrent, read_at
 from feedline._storage.tasks import AT_ONCE, concurrently, status_of
 from feedline.errors import DataError, redacted
 
@@ -102,7 +102,7 @@ class File:
             return [self.content[start:stop] for start, stop in ranges]
         if self.filesystem is None:
             with self.reporting(), open(self.location, "rb", buffering=0) as stream:
-                return [_read_at(stream, start, stop) for start, stop in ranges]
+                return [read_at(stream, start, stop) for start, stop in ranges]
         held = self.holding(ranges).held
         views = (held_from(held, start)[: stop - start] for start, stop in ranges)
         return list(map(_as_bytes, views))
@@ -166,11 +166,6 @@ class File:
         """A digest of the start, the middle and the end."""
         starts = {0, self.size // 2, max(0, self.size - _SAMPLE_BYTES)}
         return digest(*self.read_ranges([(at, at + _SAMPLE_BYTES) for at in sorted(starts)]))
-
-
-def _read_at(stream: Any, start: int, stop: int) -> bytes:
-    stream.seek(start)
-    return bytes(stream.read(stop - start))
 
 
 def _as_bytes(view: memoryview) -> bytes:

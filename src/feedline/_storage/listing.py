@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from feedline._storage.file_names import is_litter, is_litter_name
 from feedline._storage.files import reason_for
-from feedline._storage.stores import with_defaults
+from feedline._storage.stores import hub_commits, with_defaults
 from feedline._storage.tasks import retried
 from feedline.errors import PlanError, redacted
 
@@ -86,6 +86,7 @@ def open_url(url: str, step: str, storage_options: Mapping[str, Any] | None) -> 
         reason = reason_for(error, storage_options, url)
         raise PlanError(f"{step} cannot open {redacted(url)}: {reason}") from None
     filesystem.invalidate_cache()
+    hub_commits.clear()
     return filesystem, path
 
 

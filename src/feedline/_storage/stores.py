@@ -43,6 +43,8 @@ _CONNECTIONS, _SILENT_SECONDS = 100, 30
 _turns = threading.RLock()
 _remade: dict[int, tuple[Any, Any]] | None = None
 """In a forked child: each file system, which is kept so that its id is, and the child's own."""
+hub_commits: dict[tuple[str, str], str | None] = {}
+"""What each branch was at when it was first read. It is cleared when a dataset is built."""
 _downloads = weakref.WeakValueDictionary[Any, "_Download"]()
 _recent_downloads = deque["_Download"](maxlen=4)
 
@@ -177,14 +179,44 @@ class Fetcher:
             return _awaited(filesystem, _from_http(filesystem, file, start, stop, write))
         if hasattr(kind, "call_s3"):
             return _awaited(filesystem, _from_s3(filesystem, file, start, stop, write))
+        if getattr(kind, "async_impl", False):
+            write(filesystem.cat_file(file.location, start=start, end=stop))
+            return False
         if hasattr(filesystem, "fo"):
             if self._member is None or self._member[0] is not filesystem:
                 self._member = filesystem, filesystem.open(file.location, "rb", cache_type="none")
-            self._member[1].seek(start)
-            write(self._member[1].read(stop - start))
-        else:
-            write(filesystem.cat_file(file.location, start=start, end=stop))
-        return False
+            write(read_at(self._member[1], start, stop))
+            return False
+        pinned = _at_one_commit(filesystem, file) if kind.protocol == "hf" else None
+        # Their `cat_file` would read several MB ahead.
+        with filesystem.open(pinned or file.location, "rb", cache_type="none") as stream:
+            write(read_at(stream, start, stop))
+        return pinned is not None
+
+
+def read_at(stream: Any, start: int, stop: int) -> bytes:
+    stream.seek(start)
+    return bytes(stream.read(stop - start))
+
+
+def _at_one_commit(hub: Any, file: File) -> str | None:
+    """A path on the Hugging Face Hub whose content cannot change, if it is in a repository.
+
+    To ask for the version after each range would soon reach the Hub's limit on requests.
+    """
+    from huggingface_hub import HfApi
+
+    with _turns:
+        if not hasattr(place := hub.resolve_path(file.location), "repo_id"):
+            return None
+        if (commit := hub_commits.get(key := (hub.endpoint, place.root))) is None:
+            api, kind = HfApi(hub.endpoint, hub.token), place.repo_type
+            found = api.repo_info(place.repo_id, repo_type=kind, revision=place.revision)
+            commit = hub_commits[key] = found.sha
+        path = f"{place.root.partition('@')[0]}@{commit}/{place.path_in_repo}"
+        info = hub.info(path)
+    _shows_version(file, info["size"], remote_stamp(info))
+    return path
 
 
 def _version_of(file: File) -> Any:
@@ -199,8 +231,10 @@ def _check_whole(count: int, start: int, stop: int) -> None:
 def _check_version(filesystem: Any, file: File) -> None:
     if file.archive is not None:
         file.archive.check_unchanged()
-    filesystem.invalidate_cache(file.location)
-    info = filesystem.info(file.location)
+    # The Hub's file system fails if a listing is dropped while another thread uses it.
+    with _turns if filesystem.protocol == "hf" else nullcontext():
+        filesystem.invalidate_cache(file.location)
+        info = filesystem.info(file.location)
     _shows_version(file, info["size"], remote_stamp(info))
 
 
