@@ -144,6 +144,8 @@ def check_mixing(context: Context, train: Part) -> None:
         is_one = all(len(set(labels[:100_000].tolist())) == 1 for labels in classes.values())
         if is_one and not train.scan.is_whole:
             report.not_checked.append("weak-shuffle: the rows that were read are all of one class.")
+        elif ordering.row_mapping.by_chunks and not train.scan.is_whole:
+            report.not_checked.append("weak-shuffle: only the first chunks of train were read.")
         else:
             report.cover(train.scan.is_whole, line)
 

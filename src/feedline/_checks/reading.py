@@ -26,6 +26,7 @@ from feedline._core.structure import Index, leaves, map_leaves
 from feedline._core.values import own
 from feedline._core.world import World
 from feedline._kernels.hashing import permute
+from feedline._ops.chunking.shuffle_chunks import chunk_shuffles
 from feedline._ops.distribution.distribute import Distribute
 from feedline._ops.distribution.share import Cutter
 from feedline._runtime.run import Iteration
@@ -63,6 +64,7 @@ def _read_indexed(plan: Node, run: Iteration, clock: Clock, scan: Scan, add: _Ad
     """In order while the rest seems to fit; then runs from all over, as the rows may be sorted."""
     length = plan.length if isinstance(plan.length, int) else 2**40
     start, size = 0, 1
+    may_jump = not chunk_shuffles(plan)  # Each jump would fetch a whole buffer.
 
     def read(start: int, stop: int) -> float:
         """Returns by how much the next read may grow."""
@@ -81,8 +83,10 @@ def _read_indexed(plan: Node, run: Iteration, clock: Clock, scan: Scan, add: _Ad
         fits = (
             length * scan.rows <= MOST_ROWS * start and (length - start) * seconds_each < clock.left
         )
-        if growth < 16 and start < length and not fits:
+        if may_jump and growth < 16 and start < length and not fits:
             break
+        if not may_jump and start < length and scan.rows >= MOST_ROWS:
+            return
     else:
         scan.is_whole = True
         return

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
+from feedline._checks import reading
 from tests.checks.asking import SORTED, X, assert_clean, only, report
 from tests.ops.chunking.chunked import bytes_of, chunked
 
@@ -145,3 +146,13 @@ def test_check_on_a_rank_does_not_fetch_the_buffer_of_a_large_job():
     found = report(share, time_budget=1)
     assert [line for line in found.not_checked if "the whole job's buffer" in line]
     assert source.fetched == []
+
+
+def test_check_reads_part_of_a_long_epoch_in_order_and_says_so(monkeypatch):
+    monkeypatch.setattr(reading, "MOST_ROWS", 2000)
+    monkeypatch.setattr(reading, "_BYTES_AT_ONCE", 10_000)
+    data, source = chunked([100] * 3000)
+    labelled = data.shuffle_chunks(bytes_of(16, 100), seed=0).batch(32).map(lambda n: (n, n % 3))
+    found = report(labelled)
+    assert "weak-shuffle: only the first chunks of train were read." in found.not_checked
+    assert len(source.fetched) < 200
