@@ -15,10 +15,32 @@ using namespace text;
 
 namespace {
 
-constexpr size_t kLongText = 64 << 10;
+constexpr size_t kLongText = 64 << 10, kStretch = 16 << 10;
 
 template <typename T>
 using Matrix = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+// Each stretch is counted just after it is copied, while it is in the processor's cache.
+nb::tuple joined_lines(Vector<const uint8_t> first, Vector<const uint8_t> second) {
+    const size_t size = first.size() + second.size();
+    nb::object joined = nb::steal(PyBytes_FromStringAndSize(nullptr, Py_ssize_t(size)));
+    if (!joined) throw nb::python_error();
+    uint8_t* const text = reinterpret_cast<uint8_t*>(PyBytes_AsString(joined.ptr()));
+    size_t count = 0, filled = 0;
+    {
+        ReleaseGilIf released(size >= kLongText);
+        for (const auto* part : {&first, &second}) {
+            for (size_t at = 0; at < part->size(); at += kStretch) {
+                const size_t length = std::min(kStretch, part->size() - at);
+                std::memcpy(text + filled, part->data() + at, length);
+                const bool parts_crlf = filled && text[filled - 1] == '\r' && text[filled] == '\n';
+                count += count_lines(text + filled, length) - parts_crlf;
+                filled += length;
+            }
+        }
+    }
+    return nb::make_tuple(joined, count);
+}
 
 template <typename Items>
 nb::bytes bytes_of(const Items& items) {
@@ -86,42 +108,26 @@ nb::object read_json_lines(Vector<const uint8_t> data, nb::handle make) {
                           bytes_of(reader.starts));
 }
 
-// Remembers short strings by their bytes. Columns often repeat a few, and sharing one object is
-// several times quicker than making another.
-class RecentStrings {
-public:
-    PyObject* decoded(const uint8_t* at, size_t size) {
-        if (size > kLongest || misses_left_ == 0) return made(at, size);
+// For each span, an earlier one with the same bytes if one is at hand, and otherwise itself.
+// Columns often repeat a few strings, and sharing one object is much quicker than making another.
+std::vector<size_t> earlier_alike(const uint8_t* data, const int64_t* starts, const int64_t* stops,
+                                  size_t count) {
+    constexpr size_t kBits = 12, kAhead = 24, kHashed = 32;
+    std::vector<size_t> found(count), recent(size_t(1) << kBits);
+    for (size_t i = 0; i < count; ++i) {
+#ifdef __GNUC__
+        if (i + kAhead < count) __builtin_prefetch(data + starts[i + kAhead]);
+#endif
+        const uint8_t* const ours = data + starts[i];
+        const size_t size = stops[i] - starts[i];
         uint64_t hash = size;
-        for (size_t i = 0; i < size; ++i) hash = hash * 31 + at[i];
-        Entry& entry = entries_[hash * 0x9E3779B97F4A7C15 >> (64 - kBits)];
-        if (entry.value && entry.size == size && std::memcmp(entry.at, at, size) == 0) {
-            ++misses_left_;
-            return Py_NewRef(entry.value);
-        }
-        --misses_left_;
-        entry = {at, size, made(at, size)};
-        return entry.value;
+        for (size_t at = 0; at < std::min(size, kHashed); ++at) hash = hash * 31 + ours[at];
+        size_t& other = recent[hash * 0x9E3779B97F4A7C15 >> (64 - kBits)];
+        if (!std::equal(ours, ours + size, data + starts[other], data + stops[other])) other = i;
+        found[i] = other;
     }
-
-private:
-    static constexpr size_t kLongest = 32, kBits = 11;
-    struct Entry {
-        const uint8_t* at;
-        size_t size;
-        PyObject* value;  // The caller keeps it alive.
-    };
-
-    static PyObject* made(const uint8_t* at, size_t size) {
-        const char* const text = reinterpret_cast<const char*>(at);
-        PyObject* const value = PyUnicode_DecodeUTF8(text, Py_ssize_t(size), "surrogatepass");
-        if (!value) throw nb::python_error();
-        return value;
-    }
-
-    std::vector<Entry> entries_{size_t(1) << kBits};
-    size_t misses_left_ = size_t(1) << kBits;
-};
+    return found;
+}
 
 void decode_spans(Vector<const uint8_t> data, Vector<const int64_t> starts,
                   Vector<const int64_t> stops, nb::handle out) {
@@ -132,23 +138,22 @@ void decode_spans(Vector<const uint8_t> data, Vector<const int64_t> starts,
         dtype_of(head)->kind != 'O' || (head->flags & wanted) != wanted ||
         size_t(head->shape[0]) != count || stops.size() != count)
         throw std::invalid_argument("each span needs a start, a stop and a place for an object");
+    for (size_t i = 0; i < count; ++i)
+        if (uint64_t(starts(i)) > uint64_t(stops(i)) || uint64_t(stops(i)) > data.size())
+            throw std::out_of_range("a span lies outside the buffer");
+    std::vector<size_t> alike;
     {
         // The data may be a mapped file, whose pages should not be waited for with the GIL.
         ReleaseGilIf released(count >= 4096 || data.size() >= (16 << 20));
-        for (size_t i = 0; i < count; ++i) {
-            const uint64_t start = starts(i), stop = stops(i);
-            if (start > stop || stop > data.size())
-                throw std::out_of_range("a span lies outside the buffer");
-            if (start < stop) *static_cast<const volatile uint8_t*>(data.data() + start);
-        }
+        alike = earlier_alike(data.data(), starts.data(), stops.data(), count);
     }
     PyObject** const values = reinterpret_cast<PyObject**>(head->data);
-    RecentStrings recent;
     for (size_t i = 0; i < count; ++i) {
-#ifdef __GNUC__
-        if (i + 8 < count) __builtin_prefetch(data.data() + starts(i + 8));
-#endif
-        PyObject* const value = recent.decoded(data.data() + starts(i), stops(i) - starts(i));
+        const char* const text = reinterpret_cast<const char*>(data.data()) + starts(i);
+        PyObject* const value =
+            alike[i] < i ? Py_NewRef(values[alike[i]])
+                         : PyUnicode_DecodeUTF8(text, stops(i) - starts(i), "surrogatepass");
+        if (!value) throw nb::python_error();
         Py_XSETREF(values[i], value);
     }
 }
@@ -195,5 +200,6 @@ void bind_text(nb::module_& module) {
     bind_columns<uint64_t, uint32_t, uint16_t, uint8_t>(module);
     module.def("decode_spans", &decode_spans);
     module.def("read_json_lines", &read_json_lines);
+    module.def("joined_lines", &joined_lines);
     module.def("line_count", &line_count);
 }

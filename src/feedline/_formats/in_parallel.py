@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice
 from typing import TypeVar
 
 from feedline._runtime.limits import usable_cores
@@ -17,8 +18,12 @@ _MOST_THREADS, _BYTES_PER_THREAD = 16, 8 << 20
 _PARTS_AHEAD = 2
 
 
-def worked_on(parts: Iterator[P], work: Callable[[P], T]) -> Generator[tuple[P, T], None, None]:
-    """Each part with its result. Threads work a little ahead."""
+def worked_on(
+    parts: Iterator[P], work: Callable[[P], T], *, alone: int = 0
+) -> Generator[tuple[P, T], None, None]:
+    """Each part with its result. Threads work a little ahead, once `alone` parts are done."""
+    for part in islice(parts, alone):
+        yield part, work(part)
     threads = min(usable_cores(), _MOST_THREADS, max(2, memory_budget() // _BYTES_PER_THREAD))
     workers, failure = Workers(threads), None
     ahead: deque[tuple[P, Future[T]]] = deque()

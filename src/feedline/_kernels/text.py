@@ -35,6 +35,15 @@ def line_count(data: bytes) -> int:
     return int(np.count_nonzero(line_ends(data)))
 
 
+def joined_lines(first: bytes, second: bytes | memoryview) -> tuple[bytes, int]:
+    """The two texts as one, and its `line_count`."""
+    if backend.native is None:
+        return (data := b"".join([first, second])), line_count(data)
+    parts = (np.frombuffer(part, np.uint8) for part in (first, second))
+    joined: tuple[bytes, int] = backend.native.joined_lines(*parts)
+    return joined
+
+
 def is_utf8(data: bytes) -> bool:
     try:
         return data.isascii() or bool(data.decode())

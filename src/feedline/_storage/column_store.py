@@ -28,7 +28,7 @@ from feedline._core.spec import Spec, reshaped, spec_of
 from feedline._core.structure import Array, Index, leaves, map_leaves
 from feedline._core.values import plain
 from feedline._kernels.columns import gather_columns
-from feedline._kernels.copying import gather, take_runs
+from feedline._kernels.copying import gather, gather_each, take_runs
 from feedline._kernels.text import decoded_spans
 from feedline._storage.files import Unavailable
 from feedline._storage.random_access import MappedFile, cut_out
@@ -151,7 +151,7 @@ class PackedText(Stored):
         at = rows
         if self.shape:
             at = (rows[:, None] * self._per_row + np.arange(self._per_row)).reshape(-1)
-        starts, stops = self.offsets.take(at), self.offsets[1:].take(at)
+        starts, stops = gather_each([self.offsets[:-1], self.offsets[1:]], at)
         claim_bytes(int((stops - starts).sum()))
         if self.holds is str:
             values = decoded_spans(self.data, starts, stops)

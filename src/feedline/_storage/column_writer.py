@@ -130,13 +130,14 @@ class ColumnWriter:
         self.append(map_leaves(empty_column, specs))
 
     def expect(self, rows: int) -> None:
-        """Makes room for so many rows, after `declare` and before the first. More may come.
+        """Makes room for so many rows, after `declare` and before the first. It may be a guess.
 
-        One large allocation gets huge pages, which are several times quicker to fill.
+        One large allocation is quicker to fill than many that grow. What is far too large for
+        memory goes to the folder from the start.
         """
         columns = [column for column in leaves(self._layout) if isinstance(column, _ArrayColumn)]
         sizes = [-(-rows * column.row_bytes // _ALIGNMENT) * _ALIGNMENT for column in columns]
-        if self._new_folder is not None and (self._folder or sum(sizes) > self._memory):
+        if self._new_folder is not None and (self._folder or sum(sizes) > 2 * self._memory):
             self._spill(self._new_folder)
             return
         room = np.empty(sum(sizes), np.uint8)

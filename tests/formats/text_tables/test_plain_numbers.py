@@ -12,7 +12,7 @@ import feedline as fl
 from feedline._formats.text_tables import conversion
 from feedline._formats.text_tables.text_file import Piece
 from feedline._kernels import backend
-from feedline._kernels.text import line_count, read_cells
+from feedline._kernels.text import joined_lines, line_count, read_cells
 from tests.contract.checks import twins
 
 pytestmark = pytest.mark.skipif(not fl.has_native(), reason="needs the native module")
@@ -201,6 +201,8 @@ def test_lines_are_counted_alike(data):
     with twins():
         expected = line_count(data)
     assert line_count(data) == expected == len((data + b"x").splitlines()) - 1
+    for cut in range(min(len(data), 4)):
+        assert joined_lines(data[:cut], data[cut:]) == (data, expected)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from feedline._core.structure import Index, Path, leaves
 from feedline._formats.arrow.convert import (
     Locate,
@@ -60,7 +62,8 @@ class JsonLines(FileFormat[Records]):
             return list(parsed(item[1], files[item[0]].path, self.chosen))
 
         chunks = scan_files(files, lambda file, advance: chunks_of(file, None, advance), title)
-        with closing(chunks), closing(worked_on(chunks, parse)) as results:
+        # The first chunks are small, and may show that larger ones would have too many columns.
+        with closing(chunks), closing(worked_on(chunks, parse, alone=2)) as results:
             for (number, _), parts in results:
                 for part in parts:
                     if isinstance(part, Damage):
@@ -109,13 +112,21 @@ class _KeyAccumulator(SchemaAccumulator[Records]):
         self.found: dict[str, None] = {}
         self.keys: set[Path] = set()
         self.rows = self.size = 0
+        self.flat_outline: Any = None
+        """The types and gaps of the last part. Another that has the same tells nothing new."""
 
     def add(self, part: Records, file: File) -> None:
+        self.rows, self.size = self.rows + len(part.lines), self.size + part.size
+        outline = part.table.schema, [column.null_count > 0 for column in part.table.columns]
+        if outline == self.flat_outline:
+            self._check_keys_are_names(file)
+            return
+        is_flat = not any(map(pa.types.is_nested, part.table.schema.types))
+        self.flat_outline = outline if is_flat else None
         names = part.table.schema.names
         table = part.table.select([i for i, name in enumerate(names) if self.chosen.infers(name)])
         self.found.update(dict.fromkeys(names))
         self.keys.update(p for field in table.schema for p in _paths(field.type, (field.name,)))
-        self.rows, self.size = self.rows + len(part.lines), self.size + part.size
         self._check_keys_are_names(file)
         self.types.add(table, file.path)
 

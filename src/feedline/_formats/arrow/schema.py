@@ -17,7 +17,7 @@ from feedline._core.structure import Path, field_name, leaves
 from feedline._core.values import UnfitValue
 from feedline._formats.arrow import layouts
 from feedline._formats.arrow.convert import first_value
-from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, natural_dtype
+from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType, natural_dtype
 from feedline.errors import DataError
 
 _FAMILIES = {"i": "f", "u": "f"}
@@ -196,12 +196,20 @@ def as_inferred(
     """
     for name, column in zip(table.schema.names, table.columns, strict=True):
         start = 0
-        for chunk in layouts.chunks_of(column) if infers(name) else ():
+        is_foreseen = not infers(name) or _is_of_family(column.type, inferred.get(name))
+        for chunk in () if is_foreseen else layouts.chunks_of(column):
             if (unfit := _first_unforeseen(chunk, inferred.get(name), (name,))) is not None:
                 unfit.row += start
                 raise unfit
             start += len(chunk)
     return table
+
+
+def _is_of_family(kind: ArrowType, spec: Any) -> bool:
+    if not isinstance(spec, Spec) or (dtype := natural_dtype(kind)) is None:
+        return False
+    ours, theirs = dtype.kind, np.dtype(spec.holds or spec.dtype).kind
+    return _FAMILIES.get(ours, ours) == _FAMILIES.get(theirs, theirs)
 
 
 def _first_unforeseen(array: ArrowArray, spec: Any, path: Path) -> UnfitValue | None:
@@ -217,10 +225,8 @@ def _first_unforeseen(array: ArrowArray, spec: Any, path: Path) -> UnfitValue | 
         children = zip((field.name for field in array.type), array.flatten(), strict=True)
         found = (_first_unforeseen(child, spec.get(key), (*path, key)) for key, child in children)
         return next(filter(None, found), None)
-    if isinstance(spec, Spec) and (dtype := natural_dtype(array.type)) is not None:
-        kinds = (dtype.kind, np.dtype(spec.holds or spec.dtype).kind)
-        if len({_FAMILIES.get(k, k) for k in kinds}) == 1:
-            return None
+    if _is_of_family(array.type, spec):
+        return None
     seen = "the sample that the schema came from has no such field"
     cure = "Name it in types=, or list the fields to read in columns="
     if spec is not None:

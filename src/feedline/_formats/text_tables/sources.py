@@ -34,6 +34,7 @@ CACHE_KIND = "text4"
 """Its number rises whenever a file could be read differently than before."""
 GUESS_BYTES, SAMPLE_BYTES = 1 << 20, 8 << 20
 """How much the indexed source, and the stream, take their types from."""
+_SPARE = 1.1  # Later rows may be shorter than the first.
 _MOVE_NO_ROW, _SETTLE_THE_HEAD = ("encoding", "skip_footer"), ("header", "skip_lines", "comment")
 
 
@@ -87,7 +88,10 @@ def _store(
     writer.declare(tuple(map(reshaped, specs, shapes)))
     rows, remarks = [0] * len(call.files), Remarks(types)
     with closing(checked_parts(call, table, types, groups, remarks, is_guess, storable)) as parts:
-        for part, result in parts:
+        for number, (part, result) in enumerate(parts):
+            if number == 0 and part.piece.data:
+                size = sum(file.size for file in call.files)
+                writer.expect(int(_SPARE * size * len(result.lines) / len(part.piece.data)))
             writer.append(tuple(result.groups))
             rows[part.number] += len(result.lines)
     return {"rows": rows, "remarks": remarks.lines(), "groups": groups, "order": [*types.columns]}

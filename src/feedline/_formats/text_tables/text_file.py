@@ -13,7 +13,7 @@ from feedline._formats.text_tables.encoding import Decoder
 from feedline._formats.text_tables.layout import TableLayout, layout_of
 from feedline._formats.text_tables.options import Options
 from feedline._formats.text_tables.records import Dialect, quoted_stretches
-from feedline._kernels.text import line_count, line_ends
+from feedline._kernels.text import joined_lines, line_count, line_ends
 from feedline._storage.compression import UntilDamage, open_unpacked, skip_to
 from feedline._storage.files import File
 from feedline._storage.progress import Advance, ignore
@@ -59,14 +59,15 @@ def _cut_into_pieces(
     for chunk in chunks:
         stop = after_last_line(chunk, len(chunk) - tail)
         if stop and not (quote and (quote in chunk or quote in rest)):
-            data, rest = b"".join([rest, memoryview(chunk)[:stop]]), chunk[stop:]
+            (data, count), rest = joined_lines(rest, memoryview(chunk)[:stop]), chunk[stop:]
         else:
             rest += chunk
             stop = _after_last_row(rest[: after_last_line(rest, len(rest) - tail)], dialect)
             data, rest = rest[:stop], rest[stop:]
+            count = line_count(data)
         if data:
-            yield (piece := Piece(data, line, line_count(data), False))
-            line += piece.line_count
+            yield Piece(data, line, count, False)
+            line += count
         else:
             _check_row_length(len(rest) - tail - PIECE_BYTES, line, file)
     # DOS programs end a file with Ctrl-Z.
