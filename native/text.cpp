@@ -10,6 +10,7 @@
 #include "text/columns.hpp"
 #include "text/json.hpp"
 #include "text/numbers.hpp"
+#include "text/spans.hpp"
 
 using namespace text;
 
@@ -108,25 +109,13 @@ nb::object read_json_lines(Vector<const uint8_t> data, nb::handle make) {
                           bytes_of(reader.starts));
 }
 
-// For each span, an earlier one with the same bytes if one is at hand, and otherwise itself.
-// Columns often repeat a few strings, and sharing one object is much quicker than making another.
-std::vector<size_t> earlier_alike(const uint8_t* data, const int64_t* starts, const int64_t* stops,
-                                  size_t count) {
-    constexpr size_t kBits = 12, kAhead = 24, kHashed = 32;
-    std::vector<size_t> found(count), recent(size_t(1) << kBits);
-    for (size_t i = 0; i < count; ++i) {
-#ifdef __GNUC__
-        if (i + kAhead < count) __builtin_prefetch(data + starts[i + kAhead]);
-#endif
-        const uint8_t* const ours = data + starts[i];
-        const size_t size = stops[i] - starts[i];
-        uint64_t hash = size;
-        for (size_t at = 0; at < std::min(size, kHashed); ++at) hash = hash * 31 + ours[at];
-        size_t& other = recent[hash * 0x9E3779B97F4A7C15 >> (64 - kBits)];
-        if (!std::equal(ours, ours + size, data + starts[other], data + stops[other])) other = i;
-        found[i] = other;
-    }
-    return found;
+// Short ASCII is most text, and Python's decoder takes longer to start than to copy it.
+PyObject* decoded(const uint8_t* at, size_t size, bool is_ascii) {
+    if (!is_ascii)
+        return PyUnicode_DecodeUTF8(reinterpret_cast<const char*>(at), size, "surrogatepass");
+    PyObject* const value = PyUnicode_New(size, 127);
+    if (value) std::memcpy(PyUnicode_1BYTE_DATA(value), at, size);
+    return value;
 }
 
 void decode_spans(Vector<const uint8_t> data, Vector<const int64_t> starts,
@@ -141,18 +130,19 @@ void decode_spans(Vector<const uint8_t> data, Vector<const int64_t> starts,
     for (size_t i = 0; i < count; ++i)
         if (uint64_t(starts(i)) > uint64_t(stops(i)) || uint64_t(stops(i)) > data.size())
             throw std::out_of_range("a span lies outside the buffer");
-    std::vector<size_t> alike;
+    std::vector<Span> spans;
     {
         // The data may be a mapped file, whose pages should not be waited for with the GIL.
         ReleaseGilIf released(count >= 4096 || data.size() >= (16 << 20));
-        alike = earlier_alike(data.data(), starts.data(), stops.data(), count);
+        spans = surveyed(data.data(), starts.data(), stops.data(), count);
     }
     PyObject** const values = reinterpret_cast<PyObject**>(head->data);
     for (size_t i = 0; i < count; ++i) {
-        const char* const text = reinterpret_cast<const char*>(data.data()) + starts(i);
+        if (i + kSpansAhead < count) prefetch(data.data() + starts(i + kSpansAhead));
         PyObject* const value =
-            alike[i] < i ? Py_NewRef(values[alike[i]])
-                         : PyUnicode_DecodeUTF8(text, stops(i) - starts(i), "surrogatepass");
+            spans[i].same_as < i
+                ? Py_NewRef(values[spans[i].same_as])
+                : decoded(data.data() + starts(i), stops(i) - starts(i), spans[i].is_short_ascii);
         if (!value) throw nb::python_error();
         Py_XSETREF(values[i], value);
     }

@@ -98,7 +98,8 @@ def test_alike_columns_are_one_matrix(tmp_path, kernels, dtype, memory, expected
 
 
 def test_text_is_decoded_alike_whether_or_not_it_repeats(kernels):
-    words = [*(f"é{n % 50}" for n in range(3000)), *map(str, range(9000)), "", "x" * 99, "é1"]
+    words = [*(f"é{n % 50}" for n in range(3000)), *map(str, range(9000)), "", "é1"]
+    words += ["x" * size + end for size in range(70) for end in ("", "é", "é" + "y" * 9)]
     writer = ColumnWriter()
     writer.append(np.array(words, object))
     assert writer.finish().columns.take(np.arange(len(words))).tolist() == words
