@@ -335,3 +335,17 @@ def test_windows_over_alike_columns(tmp_path, kernels):
     pq.write_table(pa.table(columns), tmp_path / "a.parquet")
     read, held = fl.read_parquet(tmp_path / "a.parquet"), fl.from_arrays(columns)
     assert [*map(plain, read.windows(4).batch(5))] == [*map(plain, held.windows(4).batch(5))]
+
+
+def test_a_large_row_group_is_read_on_threads_and_its_damage_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_file, "_MOST_ROWS", 3000)
+    ids = np.arange(20_000)
+    columns = {"id": ids, **{f"x{i}": ids / (i + 1) for i in range(4)}}
+    columns["t"] = np.array([None, "a", "é"], object)[ids % 3]
+    path = written(tmp_path / "a.parquet", columns, write_page_checksum=True)
+    np.testing.assert_equal(fl.read_parquet(path).to_numpy(), columns)
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(fl.DataError, match=r"Row group 0 of .* is damaged"):
+        fl.read_parquet(path).peek()

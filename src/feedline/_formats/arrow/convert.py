@@ -121,7 +121,7 @@ def _viewed(column: ArrowArray, spec: Any) -> Array | PackedText | None:
     if more or not len(array):
         return None
     if spec.holds is not None:
-        return _packed(layouts.decoded(array) if _is_coded_text(array) else array, spec.holds)
+        return _packed(layouts.decoded(array), spec.holds)
     is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
     is_same = is_number and not array.null_count and natural_dtype(array.type) == spec.dtype
     return array.to_numpy() if is_same else None

@@ -24,6 +24,7 @@ from feedline._formats.arrow.convert import types_text
 from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType
 from feedline._formats.arrow.schema import spec_of_table
 from feedline._storage.files import File
+from feedline._storage.limits import memory_budget
 from feedline.errors import DataError
 
 MAGIC = b"PAR1"
@@ -244,6 +245,11 @@ class ParquetFile:
         group, leaves = self.groups[number], [leaf for name in names for leaf in self.leaves[name]]
         room = max(_BATCH_BYTES, _BYTES_PER_COLUMN * len(leaves))
         held = max(1, self._bytes_held(group, leaves))
+        # Each column is a task for pyarrow's threads, which would need the GIL for a Python stream.
+        has_tasks = held >= _BYTES_PER_TASK * len(leaves) > _BYTES_PER_TASK
+        if threads := on_all_cores and has_tasks and self.file.is_local:
+            # They wait for each other at the end of every batch.
+            room = max(room, min(3 * _BATCH_BYTES, memory_budget() // 16))
         size = max(1, min(_MOST_ROWS, room * group.num_rows // held))
         if not names:
             for start in range(0, group.num_rows, size):
@@ -253,10 +259,13 @@ class ParquetFile:
         bare = any(
             _has_fixed_list(self._types[n]) and self.has_nulls(n) is not False for n in names
         )
-        reader = self._reader(self._int96_unit, self._coded_text(group, leaves), bare)
-        # Each column is a task for pyarrow's threads, which would need the GIL for a Python stream.
-        is_worth_it = self.file.is_local and held >= _BYTES_PER_TASK * len(leaves) > _BYTES_PER_TASK
-        for batch in reader.iter_batches(size, [number], names, on_all_cores and is_worth_it):
+        coded = self._coded_text(group, leaves)
+        reader = self._reader(self._int96_unit, coded, bare)
+        if (
+            threads
+        ):  # Reading a dictionary is the longest task, so it should not be the last to start.
+            names = sorted(names, key=lambda name: self.leaves[name].start not in coded)
+        for batch in reader.iter_batches(size, [number], names, threads):
             batch.validate()
             stated = [self._types[name] for name in batch.schema.names]
             for part in _within(batch, room):
