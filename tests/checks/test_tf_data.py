@@ -66,6 +66,15 @@ def test_sides_that_were_shuffled_apart():
     assert_clean(tf.data.Dataset.zip(x.shuffle(600, seed=1), y.shuffle(600, seed=1)).batch(50))
 
 
+def test_chains_that_only_look_wrong():
+    mixup = tf.data.Dataset.zip(slices().shuffle(600), slices().shuffle(600))
+    assert_clean(mixup.map(lambda one, other: (one[0] + other[0], one[1])).batch(50))
+    assert_clean(slices().repeat(3).map(noisy).shuffle(600).batch(50))
+    table = tf.data.Dataset.from_tensors(X).repeat()
+    rows = tf.data.Dataset.zip(table, tf.data.Dataset.range(600)).map(tf.gather)
+    assert_clean(rows.shuffle(600).batch(50), steps_per_epoch=12)
+
+
 def test_random_steps_in_the_wrong_place():
     assert "map(noisy) at HERE" in only(
         "frozen-randomness", "warning", slices().map(noisy).cache().shuffle(600).batch(50)

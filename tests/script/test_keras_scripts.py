@@ -92,6 +92,9 @@ MISTAKES = {
     "x, y[:600]": ("shape-mismatch", "x[:600], y[:600]"),
     "x, y, sample_weight=y / 0": ("non-finite", "x, y, sample_weight=y + 1.0"),
     "batches(), epochs=2": ("runs-out-of-data", "for_ever(), epochs=2, steps_per_epoch=20"),
+    "x[:320], y[:320], validation_data=batches(320), epochs=2": ("runs-out-of-data", None),
+    "for_ever(), steps_per_epoch=640 / 32": ("runs-out-of-data", None),
+    "np.array([[1.5, True]] * 640, object), y": ("dtype-mismatch", None),
     SLICES: ("shape-mismatch", f"{SLICES}.batch(32)"),
 }
 
@@ -100,7 +103,8 @@ MISTAKES = {
 def test_the_arguments_of_fit(with_tensorflow, arguments):
     code, cured = MISTAKES[arguments]
     assert with_tensorflow(written(START, f"model.fit({arguments})")).codes == [code]
-    with_tensorflow(written(START, f"model.fit({cured})")).assert_clean()
+    if cured:
+        with_tensorflow(written(START, f"model.fit({cured})")).assert_clean()
 
 
 def test_options_of_the_command(with_tensorflow):

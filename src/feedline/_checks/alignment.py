@@ -75,6 +75,8 @@ def _report_if_apart(node: Node, one: Node, other: Node, part: Part, report: Rep
         return False  # The sources were never paired row by row.
     if _are_alike(first, second) and _choices(ours) == _choices(theirs):
         return False  # Random pairs of one dataset.
+    if not (one.spec_is_observed or other.spec_is_observed) and _are_whole_rows(one, other):
+        return False
     placing = [[step for step in chain if _places_rows(step)] for chain in (ours, theirs)]
     if [*map(_signature, placing[0])] == [*map(_signature, placing[1])]:
         return False
@@ -87,6 +89,11 @@ def _report_if_apart(node: Node, one: Node, other: Node, part: Part, report: Rep
         _ZIP_FIRST + part.cure("fl.zip(x, y).shuffle()", "tf.data.Dataset.zip(x, y).shuffle(rows)"),
     )
     return True
+
+
+def _are_whole_rows(one: Node, other: Node) -> bool:
+    """Whether each side has its own inputs and labels, as the two sides of a mixup have."""
+    return len(leaves(one.spec)) > 1 and one.spec == other.spec
 
 
 def _are_alike(one: Node, other: Node) -> bool:

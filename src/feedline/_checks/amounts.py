@@ -66,14 +66,13 @@ def check_counts(context: Context, part: Part) -> None:
 @declare(each_part, finds=["endless-epoch"])
 def check_ends(context: Context, part: Part) -> None:
     length = part.plan.length
-    steps = context.steps_per_epoch if part.is_train else context.validation_steps
+    steps, argument = _steps_of(context, part)
     if not isinstance(length, Endless) or steps is not None:
         return
     fix = "Leave out repeat(), so that each row is evaluated once."
     if part.is_train:
         fix = "Leave out repeat(): each iteration is an epoch already. Or give steps_per_epoch."
     if part.library == "plain":
-        argument = "steps_per_epoch" if part.is_train else "validation_steps"
         fix = f"Give {argument}: the number of rows divided by the batch size."
     message = f"An epoch of {part.name} never ends: {length.step} makes it endless."
     context.report.add("endless-epoch", True, message, fix)
@@ -82,9 +81,9 @@ def check_ends(context: Context, part: Part) -> None:
 @declare(train_only, finds=["runs-out-of-data"])
 def check_steps(context: Context, train: Part) -> None:
     report, epochs, steps = context.report, context.epochs, context.steps_per_epoch
-    if train.is_one_shot:
-        return _check_iterator(context, train)
-    if steps is None or train.is_loaded_by_others or isinstance(train.plan.length, Endless):
+    if steps is None or train.is_loaded_by_others or train.is_one_shot:
+        return
+    if isinstance(train.plan.length, Endless):
         return
     count = train.plan.length if isinstance(train.plan.length, int) else train.scan.elements
     if count is None:
@@ -112,16 +111,26 @@ def check_steps(context: Context, train: Part) -> None:
         report.proved.append(f"runs-out-of-data: {has}, enough for {steps:,} steps an epoch.")
 
 
-def _check_iterator(context: Context, train: Part) -> None:
-    epochs, count = context.epochs or 1, train.scan.elements
-    if count is not None and count < epochs * (context.steps_per_epoch or count):
+@declare(each_part, finds=["runs-out-of-data"])
+def check_iterator(context: Context, part: Part) -> None:
+    """A generator that was given to `fit` is not called anew for each epoch."""
+    steps, argument = _steps_of(context, part)
+    count = part.scan.elements
+    if part.is_one_shot and count and count < (wanted := (context.epochs or 1) * (steps or count)):
         context.report.add(
             "runs-out-of-data",
-            True,
-            f"{train.plan.label} ends after {length_text(count, 'batches')} and does not start "
-            f"again, and training asks for {epochs * (context.steps_per_epoch or count):,}.",
-            f"Put its loop within `while True:`, and give steps_per_epoch={count}.",
+            part.is_train,  # Validation may be asked for only once.
+            f"In {part.name}, {part.plan.label} ends after {length_text(count, 'batches')} and "
+            f"does not start again, and the epochs ask for {wanted:,}.",
+            f"Put its loop within `while True:`, and give {argument}={count}.",
         )
+
+
+def _steps_of(context: Context, part: Part) -> tuple[int | None, str]:
+    """How many an epoch of this part has, and the argument that says so."""
+    if part.is_train:
+        return context.steps_per_epoch, "steps_per_epoch"
+    return context.validation_steps, "validation_steps"
 
 
 @declare(each_held_out, finds=["unused-data"], **UNTIL_SOUND)

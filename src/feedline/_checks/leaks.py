@@ -203,10 +203,11 @@ def _cause(part: Part) -> str:
                 return f"\n  {cut.label} cuts after {node.label}, so both sides get every row."
         for node in walk(cut.inputs[0]):
             if reshuffles(node):
+                is_within = part.library == "tf" and not node.label.startswith(node.name)
                 return (
                     f"\n  {cut.label} cuts after {node.label}, so the two sides trade rows from "
                     "one epoch to the next."
-                )
+                ) + " That call shuffles unless it is given shuffle=False." * is_within
     return ""
 
 

@@ -44,6 +44,7 @@ AFTER_READING = (
     values.check_classes,
     labels.check_balance,
     amounts.check_steps,
+    amounts.check_iterator,
     amounts.check_reached,
     sampling.check_steps_are_batches,
     sampling.check_replacement,

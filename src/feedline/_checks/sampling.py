@@ -13,7 +13,7 @@ from feedline._core.node import walk
 from feedline._core.positions import Endless
 from feedline._core.seeds import Purpose
 
-_FEW = 0.1
+_FEW, _FEW_MISSED = 0.1, 0.02
 _LEAST_REPEATS = 200
 
 
@@ -95,23 +95,30 @@ def _rows_drawn_from(hashes: np.ndarray) -> float | None:
 @declare(train_only, finds=["mixed-epochs"], **UNTIL_SOUND)
 def check_passes(context: Context, train: Part) -> None:
     """Feedline's own `shuffle` keeps the passes of a `repeat` apart, and tf.data's does not."""
-    for step in train.steps if train.library == "tf" else ():
-        repeats = [node for node in walk(step) if node.row_mapping.repeats_passes]
-        if step.purpose is not Purpose.SHUFFLE or step.batch_depth or not repeats:
+    # Without steps an epoch has every pass, so it misses nothing.
+    if train.library != "tf" or not (context.steps_per_epoch or train.one_pass):
+        return
+    for step in train.steps:
+        if step.purpose is not Purpose.SHUFFLE or step.batch_depth:
             continue
-        rows, size = repeats[-1].inputs[0].length, step.settings()["buffer_size"]
+        repeat = step.inputs[0]
+        while repeat.row_mapping.transforms_rows:
+            repeat = repeat.inputs[0]
+        if not repeat.row_mapping.repeats_passes:
+            continue
+        rows, size = repeat.inputs[0].length, step.settings()["buffer_size"]
         if train.one_pass is not None and train.scan.is_whole:
             rows = train.scan.rows
         # Of the rows in the buffer when a pass has been read, 1 / e are still there a pass later.
         missed = f"about {size / e:,.0f} rows"
         if isinstance(rows, int):
             missed = f"about {min(size, rows) / e / rows:.0%} of the {rows:,} rows"
-            if size / e < 0.02 * rows:
+            if size / e < _FEW_MISSED * rows or rows == 1:
                 continue
         return context.report.add(
             "mixed-epochs",
             False,
-            f"{step.label} comes after {repeats[-1].label}, so it mixes one pass with the next: "
+            f"{step.label} comes after {repeat.label}, so it mixes one pass with the next: "
             f"the first epoch misses {missed}, and has others twice.",
             "Shuffle before repeat.",
         )

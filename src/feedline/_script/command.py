@@ -66,7 +66,7 @@ def _run(command: list[str], settings: str, as_json: bool) -> int:
     try:
         return script.wait()
     finally:
-        with suppress(ProcessLookupError):
+        with suppress(OSError):
             os.killpg(script.pid, signal.SIGKILL)
         script.wait()
         for one, handler in zip(ending, before, strict=True):

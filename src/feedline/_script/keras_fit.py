@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, NoReturn
 
 from feedline._adapters.probes.fields import input_fields
 from feedline._checks.context import Part
@@ -14,13 +14,15 @@ from feedline._checks.foreign import as_parts, generator_plan
 from feedline._checks.stand_ins import named_arrays, with_tuples
 from feedline._core.node import Node
 from feedline._core.positions import Endless
-from feedline._core.structure import leaves, map_leaves
+from feedline._core.structure import field_name, fields, leaves, map_leaves
 from feedline._core.values import is_instance, own
 from feedline._dataset import Dataset
 from feedline._script.frames import script_line
 from feedline._script.stop import Job, check_and_stop, note_line, protect_files, wrap
+from feedline.errors import PlanError
 
 _DEFAULT_BATCH_SIZE = 32
+_STEPS = ("steps_per_epoch", "validation_steps")
 # The checks look at the first few elements several times, and read the rest once.
 _REPLAYED = 8
 
@@ -45,12 +47,16 @@ def _fit(original: Any, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
     needs_arrays = splits or given["y"] is not None or given["sample_weight"] is not None
     if not model.compiled or (needs_arrays and not _are_arrays(given["x"])):
         return original(model, *arguments, **keywords)  # Keras refuses these at once, and says why.
+    for name in _STEPS:
+        if isinstance(given[name], float):
+            message = f"{name}={given[name]} of fit at {script_line()} is a float, which fails."
+            _stop_at("runs-out-of-data", message, "Divide with //.")
     check_and_stop(lambda: _job(model, given))
 
 
 def _job(model: Any, given: dict[str, Any]) -> Job:
     x, epochs = given["x"], max(1, given["epochs"] - given["initial_epoch"])
-    steps, validation_steps = (_steps(given[n]) for n in ("steps_per_epoch", "validation_steps"))
+    steps, validation_steps = (_steps(given[n]) for n in _STEPS)
     size, title = given["batch_size"] or _DEFAULT_BATCH_SIZE, f"of fit at {script_line()}"
     data = {"train": x, "validation": given["validation_data"]}
     held_title = f"the validation_data {title}"
@@ -68,7 +74,10 @@ def _job(model: Any, given: dict[str, Any]) -> Job:
         plan = _arrays(_rows(*data["validation"]), held_title)
         size = given["validation_batch_size"] or size
         data["validation"] = _in_batches("validation", plan, size, False)
-    most = {"train": steps and steps * epochs, "validation": validation_steps}
+    most = {
+        "train": steps and steps * epochs,
+        "validation": validation_steps and validation_steps * epochs,
+    }
     parts = as_parts(
         {name: _prepared(name, one, most[name]) for name, one in data.items() if one is not None}
     )
@@ -83,7 +92,7 @@ def _job(model: Any, given: dict[str, Any]) -> Job:
 
 
 def _steps(value: Any) -> int | None:
-    return None if value is None or value <= 0 else math.ceil(value)
+    return None if value is None or value <= 0 else int(value)
 
 
 def _are_arrays(x: Any) -> bool:
@@ -102,16 +111,37 @@ def _rows(x: Any, y: Any = None, weights: Any = None) -> Any:
 def _arrays(rows: Any, title: str) -> Node:
     counts = [len(array) if isinstance(array, list) else array.shape[0] for array in leaves(rows)]
     if len(set(counts)) > 1:
-        report = ReportBuilder()
-        report.add(
+        _stop_at(
             "shape-mismatch",
-            True,
             f"There are {' and '.join(f'{count:,}' for count in counts)} rows in {title}.",
             "Rows go along the first axis. Is one array transposed, or was only one filtered?",
         )
-        report.not_checked.append("Everything else, until the arrays are equally long.")
-        check_and_stop(lambda: Job([], report=report))
-    return named_arrays(rows, title)
+    try:
+        return named_arrays(rows, title)
+    except PlanError:
+        for path, array in fields(rows):
+            if (found := _objects_in(array)) is not None:
+                _stop_at(
+                    "dtype-mismatch",
+                    f"In {title}, {field_name(path)} holds {found}, which Keras cannot convert.",
+                    'Encode text, pad rows to one length, and convert it with astype("float32").',
+                )
+        raise
+
+
+def _objects_in(array: Any) -> str | None:
+    if is_instance(array, "pandas", "DataFrame"):
+        others = array.select_dtypes(exclude=["number", "bool"]).dtypes
+        return next((f"the {kind} column {name!r}" for name, kind in others.items()), None)
+    return "Python objects" if str(getattr(array, "dtype", "")) == "object" else None
+
+
+def _stop_at(code: str, message: str, fix: str) -> NoReturn:
+    """For a fault that leaves nothing else to check."""
+    report = ReportBuilder()
+    report.add(code, True, message, fix)
+    report.not_checked.append("Everything else, until fit takes its arguments.")
+    check_and_stop(lambda: Job([], report=report))
 
 
 def _sliced(rows: Any, start: int, stop: int) -> Any:
@@ -156,4 +186,5 @@ def _take_for_batches(part: Part, job: Job) -> None:
         message = f"{part.name} gives single rows, from {part.plan.label}, and fit takes batches."
         job.report.add("shape-mismatch", True, message, "End that chain with .batch(32).")
     else:
-        part.plan = replace(part.plan, depth=1)  # type: ignore[call-arg]
+        plans: Any = (part.plan, part.one_pass)
+        part.plan, part.one_pass = (plan and replace(plan, depth=1) for plan in plans)

@@ -11,6 +11,7 @@ import signal
 import tempfile
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -164,5 +165,6 @@ def _stop(answer: dict[str, Any]) -> NoReturn:
         # A launcher may have given this process a group of its own. Ours goes last.
         groups = dict.fromkeys([int(os.environ[f"{SETTINGS}_GROUP"]), os.getpgrp()])
         for group in groups:
-            os.killpg(group, signal.SIGKILL)
+            with suppress(OSError):
+                os.killpg(group, signal.SIGKILL)
         os._exit(1)

@@ -117,14 +117,17 @@ def _stop(batch: Batch | None, last: Call | None, failure: str | None = None) ->
 
 def _job(batch: Batch, last: Call | None, failure: str | None) -> Job:
     loaders = {name: find() for name, find in held_out.items()}
-    loaders = {name: loaders.get(name) or _loader_named(name) for name in _HELD_OUT}
-    parts = as_parts({"train": batch.loader} | {k: v for k, v in loaders.items() if v is not None})
+    given = {"train": batch.loader}
+    for name in _HELD_OUT:
+        loader = _loader_named(name) if loaders.get(name) is None else loaders[name]
+        given |= {} if loader is None else {name: loader}
+    parts = as_parts(given)
     job = Job(parts, failure=failure)
     # The loop itself decides when an endless loader's epoch is over.
     job.steps_per_epoch = sys.maxsize if isinstance(parts[0].plan.length, Endless) else None
     job.validation_steps = sys.maxsize
     if len(parts) == 1:
-        job.report.not_checked.append("Leaks: no loader with val or test in its name was found.")
+        job.report.not_checked.append("Leaks: no loader for validation or test was found.")
     try:
         if last is None:
             raise Unclear("the batch could not be followed to the loss")
@@ -162,8 +165,9 @@ def _loader_named(part: str) -> Any:
     found = []
     for name, value in script_variables():
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-        if _HELD_OUT[part].search(words) and "train" not in words and _is_loader(value):
-            found.append(value)
+        if _HELD_OUT[part].search(words) and "train" not in words:
+            # Fabric wraps a loader in an object of its own.
+            found += filter(_is_loader, [value, getattr(value, "__dict__", {}).get("_dataloader")])
     return min(found, key=lambda loader: isinstance(loader, Chainable), default=None)
 
 

@@ -15,7 +15,7 @@ def watch_lightning(module: Any) -> None:
         # Loggers make folders and start remote runs, and callbacks write checkpoints.
         trainer.loggers = [import_module(f"{package}.loggers.logger").DummyLogger()]
         trainer.callbacks, trainer.num_sanity_val_steps = [], 0
-        held_out["validation"] = lambda: _first(trainer.val_dataloaders)
+        held_out["validation"] = lambda: _validation_of(trainer)
         call = inspect.signature(original).bind(trainer, *arguments, **keywords)
         call.arguments.pop("ckpt_path", None)  # A finished run would take no step.
         return original(*call.args, **call.kwargs)
@@ -23,7 +23,9 @@ def watch_lightning(module: Any) -> None:
     wrap(module.Trainer, "fit", fit)
 
 
-def _first(loaders: Any) -> Any:
+def _validation_of(trainer: Any) -> Any:
+    trainer.fit_loop.epoch_loop.val_loop.setup_data()
+    loaders = trainer.val_dataloaders
     if isinstance(loaders, (dict, list, tuple)):
         return next(iter(loaders.values() if isinstance(loaders, dict) else loaders), None)
     return loaders
