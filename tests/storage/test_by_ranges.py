@@ -3,6 +3,7 @@
 import gzip
 import json
 import pickle
+import tempfile
 
 import numpy as np
 import pyarrow as pa
@@ -67,6 +68,7 @@ FORMATS = {
     "txt": (fl.read_matrix, lambda path, ids: np.savetxt(path, _matrix(ids), "%.3f")),
     "jsonl": (fl.read_jsonl, _jsonl),
 }
+CHUNKS = {}
 SCANNED = ("tfrecord", "tar", "csv", "txt", "jsonl")
 
 
@@ -146,14 +148,17 @@ def test_eight_ranks_fetch_little_more_than_one(data):
     assert data.share_sent() <= 1.25 + data.slack
 
 
-def test_a_plain_shuffle_downloads_once(data):
+@pytest.mark.parametrize("index", ["new", "cached"])
+def test_a_plain_shuffle_downloads_once(data, index):
+    if index == "cached":
+        data.remote()
+        data.share_sent()
+        data.web.requests.clear()
     rows = data.remote().shuffle(seed=0).batch(64)
-    data.share_sent()
-    data.web.requests.clear()
     assert listed(rows) == listed(data.local().shuffle(seed=0).batch(64))
     list(rows)
-    assert data.share_sent() < 1.1 + data.slack
-    assert len(data.web.requests) < ROWS / 30
+    assert data.share_sent() < 1.1 + 2 * data.slack
+    assert len(data.web.requests) < ROWS / 20
 
 
 def test_a_state_moves_between_the_disk_and_the_server(data):
@@ -304,6 +309,18 @@ def test_a_record_that_does_not_fit_a_given_schema_is_named_at_once(web, tmp_pat
     fl.write_tfrecord([{"x": [1] * (1 + (n == 2900))} for n in range(3000)], tmp_path / "a")
     with pytest.raises(fl.DataError, match="Record 2,900 of http://"):
         fl.read_tfrecord(web.put_files([tmp_path / "a"]), schema={"x": "int64"})
+
+
+def test_a_scan_needs_no_room_in_the_temporary_folder(web, tmp_path, monkeypatch):
+    _jsonl(path := tmp_path / "a.jsonl", np.arange(1500))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert ids_in(fl.read_jsonl(web.put_files([path])).to_numpy()) == list(range(1500))
+
+
+def test_the_chunks_of_each_format_are_a_stored_format(written):
+    suffix, paths = written
+    chunks = FORMATS[suffix][0](paths)._plan.chunks(200_000)
+    assert (len(chunks.sizes), chunks.offsets[:3].tolist()) == CHUNKS.get(suffix)
 
 
 def test_the_rows_in_a_run_are_a_stored_format():

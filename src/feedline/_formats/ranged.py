@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import Context
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -34,6 +34,7 @@ from feedline._runtime.run import iteration_of
 from feedline._storage.files import File, Files
 from feedline._storage.limits import memory_budget
 from feedline._storage.random_access import by_file
+from feedline._storage.spool import Spool
 from feedline._storage.stores import Fetcher, is_concurrent
 from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import PlanError
@@ -72,11 +73,17 @@ def best_source(
 ) -> Node:
     """`by_ranges()` where the files allow it. `at_hand()` reads local files, or downloads."""
     if files.size >= SMALLEST_BY_RANGES and offers_ranges(files, streaming):
-        with suppress(NotByRanges):
+        is_large = reader_arguments.is_large_download(files)
+        with suppress(NotByRanges), nullcontext() if is_large else _spool_of(files).recording():
             if (source := by_ranges()).length:
                 return source
+        _spool_of(files).clear()
     reader_arguments.refuse_large_download(files, streaming, reader)
     return at_hand()
+
+
+def _spool_of(files: Files) -> Spool:
+    return next((file for file in files if not file.is_local), files[0]).spool
 
 
 class _Once(Generic[T]):
@@ -148,6 +155,7 @@ class RangedFiles(IndexedFiles):
             # In a context of its own, for the budget of the block that is being read does not hold.
             source = self.fetched.download.get(partial(Context().run, self.download))
             self.fetched.chunks.entries.clear()
+            self._spool.clear()
         if source is not None and isinstance(self.schema, dict):
             return source.narrowed(frozenset(self.schema))
         return source
@@ -163,6 +171,8 @@ class RangedFiles(IndexedFiles):
 
     def read_chunk(self, start: int, stop: int, run: Run) -> Block:
         if start < stop and self.at_hand() is None:
+            if not iteration_of(run).only_looks:
+                self._spool.clear()  # No download is likely to follow.
             return self.between(start, stop)
         return self.read(Positions.between(start, stop), run)
 
@@ -175,6 +185,10 @@ class RangedFiles(IndexedFiles):
             if low < high:
                 parts.append(self.rows_of(number, max(start, low) - low, min(stop, high) - low))
         return joined(parts)
+
+    @cached_property
+    def _spool(self) -> Spool:
+        return _spool_of(self.files)
 
     @cached_property
     def _first_rows(self) -> Index:

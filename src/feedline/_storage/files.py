@@ -9,7 +9,6 @@ import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from typing import Any, BinaryIO, cast
 
 from feedline._core.cached import cached_property
@@ -17,8 +16,9 @@ from feedline._core.digest import digest
 from feedline._core.positions import length_text
 from feedline._storage.file_names import is_litter
 from feedline._storage.ranges import Held, Range, RangeStream, fetched, held_from
+from feedline._storage.spool import Spool
 from feedline._storage.stores import is_concurrent, read_at
-from feedline._storage.tasks import AT_ONCE, concurrently, status_of
+from feedline._storage.tasks import concurrently, status_of
 from feedline.errors import DataError, redacted
 
 _SAMPLE_BYTES = 4096
@@ -69,6 +69,8 @@ class File:
     """The local file of which this is a member."""
     held: Held = field(default=(), repr=False, compare=False)
     """Ranges of a remote file that have been fetched already."""
+    spool: Spool = field(default=Spool(), repr=False, compare=False)
+    """Of a remote file. The default never records."""
 
     @property
     def identity(self) -> str:
@@ -255,16 +257,6 @@ class Files(tuple[File, ...]):
     @cached_property
     def remote_size(self) -> int:
         return sum(file.size for file in self if not file.is_local)
-
-    def holding_start(self, size: int) -> Files:
-        """The same files, in which the first bytes of them all can be read without a request."""
-        if not self.remote_size:
-            return self
-        before = accumulate((file.size for file in self), initial=0)
-        first = [(f, size - n) for f, n in zip(self, before, strict=False) if n < size]
-        count = at_once(self[: len(first)], AT_ONCE)
-        held = concurrently(lambda pair: pair[0].holding([(0, pair[1])]), first, count)
-        return Files([*held, *self[len(first) :]])
 
     def arguments(self) -> str:
         """For `Node.arguments`."""

@@ -39,6 +39,7 @@ from feedline._storage.listing import (
     reading,
     walk,
 )
+from feedline._storage.spool import Spool
 from feedline._storage.stores import remote_stamp
 from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError, redacted
@@ -183,6 +184,7 @@ class _Search:
     """The path at hand."""
     known: dict[str, Mapping[str, Any] | None] = field(default_factory=dict)
     """What `look_up` found."""
+    spool: Spool = field(default_factory=Spool)
 
     def look_up(self, urls: list[str]) -> None:
         """Asks about many URLs at once."""
@@ -259,7 +261,9 @@ class _Search:
                 "pass for the whole.\n  Download it first."
             )
         size, stamp = int(info["size"]), remote_stamp(info)
-        file = File(redacted(url), "", size, stamp, path, filesystem=filesystem, url=url)
+        file = File(
+            redacted(url), "", size, stamp, path, filesystem=filesystem, url=url, spool=self.spool
+        )
         if os.path.isfile(archive := local_path(outer.removeprefix("::"))):
             whole = self._local_file(archive)
             return replace(file, touched=whole.touched, archive=whole)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import pickle
 import re
-import tempfile
 import threading
 import weakref
 from collections import deque
@@ -16,6 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from feedline._core.parallelism import stop_if_abandoned
+from feedline._storage.spool import TemporaryBytes
 from feedline._storage.tasks import POLL_SECONDS, retried, status_of
 
 if TYPE_CHECKING:
@@ -138,6 +138,14 @@ class Fetcher:
         self._download = _downloads.get(_version_of(file))
 
     def fetch(self, start: int, stop: int) -> bytes:
+        spool, key = self.file.spool, self.file.url
+        kept = spool.get(key, start, stop)
+        if (start := start + len(kept)) == stop:
+            return kept
+        spool.put(key, start, rest := self._fetch(start, stop))
+        return kept + rest
+
+    def _fetch(self, start: int, stop: int) -> bytes:
         with self.file.reporting():
             if self._download is None:
                 try:
@@ -309,22 +317,20 @@ class _Download:
     """All of a file from a server without ranges, in a temporary file, while it is in use."""
 
     def __init__(self) -> None:
-        self._copy = tempfile.TemporaryFile()  # noqa: SIM115
-        self._lock, self._is_whole = threading.Lock(), False
-        weakref.finalize(self, self._copy.close)
+        self._copy, self._lock, self._is_whole = TemporaryBytes(), threading.Lock(), False
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         with self._lock:
             if not self._is_whole:
                 retried(lambda: self._fill(file))
                 self._is_whole = True
-        return os.pread(self._copy.fileno(), stop - start, start)
+        return self._copy.read(start, stop)
 
     def _fill(self, file: File) -> None:
-        self._copy.seek(0)
+        self._copy.file.seek(0)
         with using(file.filesystem) as filesystem:
-            transfer = _from_http(filesystem, file, 0, file.size, self._copy.write)
+            transfer = _from_http(filesystem, file, 0, file.size, self._copy.file.write)
             if not _awaited(filesystem, transfer):
                 _check_version(filesystem, file)
-        _check_whole(self._copy.tell(), 0, file.size)
-        self._copy.flush()
+        _check_whole(self._copy.file.tell(), 0, file.size)
+        self._copy.file.flush()

@@ -24,7 +24,7 @@ from feedline._formats.in_parallel import worked_on
 from feedline._formats.text_tables.conversion import Converted, Types, converted, grouped, packed
 from feedline._formats.text_tables.options import AmbiguityError, Options
 from feedline._formats.text_tables.table import Part, ReaderCall, Remarks, Table
-from feedline._formats.text_tables.text_file import PIECE_BYTES, TextFile
+from feedline._formats.text_tables.text_file import TextFile
 from feedline._storage.column_groups import FEWEST_IN_A_MATRIX, named_columns
 from feedline._storage.column_writer import ColumnWriter, cached_columns
 from feedline._storage.files import File
@@ -58,8 +58,7 @@ def with_settled_types(
     store: Callable[[ReaderCall, Table, Types, ColumnWriter, bool], Any],
 ) -> Any:
     """What `store` returns. Its last argument says that the types are a guess."""
-    # The start is read for the layout, for the guess and for its rows.
-    table = Table(call.files.holding_start(3 * PIECE_BYTES), call.options)
+    table = Table(call.files, call.options)
     counts = table.counted(call.given(table), GUESS_BYTES)
     if not counts.is_complete:
         with suppress(_Contradicted):
