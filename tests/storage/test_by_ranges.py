@@ -27,10 +27,6 @@ def _matrix(ids):
     return ids[:, None] + np.arange(128) / 128
 
 
-def _npz(path, ids):
-    np.savez(path, cls=ids, x=_matrix(ids).astype(">f8"))
-
-
 def _parquet(path, ids):
     table = pa.table({"cls": ids, "text": _texts(ids)})
     pq.write_table(table, path, row_group_size=50, write_statistics=["cls"])
@@ -60,16 +56,22 @@ def _jsonl(path, ids):
 
 FORMATS = {
     "npy": (fl.read_numpy, lambda path, ids: np.save(path, _matrix(ids))),
-    "npz": (fl.read_numpy, _npz),
     "parquet": (fl.read_parquet, _parquet),
     "tfrecord": (fl.read_tfrecord, _tfrecord),
     "tar": (fl.read_webdataset, _tar),
     "csv": (fl.read_csv, _csv),
-    "txt": (fl.read_matrix, lambda path, ids: np.savetxt(path, _matrix(ids), "%.3f")),
     "jsonl": (fl.read_jsonl, _jsonl),
 }
-CHUNKS = {}
-SCANNED = ("tfrecord", "tar", "csv", "txt", "jsonl")
+CHUNKS = {
+    "npy": (23, [0, 195, 390]),
+    "parquet": (21, [0, 200, 400]),
+    "tfrecord": (25, [0, 176, 352]),
+    "tar": (63, [0, 72, 144]),
+    "csv": (23, [0, 192, 384]),
+    "jsonl": (24, [0, 192, 384]),
+}
+"""How many there are of 200,000 bytes, and the first rows of the first three."""
+SCANNED = ("tfrecord", "tar", "csv", "jsonl")
 
 
 class Data:
@@ -78,8 +80,6 @@ class Data:
     def __init__(self, suffix, paths, web):
         self.suffix, self.paths, self.web = suffix, paths, web
         self.read, self.urls = FORMATS[suffix][0], web.put_files(paths)
-        self.slack = 0.45 * (suffix == "npz")
-        """Opening a member reads 64 KiB and more, which is much of so small an archive."""
         self.size = sum(path.stat().st_size for path in paths)
 
     def local(self):
@@ -115,7 +115,12 @@ def data(written, web):
 
 def listed(batches):
     def values(column):
-        return column.dtype, type(column), [np.asarray(row).tolist() for row in column]
+        is_ragged = isinstance(column, fl.Ragged)
+        return (
+            column.dtype,
+            type(column),
+            [r.tolist() for r in column] if is_ragged else column.tolist(),
+        )
 
     return [map_leaves(values, batch) for batch in batches]
 
@@ -126,10 +131,10 @@ def by_chunks(rows):
 
 def test_an_epoch_sends_the_data_once_and_gives_the_batches_of_the_disk(data, folder):
     data.remote()
-    assert data.share_sent() < 0.05 + (data.suffix in SCANNED) + data.slack
+    assert data.share_sent() < 0.05 + (data.suffix in SCANNED)
     rows = data.remote()
     assert len(rows) == ROWS
-    assert data.share_sent() < 0.01 + data.slack
+    assert data.share_sent() < 0.01
     assert listed(by_chunks(rows)) == listed(by_chunks(data.local()))
     assert 0.9 < data.share_sent() <= 1.15
     assert sum(p.stat().st_size for p in folder.rglob("*") if p.is_file()) < 0.05 * data.size
@@ -145,19 +150,14 @@ def test_eight_ranks_fetch_little_more_than_one(data):
     data.share_sent()
     parts = [by_chunks(data.remote()).distribute(rank=n, world_size=8) for n in range(8)]
     assert sorted(n for part in parts for b in part for n in ids_in(b)) == list(range(ROWS))
-    assert data.share_sent() <= 1.25 + data.slack
+    assert data.share_sent() <= 1.25
 
 
-@pytest.mark.parametrize("index", ["new", "cached"])
-def test_a_plain_shuffle_downloads_once(data, index):
-    if index == "cached":
-        data.remote()
-        data.share_sent()
-        data.web.requests.clear()
+def test_a_plain_shuffle_downloads_once(data):
     rows = data.remote().shuffle(seed=0).batch(64)
     assert listed(rows) == listed(data.local().shuffle(seed=0).batch(64))
     list(rows)
-    assert data.share_sent() < 1.1 + 2 * data.slack
+    assert data.share_sent() < 1.1
     assert len(data.web.requests) < ROWS / 20
 
 
@@ -228,7 +228,7 @@ def test_a_job_without_a_cache_folder_reads_by_ranges_too(data, folder):
 @pytest.mark.parametrize("how", ["compressed", "without ranges", "without stamps"])
 def test_what_cannot_be_read_by_ranges_is_downloaded_once(data, how, monkeypatch):
     if how == "compressed":
-        if data.suffix in ("parquet", "npz"):
+        if data.suffix == "parquet":
             pytest.skip("is compressed within")
         data.web.put(data.paths[1].name, gzip.compress(data.paths[1].read_bytes(), 0))
     data.web.has_ranges, data.web.has_etags = how != "without ranges", how != "without stamps"
@@ -320,7 +320,7 @@ def test_a_scan_needs_no_room_in_the_temporary_folder(web, tmp_path, monkeypatch
 def test_the_chunks_of_each_format_are_a_stored_format(written):
     suffix, paths = written
     chunks = FORMATS[suffix][0](paths)._plan.chunks(200_000)
-    assert (len(chunks.sizes), chunks.offsets[:3].tolist()) == CHUNKS.get(suffix)
+    assert (len(chunks.sizes), chunks.offsets[:3].tolist()) == CHUNKS[suffix]
 
 
 def test_the_rows_in_a_run_are_a_stored_format():

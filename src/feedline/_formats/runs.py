@@ -67,9 +67,14 @@ def chunks_of_runs(rows: Sequence[int], file_sizes: Sequence[int], spec: Any, si
 
 
 def cached_index(
-    files: Files, kind: str, options: Any, fill: Callable[[ColumnWriter], Any]
+    files: Files, kind: str | None, options: Any, fill: Callable[[ColumnWriter], Any]
 ) -> Store:
-    """As `cached_columns`, but kept however small it is, for it spares other jobs a scan."""
+    """As `cached_columns`, but kept however small it is, for it spares other jobs a scan.
+
+    Without a `kind` it is built in memory.
+    """
+    if kind is None:
+        return (writer := ColumnWriter()).finish(fill(writer))
     with Entry(files, kind, options) as entry:
         if entry.is_whole():
             try:
@@ -79,7 +84,7 @@ def cached_index(
         try:
             folder = entry.start()
         except DataError:  # A job may have no folder to write to, and needs none.
-            return (writer := ColumnWriter()).finish(fill(writer))
+            return cached_index(files, None, options, fill)
         if folder is not None:
             (writer := ColumnWriter(lambda: folder)).finish(fill(writer))
             entry.publish()

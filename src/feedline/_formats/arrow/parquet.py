@@ -8,6 +8,7 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, suppress
+from contextvars import Context
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -19,10 +20,12 @@ import numpy as np
 import pyarrow as pa
 
 from feedline._core.blocks import Block, Columns, joined
+from feedline._core.cached import cached_property
 from feedline._core.chunks import Chunks
 from feedline._core.node import Node, Source
+from feedline._core.spec import Spec
 from feedline._core.stage import Run
-from feedline._core.structure import leaves
+from feedline._core.structure import Index, leaves
 from feedline._formats.arrow import metadata
 from feedline._formats.arrow.convert import (
     Locate,
@@ -48,6 +51,7 @@ from feedline._formats.file_stream import Damage, FileStream, Piece
 from feedline._formats.in_parallel import read_ahead
 from feedline._formats.ranged import RangedFiles, offers_ranges
 from feedline._formats.reader_arguments import Selection, is_stream, refuse_large_download
+from feedline._formats.runs import cached_index
 from feedline._storage.column_groups import (
     Groups,
     grouped_rows,
@@ -295,12 +299,27 @@ class ParquetRows(RangedFiles):
         return super().read_chunk(start, stop, run)
 
     def chunks(self, size: int) -> Chunks:
-        parts = []
-        for reader in map(self._parsed, range(len(self.files))):
-            sizes = [unpacked_bytes(reader, n, self.schema) for n in range(len(reader.groups))]
-            if sizes:
-                parts.append(Chunks.merged(np.diff(reader.starts), np.array(sizes), size))
+        parts = [Chunks.merged(*groups.T, size) for groups in self._groups if len(groups)]
         return Chunks.joined(parts or [Chunks.even(0, 1, size)])
+
+    @cached_property
+    def _groups(self) -> list[Index]:
+        """For each file, the rows and the bytes of each row group."""
+
+        def fill(writer: ColumnWriter) -> list[int]:
+            writer.declare(Spec((2,), "int64"))
+            ends = []
+            for reader in map(self._parsed, range(len(self.files))):
+                sizes = [unpacked_bytes(reader, n, self.schema) for n in range(len(reader.groups))]
+                writer.append(np.array([np.diff(reader.starts), sizes], np.int64).T)
+                ends.append(writer.rows)
+            return ends
+
+        kind = "parquet_groups1" if self.by_ranges else None
+        store = cached_index(self.files, kind, list(self.schema), fill)
+        # In a context of its own, for the budget of a block that is being read does not hold.
+        table = Context().run(store.columns.take, np.arange(len(store)))
+        return np.split(table, store.metadata[:-1])
 
     def rows_of(self, number: int, start: int, stop: int) -> Block:
         reader, wanted = self._parsed(number), range(start, stop)

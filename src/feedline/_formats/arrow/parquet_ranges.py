@@ -87,10 +87,7 @@ def remote_footers(files: Files, *, is_kept: bool) -> Store | None:
 
     if not files.remote_size:
         return None
-    if is_kept:
-        return cached_index(files, "parquet_footers1", (), fill)
-    fill(writer := ColumnWriter())
-    return writer.finish()
+    return cached_index(files, "parquet_footers1" if is_kept else None, (), fill)
 
 
 def footer_in(footers: Store | None, number: int) -> bytes:
