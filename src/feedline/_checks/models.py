@@ -82,7 +82,7 @@ def _note_coverage(context: Context, part: Part, trial: Trial) -> None:
         report.not_checked.append(f"The loss: {part.name} has no targets to be seen.")
     elif not trial.heads:
         report.not_checked.append("The loss: the model's outputs could not be paired with targets.")
-    for head in () if trial.clashes else trial.heads:
+    for head in () if trial.clashes else (head for head in trial.heads if not head.is_inner):
         what = "The loss takes the targets" if head.loss else "The output fits the targets"
         field = "" if head.path is None else f", {field_name(head.path)}"
         report.sampled.append(f"{what} of {part.name}{field}.")
@@ -108,10 +108,12 @@ def _batches(part: Part, probe: Probe) -> list[Any]:
         return [first, stack([first], frozenset(), part.name)]
     if part.is_batched:
         return [first]
-    stacked = part.scan[Sample].batch(_ROWS)
+    declared = probe.declared_inputs(inputs_and_targets(first)[0])
+    # A stateful model takes one size of batch alone.
+    stacked = part.scan[Sample].batch(next((s.shape[0] for s in declared if s.shape[0]), _ROWS))
     if part.is_loaded_by_others:
         return [stacked]
-    if declared := probe.declared_inputs(inputs_and_targets(first)[0]):
+    if declared:
         has_batch_axis = np.ndim(input_fields(first)[0][1]) == len(declared[0].shape) > 1
         return [first if has_batch_axis else stacked]
     return [first, stacked] if part.may_hold_batches else [stacked, first]

@@ -173,7 +173,7 @@ def check_scaled_alike(context: Context, train: Part, held: Part) -> None:
             is_other = large > _TIMES * small and _differ_in_size(one, other, _TIMES_IN_A_SERIES)
         else:
             is_other = _differ_in_size(one, other, _TIMES) or _differ_in_centre(one, other)
-        if is_other:
+        if is_other or _differ_in_units(one, other):
             problem = (
                 f"is on another scale than in train: it {_range(other)} with a mean of "
                 f"{other.mean():.3g}, and there it {_range(one)} with a mean of {one.mean():.3g}."
@@ -212,6 +212,17 @@ def _differ_in_size(one: Array, other: Array, times: float) -> bool:
     ours, theirs = (np.ma.median(np.ma.masked_equal(table, 0), axis=0) for table in tables)
     ratios = np.ma.filled(np.maximum(ours / theirs, theirs / ours), 1) if tables[0].size else []
     return len(ratios) > 0 and bool(np.mean(np.greater(ratios, times)) >= 0.5)
+
+
+def _differ_in_units(one: Array, other: Array) -> bool:
+    """Whether columns are rounded as they were recorded in one, and not so in the other."""
+    tables = ours, theirs = _comparable(one, other)
+    rounded = [(abs(100 * table - np.round(100 * table)) < 0.02).mean(axis=0) for table in tables]
+    is_recomputed = (np.maximum(*rounded) == 1) & (np.minimum(*rounded) < 0.5)
+    # Noise that is added to train undoes the rounding too, but leaves the scale alone.
+    narrow, wide = np.sort([ours.std(axis=0), theirs.std(axis=0)], axis=0)
+    has_moved = (abs(ours.mean(axis=0) - theirs.mean(axis=0)) > 1.5 * wide) | (wide > 4 * narrow)
+    return bool(np.sum(is_recomputed & has_moved) >= max(2, ours.shape[1] / 3))
 
 
 def _differ_in_centre(one: Array, other: Array) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from keras import layers, losses, ops
 
 import feedline as fl
-from tests.checks.asking import report
+from tests.checks.asking import assert_clean, report
 from tests.checks.programs.kit import (
     Programs,
     batches,
@@ -117,6 +117,19 @@ def binary_loss_for_three_classes(rng, wrong):
 def dropout_after_the_sigmoid(rng, wrong):
     model = net(BINARY, layers.Dense(1, "sigmoid"), *[layers.Dropout(0.2)] * wrong)
     return job(binary(rng), model=model)
+
+
+@mistake("wrong-activation", "warning", "softplus")
+def negative_rate(rng, wrong):
+    return job(table(rng), model=mlp("poisson", 1, None if wrong else "softplus"))
+
+
+@mistake("silent-broadcast", "error", "spreads them to (16, 5)", "return_sequences=True")
+def last_step_against_every_step(rng, wrong):
+    model = net(
+        "mse", layers.SimpleRNN(2, return_sequences=not wrong), layers.Dense(1), shape=(5, 1)
+    )
+    return job(batches(normal(rng, 64, 5, 1), normal(rng, 64, 5, 1)), model=model)
 
 
 @mistake("unreachable-targets", "error", "between -1 and 1")
@@ -298,6 +311,16 @@ def checking_changes_nothing():
 
 
 PROGRAMS["checking_changes_nothing"] = checking_changes_nothing
+
+
+def a_stateful_layer_keeps_its_state():
+    rng, rnn = np.random.default_rng(0), layers.SimpleRNN(2, stateful=True)
+    model = net("mse", keras.Input((5, 1), batch_size=8), rnn, layers.Dense(1), shape=None)
+    assert_clean((normal(rng, 64, 5, 1), normal(rng, 64, 1)), model=model)
+    assert not ops.convert_to_numpy(rnn.states[0]).any()
+
+
+PROGRAMS["a_stateful_layer_keeps_its_state"] = a_stateful_layer_keeps_its_state
 
 
 @correct

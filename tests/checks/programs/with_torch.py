@@ -74,6 +74,10 @@ def by_hand(output, target):
     return -output[torch.arange(len(target)), target].log().mean()
 
 
+def of_logits(output, target):
+    return by_hand(SOFTMAX(output), target)
+
+
 def soft_table(rng):
     return normal(rng, 320, 6), rng.dirichlet(np.ones(3), 320).astype("f4")
 
@@ -83,7 +87,8 @@ DOWN_THE_BATCH = partial(F.log_softmax, dim=0)
 for name, (severity, word, *program) in {
     "softmax_twice": ("error", "softmax is applied twice", table, CLASSES, 3, SOFTMAX, PLAIN),
     "softmax_for_a_function": ("error", "twice", table, F.cross_entropy, 3, SOFTMAX, PLAIN),
-    "softmax_for_a_wrapped_loss": ("warning", "softmax", table, wrapped, 3, SOFTMAX, PLAIN),
+    "softmax_for_a_loss_by_hand": ("warning", "softmax", table, of_logits, 3, SOFTMAX, PLAIN),
+    "softmax_for_a_wrapped_loss": ("error", "twice", table, wrapped, 3, SOFTMAX, PLAIN),
     "softmax_for_soft_labels": ("error", "twice", soft_table, CLASSES, 3, SOFTMAX, PLAIN),
     "sigmoids_for_classes": ("error", "sigmoid", table, CLASSES, 3, SIGMOID, PLAIN),
     "tanh_for_classes": ("warning", "tanh", table, CLASSES, 3, torch.tanh, PLAIN),
@@ -121,6 +126,18 @@ def softmax_on_a_deep_head_at_zero(rng, wrong):
     nn.init.zeros_((head := nn.Linear(6, 3, bias=False)).weight)
     model = nn.Sequential(*stack, head, *[nn.Softmax(1)] * wrong)
     return job(batches(*table(rng)), model=model, loss=CLASSES)
+
+
+@mistake("wrong-activation", "error", "twice")
+def softmax_in_one_of_two_results(rng, wrong):
+    model = Custom(lambda m, x: (m.net(x), x), net=Net(3, SOFTMAX if wrong else PLAIN))
+    return job(table(rng), model=model, loss=lambda both, y: CLASSES(both[0], y) + both[1].norm())
+
+
+@mistake("wrong-activation", "error", "twice")
+def sigmoid_for_heavily_weighted_logits(rng, wrong):
+    loss = nn.BCEWithLogitsLoss(pos_weight=torch.tensor([200.0]))
+    return job(rare(rng), model=Net(1, SIGMOID if wrong else PLAIN), loss=loss)
 
 
 @mistake("label-range", "error", "MSELoss")
@@ -189,6 +206,13 @@ def targets_of_train_alone_are_scaled(rng, wrong):
     scaled = (y - 20) / 3
     held = x[240:], (y if wrong else scaled)[240:]
     return job((x[:240], scaled[:240]), held, model=Net(1), loss=F.mse_loss)
+
+
+@mistake("scale-mismatch", "warning", "In validation, field 0")
+def readings_in_order_of_which_train_alone_is_standardised(rng, wrong):
+    x = (np.cumsum(normal(rng, 400, 4), axis=0) / 20 + [9, 3, 1, 12]).round(1).astype("f4")
+    scaled, y = (x - x[:300].mean(0)) / x[:300].std(0), rng.integers(0, 3, 400)
+    return classify((scaled[:300], y[:300]), ((x if wrong else scaled)[300:], y[300:]), inputs=4)
 
 
 def _marked(marker, every, rng, wrong):
@@ -545,6 +569,31 @@ def void_label_within_a_wrapped_loss(rng):
         model=Net(),
         loss=lambda output, y: F.cross_entropy(output, y, ignore_index=255),
     )
+
+
+@correct
+def missing_labels_masked_after_a_binary_loss(rng):
+    def masked(output, y):
+        return (BCE_LOGITS(output, y, reduction="none") * (y != -1)).mean()
+
+    y = rng.integers(-1, 2, (320, 3)).astype("f4")
+    return job((normal(rng, 320, 6), y), model=Net(), loss=masked)
+
+
+@correct
+def square_masks_with_as_many_classes(rng):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.LogSoftmax(1))
+    rows = normal(rng, 32, 3, 8, 8), rng.integers(0, 8, (32, 8, 8))
+    return job(rows, model=model, loss=lambda output, y: -output.gather(1, y[:, None]).mean())
+
+
+@correct
+def derivative_as_the_output(rng):
+    def slope(model, x):
+        return torch.autograd.grad(model.net(x.requires_grad_()).sum(), x, create_graph=True)[0]
+
+    rows = normal(rng, 320, 6), normal(rng, 320, 6)
+    return job(rows, model=Custom(slope, net=Net(1)), loss=F.mse_loss)
 
 
 @correct

@@ -1,5 +1,6 @@
 """Compares what an output can be with what its loss wants, and with its targets."""
 
+from dataclasses import replace
 from math import exp
 
 import numpy as np
@@ -14,11 +15,14 @@ _MARGIN, _SOME, _MANY = 0.05, 0.02, 0.1
 
 
 def output_clash(probe: Probe, head: Head, found: OutputRange, seen: ValueRange) -> Clash | None:
+    axis = found.sum_axis or found.log_axis
+    if axis and head.kind in (LossKind.BINARY, LossKind.OTHER):  # They name no axis themselves.
+        head = replace(head, class_axis=axis)
     wants = wants_of(head)
     if wants is None:
         return None
     if wants is Wants.TARGETS:
-        return _unreachable(head, found, seen)
+        return _unreachable(head, found, seen) or _negative_rate(head, found)
     is_label = head.target.size < head.output.size or -1 <= seen.least <= seen.greatest <= 1
     is_dense = head.kind in (LossKind.DISTRIBUTION, LossKind.BINARY)
     if not is_label or (is_dense and head.target.size != head.output.size):
@@ -165,6 +169,17 @@ def _unfit_softmax(head: Head, found: OutputRange) -> Clash | None:
     problem = f"has up to {count} labels in a row, which a softmax cannot reach: it sums to 1."
     fix = "Use a sigmoid for each label, with binary cross-entropy."
     return Clash("unreachable-targets", False, head.path, problem, fix)
+
+
+def _negative_rate(head: Head, found: OutputRange) -> Clash | None:
+    """A loss that takes the logarithm of the output, as Poisson's does."""
+    ones = np.ones(head.output.shape), np.ones(head.target.shape)
+    if found.least >= 0 or not np.isnan(head.score(-ones[0], ones[1])):
+        return None
+    if np.isnan(head.score(*ones)):
+        return None
+    problem = f"The model's output can be negative, and {head.name} is then not a number."
+    return _clash(head, problem, "End the model with a softplus or an exponential.")
 
 
 def _unreachable(head: Head, found: OutputRange, seen: ValueRange) -> Clash | None:

@@ -51,5 +51,5 @@ def quoted(error: Exception) -> str:
 
 def plain_text(error: Exception) -> str:
     """Keras colours its messages, and appends each layer's arguments."""
-    text = re.sub(r"\x1b\[\d+m", "", str(error)).partition("Arguments received")[0]
+    text = re.sub(r"(\x1b|\\x1b)\[\d+m", "", str(error)).partition("Arguments received")[0]
     return " ".join(text.split())

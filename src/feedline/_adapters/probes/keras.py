@@ -102,7 +102,10 @@ class KerasProbe(Probe):
     @contextmanager
     def _state_kept(self) -> Iterator[None]:
         """A custom layer may change its state in any call. Trainable weights are left alone."""
-        state = *self.model.non_trainable_variables, *self.model.metrics_variables
+        state = [*self.model.non_trainable_variables, *self.model.metrics_variables]
+        for layer in layers_in(self.model):  # Keras does not list these among the variables.
+            if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:
+                state += keras.tree.flatten(layer.states)
         kept = [(variable, keras.ops.copy(variable)) for variable in state]
         try:
             yield

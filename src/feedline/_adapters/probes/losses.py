@@ -79,7 +79,8 @@ def wants_of(head: Head) -> Wants | None:
         is_linear = all(isclose(labels.score(n, 0), n * perfect, rel_tol=1e-3) for n in (-20, 20))
         return Wants.LOG_PROBABILITIES if is_linear else None
     # A probability can do no better than 1 against 0, and a logit can.
-    worst, bad, good, best = map(labels.at_logit, (-8, -2, 1, 8))
+    worst, bad, best = map(labels.at_logit, (-8, -2, 8))
+    good = min(labels.at_logit(1), labels.at_logit(2))  # Smoothed labels prefer the first.
     is_falling = worst >= bad > unsure > perfect > good + 0.05 * unsure
     if is_falling and min(good, best) >= 0:
         return Wants.LOGITS

@@ -55,6 +55,8 @@ class Head:
     kind: LossKind = LossKind.NONE
     class_axis: int = -1
     ignored: int | None = None
+    is_inner: bool = False
+    """Whether it is a framework's loss that the loss of another head calls."""
 
     @property
     def is_dense(self) -> bool:

@@ -1,6 +1,7 @@
 """Tests one output against its targets and its loss."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from math import isclose
 
@@ -232,9 +233,7 @@ class HeadTrial:
         head, (output, target) = self.head, (self.head.output, self.head.target)
         if head.loss is None or output.shape == target.shape or output.dtype.kind != "f":
             return None
-        try:
-            spread = np.broadcast_shapes(output.shape, target.shape)
-        except ValueError:
+        if (spread := _broadcast(output.shape, target.shape)) is None:
             return None
         output = _random_like(output, 0)
         target = (
@@ -250,6 +249,10 @@ class HeadTrial:
             is_wrong = head.kind in (LossKind.ELEMENTWISE, LossKind.BINARY, LossKind.DISTRIBUTION)
         if not is_wrong:
             return None
+        other_cure = ", or use a loss for class numbers"
+        if target.size > output.size:
+            is_series = self.probe.framework == "keras" and target.ndim == 3
+            other_cure = ", as a recurrent layer does with return_sequences=True" * is_series
         return self._clash(
             "silent-broadcast",
             True,
@@ -257,7 +260,7 @@ class HeadTrial:
             f"spreads them to {spread} and compares values that do not belong together.",
             "Give both one shape, as with y[:, None]."
             if output.size == target.size
-            else "Give the model one output for each target, or use a loss for class numbers.",
+            else f"Give the model one output for each target{other_cure}.",
         )
 
     def _shapes_differ(self, cause: str = "") -> Clash | None:
@@ -297,6 +300,16 @@ class HeadTrial:
             index = "None" if len(target) < len(output) else "0"
             return f"Give both one shape, as with y[..., {index}]."
         return "Make the model and that step agree. Cropping or padding would only hide the cause."
+
+
+def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Keras first drops a last axis of size 1 that the other lacks."""
+    short, long = sorted(shapes, key=len)
+    is_dropped = len(long) == len(short) + 1 > 2 and long[-1] == 1
+    for other in (long[:-1], long) if is_dropped else (long,):
+        with suppress(ValueError):
+            return np.broadcast_shapes(short, other)
+    return None
 
 
 def _random_like(array: Array, seed: int) -> Array:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -22,7 +22,7 @@ from feedline._adapters.probes.probe import (
     Weights,
     torch_random_state_kept,
 )
-from feedline._adapters.probes.torch_calls import LossReached, OnCpu, Watch, title_of
+from feedline._adapters.probes.torch_calls import LossReached, OnCpu, StopAtLoss, Watch, title_of
 from feedline._adapters.torch.tensors import as_tensor, moved
 from feedline._core.structure import Array, Path, map_leaves
 from feedline._core.values import is_instance, own
@@ -92,11 +92,14 @@ class TorchProbe(Probe):
         self, batch: Any, calls: Calls | None = None, weights: Weights | None = None
     ) -> Any:
         step = self._own_step(batch)
-        watch = Watch(self.model, self._frozen, calls or Calls(), self.to_numpy, step is not None)
+        watch = Watch(self.model, self._frozen, calls or Calls(), self.to_numpy)
         training = nullcontext() if weights is None else self._training_with(weights)
         try:
             with torch.enable_grad(), torch_random_state_kept(), training, watch:
-                return super().forward(batch) if step is None else self._as_numpy(step())
+                if step is None:
+                    return super().forward(batch)
+                with StopAtLoss():
+                    return self._as_numpy(step())
         except LossReached as reached:
             return self._own_head(reached, batch)
 
@@ -154,16 +157,28 @@ class TorchProbe(Probe):
     def heads(self, outputs: Any, batch: Any) -> list[Head]:
         if isinstance(outputs, Head):
             return [outputs]
-        return [] if self._own_step(batch) else super().heads(outputs, batch)
+        heads = [] if self._own_step(batch) else super().heads(outputs, batch)
+        for head in list(heads):
+            try:
+                with suppress(Exception), StopAtLoss():
+                    if head.kind is LossKind.OTHER and head.loss is not None:
+                        head.loss(head.output, head.target)
+            except LossReached as reached:
+                heads.append(replace(self._own_head(reached, batch), is_inner=True))
+        return heads
 
     def _takes_all_outputs(self) -> bool:
         return callable(self.loss) and _kind_of(self.loss) is LossKind.OTHER
 
     def _head(self, path: Path | None, output: Any, target: Any, loss: Any) -> Head:
         head = super()._head(path, output, target, loss)
-        if loss is None:
-            channels_first = np.ndim(output) > 2 and np.shape(target)[1:] == np.shape(output)[2:]
-            return replace(head, class_axis=1 if channels_first else -1)
+        if loss is None or _kind_of(loss) is LossKind.OTHER:
+            is_deep = head.is_dense and output.ndim > 2
+            return (
+                replace(head, class_axis=1)
+                if is_deep and target.shape[1:] == output.shape[2:]
+                else head
+            )
         kind = _kind_of(loss)
         if kind is not LossKind.CLASSES:
             return replace(head, kind=kind)

@@ -9,33 +9,40 @@ from torch.overrides import TorchFunctionMode
 
 from feedline._adapters.probes.layers import Call, Calls, Role
 
-_LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
-_PAIR_LOSSES = (*_LOSSES, "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_LOSSES = (
+    *("cross_entropy", "nll_loss", "kl_div"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
+)
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "addmm", "einsum", "lstm_cell", "gru_cell")
 
 
 class LossReached(BaseException):
-    """Ends a model's own training step at its first loss, before anything is logged or updated."""
+    """Ends a user's code at the first of PyTorch's losses, before anything is logged or updated."""
 
     def __init__(self, loss: Any, output: Any, target: Any) -> None:
         self.loss, self.output, self.target = loss, output, target
+
+
+class StopAtLoss(TorchFunctionMode):
+    """Raises `LossReached`. A loss that is not reduced may yet be masked, so that one runs."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _LOSSES and len(args) == 2 and kwargs.get("reduction") != "none":
+            raise LossReached(partial(func, **kwargs), *args)
+        return func(*args, **kwargs)
 
 
 class Watch(TorchFunctionMode):
     """Notes each function that takes weights or normalises."""
 
     def __init__(
-        self,
-        model: Any,
-        frozen: set[str],
-        calls: Calls,
-        to_numpy: Callable[[Any], Any],
-        stops_at_loss: bool,
+        self, model: Any, frozen: set[str], calls: Calls, to_numpy: Callable[[Any], Any]
     ) -> None:
         super().__init__()
-        self.calls, self.to_numpy, self.stops_at_loss = calls, to_numpy, stops_at_loss
-        self.frozen = frozen
+        self.frozen, self.calls, self.to_numpy = frozen, calls, to_numpy
         self.owners = {
             id(tensor): title_of(name, module)
             for name, module in model.named_modules()
@@ -44,8 +51,6 @@ class Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if self.stops_at_loss and name in _PAIR_LOSSES and len(args) == 2:
-            raise LossReached(partial(func, **kwargs), *args)
         tensors = _tensors([*args, *kwargs.values()])
         data = next((tensor for tensor in tensors if id(tensor) not in self.owners), None)
         held = [tensor for tensor in tensors if id(tensor) in self.owners]

@@ -61,7 +61,9 @@ def try_batch(
             return range_of(trial.heads[number], [])
         return measured()[number] if len(measured()) == len(trial.heads) else None
 
-    for number, head in enumerate(trial.heads):
+    for number, head in sorted(enumerate(trial.heads), key=lambda pair: not pair[1].is_inner):
+        if trial.clashes and any(other.is_inner for other in trial.heads):
+            break  # The outer loss would only echo it.
         seen = None if ranges is None or head.path is None else ranges.get(head.path)
         if seen is None and is_numeric(head.target):
             seen = ValueRange().add(head.target)
