@@ -108,7 +108,7 @@ def _on_large_inputs(probe: Probe, batch: Any) -> Iterator[list[list[Head]]]:
             yield pair
 
 
-def _noise(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+def _noise(rng: "np.random.Generator", shape: tuple[int, ...]) -> Array:
     return np.resize(rng.standard_normal(min(prod(shape), _SMALL - 1), np.float32), shape)
 
 

@@ -22,7 +22,13 @@ from feedline._adapters.probes.probe import (
     Weights,
     torch_random_state_kept,
 )
-from feedline._adapters.probes.torch_calls import LossReached, OnCpu, StopAtLoss, Watch, title_of
+from feedline._adapters.probes.torch_calls import (
+    LossReached,
+    NoteCalls,
+    OnCpu,
+    StopAtLoss,
+    title_of,
+)
 from feedline._adapters.torch.tensors import as_tensor, moved
 from feedline._core.structure import Array, Path, map_leaves
 from feedline._core.values import is_instance, own
@@ -92,7 +98,7 @@ class TorchProbe(Probe):
         self, batch: Any, calls: Calls | None = None, weights: Weights | None = None
     ) -> Any:
         step = self._own_step(batch)
-        watch = Watch(self.model, self._frozen, calls or Calls(), self.to_numpy)
+        watch = NoteCalls(self.model, self._frozen, calls or Calls(), self.to_numpy)
         training = nullcontext() if weights is None else self._training_with(weights)
         try:
             with torch.enable_grad(), torch_random_state_kept(), training, watch:

@@ -35,7 +35,7 @@ class StopAtLoss(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Watch(TorchFunctionMode):
+class NoteCalls(TorchFunctionMode):
     """Notes each function that takes weights or normalises."""
 
     def __init__(
