@@ -2,7 +2,6 @@
 #pragma once
 
 #if defined(__x86_64__) && defined(__GNUC__)
-#include <cpuid.h>
 #include <immintrin.h>
 #define FEEDLINE_X86 1
 #define ALWAYS_INLINE __attribute__((always_inline)) inline

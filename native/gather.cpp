@@ -4,6 +4,9 @@
 #include <cstring>
 #include <stdexcept>
 #include <vector>
+#if __has_include(<unistd.h>)
+#include <unistd.h>
+#endif
 
 #include "array_head.hpp"
 #include "dispatch.hpp"
@@ -21,6 +24,15 @@ struct Copy {
     size_t count;
     uint8_t* out;
 };
+
+// The size of a core's second-level cache, or a usual one where the system does not tell it.
+size_t core_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    static const long size = sysconf(_SC_LEVEL2_CACHE_SIZE);
+    if (size > 0) return size_t(size);
+#endif
+    return 1 << 20;
+}
 
 ALWAYS_INLINE void prefetch([[maybe_unused]] const uint8_t* from, size_t size) {
 #ifdef __GNUC__
@@ -41,6 +53,18 @@ ALWAYS_INLINE const uint8_t* row_of(const Copy& job, size_t i, size_t width) {
     return job.source + job.rows[i] * job.stride;
 }
 
+template <size_t kSize>
+ALWAYS_INLINE void move(uint8_t* to, const uint8_t* from) {
+#ifdef __GNUC__
+    if constexpr (kSize == kVector) {  // GCC would make two moves of memcpy, even with AVX2.
+        typedef uint8_t Whole __attribute__((vector_size(kVector), aligned(1), may_alias));
+        *reinterpret_cast<Whole*>(to) = *reinterpret_cast<const Whole*>(from);
+        return;
+    }
+#endif
+    std::memcpy(to, from, kSize);
+}
+
 // Rows of `kMove` bytes or more, in moves of that size, of which the last may overlap the one
 // before it. A call of memcpy for each row would cost as much as the copy.
 template <size_t kMove, bool kExactly = false>
@@ -52,9 +76,9 @@ ALWAYS_INLINE void copy_rows(const Copy job) {
         for (size_t at = 0; at + kMove < width; at += kMove) {
             // A line must be fetched before it can be written to.
             if (kMove == kVector) prefetch(to + at + 2048, 1);
-            std::memcpy(to + at, from + at, kMove);
+            move<kMove>(to + at, from + at);
         }
-        std::memcpy(to + width - kMove, from + width - kMove, kMove);
+        move<kMove>(to + width - kMove, from + width - kMove);
     }
 }
 
@@ -66,16 +90,6 @@ ALWAYS_INLINE void copy_any_rows(const Copy job) {
 }
 
 #ifdef FEEDLINE_X86
-// The size of a core's second-level cache. Intel and AMD both give it here, in KiB.
-size_t core_cache_bytes() {
-    static const size_t size = [] {
-        unsigned a, b, c = 0, d;
-        __get_cpuid(0x80000006, &a, &b, &c, &d);
-        return size_t(c >> 16) << 10;
-    }();
-    return size;
-}
-
 // Stores past the cache, which saves fetching each line that is about to be overwritten.
 TARGET_AVX2 void stream_rows(const Copy job) {
     for (size_t i = 0; i < job.count; ++i) {
