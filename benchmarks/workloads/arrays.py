@@ -111,6 +111,6 @@ def of_windows(scale: float) -> Workload:
 WORKLOADS = [
     scalable(of_rows, 1_000_000, 135, 1.5, 2),
     scalable(of_rows, 1_000_000, 16, 2, 3),
-    scalable(of_rows, 60_000, 784, 1, 1.5),
+    scalable(of_rows, 60_000, 784, 1.2, 1.5),
     scalable(of_windows),
 ]

@@ -14,6 +14,7 @@ from benchmarks.peers import by_index, on_arrays, ray_data, tf_data
 from benchmarks.peers.on_arrays import Pair, rows
 
 EPOCHS, TINY_BATCH, MAP_BATCH = 300, 32, 64
+LOOP = "NumPy loop"
 AHEAD = [Target(1, "tf.data"), Target(1, "DataLoader")]
 
 
@@ -40,10 +41,10 @@ def tf_data_repeated(pair: Pair, _: Path) -> Epoch:
 
 def tiny(scale: float) -> Workload:
     pair = partial(rows, count := max(100, int(150 * scale)), 4)
-    source = partial(on_arrays.taken, pair)
+    source, ours = partial(on_arrays.taken, pair), partial(on_arrays.feedline, pair, TINY_BATCH)
     looped = [
-        Contender("Feedline", partial(on_arrays.feedline, pair, TINY_BATCH), False, goal=AHEAD),
-        Contender("NumPy loop", partial(by_index.numpy_loop, source, TINY_BATCH)),
+        Contender("Feedline", ours, False, Target(0.5, LOOP), goal=Target(1, LOOP)),
+        Contender(LOOP, partial(by_index.numpy_loop, source, TINY_BATCH)),
         *by_index.loaders(source, TINY_BATCH),
         *(Contender(*way, quick=False) for way in on_arrays.by_row(pair, TINY_BATCH).items()),
     ]
@@ -111,7 +112,7 @@ def cheap_map(scale: float) -> Workload:
     by_hand = partial(mapped_by_hand, pair)
     contenders = [
         Contender("Feedline", partial(feedline_map, pair), False, goal=AHEAD),
-        Contender("NumPy loop", partial(by_index.numpy_loop, by_hand, MAP_BATCH)),
+        Contender(LOOP, partial(by_index.numpy_loop, by_hand, MAP_BATCH)),
         ray_data.contender(partial(ray_map, pair)),
         Contender("tf.data, in turn", partial(tf_data_map, pair, None), quick=False),
         Contender("tf.data, in parallel", partial(tf_data_map, pair, MAP_BATCH), quick=False),
