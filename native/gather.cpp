@@ -40,9 +40,11 @@ ALWAYS_INLINE void prefetch([[maybe_unused]] const uint8_t* from, size_t size) {
 #endif
 }
 
-// Random rows miss the cache, so each is requested a page's worth of rows before it is copied.
+// Random rows miss the cache, so each is requested so many rows before it is copied.
+ALWAYS_INLINE size_t rows_ahead(size_t width) { return std::clamp<size_t>(4096 / width, 1, 64); }
+
 ALWAYS_INLINE const uint8_t* row_of(const Copy& job, size_t i, size_t width) {
-    const size_t later = i + std::clamp<size_t>(4096 / width, 1, 64);
+    const size_t later = i + rows_ahead(width);
     if (later < job.count) {
         const uint8_t* row = job.source + job.rows[later] * job.stride;
         // The hardware takes over in a long row.
@@ -92,11 +94,16 @@ ALWAYS_INLINE void copy_any_rows(const Copy job) {
 #ifdef FEEDLINE_X86
 // Stores past the cache, which saves fetching each line that is about to be overwritten.
 TARGET_AVX2 void stream_rows(const Copy job) {
+    const size_t ahead = rows_ahead(job.width);
     for (size_t i = 0; i < job.count; ++i) {
-        const auto* from = reinterpret_cast<const __m256i*>(row_of(job, i, job.width));
+        const size_t later = std::min(i + ahead, job.count - 1);
+        const uint8_t* next = job.source + job.rows[later] * job.stride;
+        const auto* from = reinterpret_cast<const __m256i*>(job.source + job.rows[i] * job.stride);
         auto* to = reinterpret_cast<__m256i*>(job.out + i * job.width);
-        for (size_t at = 0; at < job.width / kVector; ++at)
+        for (size_t at = 0; at < job.width / kVector; ++at) {
+            prefetch(next + at * kVector, 1);
             _mm256_stream_si256(to + at, _mm256_loadu_si256(from + at));
+        }
     }
     _mm_sfence();
 }

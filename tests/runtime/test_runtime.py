@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
+from feedline._formats.range import Range
 from feedline._kernels import memory
 from feedline._runtime import read_ahead
 from feedline._runtime.fan_out import fan_out
@@ -213,6 +214,52 @@ def test_blocks_grow_although_every_read_is_slow(monkeypatch):
     sizes = [len(block) for block in blocks]
     assert sum(sizes) == 1000
     assert len(sizes) < 20
+
+
+def test_blocks_stay_large_while_their_reading_is_hidden(monkeypatch):
+    """Each read takes 30 ms, as when it waits for the GIL. The caller takes longer still."""
+    clock, read = threading.local(), Range.read
+
+    def pass_time(seconds):
+        clock.now = getattr(clock, "now", 0) + seconds
+
+    def slow(self, at, run):
+        pass_time(0.03 if threading.current_thread().name == "feedline-read" else 1e-4)
+        return read(self, at, run)
+
+    monkeypatch.setattr(Range, "read", slow)
+    monkeypatch.setattr(read_ahead, "perf_counter", lambda: getattr(clock, "now", 0))
+    sizes = []
+    with closing(read_ahead.read_blocks(fl.range(10**12)._plan, Iteration(), 0, 0)) as blocks:
+        for block in islice(blocks, 40):
+            sizes.append(len(block))
+            pass_time(0.05)
+    assert sizes[-1] == max(sizes) > 100_000
+
+
+@pytest.mark.parametrize("copies", [True, False])
+def test_the_caller_lends_the_gil_only_while_that_is_of_use(copies):
+    caller, lent = read_ahead._Caller(), 0
+    caller.note_late_block()
+    assert caller.signal() is None, "a caller that does nothing keeps nobody waiting"
+    caller.seconds = 0.01
+    caller.note_late_block()
+    while lent < 10 and (on_copy := caller.signal()):
+        if copies:
+            on_copy()
+        caller.lend_gil()
+        lent += 1
+    assert lent == (10 if copies else 3)
+
+
+def test_a_caller_that_holds_the_gil_gets_the_same_batches():
+    x = np.arange(100_000 * 64, dtype=np.int32).reshape(-1, 64)
+    ds, numbers = fl.from_arrays(x, np.arange(len(x))).shuffle(seed=0).batch(100), []
+    wanted = ds.to_numpy()[1].tolist()
+    for rows, labels in ds:
+        numbers += [first // 64 for first in rows[:, 0].tolist()]
+        assert numbers[-100:] == labels.tolist()
+    assert numbers == wanted
 
 
 def test_pieces_that_fail_together_keep_nothing_alive():

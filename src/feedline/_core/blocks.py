@@ -393,6 +393,8 @@ class BlockBudget:
     limit: float
     claimed: int = 0
     files: int = 0
+    on_copy: Callable[[], object] | None = None
+    """Called at the first claim: from there on, a read has little need of the GIL."""
 
 
 current_budget: ContextVar[BlockBudget | None] = ContextVar("current_budget", default=None)
@@ -404,6 +406,9 @@ def claim_bytes(count: int) -> None:
         budget.claimed += count
         if budget.claimed > budget.limit:
             raise BlockTooLarge
+        if (on_copy := budget.on_copy) is not None:
+            budget.on_copy = None
+            on_copy()
 
 
 def claim_files(count: int) -> None:

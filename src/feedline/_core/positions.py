@@ -109,6 +109,14 @@ class Positions:
     def __len__(self) -> int:
         return len(self.index)
 
+    def as_range(self) -> range | None:
+        """If they are consecutive, in one epoch, and so few that a list beats an array."""
+        if len(self.epochs) > 1 or not 0 < len(self.index) <= 256:
+            return None
+        index = self.index.tolist()
+        found = range(index[0], index[0] + len(index))
+        return found if index == list(found) else None
+
     def moved(self, index: Index) -> Positions:
         """As many other positions, in the same epochs."""
         return Positions(index, self.epochs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -43,13 +44,15 @@ class Seed:
         return cls(whole_number(seed, "seed", step, least=0, most=MASK), drawn=False)
 
     def key(self, purpose: Purpose, *parts: int) -> int:
-        key = combine(int(purpose), self.value)
-        for part in parts:
-            key = combine(key, part)
-        return key
+        return _key(int(purpose), self.value, *parts)
 
     def __str__(self) -> str:
         return f"seed={self.value}"
+
+
+@lru_cache(maxsize=256)  # It is asked for each block.
+def _key(*parts: int) -> int:
+    return reduce(combine, parts)
 
 
 @dataclass(frozen=True)

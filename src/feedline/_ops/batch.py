@@ -93,8 +93,14 @@ class Batch(Unary):
 
     def rows(self, at: Positions) -> tuple[Positions, Index]:
         """The rows of these batches, and how many each has."""
-        sizes = self.sizes(at)
-        return at.expanded(expand_runs(at.index * self.size, sizes), sizes), sizes
+        if (batches := at.as_range()) is None:
+            sizes = self.sizes(at)
+            return at.expanded(expand_runs(at.index * self.size, sizes), sizes), sizes
+        # The same in far fewer calls, each of which is slow once a copy has emptied the cache.
+        start, stop, end = batches.start * self.size, batches.stop * self.size, self.input.length
+        missing = max(0, stop - end) if isinstance(end, int) else 0
+        sizes = np.array([self.size] * (len(batches) - 1) + [self.size - missing], np.int64)
+        return at.moved(np.arange(start, stop - missing, dtype=np.int64)), sizes
 
     def read(self, at: Positions, run: Run) -> Block:
         rows, sizes = self.rows(at)

@@ -1,12 +1,13 @@
 """Reads an indexed plan in order, a block at a time, ahead of the caller."""
 
 from collections import Counter, deque
-from collections.abc import Generator, Sized
+from collections.abc import Callable, Generator, Sized
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from math import ceil, inf
+from threading import Lock
 from time import perf_counter
 from typing import Any
 from weakref import WeakSet
@@ -34,8 +35,12 @@ _MOST_GROWTH = 64
 _MOST_EXCESS = 2
 # What may be read ahead for workers that have run out of input.
 _MOST_BYTES_AHEAD, _MOST_BLOCKS_AHEAD = 64 << 20, 64
+# How long a caller lends the GIL to a read, and how often in a row it does so in vain.
+_LENT_SECONDS, _LENDING_TRIES = 0.0005, 3
+# A read that is hidden behind the caller's work may take so long.
+_MOST_HIDDEN_SECONDS = 0.1
 # An epoch that was read this quickly is one block the next time: a read costs more than its rows.
-TINY_SECONDS, _TINY_BYTES = 0.002, 256 << 10
+TINY_SECONDS, _TINY_BYTES = 0.002, 1 << 20
 _tiny: WeakSet[Node] = WeakSet()
 is_tiny = _tiny.__contains__
 
@@ -66,6 +71,36 @@ class _Oversized(Exception):
     """A block was not read. Its argument is about how many of its elements would have fitted."""
 
 
+class _Caller:
+    """What the thread that takes the blocks does, and how it helps the reading along.
+
+    If it runs Python without a pause, a read waits 5 ms for the GIL after each call into NumPy,
+    and comes late. So the caller then waits instead, while a new read gets to its copy.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        """What it spent on its last block."""
+        self._tries, self._copying = 0, Lock()
+
+    def note_late_block(self) -> None:
+        if self.seconds > _LENT_SECONDS:
+            self._tries = _LENDING_TRIES
+
+    def signal(self) -> Callable[[], None] | None:
+        """What the next read is to call when it starts to copy."""
+        if not self._tries:
+            return None
+        self._copying = Lock()
+        self._copying.acquire()
+        return self._copying.release
+
+    def lend_gil(self) -> None:
+        if self._tries:
+            is_of_use = self._copying.acquire(timeout=_LENT_SECONDS)
+            self._tries = _LENDING_TRIES if is_of_use else self._tries - 1
+
+
 class _Reader:
     """Reads blocks of a plan, and sizes the next by the time and the memory that they took."""
 
@@ -76,12 +111,15 @@ class _Reader:
         self.settled = self.has_read = False
         self.schedulers: Schedulers = {}
         self.block_bytes = 1
+        self.hidden_seconds = 0.0
+        """How long the caller takes over the blocks that are read ahead."""
         self.share = 1.0
         """The part of `BLOCK_BYTES` that a block may have, which falls as more are read ahead."""
 
-    def read(self, start: int, stop: int) -> Block:
+    def read(self, start: int, stop: int, on_copy: Callable[[], object] | None = None) -> Block:
         began = perf_counter()
-        budget = BlockBudget(_MOST_EXCESS * BLOCK_BYTES * self.share if stop - start > 1 else inf)
+        limit = _MOST_EXCESS * BLOCK_BYTES * self.share if stop - start > 1 else inf
+        budget = BlockBudget(limit, on_copy=on_copy)
         outer, outer_budget = current_read.get(), current_budget.get()
         try:
             current_read.set(BlockRead(self.schedulers, start, stop))
@@ -99,6 +137,7 @@ class _Reader:
         self.seconds, self.bytes = self.seconds + seconds, self.bytes + size
         self.quickest = min(self.quickest, seconds)
         patience = max(BLOCK_SECONDS, _LEAST_READS * self.quickest, _SECONDS_A_FILE * budget.files)
+        patience = max(patience, min(self.hidden_seconds, _MOST_HIDDEN_SECONDS))
         by_size, by_time = BLOCK_BYTES * self.share / size, patience / max(seconds, 1e-9)
         count, growth = stop - start, min(by_size, by_time)
         most = min(int(count * by_size), ceil(count * by_time), count * _MOST_GROWTH)
@@ -141,7 +180,7 @@ def read_blocks(
     Where there are many `readers`, as in a mix, each holds one smaller block and has no threads.
     """
     end = node.length if isinstance(node.length, int) else LONGEST
-    reader = _Reader(node, run, epoch)
+    reader, caller = _Reader(node, run, epoch), _Caller()
     threads = min(usable_cores(), _MOST_THREADS)
     workers: Workers | None = None
     ahead: deque[tuple[int, Future[Block]]] = deque()
@@ -156,13 +195,14 @@ def read_blocks(
         nonlocal workers, depth
         if len(readers) > _MOST_READERS and not reader.schedulers:
             return
-        if sum(scheduler.has_starved() for scheduler in list(reader.schedulers.values())):
+        if reader.schedulers and sum(s.has_starved() for s in list(reader.schedulers.values())):
             most = min(_MOST_BYTES_AHEAD // reader.block_bytes, _MOST_BLOCKS_AHEAD)
             depth = max(threads + 1, min(2 * depth, most))
         workers = workers or Workers(threads)
         while planned < end and len(ahead) < depth and workers.usable:
-            work = partial(reader.read, planned, plan_block())
+            work = partial(reader.read, planned, plan_block(), caller.signal())
             ahead.append((planned, workers.submit(work)))
+            caller.lend_gil()
 
     def cancel_ahead() -> None:
         while ahead:
@@ -179,6 +219,8 @@ def read_blocks(
                 keep_ahead()
             try:
                 if future is not None and workers is not None and workers.running:
+                    if not future.done():
+                        caller.note_late_block()
                     block = future.result()
                 else:
                     block = reader.read(start, stop)
@@ -199,7 +241,10 @@ def read_blocks(
             if block is None:
                 yield from reader.up_to_error(start, stop)
             else:
+                handed_over = perf_counter()
                 yield block
+                caller.seconds = perf_counter() - handed_over
+                reader.hidden_seconds = caller.seconds * len(ahead)
             start = stop
         if first == 0:
             reader.note_whole_epoch()

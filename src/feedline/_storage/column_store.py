@@ -116,6 +116,7 @@ class InMemory(Stored):
             return super().spans(starts, size, stride)
         shape = (len(array) - (size - 1) * stride, size, *array.shape[1:])
         strides = (array.strides[0], array.strides[0] * stride, *array.strides[1:])
+        claim_bytes(len(starts) * size * self._row_bytes)
         return plain(gather(as_strided(array, shape, strides, writeable=False), starts))
 
 
