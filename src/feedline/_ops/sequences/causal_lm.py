@@ -243,6 +243,8 @@ class _Labelled(RowByRow):
         tokens = columns[found.tokens]
         if not isinstance(tokens, np.ndarray):
             self._refuse_ragged()
+        if self.shift and lengths is None and real_rows is None and not any(found[1:]):
+            return _shifted(tokens)
         sizes = {} if lengths is None else dict(fields(lengths))
         for path in filter(None, found[1:]):
             _check_aligned(path, found.tokens, columns, sizes)
@@ -275,6 +277,10 @@ class _Labelled(RowByRow):
         }
         arguments: dict[str, Any] = {key: made[key] for key in self._keys(found)}
         return arguments | {"use_cache": np.False_} if found.segment_ids else arguments
+
+
+def _shifted(tokens: Array) -> tuple[Array, Array]:
+    return tokens[:, :-1].astype(np.int64), tokens[:, 1:].astype(np.int64)
 
 
 def _check_aligned(

@@ -120,10 +120,6 @@ class PaddedBatch(CustomBatch):
 
     name = "padded_batch"
 
-    @property
-    def unpadded(self) -> Any:
-        return self.grouping
-
     @cached_property
     def padder(self) -> Padder:
         needs_axis = self.width is not None or self.options.multiple > 1
