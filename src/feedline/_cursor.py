@@ -15,6 +15,7 @@ from itertools import chain, count
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary, ref
 
+from feedline._core.arguments import flag
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable
 from feedline._core.node import Node, unit_of, walk
@@ -24,9 +25,10 @@ from feedline._core.randomness import random_steps_that_place_rows
 from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Seed
 from feedline._core.world import require_same_world
+from feedline._ops.resuming import loading
 from feedline._ops.splitting.cuts import refuse_traded_rows
 from feedline._runtime import conversion, saved_state
-from feedline._runtime.conversion import Link, Place
+from feedline._runtime.conversion import Link, Place, is_within_epoch
 from feedline._runtime.run import Progress, Skips
 from feedline._runtime.tiny_epochs import TinyEpochs
 from feedline.errors import PlanError, StateError
@@ -183,8 +185,9 @@ class Cursor:
 
     def _ask(self, epoch: int, loaded: Progress | None, *, is_load: bool) -> None:
         self._move_to(epoch, loaded)
-        number, place = next(_request_numbers), loaded and loaded.position and Place.of(loaded)
-        self._request = _Seek(number, self.written.label, is_load, epoch, place or None)
+        number = next(_request_numbers)
+        place = Place.of(loaded) if loaded and is_within_epoch(loaded) else None
+        self._request = _Seek(number, self.written.label, is_load, epoch, place)
         self._requests_seen = Cursor._latest_request = number
 
     def _move_to(self, epoch: int, loaded: Progress | None, begun: Progress | None = None) -> None:
@@ -209,7 +212,8 @@ class Cursor:
     def go_to(self, place: Progress) -> None:
         """The next iteration starts here."""
         self._follow()
-        self._move_to(place.epoch, place if place.position else None)
+        is_loaded = place.epoch == self._next_epoch and is_within_epoch(place)
+        self._move_to(place.epoch, place if place.position or is_loaded else None)
 
     def _trained(self) -> Progress | None:
         return None if self.received is None else self.received()
@@ -219,9 +223,11 @@ class Cursor:
         place = place or self._trained() or self._place_of_reader() or self.place()
         return saved_state.save(place, self.next_batch)
 
-    def load(self, state: Any) -> None:
-        progress, self.next_batch = saved_state.load(state, self.written)
-        progress.plan = self.prepared()[0]
+    def load(self, state: Any, strict: bool = True) -> None:
+        strict = flag(strict, "strict", "load_state_dict")
+        progress, self.next_batch = loading.load(state, self.written, strict=strict)
+        is_written = progress.plan is self.written
+        progress.plan = self.prepared()[0] if is_written else rewrite(progress.plan, pin_seeds)
         self._ask(progress.epoch, progress, is_load=True)
 
     @cached_property
@@ -290,7 +296,7 @@ class Cursor:
     def _tell_ancestors(self, progress: Progress) -> None:
         if not self.parents or 1 in self._takes:  # `take(1)` only looks.
             return
-        if (reader := self._as_reader) is None or progress.position:
+        if (reader := self._as_reader) is None or is_within_epoch(progress) or reader.last.changed:
             links = conversion.links(progress.plan)
             reader = _Reader(self.written.label, ref(self), links, Place.of(progress))
         self._as_reader = reader
@@ -323,7 +329,8 @@ class Cursor:
         place = conversion.before(reader.place(), reader.links[:added])
         if place.exhausted:
             return Progress(self.prepared()[0], place.epoch + 1)
-        return Progress(self.prepared()[0], place.epoch, place.position, place.stream)
+        plan = place.changed or self.prepared()[0]
+        return Progress(plan, place.epoch, place.position, place.stream)
 
     def _refuse_if_ranks_may_differ(self) -> None:
         if (world := self.written.world) is not None:

@@ -188,10 +188,12 @@ class Dataset(Positioned):
         """
         return self._cursor.save()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Makes the next iteration give exactly what would have followed `state_dict()`.
 
-        Raises `StateError`, and changes nothing, if the state is from other data or steps.
+        Raises `StateError`, and changes nothing, if the state is from other data or steps. With
+        `strict=False`, the batch size and the weights of a `mix` may differ from the saved ones.
+        The run goes on with the new ones, and no row is lost or repeated.
 
         >>> first, second = fl.range(5).shuffle(seed=0), fl.range(5).shuffle(seed=0)
         >>> rows = iter(first)
@@ -200,7 +202,7 @@ class Dataset(Positioned):
         >>> list(second) == list(rows)
         True
         """
-        self._cursor.load(state)
+        self._cursor.load(state, strict)
 
     def next_batch(self, batch_size: int) -> Any:
         """The next rows of `shuffle(seed=0).repeat()`, as in the old TensorFlow tutorials.

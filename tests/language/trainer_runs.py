@@ -31,7 +31,7 @@ class Kill(transformers.TrainerCallback):
         self.step = step
 
     def on_substep_end(self, args, state, control, **_):
-        if state.global_step == self.step:
+        if state.global_step >= self.step:
             raise Killed
 
 

@@ -71,10 +71,18 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._refuse_attention_across_packs(batches)
             if max_steps <= 0 and isinstance(batches.data._plan.length, Unknown):
                 self.args.max_steps = self._count_steps(batches)
+        # After `evaluate`, accelerate would not wrap the model, and each rank would train alone.
+        if self.args.world_size > 1 and self.model_wrapped is self.model and not self._is_spread:
+            vars(self.model).pop("_is_accelerate_prepared", None)
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self.args.max_steps = max_steps
+
+    @property
+    def _is_spread(self) -> bool:
+        """Whether the weights are spread over the ranks, so that only a wrapped model runs."""
+        return bool(self.is_fsdp_enabled or self.is_deepspeed_enabled)
 
     def _batches(self, data: Any, name: str) -> _Batches:
         if not data._plan.batch_depth:
@@ -104,9 +112,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _refuse_attention_across_packs(self, batches: _Batches) -> None:
         first = _from_the_start(batches.data).peek()
         packs = small_packs(first.data if isinstance(first, Padded) else first)
-        # A model whose weights are spread over the ranks runs only once it has been wrapped.
-        is_spread = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        if packs is None or "position_ids" not in packs or is_spread:
+        if packs is None or "position_ids" not in packs or self._is_spread:
             return
 
         def forward(batch: Any) -> Any:

@@ -4,26 +4,53 @@ That is possible through the steps that give their input's rows in order, and ho
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from feedline._core.node import Node
+from feedline._core.node import Node, Unary, walk
 from feedline._core.row_mapping import Kind
 from feedline._core.stage import State
 from feedline._runtime.run import Progress
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Changed(Unary):
+    """Follows a step whose settings were changed within an epoch, and fits its elements to that."""
+
+    history: Any
+    """JSON values."""
+
+    name = "load_state_dict"
+
+    def settings(self) -> dict[str, Any]:
+        return {"history": self.history}
+
+
+def is_changed(plan: Node) -> bool:
+    if "is_changed" not in vars(plan):  # It is asked in each epoch.
+        vars(plan)["is_changed"] = any(isinstance(node, Changed) for node in walk(plan))
+    return bool(vars(plan)["is_changed"])
+
+
+def is_within_epoch(place: Progress) -> bool:
+    """After a change to a larger batch size, rows may have been given though the position is 0."""
+    return bool(place.position) or place.stream is not None or is_changed(place.plan)
+
+
 class Place(NamedTuple):
-    """A `Progress` that keeps no plan alive."""
+    """A `Progress` that keeps no ordinary plan alive."""
 
     epoch: int
     position: int
     stream: State
     exhausted: bool
+    changed: Node | None = None
+    """The plan, if the epoch goes on in one that `load_state_dict(strict=False)` has changed."""
 
     @classmethod
     def of(cls, progress: Progress) -> "Place":
-        return cls(progress.epoch, progress.position, progress.stream, progress.exhausted)
+        changed = progress.plan if is_changed(progress.plan) else None
+        return cls(progress.epoch, progress.position, progress.stream, progress.exhausted, changed)
 
 
 class Link(NamedTuple):
@@ -47,7 +74,7 @@ def links(plan: Node) -> list[Link]:
 
 
 def _link(node: Node) -> Link | None:
-    if len(node.inputs) != 1:
+    if len(node.inputs) != 1 or isinstance(node, Changed):
         return None
     (source,) = node.inputs
     length = source.length if isinstance(source.length, int) else None
@@ -65,8 +92,9 @@ def _link(node: Node) -> Link | None:
 
 def before(place: Place, last_steps: Sequence[Link]) -> Place:
     """The same place, in the plan without those steps."""
-    epoch, position, stream, exhausted = place
+    epoch, position, stream, exhausted, changed = place
     for link in last_steps:
+        changed = changed and changed.inputs[0]
         position *= link.group
         if link.is_take:
             stream, exhausted = stream and stream[1], False
@@ -74,13 +102,13 @@ def before(place: Place, last_steps: Sequence[Link]) -> Place:
             position, stream = stream or 0, None
         if link.input_length is not None:
             position = min(position, link.input_length)
-    return Place(epoch, position, stream, exhausted)
+    return Place(epoch, position, stream, exhausted, changed)
 
 
 def after(place: Place, plan: Node, added: int | None) -> Progress | None:
     """The same place in `plan`, which has `added` more steps. None if there is no such place."""
     if added == 0:
-        return Progress(plan, place.epoch, place.position, place.stream)
+        return Progress(place.changed or plan, place.epoch, place.position, place.stream)
     if added is None or (link := _link(plan)) is None:
         return None
     if (inner := after(place, plan.inputs[0], added - 1)) is None:

@@ -15,6 +15,8 @@ from feedline._storage.files import without_credentials
 from feedline.errors import StateError
 
 VERSION = 1
+CHANGEABLE = frozenset({"batch_size", "bucket_batch_sizes", "max_tokens", "weights"})
+"""The settings that may differ with `strict=False`."""
 _FORMAT = "feedline-state"
 _ADVICE = "Build the pipeline as it was when the state was saved, or start afresh with set_epoch."
 
@@ -35,7 +37,7 @@ def save(progress: Progress, next_batch: int) -> dict[str, Any]:
 
 def load(state: Any, plan: Node) -> tuple[Progress, int]:
     """Checks `state` against `plan`, and only then adopts its seeds."""
-    state = _checked_form(state)
+    state = checked_form(state)
     seeds = _matching_seeds(state["steps"], _deciding_steps(plan))
     position = checked_position(state["position"], _last_to_decide(plan))
     end = plan.length if isinstance(plan.length, int) else position
@@ -71,7 +73,7 @@ def _describe(node: Node) -> dict[str, Any]:
     return step
 
 
-def _checked_form(state: Any) -> dict[str, Any]:
+def checked_form(state: Any) -> dict[str, Any]:
     if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
         hint = " Decode JSON text with json.loads first." if isinstance(state, str) else ""
         raise StateError(f"This is not a state from Feedline's state_dict().{hint}")
@@ -125,6 +127,8 @@ def _matching_seeds(saved: list[dict[str, Any]], nodes: list[Node]) -> dict[Seed
         if keys:
             differences = "; ".join(_difference(key, step.get(key), now.get(key)) for key in keys)
             lines = [f"The state does not fit {node.label}: {differences}.", *node.notes(), _ADVICE]
+            if CHANGEABLE.intersection(keys):
+                lines.append("To go on with the new setting, pass strict=False.")
             raise StateError("\n  ".join(lines))
     return seeds
 

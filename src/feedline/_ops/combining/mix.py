@@ -1,154 +1,32 @@
 """`fl.mix`, of indexed datasets and of streams, which give the same order."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
 from feedline._core.arguments import one_of
-from feedline._core.blocks import interleaved
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
 from feedline._core.emptiness import emptied_by
-from feedline._core.node import Node, earlier_alike, most_at_once, unit_of
+from feedline._core.node import Node, earlier_alike, unit_of
 from feedline._core.origin import here
-from feedline._core.positions import LONGEST, NO_ROWS, Endless, Length, Positions, Unknown
+from feedline._core.positions import LONGEST, Endless, Length, Positions, Unknown
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.seeds import Purpose, Seed
-from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, resumed
+from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Index
 from feedline._kernels.hashing import combine, combine_each
 from feedline._ops.combining.joining import Joined, by_part
-from feedline._ops.combining.mix_order import WINDOW, AllPhases, Phases, Shares
+from feedline._ops.combining.mix_order import AllPhases, Shares
+from feedline._ops.combining.mix_stage import MixStage, Schedule, empty_source
 from feedline._ops.repeat import Repeat
-from feedline._ops.streams import BufferedInput
 from feedline.errors import PlanError
 
 # Keeps the arithmetic on positions within the processor's cache.
 _LOCATED_AT_ONCE = 8192
-
-
-def empty_source(step: str, number: int, cause: str) -> PlanError:
-    return PlanError(
-        f"{step} cannot draw from dataset {number}, which is empty: {cause}.\n"
-        "  Leave it out, or give it the weight 0. explain() shows what leaves each step."
-    )
-
-
-class MixStage(Stage):
-    """Gathers a span of whole windows at a time.
-
-    Its state is where the span starts, in the phase and in each source, and what is given of it.
-    """
-
-    def __init__(
-        self,
-        node: Joined,
-        weights: Sequence[float],
-        stops_at_first: bool,
-        key: int,
-        run: Run,
-        epoch: int,
-        state: State,
-    ) -> None:
-        self.node, self.stops_at_first, self.keys = node, stops_at_first, np.array([key], np.uint64)
-        start = (0, 0, [(None, 0) if weight else None for weight in weights])
-        self.mark, self.given = resumed(state, start, 0)
-        self.phase_start, self.position, states = self.mark
-        self.states, self.weights = list(states), np.array(weights, np.float64)
-        self.sources = {
-            number: BufferedInput(partial(run.open, part, epoch), inner)
-            for number, (part, inner) in enumerate(zip(node.inputs, states, strict=True))
-            if inner is not None
-        }
-        self.out: Chunk | None = None
-        self.most = most_at_once(node)
-        self._start_phase()
-
-    def _start_phase(self) -> None:
-        self.size, self.turns, self.turns_start = LONGEST, NO_ROWS, self.position
-        self.sizes: dict[int, int] = {}
-        self.unseen = list(self.sources)
-        if self.sources:
-            self.shares = Shares(self.weights * [state is not None for state in self.states])
-            self.counts = self.shares.counts(self.position).tolist()
-
-    def read(self, count: int) -> Chunk | None:
-        while self.out is None or self.given >= len(self.out):
-            if self.position >= self.size:
-                self._end_phase()
-            if not self.sources:
-                return None
-            mark = (self.phase_start, self.position, tuple(self.states))
-            out = self._gather(min(-(-count // WINDOW) * WINDOW, self.most))
-            self.given -= 0 if self.out is None else len(self.out)
-            self.mark, self.out = mark, out
-        start, self.given = self.given, min(self.given + count, len(self.out))
-        return self.out.slice(start, self.given)
-
-    def _end_phase(self) -> None:
-        for number, source in list(self.sources.items()):
-            if self.stops_at_first or (source.ended and not source.held):
-                self.sources.pop(number).close()
-                self.states[number] = None
-        self.phase_start, self.position = self.phase_start + self.size, 0
-        self._start_phase()
-
-    def _gather(self, span: int) -> Chunk:
-        while self.unseen:
-            self._look_ahead(self.unseen.pop(0), 0)
-        turns = self._turns(span)
-        for number, count in _tally(turns):
-            self._look_ahead(number, count)
-        if not len(self.turns):  # A source's end came into view.
-            turns = self._turns(span)
-        chunks = []
-        for number, count in _tally(turns):
-            chunk = self.sources[number].take(count)
-            chunks.append(chunk.holding(self.node.spec_checks[number](chunk.block)))
-            self.states[number] = self.sources[number].state()
-            self.counts[number] += count
-        self.position += len(turns)
-        origins = np.empty((len(turns), *chunks[0].origins.shape[1:]), np.int64)
-        origins[np.argsort(turns, kind="stable")] = np.concatenate([c.origins for c in chunks])
-        return Chunk(interleaved([chunk.block for chunk in chunks], turns), origins)
-
-    def _look_ahead(self, number: int, count: int) -> None:
-        """One more than is needed, so that an end is seen before the window that it changes."""
-        held = self.sources[number].fill(count + 1)
-        if held > count or number in self.sizes:
-            return
-        if not held + self.counts[number]:
-            cause = f"{self.node.inputs[number].label} gave nothing"
-            raise empty_source(self.node.label, number, cause)
-        self.sizes[number] = self.counts[number] + held
-        self.size, self.turns = self.shares.end(self.sizes), NO_ROWS
-
-    def _turns(self, span: int) -> Index:
-        """The source of each of the next elements, which is worked out for many spans at once."""
-        stop = min(self.position + span, self.size)
-        if stop > self.turns_start + len(self.turns):
-            index = np.arange(self.position, min(self.position + MOST_AT_ONCE, self.size))
-            phase = Phases.single(self.shares, self.phase_start, self.size)
-            self.turns = phase.locate(self.phase_start + index, self.keys)[0]
-            self.turns_start = self.position
-        return self.turns[self.position - self.turns_start : stop - self.turns_start]
-
-    def state(self) -> State:
-        return (self.mark, self.given)
-
-    def close(self) -> None:
-        for source in self.sources.values():
-            source.close()
-
-
-def _tally(turns: Index) -> list[tuple[int, int]]:
-    counts = np.bincount(turns)
-    used = np.flatnonzero(counts)
-    return list(zip(used.tolist(), counts[used].tolist(), strict=True))
 
 
 def mix(
@@ -182,12 +60,7 @@ def mix(
     for number, part in enumerate(parts):
         if part.length == 0 and shares[number]:
             raise empty_source(step, number, f"{emptied_by(part).label} gives nothing")
-    if stop == "never":
-        parts = [
-            _Restart(part, None) if share and not isinstance(part.length, Endless) else part
-            for part, share in zip(parts, shares, strict=True)
-        ]
-    node = Mix(tuple(parts), shares, stop, seed=Seed.of(seed, "mix"))
+    node = Mix(tuple(parts), shares, stop, seed=Seed.of(seed, "mix")).weighted(shares)
     node.check("mixing", check_names)
     if isinstance(node.length, int) and node.length >= LONGEST:
         raise PlanError(f"{step} gives more than 2**63 elements. Use stop='never'.")
@@ -279,6 +152,22 @@ class Mix(Joined):
     def settings(self) -> dict[str, Any]:
         return {"weights": list(self.weights), "stop": self.stop}
 
+    def weighted(self, weights: Sequence[float]) -> "Mix":
+        """The same datasets with these weights. With `stop="never"`, those that have one repeat."""
+        parts = [part.input if isinstance(part, _Restart) else part for part in self.parts]
+        for number, part in enumerate(parts):
+            if self.stop == "never" and weights[number] and not isinstance(part.length, Endless):
+                parts[number] = _Restart(part, None, origin=self.origin)
+        return replace(self, parts=tuple(parts), weights=tuple(weights))
+
+    def given_before(self, position: int, epoch: int) -> list[int]:
+        """How many of the elements before `position` each indexed part gives."""
+        phases = self._phases.up_to(max(position - 1, 0))
+        start, counts = phases.window_before(position)
+        which, _ = self._locate(Positions.between(start, position, epoch))
+        given: list[int] = (counts + np.bincount(which, minlength=len(counts))).tolist()
+        return given
+
     @cached_property
     def giving(self) -> dict[int, Node]:
         return {number: part for number, part in enumerate(self.parts) if self.weights[number]}
@@ -325,8 +214,11 @@ class Mix(Joined):
         return which, by_part(at.moved(rows), which)
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return self.stage([(LONGEST, self.weights)], run, epoch, state)
+
+    def stage(self, schedule: Schedule, run: Run, epoch: int, state: State) -> MixStage:
         key = combine(self._key(), epoch)
-        return MixStage(self, self.weights, self.stop == "first", key, run, epoch, state)
+        return MixStage(self, schedule, self.stop == "first", key, run, epoch, state)
 
     @property
     def row_mapping(self) -> RowMapping:

@@ -48,11 +48,7 @@ class Shares:
 
     def counts(self, total: int) -> Index:
         """How many of the first `total` elements each source gives."""
-        level = np.array([total], np.int64)
-        while len(level) < len(self.left):
-            left = _dealt_left(level, self.left[len(level) : 2 * len(level)])
-            level = np.stack([left, level - left], 1).reshape(-1)
-        return level[: self.sources]
+        return _dealt(total, self.left)[: self.sources]
 
     def end(self, sizes: Mapping[int, int]) -> int:
         """How many elements there are until one of the sources of these sizes is used up."""
@@ -85,6 +81,15 @@ class Shares:
         return count
 
 
+def _dealt(total: int, shares: Index) -> Index:
+    """How many elements reach each leaf, given `Shares.left`."""
+    level = np.array([total], np.int64)
+    while len(level) < len(shares):
+        left = _dealt_left(level, shares[len(level) : 2 * len(level)])
+        level = np.stack([left, level - left], 1).reshape(-1)
+    return level
+
+
 def _dealt_left(count: Index, share: Index) -> Index:
     """`count * share / 2**32`, rounded half up, with no product wider than 64 bits."""
     low = ((count & (_WHOLE - 1)) * share + _HALF).view(np.uint64) >> np.uint64(32)
@@ -108,6 +113,15 @@ class Phases:
         return cls(
             np.array([start], np.int64), np.array([size], np.int64), shares.left[None], given
         )
+
+    def window_before(self, position: int) -> tuple[int, Index]:
+        """The last start of a window up to `position`, and what each source has given by then."""
+        phase = np.searchsorted(self.starts, position, side="right") - 1
+        within = int(position - self.starts[phase]) // WINDOW * WINDOW
+        given = self.given[phase]
+        return int(self.starts[phase]) + within, given + _dealt(within, self.left[phase])[
+            : len(given)
+        ]
 
     def locate(self, index: Index, keys: Keys) -> tuple[Index, Index]:
         """Each position's source, and its position in that source. `keys` are the epochs'."""
