@@ -15,5 +15,6 @@ void bind_pad(nb::module_& module);
 void bind_permute(nb::module_& module);
 void bind_resample(nb::module_& module);
 void bind_rows(nb::module_& module);
+void bind_shift(nb::module_& module);
 void bind_text(nb::module_& module);
 void bind_tfrecord(nb::module_& module);

@@ -7,6 +7,7 @@ NB_MODULE(_native, module) {
     bind_permute(module);
     bind_resample(module);
     bind_rows(module);
+    bind_shift(module);
     bind_text(module);
     bind_tfrecord(module);
 }

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline._core.arguments import flag, whole_number
-from feedline._core.blocks import Block, Columns, claim_files, interleaved
+from feedline._core.blocks import Block, Columns, claim_bytes, claim_files, interleaved
 from feedline._core.cached import cached_property
 from feedline._core.chunks import Chunks
 from feedline._core.origin import here
@@ -198,10 +198,10 @@ class _OfTokens(IndexedFiles):
         return part.index.runs(rows, part.count)
 
     def _column(self, tokens: Array, starts: Index, sizes: Index, offsets: Index | None) -> Column:
-        values: Any = InMemory(tokens).runs(starts, sizes)
         if offsets is not None:
-            return trusted_ragged(values, offsets)
-        return np.reshape(values, (len(starts), self.size or 0))
+            return trusted_ragged(InMemory(tokens).runs(starts, sizes), offsets)
+        claim_bytes(int(sizes.sum()) * tokens.itemsize)
+        return InMemory(tokens).spans(starts, self.size or 0, 1)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -210,7 +210,7 @@ class MappedTokens(_OfTokens):
 
     def read(self, at: Positions, run: Run) -> Block:
         if len(self.parts) == 1 or not len(at):
-            return self._rows(self.parts[0], at.index)
+            return self._rows(max(self.parts, key=lambda part: part.count), at.index)
         numbers, within = self._locate(at.index)
         blocks = [self._rows(self.parts[n], within[chosen]) for n, chosen in by_file(numbers)]
         claim_files(len(blocks))

@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline._core.arguments import flag
 from feedline._core.bases import Locate, RowByRow
-from feedline._core.blocks import Block, mapped
+from feedline._core.blocks import Batches, Block, Columns, Lazy, mapped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.node import Node, unit_of, walk
@@ -19,6 +19,7 @@ from feedline._core.spec import Spec, describe
 from feedline._core.stage import Run, Stage, State
 from feedline._core.structure import Array, Path, fields, render
 from feedline._core.values import UnfitValue
+from feedline._kernels.tokens import shifted
 from feedline._ops.field_choice import Field, resolve
 from feedline._ops.sequences.bucket import Bucketed
 from feedline._ops.sequences.pack import Pack
@@ -224,6 +225,13 @@ class _Labelled(RowByRow):
         )
 
     def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
+        if (
+            self.shift
+            and (self.pack, self.field, self.learn) == (None,) * 3
+            and _holds_bare_tokens(block)
+        ):
+            return Lazy(block, range(len(block)), lambda batches, _: map(shifted, batches))
+
         def labelled(element: Any, i: int) -> Any:
             try:
                 if isinstance(element, Padded):
@@ -243,8 +251,6 @@ class _Labelled(RowByRow):
         tokens = columns[found.tokens]
         if not isinstance(tokens, np.ndarray):
             self._refuse_ragged()
-        if self.shift and lengths is None and real_rows is None and not any(found[1:]):
-            return _shifted(tokens)
         sizes = {} if lengths is None else dict(fields(lengths))
         for path in filter(None, found[1:]):
             _check_aligned(path, found.tokens, columns, sizes)
@@ -279,8 +285,12 @@ class _Labelled(RowByRow):
         return arguments | {"use_cache": np.False_} if found.segment_ids else arguments
 
 
-def _shifted(tokens: Array) -> tuple[Array, Array]:
-    return tokens[:, :-1].astype(np.int64), tokens[:, 1:].astype(np.int64)
+def _holds_bare_tokens(block: Block) -> bool:
+    """Whether its batches have one field and no padding, so that nothing needs looking at."""
+    if not (isinstance(block, Batches) and isinstance(block.rows, Columns)) or block.ragged:
+        return False
+    tokens = block.rows.data
+    return isinstance(tokens, np.ndarray) and tokens.ndim == 2 and tokens.dtype.kind in "iu"
 
 
 def _check_aligned(
