@@ -18,20 +18,13 @@ def tokenise(row):
     return [FIRST_BYTE + byte for byte in row["text"].encode()] + [END]
 
 
-def with_targets(batch):
-    """Each token's target is the next one, where that is in the same example."""
-    ids = batch["segment_ids"]
-    counts = (ids > 0) & (ids == np.pad(ids[:, 1:], ((0, 0), (0, 1))))
-    return {**batch, "targets": np.roll(batch["tokens"], -1, axis=1), "counts": counts}
-
-
 def training_batches(folder):
     stories = fl.read_jsonl(folder / "stories.jsonl").map(tokenise, spec=TOKENS)
     sums = fl.read_jsonl(folder / "sums.jsonl").map(tokenise, spec=TOKENS)
     # The few sums repeat, so that one example in four is a sum until the stories end.
     sources = [stories.shuffle(seed=0), sums.shuffle(seed=0).repeat()]
     examples = fl.mix(sources, [3, 1], seed=0, stop="first")
-    return examples.pack(512, padding_values=PADDING).batch(8).map(with_targets)
+    return examples.pack(512, padding_values=PADDING).batch(8)
 
 
 def write_texts(folder):

@@ -14,16 +14,23 @@ using Matrix = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 constexpr size_t kCacheLine = 64, kManyTokens = 8 << 10;
 
 template <typename T>
-ALWAYS_INLINE void shift_rows(const T* __restrict row, size_t rows, size_t width,
-                              int64_t* __restrict inputs, int64_t* __restrict targets) {
+ALWAYS_INLINE void widen(const T* __restrict from, size_t count, int64_t* __restrict to) {
+    // A vector that lies across two cache lines costs two stores.
+    for (; count && reinterpret_cast<uintptr_t>(to) % kCacheLine; --count) *to++ = *from++;
+    for (size_t at = 0; at < count; ++at) to[at] = from[at];
+}
+
+template <typename T>
+ALWAYS_INLINE void shift_rows(const T* row, size_t rows, size_t width, int64_t* inputs,
+                              int64_t* targets) {
     for (; rows; --rows, row += width + 1, inputs += width, targets += width) {
 #ifdef __GNUC__
         // Another core has gathered the rows, so they are not in this one's cache.
         for (size_t at = 0; rows > 1 && at < width; at += kCacheLine / sizeof(T))
             __builtin_prefetch(row + width + 1 + at);
 #endif
-        for (size_t at = 0; at < width; ++at) inputs[at] = row[at];
-        for (size_t at = 0; at < width; ++at) targets[at] = row[at + 1];
+        widen(row, width, inputs);
+        widen(row + 1, width, targets);
     }
 }
 

@@ -26,6 +26,9 @@ PRINTS = {
     "two_arrays.py": r"(?s)epoch 2: 20,050 rows in 201 batches, the last of 50.*: 0\.0000",
 }
 
+# tests/language runs that one, on a tiny model.
+SCRIPTS = {path.name for path in (ROOT / "examples").glob("*.py")} - {"fine_tune.py"}
+
 pytestmark = pytest.mark.slow
 
 
@@ -34,7 +37,7 @@ def run(script, folder, *arguments):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+@pytest.mark.parametrize("name", sorted(SCRIPTS))
 def test_example(name, tmp_path):
     done = run(ROOT / "examples" / name, tmp_path)
     assert done.returncode == 0, done.stderr

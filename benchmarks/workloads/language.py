@@ -105,9 +105,9 @@ def with_datasets(count: int, folder: Path) -> Epoch:
     return epoch
 
 
-def from_texts(count: int, calls: int | None, folder: Path) -> Epoch:
+def from_texts(count: int, folder: Path) -> Epoch:
     rows = fl.from_arrays(texts(count)).shuffle(seed=0)
-    examples = rows.map(tokenising(folder), calls, batch_size=TEXTS_AT_ONCE)
+    examples = rows.map(tokenising(folder), batch_size=TEXTS_AT_ONCE)
     batches = examples.pack(LENGTH).batch(PACKS).as_causal_lm()
     return lambda: batches
 
@@ -118,29 +118,15 @@ def texts_and_sum(batch: Any) -> list[float]:
 
 
 def packed_text(scale: float) -> Workload:
-    count = int(10_000 * scale)
-    floor = Target(0.9, "Tokeniser")
+    count = int(6_000 * scale)
+    contender = partial(Contender, imports=("transformers.tokenization_utils_tokenizers",))
     contenders = [
-        Contender(
-            "Feedline", partial(from_texts, count, None), False, floor, imports=("transformers",)
-        ),
-        Contender(
-            "Feedline, 2 threads",
-            partial(from_texts, count, 2),
-            False,
-            floor,
-            imports=("transformers",),
-        ),
-        Contender("datasets", partial(with_datasets, count), imports=("transformers",)),
-        Contender(
-            "Tokeniser alone",
-            partial(tokeniser_alone, count),
-            is_limit=True,
-            imports=("transformers",),
-        ),
+        contender("Feedline", partial(from_texts, count), False, Target(0.9, "Tokeniser")),
+        contender("datasets", partial(with_datasets, count)),
+        contender("Tokeniser alone", partial(tokeniser_alone, count), is_limit=True),
     ]
     name = f"{count:,} texts, tokenised and packed into {LENGTH:,}"
-    return Workload(name, contenders, train_tokeniser, texts_and_sum, seconds=20)
+    return Workload(name, contenders, train_tokeniser, texts_and_sum, seconds=15)
 
 
 WORKLOADS = [scalable(token_file), scalable(packed_text)]

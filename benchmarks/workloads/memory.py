@@ -9,18 +9,31 @@ from itertools import islice
 import numpy as np, psutil, feedline as fl
 {data}
 process = psutil.Process()
-before = peak = process.memory_info().rss
+def held():  # Without the pages of mapped files, which the system takes back as it needs them.
+    return (info := process.memory_info()).rss - getattr(info, "shared", 0)
+before = peak = held()
 began = time.perf_counter()
 batches = iter({pipeline})
 next(batches)
 first = time.perf_counter() - began
 for number, _ in enumerate(islice(batches, {batches})):
     if number % 20 == 0:
-        peak = max(peak, process.memory_info().rss)
+        peak = max(peak, held())
 print(f"{{1000 * first:.1f}} ms | {{(peak - before) / 1e6:.0f}} MB")
 """
 
 _RANGE = "fl.range(10**12).shuffle().batch(100)"
+_TOKEN_FILE = """
+import tempfile
+file = tempfile.NamedTemporaryFile()
+for _ in range({millions}):
+    file.write(np.ones(10**6, np.uint16))
+file.flush()
+"""
+_TOKENS = (
+    "fl.read_tokens(file.name, dtype='uint16', length=1025, step=1024)"
+    ".shuffle().batch(32).as_causal_lm(shift=True)"
+)
 _CASES = [
     (f"`{_RANGE}`, 10,000 batches", "", _RANGE, 10_000),
     ("The same, 1,000,000 batches", "", _RANGE, 1_000_000),
@@ -29,6 +42,15 @@ _CASES = [
         "series = np.ones((1_462_220, 1), np.float32)",
         "fl.from_arrays(series).windows(30, horizon=30).shuffle().batch(500)",
         None,
+    ),
+    *(
+        (
+            f"A file of {n:,} million tokens, 1,000 shuffled batches of 32 x 1,024",
+            _TOKEN_FILE.format(millions=n),
+            _TOKENS,
+            1000,
+        )
+        for n in (50, 500)
     ),
 ]
 

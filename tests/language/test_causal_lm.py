@@ -52,6 +52,15 @@ def test_packs():
     }
 
 
+@pytest.mark.parametrize("dtype", ["uint16", "int32", "uint32", "int8"])
+def test_shift_at_every_width(dtype, kernels):
+    limits = np.iinfo(dtype)
+    for width in range(1, 40):
+        rows = np.random.default_rng(width).integers(limits.min, limits.max, (3, width), dtype)
+        pair = fl.from_arrays(rows).batch(3).as_causal_lm(shift=True).peek()
+        assert values(pair) == (rows[:, :-1].tolist(), rows[:, 1:].tolist())
+
+
 def test_shift():
     rows = np.array([[1, 2, 3], [65535, 0, 6]], np.uint16)
     ((inputs, targets),) = check_contract(

@@ -1,12 +1,16 @@
 """`load_state_dict(strict=False)`."""
 
+import json
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import feedline as fl
 from tests.contract.checks import through_json, values
+
+STORED = Path(__file__).parents[1] / "package/stored/changed-settings-1.json"
 
 
 def flat(batches):
@@ -208,3 +212,10 @@ def test_a_damaged_history(history):
         state["steps"][-1]["history"] = history
         with pytest.raises(fl.StateError):
             build(7).load_state_dict(state)
+
+
+def test_a_stored_state_with_a_history_resumes():
+    for sample in json.loads(STORED.read_text()):
+        batches = mixed([1, 6, 1], "first", sample["is_stream"]).batch(7)
+        batches.load_state_dict(sample["state"])
+        assert flat(batches) == sample["rest"]

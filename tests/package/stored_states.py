@@ -26,6 +26,7 @@ READERS = {
     "npz": fl.read_numpy,
     "parquet": fl.read_parquet,
     "tar": fl.read_webdataset,
+    "text": fl.read_text,
     "tfrecord": fl.read_tfrecord,
     "txt": fl.read_matrix,
 }
@@ -66,6 +67,9 @@ def every_third_fails(n):
 PIPELINES = {
     **{f"{name}, indexed": from_files(name, streaming=False) for name in READERS},
     **{f"{name}, streamed": from_files(name, streaming=True) for name in READERS},
+    "tokens": lambda: fl.read_tokens(FILES / "tokens").shuffle(),
+    "runs of tokens": lambda: fl.read_tokens(FILES / "tokens", length=3, step=2).shuffle(),
+    "map on columns": lambda: stream().map(lambda n: n * n, batch_size=7),
     "augment": lambda: images().decode_image("image").augment("image", fl.image.RandomFlip()),
     "buckets": lambda: sequences().bucket_by_sequence_length(max_tokens=12, num_buckets=2),
     "cache of a stream": lambda: stream().cache().shuffle(4),

@@ -36,7 +36,13 @@ def test_a_generator_s_state_with_a_digest_resumes():
 
 def test_every_reader_has_a_sample():
     readers = {getattr(fl, name) for name in fl.__all__ if name.startswith("read_")}
-    assert readers == {*READERS.values(), fl.read_image_folder, fl.read_files, fl.read_coco}
+    assert readers == {
+        *READERS.values(),
+        fl.read_tokens,
+        fl.read_image_folder,
+        fl.read_files,
+        fl.read_coco,
+    }
 
 
 def stages_under(base):

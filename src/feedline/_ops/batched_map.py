@@ -1,7 +1,9 @@
 """`map(fn, batch_size=n)`: a function on columns, in a dataset of rows."""
 
 import threading
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -99,13 +101,24 @@ def _as_columns(result: Any) -> Any:
     if not (isinstance(result, list) and result and all(map(_is_sequence, result))):
         return own(result)
     if isinstance(result[0], list):
-        values = _as_columns(list(chain.from_iterable(result)))
+        values = _joined_lists(result)
     else:
         values = np.concatenate([own(row) for row in result if len(row)] or result[:1])
     sizes = sizes_of(result)
     if isinstance(values, np.ndarray) and (sizes == sizes[0]).all():
         return values.reshape(len(sizes), sizes[0], *values.shape[1:])
     return trusted_ragged(values, offsets_of(sizes))
+
+
+def _joined_lists(rows: list[Any]) -> Any:
+    if type(next(chain.from_iterable(rows), None)) is int:
+        # Twice as fast as NumPy for a tokeniser's ids, and it refuses what is no integer.
+        with suppress(TypeError, OverflowError):
+            numbers = array("q")
+            for row in rows:
+                numbers.fromlist(row)
+            return np.frombuffer(numbers, np.int64)
+    return _as_columns(list(chain.from_iterable(rows)))
 
 
 def _is_sequence(row: Any) -> bool:

@@ -34,6 +34,8 @@ PINS = {
     "read_matrix": ["18792fd8de64"],
     "read_jsonl": ["d65e28726316"],
     "read_parquet": ["e96c77fadcd7"],
+    "read_text": ["8d09af8ebbdf"],
+    "read_tokens": ["303f6d0dab6b"],
     "read_numpy": ["3d1fcf68688c"],
     "read_idx": ["7d156111f5e1"],
     "read_tfrecord": ["8db8fc7dbaf8"],
@@ -66,6 +68,7 @@ PINS = {
     "padded_batch": ["cf61260173eb"],
     "bucket_by_sequence_length": ["94353ee3e40e"],
     "pack": ["fc3735dee89d"],
+    "as_causal_lm": ["deff3a4b11d8"],
     "windows": ["d93467d52f4c"],
     "concatenate": ["5f7ee6e56983"],
     "mix": ["e4c8c6a2a83c"],
@@ -210,6 +213,12 @@ EXAMPLES = {
         fl.read_jsonl, written("t.jsonl", '{"n": 1, "x": 2, "l": [1]}\n{"n": 2, "l": []}\n')
     ),
     "read_parquet": parquet,
+    "read_text": lambda: [
+        fl.read_text(written("t.txt", "a\r\nb\n\nc"), unit=u) for u in ("line", "paragraph", "file")
+    ],
+    "read_tokens": lambda: [
+        fl.read_tokens(written("t.bin", bytes(range(20))), dtype="<u2", length=4, step=3)
+    ],
     "read_numpy": npy,
     "read_idx": lambda: [fl.read_idx(written("t.idx", b"\0\0\x08\x01\0\0\0\x03abc"))],
     "read_tfrecord": lambda: both_ways(fl.read_tfrecord, fl.write_tfrecord(table(), "t.tfrecord")),
@@ -242,6 +251,11 @@ EXAMPLES = {
     "padded_batch": lambda: [tokens().padded_batch(4)],
     "bucket_by_sequence_length": lambda: [tokens().bucket_by_sequence_length(max_tokens=16)],
     "pack": lambda: [tokens().pack(8)],
+    "as_causal_lm": lambda: [
+        batches.as_causal_lm(shift=shift)
+        for batches in (tokens().pack(8).batch(2), tokens().padded_batch(4))
+        for shift in (False, True)
+    ],
     "windows": lambda: [numbers().windows(3), numbers().windows(3, step=2, dilation=2, horizon=1)],
     "concatenate": lambda: [numbers().concatenate(fl.range(2))],
     "mix": lambda: [fl.mix([fl.range(5), fl.range(10, 20)], seed=0)],

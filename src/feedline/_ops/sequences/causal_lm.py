@@ -225,11 +225,8 @@ class _Labelled(RowByRow):
         )
 
     def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
-        if (
-            self.shift
-            and (self.pack, self.field, self.learn) == (None,) * 3
-            and _holds_bare_tokens(block)
-        ):
+        is_plain = self.pack is None and self.field is None and self.learn is None
+        if self.shift and is_plain and _holds_bare_tokens(block):
             return Lazy(block, range(len(block)), lambda batches, _: map(shifted, batches))
 
         def labelled(element: Any, i: int) -> Any:

@@ -75,8 +75,9 @@ def without_empty_rows(chunk: Chunk) -> Chunk:
 
 
 def _is_empty(row: Any) -> bool:
-    if isinstance(row, np.ndarray):
-        return len(row) == 0
+    first = next(iter(row.values())) if isinstance(row, dict) else row
+    if isinstance(first, np.ndarray) and len(first):
+        return False
     return {len(leaf) for leaf in leaves(row) if isinstance(leaf, (np.ndarray, Ragged))} == {0}
 
 
