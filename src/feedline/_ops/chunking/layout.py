@@ -19,7 +19,7 @@ from feedline._ops.chunking.order import ChunkOrder, Slots
 from feedline.errors import PlanError
 
 _MOST_CHUNKS = 1 << 22
-_ORDERS_KEPT = 3
+_ORDERS_KEPT = 2
 
 
 def source_chunks(plan: Node, buffer_bytes: int, step: str) -> tuple[Chunks, ...]:
