@@ -1,6 +1,7 @@
 """Which rows `shuffle_chunks` gives, and in what order."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
+from feedline._core.positions import Positions
+from feedline._runtime.run import Iteration
 from tests.contract import seed_reference as reference
 from tests.contract.checks import check_contract, through_json, values
 from tests.contract.test_chains import SEEDED
@@ -103,11 +106,10 @@ def test_after_other_steps_it_gives_their_rows_and_keeps_the_contract(before):
         lambda data: fl.mix([data, other(9).shuffle_chunks(bytes_of(2, 5), seed=1)], seed=0),
     ],
 )
-def test_later_steps_get_the_same_rows_as_from_a_list(after):
+def test_later_steps_get_the_same_rows_as_without_a_buffer(after):
     def build():
         return chunked(uneven(12, 4))[0].shuffle_chunks(bytes_of(4, 5), seed=0)
 
-    # Tracing positions goes through no buffer.
     elements = check_contract(lambda: after(build()), epoch=0, every=9)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(type(build()._plan), "_has_buffered_sources", False)
@@ -184,3 +186,17 @@ def test_observing_a_spec_leaves_a_later_cache_with_the_shuffled_rows():
     cached = shuffled.cache().map(abs)
     assert cached.element_spec.shape == ()
     assert values(cached.to_numpy()) == values(shuffled.to_numpy())
+
+
+def test_rows_that_a_step_with_workers_reads_again_are_as_they_were():
+    def negated_in_place(row):
+        row *= -1
+        return row
+
+    rows = fl.from_arrays(np.arange(400).reshape(200, 2))
+    shuffled = rows.map(negated_in_place, 2, workers="threads").shuffle_chunks(800, seed=0)
+    expected = values(-rows.shuffle_chunks(800, seed=0).to_numpy())
+    with closing(Iteration()) as run:
+        block = shuffled._plan.read(Positions.between(0, 200), run)
+        for start, stop in [(50, 120), (10, 90), (0, 200)]:
+            assert list(map(values, block.slice(start, stop))) == expected[start:stop]

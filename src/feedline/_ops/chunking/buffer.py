@@ -28,13 +28,13 @@ from feedline._core.node import Node
 from feedline._core.parallelism import stop_if_abandoned
 from feedline._core.positions import changes, expand_runs, sizes_of
 from feedline._core.structure import Index
-from feedline._ops.chunking.layout import Dealing
+from feedline._ops.chunking.layout import SlotPlan
 from feedline._ops.chunking.order import ChunkOrder
 from feedline._runtime.read_ahead import BlockRead
 from feedline._runtime.threads import PlainFuture, Workers
 
 # Small chunks need many requests at once to hide their latency, and large ones need memory.
-_MOST_FETCHES, _LEAST_FETCHES, _BYTES_IN_FLIGHT = 64, 2, 128 << 20
+_MOST_FETCHES, _BYTES_IN_FLIGHT = 64, 128 << 20
 _WINDOWS_A_CHUNK, _LEAST_WINDOW_BYTES = 16, 4 << 20
 # However late a slot needs its next chunk, so much of the epoch is asked for ahead.
 _BYTES_AHEAD = 16 << 20
@@ -56,9 +56,9 @@ class Fetchers(Workers):
     role = "fetch"
     holds_elements = False
 
-    def allow_for(self, chunk_bytes: int) -> None:
-        wanted = min(max(_BYTES_IN_FLIGHT // chunk_bytes, _LEAST_FETCHES), _MOST_FETCHES)
-        self.resize(max(self._count, wanted))
+    def allow_for(self, slot_plan: SlotPlan) -> None:
+        fitting = min(_BYTES_IN_FLIGHT, slot_plan.buffer_bytes) // slot_plan.chunk_bytes
+        self.resize(max(self._count, min(fitting, _MOST_FETCHES)))
 
 
 def _trim_heaps() -> None:
@@ -76,7 +76,7 @@ class _Piece(NamedTuple):
     blocks: Blocks
 
 
-class Found(NamedTuple):
+class FoundRows(NamedTuple):
     """The `askers` among some positions are the input's `rows`, and rows `chosen` of `blocks`."""
 
     askers: Index
@@ -85,7 +85,7 @@ class Found(NamedTuple):
     chosen: Index
 
 
-class _Joined:
+class _JoinedPieces:
     """Pieces of one window that come from the same sources."""
 
     def __init__(self, order: ChunkOrder, pieces: list[_Piece]) -> None:
@@ -96,13 +96,13 @@ class _Joined:
         self.positions = positions[self.rising]
         self.blocks = {s: joined([piece.blocks[s] for piece in pieces]) for s in pieces[0].blocks}
 
-    def find(self, positions: Index, askers: Index) -> tuple[Found, Index]:
+    def find(self, positions: Index, askers: Index) -> tuple[FoundRows, Index]:
         """What it has for these of the positions, and which of them it lacks."""
         wanted = positions[askers]
         nearest = np.minimum(np.searchsorted(self.positions, wanted), len(self.positions) - 1)
         has = self.positions[nearest] == wanted
         chosen = self.rising[nearest[has]]
-        return Found(askers[has], self.rows[chosen], self.blocks, chosen), askers[~has]
+        return FoundRows(askers[has], self.rows[chosen], self.blocks, chosen), askers[~has]
 
 
 @dataclass
@@ -110,13 +110,13 @@ class _Window:
     """What has been fetched of one window."""
 
     pieces: dict[tuple[Node, ...], list[_Piece]] = field(default_factory=dict)
-    joined: list[_Joined] = field(default_factory=list)
+    joined: list[_JoinedPieces] = field(default_factory=list)
 
-    def find(self, order: ChunkOrder, positions: Index, askers: Index) -> Iterator[Found]:
+    def find(self, order: ChunkOrder, positions: Index, askers: Index) -> Iterator[FoundRows]:
         number = 0
         while len(askers):
             if number == len(self.joined):
-                self.joined.append(_Joined(order, self.pieces.popitem()[1]))
+                self.joined.append(_JoinedPieces(order, self.pieces.popitem()[1]))
             found, askers = self.joined[number].find(positions, askers)
             number += 1
             if len(found.askers):
@@ -133,7 +133,7 @@ def _pieces(order: ChunkOrder, chunk: int, window_rows: int, fetch: Fetch) -> li
 
 
 @dataclass
-class Content:
+class HeldRows:
     """What a buffer holds while its reads go forwards."""
 
     since: Time
@@ -142,7 +142,7 @@ class Content:
     """Where each read that is in progress starts."""
     jobs: dict[tuple[int, int], PlainFuture[list[_Piece]]] = field(default_factory=dict)
     """By epoch and chunk, until their pieces go to the windows."""
-    held: dict[tuple[int, int], Time] = field(default_factory=dict)
+    chunks: dict[tuple[int, int], Time] = field(default_factory=dict)
     """By epoch and chunk, its last window."""
     windows: defaultdict[Time, _Window] = field(default_factory=lambda: defaultdict(_Window))
 
@@ -151,7 +151,7 @@ class Content:
             if not job.done() or job.exception() is not None:
                 continue
             del self.jobs[epoch, chunk]
-            self.held[epoch, chunk] = epoch, max(piece.window for piece in job.result())
+            self.chunks[epoch, chunk] = epoch, max(piece.window for piece in job.result())
             for piece in job.result():
                 if (epoch, piece.window) >= self.since:
                     window = self.windows[epoch, piece.window]
@@ -160,7 +160,7 @@ class Content:
     def drop_used(self) -> None:
         if (since := min(self.reads)) > self.since:
             self.since = since
-            self.held = {chunk: last for chunk, last in self.held.items() if last >= since}
+            self.chunks = {chunk: last for chunk, last in self.chunks.items() if last >= since}
             for time in [time for time in self.windows if time < since]:
                 del self.windows[time]
 
@@ -168,14 +168,14 @@ class Content:
 class ChunkBuffer:
     """Many threads may read through it at once, at positions that are near each other."""
 
-    def __init__(self, dealing: Dealing, fetchers: Fetchers, *, looks_ahead: bool) -> None:
-        self.dealing, self.fetchers, self.looks_ahead = dealing, fetchers, looks_ahead
-        fetchers.allow_for(dealing.chunk_bytes)
-        slots = dealing.slots.count
-        window_bytes = max(dealing.held_bytes // _WINDOWS_A_CHUNK, _LEAST_WINDOW_BYTES)
-        self._window_rows = max(window_bytes // dealing.row_bytes, slots)
+    def __init__(self, slot_plan: SlotPlan, fetchers: Fetchers, *, looks_ahead: bool) -> None:
+        self.slot_plan, self.fetchers, self.looks_ahead = slot_plan, fetchers, looks_ahead
+        fetchers.allow_for(slot_plan)
+        slots = slot_plan.slots.count
+        window_bytes = max(slot_plan.held_bytes // _WINDOWS_A_CHUNK, _LEAST_WINDOW_BYTES)
+        self._window_rows = max(window_bytes // slot_plan.row_bytes, slots)
         self._lock = threading.Lock()
-        self._content = Content((0, 0))
+        self._held = HeldRows((0, 0))
         self._is_own_turn = np.zeros(slots, bool)
         self._bytes_since_trim = 0
         self._next_block: int | None = None
@@ -186,20 +186,20 @@ class ChunkBuffer:
         return False
 
     @contextmanager
-    def reading(self, epoch: int, first: int, block: BlockRead | None) -> Iterator[Content]:
+    def reading(self, epoch: int, first: int, block: BlockRead | None) -> Iterator[HeldRows]:
         """Around a read from this position on. What no read will need again is let go."""
         start = epoch, first // self._window_rows
         with self._lock:
-            if start < self._content.since:
-                self._content = Content(start)
-            content = self._content
-            content.reads.append(start)
+            if start < self._held.since:
+                self._held = HeldRows(start)
+            held = self._held
+            held.reads.append(start)
             if block is None or self._is_in_turn(block):
-                content.drop_used()
-        yield content
+                held.drop_used()
+        yield held
         # A read that failed stays, for the rows before its error will be asked for again.
         with self._lock:
-            content.reads.remove(start)
+            held.reads.remove(start)
         if self._bytes_since_trim > _BYTES_BETWEEN_TRIMS:
             self._bytes_since_trim = 0
             _trim_heaps()
@@ -217,29 +217,29 @@ class ChunkBuffer:
         return not early
 
     def find(
-        self, content: Content, order: ChunkOrder, epoch: int, positions: Index, fetch: Fetch
-    ) -> list[Found]:
+        self, held: HeldRows, order: ChunkOrder, epoch: int, positions: Index, fetch: Fetch
+    ) -> list[FoundRows]:
         """The rows at these positions, once their chunks have come."""
         needed = np.unique(order.chunks_at(order.places(positions))).tolist()
         with self._lock:
             for chunk in needed + self._wanted_next(order, positions):
-                if (epoch, chunk) not in content.held and (epoch, chunk) not in content.jobs:
+                if (epoch, chunk) not in held.chunks and (epoch, chunk) not in held.jobs:
                     # In a context of its own, so that it counts against no block's budget.
                     work = partial(Context().run, _pieces, order, chunk, self._window_rows, fetch)
-                    content.jobs[epoch, chunk] = self.fetchers.submit(work)
-            jobs = [content.jobs[epoch, c] for c in needed if (epoch, c) in content.jobs]
+                    held.jobs[epoch, chunk] = self.fetchers.submit(work)
+            jobs = [held.jobs[epoch, c] for c in needed if (epoch, c) in held.jobs]
         while jobs:
             jobs[-1].run()  # Unless a thread has begun it.
             jobs.pop().result()
         windows = positions // self._window_rows
         askers = np.argsort(windows, kind="stable")
         with self._lock:
-            content.take_in_fetched()
-            self._bytes_since_trim += len(positions) * self.dealing.row_bytes
+            held.take_in_fetched()
+            self._bytes_since_trim += len(positions) * self.slot_plan.row_bytes
             return [
                 found
                 for some in np.split(askers, changes(windows[askers]))
-                for found in content.windows[epoch, windows[some[0]]].find(order, positions, some)
+                for found in held.windows[epoch, windows[some[0]]].find(order, positions, some)
             ]
 
     def _wanted_next(self, order: ChunkOrder, positions: Index) -> list[int]:
@@ -250,12 +250,12 @@ class ChunkBuffer:
         """
         if not self.looks_ahead:
             return []
-        dealing, count = self.dealing, order.slots.count
+        slot_plan, count = self.slot_plan, order.slots.count
         latest = np.full(count, -1, np.int64)
         np.maximum.at(latest, positions % count, positions)
         turns = np.flatnonzero(latest >= 0)
         self._is_own_turn[turns] = True
-        ahead = dealing.chunk_bytes * (turns + 1) / count * (1 - 1 / _WINDOWS_A_CHUNK)
-        ahead += min(_BYTES_AHEAD, dealing.buffer_bytes) / np.count_nonzero(self._is_own_turn)
-        limits = latest[turns] + (ahead / dealing.row_bytes + 1).astype(np.int64) * count
+        ahead = slot_plan.chunk_bytes * (turns + 1) / count * (1 - 1 / _WINDOWS_A_CHUNK)
+        ahead += min(_BYTES_AHEAD, slot_plan.buffer_bytes) / np.count_nonzero(self._is_own_turn)
+        limits = latest[turns] + (ahead / slot_plan.row_bytes + 1).astype(np.int64) * count
         return order.following(latest[turns], limits)

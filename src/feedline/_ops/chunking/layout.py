@@ -67,13 +67,13 @@ def _obstacle(node: Node) -> str | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ChunkLayout:
     """The chunks of a plan as it was written. Rewriting the plan leaves them as they are."""
 
     plan: Node
     of_sources: Sequence[Chunks]
     buffer_bytes: int
-    _by_seeds: dict[tuple[int, ...], Dealing] = field(default_factory=dict)
+    _by_seeds: dict[tuple[int, ...], SlotPlan] = field(default_factory=dict)
 
     @cached_property
     def drawn_seeds(self) -> list[Any]:
@@ -81,16 +81,16 @@ class Layout:
         return [node.seed for node in walk(self.plan) if node.seed and node.seed.drawn]
 
     @property
-    def dealing(self) -> Dealing:
+    def slot_plan(self) -> SlotPlan:
         seeds = tuple(seed.value for seed in self.drawn_seeds)
         if seeds not in self._by_seeds:
             given = dict(zip(sources_of(self.plan), self.of_sources, strict=True))
-            self._by_seeds[seeds] = Dealing(_chunks(self.plan, given.get), self.buffer_bytes)
+            self._by_seeds[seeds] = SlotPlan(_chunks(self.plan, given.get), self.buffer_bytes)
         return self._by_seeds[seeds]
 
 
 @dataclass(frozen=True, eq=False)
-class Dealing:
+class SlotPlan:
     """Chunks, none of them empty, and the slots that they are dealt to in each epoch."""
 
     chunks: Chunks

@@ -15,9 +15,9 @@ _MOST_BYTES_CHECKED = 1 << 30
 
 def warn_of_few_slots(shuffle: ShuffleChunks, ranks: int, step: str) -> None:
     """Unless the data has too few chunks for a larger buffer to help."""
-    dealing = shuffle.layout.dealing
-    count, enough = dealing.slots.count, 8 * ranks * dealing.chunk_bytes
-    if count < ranks <= len(dealing.chunks.sizes):
+    slot_plan = shuffle.layout.slot_plan
+    count, enough = slot_plan.slots.count, 8 * ranks * slot_plan.chunk_bytes
+    if count < ranks <= len(slot_plan.chunks.sizes):
         warn(
             f"{step} has {ranks:,} ranks, and the buffer of {shuffle.label} holds "
             f"{length_text(count, 'chunks')}, so several ranks fetch each chunk.\n"
@@ -29,7 +29,7 @@ def too_much_for_one_rank(plan: Node) -> str | None:
     """Why a rank cannot read the global batches to check them, if it cannot."""
     is_shared = plan.world is not None and plan.world.size > 1
     for shuffle in chunk_shuffles(plan) if is_shared else ():
-        if shuffle.layout.dealing.held_bytes > _MOST_BYTES_CHECKED:
+        if shuffle.layout.slot_plan.held_bytes > _MOST_BYTES_CHECKED:
             return (
                 f"each rank would need the whole job's buffer of {shuffle.label}. Check it in one "
                 "process, with a smaller buffer"
@@ -45,6 +45,6 @@ def slot_fractions(plan: Node, at: Positions) -> Array:
     fractions = np.arange(len(at)) * _GOLDEN_RATIO % 1  # For rows that come from no slot.
     for step, places, rows, _ in trace_positions(plan, at, lambda n: n.row_mapping.by_chunks):
         if isinstance(step, ShuffleChunks):
-            slots = step.layout.dealing.slots
+            slots = step.layout.slot_plan.slots
             fractions[places] = (slots.of(rows) + 0.5) / slots.count
     return fractions

@@ -16,15 +16,15 @@ from feedline._core.blocks import Block, claim_bytes, joined
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.digest import digest
-from feedline._core.node import Node, Source, earlier_alike, unit_of, walk
+from feedline._core.node import Node, Source, earlier_alike, sources_of, unit_of, walk
 from feedline._core.origin import here, warn
 from feedline._core.positions import LONGEST, Positions, length_text, offsets_of, sizes_of
 from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.seeds import Purpose, Seed
 from feedline._core.stage import Run
 from feedline._core.structure import Index
-from feedline._ops.chunking.buffer import Blocks, ChunkBuffer, Fetchers, Found
-from feedline._ops.chunking.layout import Dealing, Layout, source_chunks
+from feedline._ops.chunking.buffer import Blocks, ChunkBuffer, Fetchers, FoundRows
+from feedline._ops.chunking.layout import ChunkLayout, SlotPlan, source_chunks
 from feedline._ops.chunking.order import ChunkOrder
 from feedline._runtime.read_ahead import current_read
 from feedline._runtime.run import Iteration, iteration_of
@@ -56,23 +56,23 @@ def shuffle_chunks(self: D, buffer_bytes: float, *, seed: int | None = None) -> 
     chosen_seed = Seed.of(seed, "shuffle_chunks")
     chunks = source_chunks(plan, buffer_bytes, step)
     content = digest(*((one.offsets, one.sizes) for one in chunks))
-    layout = Layout(plan, chunks, buffer_bytes)
-    _warn_of_small_buffer(layout.dealing, step)
+    layout = ChunkLayout(plan, chunks, buffer_bytes)
+    _warn_of_small_buffer(layout.slot_plan, step)
     return self._then(ShuffleChunks(plan, buffer_bytes, content, layout, seed=chosen_seed))
 
 
-def _warn_of_small_buffer(dealing: Dealing, step: str) -> None:
-    given, size = dealing.buffer_bytes, dealing.chunk_bytes
-    if dealing.rows and size > given:
+def _warn_of_small_buffer(slot_plan: SlotPlan, step: str) -> None:
+    given, size = slot_plan.buffer_bytes, slot_plan.chunk_bytes
+    if slot_plan.rows and size > given:
         warn(
             f"{step} has a buffer of {given:,} bytes, and one chunk takes {size:,}. It will hold "
             "a whole chunk all the same, and mix its rows with no others.\n"
             f"  Give it buffer_bytes={32 * size:_} for 32 chunks, or write smaller chunks."
         )
-    elif given < min(_FEW_BYTES, dealing.rows * dealing.row_bytes // _MANY_BUFFERS):
+    elif given < min(_FEW_BYTES, slot_plan.rows * slot_plan.row_bytes // _MANY_BUFFERS):
         warn(
             f"{step} counts bytes, and {given:,} hold only "
-            f"{length_text(given // dealing.row_bytes, 'rows')}.\n"
+            f"{length_text(given // slot_plan.row_bytes, 'rows')}.\n"
             "  Give it the memory that you can spare, as in shuffle_chunks(1 << 30)."
         )
 
@@ -87,7 +87,7 @@ class ShuffleChunks(Remap):
     buffer_bytes: int
     content: str
     """A digest of the sources' chunks."""
-    layout: Layout = field(metadata={"affects_results": False})
+    layout: ChunkLayout = field(metadata={"affects_results": False})
 
     name = "shuffle_chunks"
     purpose: ClassVar[Purpose] = Purpose.SHUFFLE
@@ -97,12 +97,12 @@ class ShuffleChunks(Remap):
         return f"{self.buffer_bytes:_}, {self.seed}"
 
     def notes(self) -> list[str]:
-        dealing = self.layout.dealing
-        count = len(dealing.chunks.sizes)
-        mixed = min(count, dealing.slots.count)
+        slot_plan = self.layout.slot_plan
+        count = len(slot_plan.chunks.sizes)
+        mixed = min(count, slot_plan.slots.count)
         return [
             f"Mixes {mixed:,} of {length_text(count, 'chunks')} at a time, each of about "
-            f"{dealing.chunk_bytes:,} bytes."
+            f"{slot_plan.chunk_bytes:,} bytes."
         ] * bool(count)
 
     def settings(self) -> dict[str, Any]:
@@ -122,9 +122,9 @@ class ShuffleChunks(Remap):
 
     def _order(self, epoch: int) -> ChunkOrder:
         assert self.seed is not None
-        dealing = self.layout.dealing
-        key = self.seed.key(Purpose.CHUNKS, earlier_alike(self), dealing.rows, epoch)
-        return dealing.order(key)
+        slot_plan = self.layout.slot_plan
+        key = self.seed.key(Purpose.CHUNKS, earlier_alike(self), slot_plan.rows, epoch)
+        return slot_plan.order(key)
 
     def input_positions(self, at: Positions) -> Positions:
         rows = np.empty(len(at), np.int64)
@@ -144,18 +144,16 @@ class ShuffleChunks(Remap):
         }
         return self._buffered.read(at.moved(rows), _RunWithRows(run, at_hand))
 
-    def _found(self, at: Positions, run: Run) -> list[Found]:
+    def _found(self, at: Positions, run: Run) -> list[FoundRows]:
         buffer, fetch = self._buffer(iteration_of(run)), partial(self._fetch, run)
-        claim_bytes(2 * len(at) * buffer.dealing.row_bytes)  # They are taken, and then joined.
+        claim_bytes(2 * len(at) * buffer.slot_plan.row_bytes)  # They are taken, and then joined.
         epochs = dict(_by_epoch(at))
         first = int(at.index[epochs[min(epochs)]].min())
-        with buffer.reading(min(epochs), first, current_read.get()) as content:
+        with buffer.reading(min(epochs), first, current_read.get()) as held:
             return [
                 found._replace(askers=chosen[found.askers])
                 for epoch, chosen in epochs.items()
-                for found in buffer.find(
-                    content, self._order(epoch), epoch, at.index[chosen], fetch
-                )
+                for found in buffer.find(held, self._order(epoch), epoch, at.index[chosen], fetch)
             ]
 
     @cached_property
@@ -167,12 +165,12 @@ class ShuffleChunks(Remap):
         process = os.getpid()  # A forked child has none of the threads that it would wait for.
 
         def fetchers() -> Fetchers:
-            run.resources.add(made := Fetchers(1))
+            run.resources.add(made := Fetchers(2))
             return made
 
         def buffer() -> ChunkBuffer:
             threads = run.resources.one_for((Fetchers, process), fetchers)
-            return ChunkBuffer(self.layout.dealing, threads, looks_ahead=not run.only_looks)
+            return ChunkBuffer(self.layout.slot_plan, threads, looks_ahead=not run.only_looks)
 
         # A look must not get blocks read ahead for it, as a step with workers does.
         if (block := current_read.get()) is None or run.only_looks:
@@ -204,9 +202,9 @@ def chunk_shuffles(plan: Node) -> list[ShuffleChunks]:
 def refuse_scattering(plan: Node, step: str) -> None:
     """For a step that permutes all of `plan`, which is harmless only if that fits the buffer."""
     for earlier in chunk_shuffles(plan):
-        dealing = earlier.layout.dealing
+        slot_plan = earlier.layout.slot_plan
         rows = plan.length if isinstance(plan.length, int) and not plan.batch_depth else LONGEST
-        if min(rows, dealing.rows) * dealing.row_bytes > dealing.buffer_bytes:
+        if min(rows, slot_plan.rows) * slot_plan.row_bytes > slot_plan.buffer_bytes:
             raise PlanError(
                 f"{step} permutes all {unit_of(plan)}, whatever its buffer_size, so it would need "
                 f"every chunk of {earlier.label} at once.\n"
@@ -227,7 +225,7 @@ def _by_epoch(at: Positions) -> Iterator[tuple[int, Index]]:
 class _RunWithRows(Iteration):
     """The same run, for one read: with the numbers of each source's rows, and where they lie."""
 
-    def __init__(self, run: Run, at_hand: dict[_Buffered, tuple[Index, list[Found]]]) -> None:
+    def __init__(self, run: Run, at_hand: dict[_Buffered, tuple[Index, list[FoundRows]]]) -> None:
         vars(self).update(vars(run))
         self.at_hand = at_hand
 
@@ -253,15 +251,15 @@ class _Buffered(Remap):
         askers = np.concatenate([some.askers for some in found])
         if np.array_equal(rows, at.index):
             return block if (askers[1:] > askers[:-1]).all() else block.take(np.argsort(askers))
-        # A worker has failed, say, and some of the rows are read again.
+        # A step with workers reads some of its rows again.
         rising = np.argsort(rows)
         return block.take(np.argsort(askers)[rising[np.searchsorted(rows[rising], at.index)]])
 
 
 def _with_buffered_sources(node: Node) -> Node:
     """A cache reads only the rows that it lacks, so what lies behind one is left as it is."""
-    if isinstance(node, Source):
-        return _Buffered(node, origin=node.origin)
+    if not node.inputs:  # What stands in for rows that are on a device is no source.
+        return next((_Buffered(source, origin=node.origin) for source in sources_of(node)), node)
     if node.row_mapping.keeps_first_epoch or node.row_mapping.by_chunks:
         return node
     inputs = [_with_buffered_sources(part) for part in node.inputs]
