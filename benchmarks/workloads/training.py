@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import feedline as fl
-from benchmarks.harness import Contender, Epoch, Setup, Target, Workload, scalable
+from benchmarks.harness import Contender, Epoch, Setup, Workload, scalable
 from benchmarks.peers import by_index, on_arrays, tf_data
 
 WIDTH, HIDDEN, CLASSES, BATCH = 135, 64, 10, 100
@@ -32,7 +32,7 @@ def bare_arrays(x: Any, y: Any) -> dict[str, Any]:
 
 
 def to_keras(x: Any, y: Any) -> dict[str, Any]:
-    return {"x": fl.from_arrays(x, y).shuffle(seed=0).batch(BATCH).to_keras(), "shuffle": False}
+    return {"x": fl.from_arrays(x, y).shuffle(seed=0).batch(BATCH).to_keras()}
 
 
 def with_tf_data(x: Any, y: Any) -> dict[str, Any]:
@@ -70,15 +70,12 @@ def workload(name: str, contenders: list[Contender]) -> Workload:
 
 def on_backend(backend: str, count: int, scale: float) -> Workload:
     count, environment = int(count * scale) // BATCH * BATCH, {"KERAS_BACKEND": backend}
-    # The floor is a fit that takes 1.25 times as long.
-    floor, goal = Target(0.8, BARE), Target(1, BARE)
+    gathered = partial(fit, with_tf_data, count)
     contenders = [
         Contender(BARE, partial(fit, bare_arrays, count), environment=environment),
-        Contender("Feedline", partial(fit, to_keras, count), False, floor, environment, goal=goal),
+        Contender("Feedline", partial(fit, to_keras, count), False, 0.95, environment, goal=1.1),
+        Contender("tf.data", gathered, environment=environment, quick=False),
     ]
-    if backend == "tensorflow":
-        gathered = partial(fit, with_tf_data, count)
-        contenders += [Contender("tf.data", gathered, environment=environment, quick=False)]
     contenders = [replace(each, imports=("keras",)) for each in contenders]
     return workload(f"Keras fit on {backend}, {count:,} rows", contenders)
 

@@ -212,6 +212,20 @@ def _fetches_ahead() -> bool:
     return jax.default_backend() != "cpu" or _RELEASE < (3, 16)
 
 
+def _hand_over() -> Convert:
+    """Keras would call `jax.device_put`, which takes 0.1 ms longer than passing a jitted call."""
+    is_jax_on_cpu = keras.backend.backend() == "jax" and not _fetches_ahead()
+    is_local = is_jax_on_cpu and keras.distribution.distribution() is None
+    return _jitted_identity() if is_local else lambda batch: batch
+
+
+@cache
+def _jitted_identity() -> Convert:
+    import jax
+
+    return jax.jit(lambda batch: batch)
+
+
 class KerasBatches(keras.utils.PyDataset):
     """Gives Keras on JAX or PyTorch the batches in order, whichever index it asks for.
 
@@ -284,6 +298,7 @@ class KerasBatches(keras.utils.PyDataset):
         self._epoch_is_new = False
         if self._pass is None:
             self._pass, self._epochs_in_pass = self._new_pass(), 1
+            self._hand_over = _hand_over()
         batch = next(self._pass, None)
         if batch is None and callers.keras_is_building():  # After a `fit` that was interrupted.
             return self._by_index.look_at(0)[0]
@@ -296,7 +311,7 @@ class KerasBatches(keras.utils.PyDataset):
                 f"{index:,} batches.\n  Declare from_generator(length=...), or pass "
                 f"to_keras(steps_per_epoch={index})."
             )
-        return batch
+        return self._hand_over(batch)
 
 
 class _ByIndex:
