@@ -106,6 +106,22 @@ def test_dict_inputs_and_sample_weights():
     assert model.history.history["loss"][0] == pytest.approx(np.mean(x[:, 0] ** 2 * weights))
 
 
+def test_class_weights_reach_the_loss():
+    x, labels = np.ones((10, 1), "f4"), np.arange(10) % 2
+    model = Recorder()
+    fit(fl.from_arrays(x, labels).batch(5).to_keras(), model=model, class_weight={0: 3.0})
+    assert model.history.history["loss"] == [pytest.approx(1.5)]
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="only JAX narrows numbers")
+def test_a_number_too_large_for_jax_fails_at_its_own_batch():
+    x = np.arange(400)[:, None]
+    x[301], model = 2**40, Recorder()
+    with pytest.raises(fl.DataError, match="does not fit JAX's int32"):
+        fit(fl.from_arrays(x, x).batch(10).to_keras(), model=model)
+    assert model.seen() == list(range(300))
+
+
 def test_an_endless_dataset_with_steps_per_epoch():
     found = fit(rows().shuffle(seed=0).repeat().batch(4).to_keras(), steps_per_epoch=3, epochs=3)
     assert list(map(len, found)) == [12] * 3

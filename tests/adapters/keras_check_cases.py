@@ -59,11 +59,11 @@ class Detector(keras.Model):
         return keras.ops.reshape(self.dense(hidden), (-1, self.boxes, 4))
 
 
-def two_heads():
+def two_heads(losses=None):
     a, b = keras.Input((4,), name="a"), keras.Input((1,), name="b")
     joined = layers.Concatenate()([a, b])
     outputs = [layers.Dense(3, "softmax", name="z")(joined), layers.Dense(1, name="size")(joined)]
-    losses = {"z": "sparse_categorical_crossentropy", "size": "mse"}
+    losses = losses or {"z": "sparse_categorical_crossentropy", "size": "mse"}
     return compiled(keras.Model({"a": a, "b": b}, outputs), losses)
 
 
@@ -197,6 +197,8 @@ CORRECT = {
     "quantiles": (lambda: dense(3, quantiles), (X, Y)),
     "ids": (lambda: embedding(3), (np.c_[LABELS, LABELS], Y)),
     "two heads": (two_heads, ({"b": Y, "a": X}, {"z": LABELS, "size": Y})),
+    "a head without a loss": (lambda: two_heads({"z": SPARSE}), ({"a": X, "b": Y}, {"z": LABELS})),
+    "a little over 1": (lambda: dense(1, "bce", "sigmoid"), (X, (Y > 0) * 1.01)),
     "unbuilt": (lambda: compiled(Detector(5), box_loss), (X, np.zeros((24, 5, 4), "f4"))),
     "its own compute_loss": (lambda: compiled(Autoencoder(), None), (X,)),
     "add_loss": (lambda: compiled(Penalised(), None), (X,)),

@@ -1,6 +1,7 @@
 """The checks that run unasked when Keras starts on `to_keras()`: the certain and cheap ones."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -18,13 +19,15 @@ from feedline._core.emptiness import rows_before_batching
 from feedline._core.node import Node, walk
 from feedline._core.positions import Endless, Unknown
 from feedline._core.row_mapping import Kind
+from feedline._core.spec import Spec
+from feedline._core.structure import leaves, map_leaves
 from feedline._cursor import Positioned
 from feedline._ops.splitting.cuts import refuse_leaking_cuts
 from feedline._runtime.looking import first_elements
 from feedline.errors import PlanError
 
 _KEEP = "Leave out drop_remainder."
-_ESCAPE = "If it is meant, pass to_keras(check=False)."
+_ESCAPE = "To go on without these checks, pass to_keras(check=False)."
 
 
 class Checks:
@@ -90,37 +93,46 @@ class Checks:
 
     def _refuse_clash(self, model: Any, part: str, *, training: bool) -> None:
         plan = self._feed.cursor.prepared()[1]
+        is_known = model in self._passed and self._passed[model] is model.loss
+        if is_known or plan.ragged_fields or not _is_ordinary(model):
+            return
+        # Elsewhere, Keras builds a model on a batch and in inference mode.
         on_tensorflow = keras.backend.backend() == "tensorflow"
-        # TensorFlow traces the step with the signature. The others build the model on a batch.
-        form = plan.spec if on_tensorflow else self._batch
-        if form is None or plan.ragged_fields or not _is_ordinary(model):
-            return
-        if model in self._passed and self._passed[model] is model.loss:
-            return
+        varies = on_tensorflow and any(None in leaf.shape[1:] for leaf in leaves(plan.spec))
+        form = self._batch
+        if form is None or (varies and not model.built):
+            form = map_leaves(partial(_with_rows, plan), plan.spec)
         if may_clash(model, form, self._batch, training=training and on_tensorflow):
             self._try(model, plan, part)
         self._passed[model] = model.loss
 
     def _try(self, model: Any, plan: Node, part: str) -> None:
+        if model.loss and not (isinstance(plan.spec, tuple) and len(plan.spec) > 1):
+            _refuse(
+                f"The model's loss needs targets, and {part} from {self._feed.step} has none.\n"
+                '  Give (inputs, targets): as_supervised("label") makes them from a dict.'
+            )
         with no_side_effects():
             batches = first_elements(plan, 1) if self._batch is None else [self._batch]
             probe = probe_for(model, None)
             if probe.unusable or not batches:
                 return
-            clashes = try_batch(probe, batches[0], quick=True).clashes
-        for clash in clashes:
-            if clash.is_certain:
-                maker = maker_of(self._feed.cursor.written, clash.path or ())
-                _refuse(f"{clash.message(part)}\n  The data comes from {maker}.\n  {clash.fix}")
-        if model.loss and not (isinstance(batches[0], tuple) and len(batches[0]) > 1):
-            _refuse(
-                f"The model's loss needs targets, and {part} from {self._feed.step} has none.\n"
-                '  Give (inputs, targets): as_supervised("label") makes them from a dict.'
-            )
+            for clash in try_batch(probe, batches[0], quick=True).clashes:
+                if clash.is_certain:
+                    maker = maker_of(self._feed.cursor.written, clash.path or ())
+                    _refuse(f"{clash.message(part)}\n  It comes from {maker}.\n  {clash.fix}")
 
 
 def _refuse(message: str) -> NoReturn:
     raise PlanError(f"{message}\n  {_ESCAPE}")
+
+
+def _with_rows(plan: Node, field: Spec) -> Spec:
+    """A model may compute with the size of a batch, which a step would know."""
+    size = next(
+        (step.settings().get("batch_size") for step in walk(plan) if step.batch_depth), None
+    )
+    return Spec((field.shape[0] or size, *field.shape[1:]), field.dtype)
 
 
 def _steps_cap() -> int | None:

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from feedline._adapters.probes.keras_copy import layers_in
 from feedline._adapters.probes.probe import torch_random_state_kept
 from feedline._core.structure import map_leaves
 
@@ -46,8 +47,9 @@ def may_clash(model: Any, form: Any, batch: Any, *, training: bool) -> bool:
     with suppress(Exception):  # A structure that only Keras itself can pair up.
         if _has_unknown_ids(model, inputs) or any(map(_is_softmax_of_one, model.layers[-1:])):
             return True
-        # A weight of 0 may hide a label that is no class.
-        labels = targets if weights is None else None
+        # A weight of 0, or a mask, may hide a label that is no class.
+        is_masked = weights is not None or any(map(_makes_masks, layers_in(model)))
+        labels = None if is_masked else targets
         return any(_is_accepted_wrongly(*head) for head in _heads(model, outputs, y, labels))
     return False
 
@@ -91,6 +93,10 @@ def _has_unknown_ids(model: Any, inputs: Any) -> bool:
     return isinstance(inputs, np.ndarray) and bool(inputs.max() >= first.input_dim)
 
 
+def _makes_masks(layer: Any) -> bool:
+    return isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False)
+
+
 def _is_softmax_of_one(layer: Any) -> bool:
     is_softmax = getattr(layer, "activation", None) is keras.activations.softmax
     return is_softmax and getattr(layer, "units", None) == 1
@@ -101,8 +107,9 @@ def _heads(model: Any, outputs: Any, targets: Any, labels: Any) -> Iterator[tupl
     count = len(keras.tree.flatten(outputs))
 
     def listed(parts: Any) -> list[Any]:
-        if isinstance(parts, dict) and not isinstance(outputs, dict):
-            return [parts[name] for name in model.output_names]
+        if isinstance(parts, dict):
+            names = sorted(outputs) if isinstance(outputs, dict) else model.output_names
+            return [parts.get(name) for name in names]
         flat: list[Any] = keras.tree.flatten(parts)
         return flat * count if len(flat) == 1 else flat
 
@@ -124,8 +131,10 @@ def _is_accepted_wrongly(output: Any, loss: Any, target: Any, labels: Any) -> bo
         return True
     if name.startswith("sparse"):
         classes = output.shape[config.get("axis", -1)]
-        return bool(((labels >= classes) & (labels != config.get("ignore_class"))).any())
-    if name.startswith("binary") and labels is not None and labels.max() > 1:
+        ignored = config.get("ignore_class")
+        return labels is not None and bool(((labels >= classes) & (labels != ignored)).any())
+    # Scaling or resizing may leave a value a little above 1.
+    if name.startswith("binary") and labels is not None and labels.max() >= 2:
         return True
     sizes = zip(has, wanted, strict=False)
     differ = len(has) != len(wanted) or any(
