@@ -130,7 +130,7 @@ def _tf_dataset(plan: Node, feed_of: Callable[[Finish], Feed], step: str) -> _Bu
     build = partial(as_tf, signature=signature, length=length, ahead=True)
     dataset = build(partial(flat, False))
     training = build(partial(flat, True), on_number=partial(latest.insert, key))
-    evaluation = None if feed.counted is None else build(feed.counted_pass)
+    evaluation: Any = None if feed.counted is None else build(feed.counted_pass)
 
     def iterator(is_for_keras: bool) -> Any:
         if is_for_keras and is_ready and _RELEASE >= (3, 16):
@@ -223,7 +223,8 @@ def _hand_over() -> Convert:
 def _jitted_identity() -> Convert:
     import jax
 
-    return jax.jit(lambda batch: batch)
+    identity: Convert = jax.jit(lambda batch: batch)
+    return identity
 
 
 class KerasBatches(keras.utils.PyDataset):

@@ -126,7 +126,8 @@ def _is_accepted_wrongly(output: Any, loss: Any, target: Any, labels: Any) -> bo
     if not owner.__module__.startswith("keras."):
         # Keras aligns that axis for a function, but not for a class.
         return lacks_last_axis and isinstance(loss, keras.Loss)
-    name, config = owner.__name__.lower(), getattr(loss, "get_config", dict)()
+    name = owner.__name__.lower()
+    config = loss.get_config() if isinstance(loss, keras.Loss) else {}
     if "crossentropy" in name and "categorical" in name and wanted[-1] == 1:
         return True
     if name.startswith("sparse"):
