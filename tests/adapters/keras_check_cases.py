@@ -63,8 +63,10 @@ def two_heads(losses=None):
     a, b = keras.Input((4,), name="a"), keras.Input((1,), name="b")
     joined = layers.Concatenate()([a, b])
     outputs = [layers.Dense(3, "softmax", name="z")(joined), layers.Dense(1, name="size")(joined)]
-    losses = losses or {"z": "sparse_categorical_crossentropy", "size": "mse"}
-    return compiled(keras.Model({"a": a, "b": b}, outputs), losses)
+    if losses is not None:
+        outputs = dict(zip(["z", "size"], outputs, strict=True))
+    model = keras.Model({"a": a, "b": b}, outputs)
+    return compiled(model, losses or {"z": "sparse_categorical_crossentropy", "size": "mse"})
 
 
 def embedding(size):
