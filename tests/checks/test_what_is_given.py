@@ -135,7 +135,7 @@ def test_the_headline_says_when_little_was_read(monkeypatch):
     monkeypatch.setattr(reading, "MOST_ROWS", 100)
     assert "of train's 1,000,000,000 rows, and found" in headline(fl.range(10**9))
     assert "fl.check read only 127 rows of train" in headline(fl.from_generator(count))
-    assert "_little" not in report(rows(), time_budget=0).to_json()
+    assert "caveat" not in report(rows(), time_budget=0).to_json()
 
 
 @pytest.mark.parametrize("passes", [None, 3])

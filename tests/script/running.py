@@ -81,14 +81,14 @@ class Server:
             text=True,
         )
 
-    def __call__(self, script, *arguments, options=()):
+    def __call__(self, script, *arguments, options=(), as_json=True):
         out, err = io.StringIO(), io.StringIO()
         with (
             mock.patch.object(command, "_run", self._run),
             redirect_stdout(out),
             redirect_stderr(err),
         ):
-            status = cli.main(["check", "--json", *options, str(script), *arguments])
+            status = cli.main(["check", *["--json"] * as_json, *options, str(script), *arguments])
         return Outcome(status, out.getvalue(), err.getvalue())
 
     def _run(self, call, settings, as_json):

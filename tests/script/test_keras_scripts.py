@@ -18,9 +18,9 @@ START = """
     def batches(start=0):
         for at in range(start, 640, 32):
             yield x[at : at + 32], y[at : at + 32]
-    def for_ever():
+    def for_ever(start=0):
         while True:
-            yield from batches()
+            yield from batches(start)
 """
 
 
@@ -86,13 +86,16 @@ def test_boxes(with_tensorflow):
 
 SLICES = "tf.data.Dataset.from_tensor_slices((x, y))"
 MISTAKES = {
-    "x, y, steps_per_epoch=640": ("runs-out-of-data", "x, y, steps_per_epoch=20"),
+    "x, y, 32, steps_per_epoch=640": ("runs-out-of-data", "x, y, epochs=3, steps_per_epoch=10"),
     "x, np.sort(y), validation_split=0.2": ("missing-class", "x, y, validation_split=0.2"),
     "x, np.sort(y), shuffle=False": ("weak-shuffle", "x, np.sort(y)"),
     "x, y[:600]": ("shape-mismatch", "x[:600], y[:600]"),
     "x, y, sample_weight=y / 0": ("non-finite", "x, y, sample_weight=y + 1.0"),
     "batches(), epochs=2": ("runs-out-of-data", "for_ever(), epochs=2, steps_per_epoch=20"),
-    "x[:320], y[:320], validation_data=batches(320), epochs=2": ("runs-out-of-data", None),
+    "x[:320], y[:320], validation_data=batches(320), epochs=2": (
+        "runs-out-of-data",
+        "x[:320], y[:320], validation_data=for_ever(320), validation_steps=10, epochs=2",
+    ),
     "for_ever(), steps_per_epoch=640 / 32": ("runs-out-of-data", None),
     "np.array([[1.5, True]] * 640, object), y": ("dtype-mismatch", None),
     SLICES: ("shape-mismatch", f"{SLICES}.batch(32)"),

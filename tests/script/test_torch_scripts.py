@@ -87,6 +87,7 @@ def test_the_loaders(with_torch, before):
     [
         "train_eval_loader, device_loader = DataLoader(rows, 50), DataLoader(rows, 50)",
         "test_loader = DataLoader(TensorDataset(X + 1), 50)",
+        "val_loader = test_loader = DataLoader(TensorDataset(X + 0.01, Y), 50)",
         "model = torch.compile(model); F.cross_entropy(model(next(iter(loader))[0]), Y[:32])",
         "import feedline as fl; fl.check(loader, model=model, loss=F.cross_entropy)",
     ],
@@ -151,7 +152,9 @@ def test_a_dataset_that_fails_on_a_late_row(with_torch):
 
 
 def test_a_step_that_fits_one_batch_size_leaves_the_model_unchecked(with_torch):
-    found = with_torch(loop("F.cross_entropy(model(x + torch.rand(32, 6)), y)"))
+    script = loop("F.cross_entropy(model(x + torch.rand(32, 6)), y)")
+    assert with_torch(script, as_json=False).out.startswith("fl.check could not try the model, and")
+    found = with_torch(script)
     found.assert_clean(with_model=False)
     assert "is made for one batch size" in found.out
 
@@ -177,10 +180,19 @@ def test_lightning(with_trainers):
     assert with_trainers(leaking).codes == ["split-leak"]
 
 
+def test_lightning_on_a_distributed_strategy(with_trainers):
+    source = (SCRIPTS / "tutorials/trainer_lightning.py").read_text()
+    on_loopback = "import os; os.environ.update(GLOO_SOCKET_IFNAME='lo', MASTER_ADDR='127.0.0.1')\n"
+    ddp = source.replace("max_epochs=3", "max_epochs=3, accelerator='cpu', strategy='ddp'")
+    found = with_trainers(written(on_loopback, ddp))
+    found.assert_clean()
+    assert "The rows that the loaders give to other ranks." in found.report["not_checked"]
+
+
 def test_transformers(with_trainers):
     script = SCRIPTS / "tutorials/trainer_transformers.py"
     found = with_trainers(script)
-    assert (found.status, found.codes) == (0, [])
+    found.assert_clean()
     assert "non-finite: none in 60 rows of validation." in found.report["proved"]
     assert not list(Path("results").iterdir())
-    assert with_trainers(script, "2").status == 1
+    assert with_trainers(script, "2").codes == ["label-range"]

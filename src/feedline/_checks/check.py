@@ -102,7 +102,7 @@ def examine(context: Context) -> Report:
     if not amounts.report_empty_parts(context):
         _run_all(context)
     unread = [text for part in context.parts if (text := _little_read(part))]
-    return context.report.build(registry.CODES, " and ".join(unread))
+    return context.report.build(registry.CODES, f"read {' and '.join(unread)}" if unread else "")
 
 
 def _little_read(part: Part) -> str:

@@ -40,7 +40,8 @@ class Report:
     """What was judged on part of the data."""
     not_checked: list[str]
     """What could not be judged, and why."""
-    _little_read: str = field(default="", kw_only=True, compare=False)
+    _caveat: str = field(default="", kw_only=True, compare=False)
+    """What the headline has to admit, such as "read no row of train"."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -55,8 +56,8 @@ class Report:
     def _headline(self) -> str:
         counts = {"error": len(self.errors), "warning": len(self.findings) - len(self.errors)}
         found = [f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items() if n]
-        if self._little_read and not self.errors:
-            return f"fl.check read {self._little_read}, and found {(found or ['no mistake'])[0]}."
+        if self._caveat and not self.errors:
+            return f"fl.check {self._caveat}, and found {(found or ['no mistake'])[0]}."
         return f"fl.check found {' and '.join(found) or 'nothing wrong'}."
 
     def _coverage(self) -> list[tuple[str, list[str]]]:
@@ -116,13 +117,13 @@ class ReportBuilder:
         """Notes a check that passed: a proof if it saw everything, and otherwise a sample."""
         (self.proved if is_whole else self.sampled).append(line)
 
-    def build(self, codes: tuple[str, ...], little_read: str = "") -> Report:
+    def build(self, codes: tuple[str, ...], caveat: str = "") -> Report:
         """Findings of one severity come in the order of `codes`."""
         kept = [finding for finding in self.findings if finding.code not in self.ignored]
         kept.sort(key=lambda finding: (finding.severity != "error", codes.index(finding.code)))
         lists = (self.proved, self.sampled, self.not_checked)
         coverage = (list(dict.fromkeys(map(printable, lines))) for lines in lists)
-        return Report(kept, *coverage, _little_read=little_read)
+        return Report(kept, *coverage, _caveat=caveat)
 
 
 def share(part: float, whole: float) -> str:

@@ -57,7 +57,7 @@ def _fit(original: Any, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
 def _job(model: Any, given: dict[str, Any]) -> Job:
     x, epochs = given["x"], max(1, given["epochs"] - given["initial_epoch"])
     steps, validation_steps = (_steps(given[n]) for n in _STEPS)
-    size, title = given["batch_size"] or _DEFAULT_BATCH_SIZE, f"of fit at {script_line()}"
+    size, title = given["batch_size"], f"of fit at {script_line()}"
     data = {"train": x, "validation": given["validation_data"]}
     held_title = f"the validation_data {title}"
     if _are_arrays(x):
@@ -69,11 +69,11 @@ def _job(model: Any, given: dict[str, Any]) -> Job:
             plan = named_arrays(_sliced(rows, 0, border), plan.label)
             data["validation"] = _sliced(rows, border, count)
             held_title = f"the validation_split {title}"
-        data["train"] = _in_batches("train", plan, size, bool(given["shuffle"]))
+        data["train"] = _in_batches("train", plan, size, steps, given["shuffle"])
     if isinstance(data["validation"], (tuple, list)):
         plan = _arrays(_rows(*data["validation"]), held_title)
         size = given["validation_batch_size"] or size
-        data["validation"] = _in_batches("validation", plan, size, False)
+        data["validation"] = _in_batches("validation", plan, size, validation_steps, False)
     most = {
         "train": steps and steps * epochs,
         "validation": validation_steps and validation_steps * epochs,
@@ -148,8 +148,10 @@ def _sliced(rows: Any, start: int, stop: int) -> Any:
     return map_leaves(lambda array: getattr(array, "iloc", array)[start:stop], rows)
 
 
-def _in_batches(name: str, plan: Node, size: int, shuffles: bool) -> Part:
+def _in_batches(name: str, plan: Node, size: int | None, steps: int | None, shuffles: Any) -> Part:
     rows = Dataset(plan).shuffle(seed=0) if shuffles else Dataset(plan)
+    # Given steps and no batch size, Keras divides the rows among the steps.
+    size = size or (math.ceil(len(rows) / steps) if steps else 0) or _DEFAULT_BATCH_SIZE
     return Part(name, rows.batch(size)._plan, library="plain")
 
 

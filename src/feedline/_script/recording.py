@@ -125,8 +125,6 @@ class Recorder(torch.overrides.TorchFunctionMode):
             return leaf
 
         given = tree_map(noted, given)
-        if isinstance(function, torch.nn.parallel.DistributedDataParallel):
-            function = function.module
         held = function.parameters() if isinstance(function, torch.nn.Module) else ()
         has_weights = any(isinstance(t, torch.nn.Parameter) for t in (*held, *tree_leaves(given)))
         is_learnt = has_weights or any(value.is_learnt for value in operands)

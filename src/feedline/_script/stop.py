@@ -141,8 +141,10 @@ def _report_on(job: Job) -> Report:
     if job.failure and not any(found.severity == "error" for found in findings):
         fix = "Run the script to see the traceback."
         findings.append(Finding("model-failed", "error", printable(job.failure), fix))
+    lacks_model = any(line.startswith("The model and the loss") for line in report.not_checked)
     return replace(
         report,
+        _caveat=report._caveat or "could not try the model" * lacks_model,
         findings=sorted(findings, key=lambda found: found.severity),
         # Without a model, the hook has said why.
         not_checked=[line for line in report.not_checked if "no model= was given" not in line],

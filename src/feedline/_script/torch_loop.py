@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from feedline._adapters.probes.clash import quoted
 from feedline._checks.context import Part
@@ -70,6 +70,10 @@ def _call_module(original: Any, module: Any, /, *arguments: Any, **keywords: Any
     def call(*given: Any, **named: Any) -> Any:
         return original(module, *given, **named)
 
+    # On several ranks, Lightning passes its whole `training_step` off as the module's `forward`.
+    is_step = hasattr(module, "training_step") and "forward" in vars(module)
+    if is_step or isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        return call(*arguments, **keywords)
     return _recorder.run(call, module, arguments, keywords)
 
 
@@ -116,18 +120,15 @@ def _stop(batch: Batch | None, last: Call | None, failure: str | None = None) ->
 
 
 def _job(batch: Batch, last: Call | None, failure: str | None) -> Job:
-    loaders = {name: find() for name, find in held_out.items()}
-    given = {"train": batch.loader}
-    for name in _HELD_OUT:
-        loader = _loader_named(name) if loaders.get(name) is None else loaders[name]
-        given |= {} if loader is None else {name: loader}
-    parts = as_parts(given)
+    parts = as_parts(_loaders(batch.loader))
     job = Job(parts, failure=failure)
     # The loop itself decides when an endless loader's epoch is over.
     job.steps_per_epoch = sys.maxsize if isinstance(parts[0].plan.length, Endless) else None
     job.validation_steps = sys.maxsize
     if len(parts) == 1:
         job.report.not_checked.append("Leaks: no loader for validation or test was found.")
+    if isinstance(getattr(batch.loader, "sampler", None), DistributedSampler):
+        job.report.not_checked.append("The rows that the loaders give to other ranks.")
     try:
         if last is None:
             raise Unclear("the batch could not be followed to the loss")
@@ -147,6 +148,21 @@ def _job(batch: Batch, last: Call | None, failure: str | None) -> Job:
         else:
             job.report.not_checked.append(f"{part.name}: its batches are not like those of train.")
     return job
+
+
+def _loaders(train: Any) -> dict[str, Any]:
+    validation = held_out.get("validation", lambda: None)()
+    validation = _loader_named("validation") if validation is None else validation
+    test = _loader_named("test")
+    # A trainer is often given the `test_loader` to validate on, and may have wrapped it.
+    if _rows_of(test) is _rows_of(validation):
+        test = None
+    found = {"train": train, "validation": validation, "test": test}
+    return {name: loader for name, loader in found.items() if loader is not None}
+
+
+def _rows_of(loader: Any) -> Any:
+    return loader.dataset if isinstance(loader, DataLoader) else loader
 
 
 def _can_be_prepared(part: Part, prepared: Part) -> bool:
