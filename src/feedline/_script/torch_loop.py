@@ -178,7 +178,7 @@ def _can_be_prepared(part: Part, prepared: Part) -> bool:
 
 def _loader_named(part: str) -> Any:
     """The nearest whose name says that it is that part: `val_loader`, or `loaders["test"]`."""
-    found = []
+    found: list[Any] = []
     for name, value in script_variables():
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
         if _HELD_OUT[part].search(words) and "train" not in words:
