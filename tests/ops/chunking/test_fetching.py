@@ -202,3 +202,10 @@ def test_a_forked_child_goes_on_with_an_epoch():
                 os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
         assert head + list(map(values, batches)) == expected
+
+
+def test_choosing_the_widths_of_buckets_fetches_only_the_first_chunks():
+    data, source = chunked([200] * 1000)
+    sequences = data.shuffle_chunks(BUFFER, seed=0).map(lambda n: np.ones(1 + n % 9))
+    assert len(sequences.bucket_by_sequence_length(max_tokens=64, num_buckets=2).peek())
+    assert len(source.fetched) < 500

@@ -21,6 +21,7 @@ from feedline._core.stage import Chunk, Run
 from feedline._core.structure import Index, Path, field_name, fields
 from feedline._core.user_code import as_element, raise_with_context, watched
 from feedline._core.values import UnfitValue
+from feedline._ops.chunking.shuffle_chunks import chunk_shuffles
 from feedline._ops.sequences.columns import RowReader, extents
 from feedline._ops.sequences.options import round_up
 from feedline._runtime.run import Iteration
@@ -249,7 +250,9 @@ def _size(value: Any, path: Path, axis: int) -> int:
 
 def _sampled(source: Node, run: Iteration) -> Iterator[Chunk]:
     total = source.length
-    if source.indexed and isinstance(total, int) and total > SAMPLED_ROWS:
+    # After shuffle_chunks the first rows come from all over, and each jump would fetch a chunk.
+    may_jump = source.indexed and not chunk_shuffles(source)
+    if may_jump and isinstance(total, int) and total > SAMPLED_ROWS:
         rows = [(total - 1) * i // (SAMPLED_ROWS - 1) for i in range(SAMPLED_ROWS)]
         for start in range(0, SAMPLED_ROWS, _SAMPLED_AT_ONCE):
             some = rows[start : start + _SAMPLED_AT_ONCE]
