@@ -43,7 +43,7 @@ from feedline._storage.column_store import (
     open_store,
 )
 from feedline._storage.files import File
-from feedline._storage.limits import memory_budget
+from feedline._storage.limits import memory_budget, release_freed_memory
 from feedline.errors import DataError
 
 _HELD_ONCE_ON_DISK = 16 << 20
@@ -421,4 +421,5 @@ def cached_columns(
                     file.check_unchanged()
                 return store
             entry.publish()
+        release_freed_memory()
         return open_store(entry.folder)

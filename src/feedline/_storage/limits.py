@@ -1,5 +1,6 @@
 """How much memory and disk the sources may keep, and how far a file may unpack."""
 
+import ctypes
 import os
 import sys
 from contextlib import suppress
@@ -35,6 +36,14 @@ def cache_bytes() -> int | None:
     """The limit that the user has set on the cache folder."""
     chosen = _setting("FEEDLINE_CACHE_BYTES", -1)
     return None if chosen < 0 else chosen
+
+
+def release_freed_memory() -> None:
+    """The allocators of Arrow and glibc keep the peak of each thread, long after its work."""
+    if (arrow := sys.modules.get("pyarrow")) is not None:
+        arrow.default_memory_pool().release_unused()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def most_unpack_ratio(compression: str) -> int:
