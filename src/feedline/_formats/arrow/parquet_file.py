@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
@@ -231,6 +232,8 @@ class ParquetFile:
             raise
         except _FAILURES as error:
             self.file.check_unchanged()
+            if on_all_cores:  # The smaller batches of one thread say better where it starts.
+                deque(self.batches(number, names), 0)
             if "crypt" in str(error).lower():
                 raise self._encrypted() from None
             raise DataError(
