@@ -129,15 +129,15 @@ class FilePaths(Stored):
 class _UnreadContents(Stored):
     """Each file as an `UnreadFile`."""
 
-    files: FileContents
+    contents: FileContents
 
     spec = Spec((), bytes)
 
     def __len__(self) -> int:
-        return len(self.files)
+        return len(self.contents)
 
     def take(self, rows: Index) -> Array:
-        return np.fromiter(map(UnreadFile, self.files.local_readers(rows)), object, len(rows))
+        return np.fromiter(map(UnreadFile, self.contents.local_readers(rows)), object, len(rows))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
