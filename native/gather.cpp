@@ -34,9 +34,11 @@ size_t core_cache_bytes() {
     return 1 << 20;
 }
 
+// Into the first-level cache, or with a lower `kLocality` only into the second.
+template <int kLocality = 3>
 ALWAYS_INLINE void prefetch([[maybe_unused]] const uint8_t* from, size_t size) {
 #ifdef __GNUC__
-    for (size_t at = 0; at < size; at += kCacheLine) __builtin_prefetch(from + at);
+    for (size_t at = 0; at < size; at += kCacheLine) __builtin_prefetch(from + at, 0, kLocality);
 #endif
 }
 
@@ -47,10 +49,14 @@ ALWAYS_INLINE const uint8_t* row_of(const Copy& job, size_t i, size_t width) {
     const size_t later = i + rows_ahead(width);
     if (later < job.count) {
         const uint8_t* row = job.source + job.rows[later] * job.stride;
-        // The hardware takes over in a long row.
-        const size_t fetched = std::min(width, 16 * kCacheLine);
-        prefetch(row, fetched);
-        if (width > 8) prefetch(row + fetched - 1, 1);
+        if (width <= kCacheLine) {  // The second level can wait for more rows at once.
+            prefetch<2>(row, 1);
+            if (width > 8) prefetch<2>(row + width - 1, 1);
+        } else {  // The hardware takes over in a long row.
+            const size_t fetched = std::min(width, 16 * kCacheLine);
+            prefetch(row, fetched);
+            prefetch(row + fetched - 1, 1);
+        }
     }
     return job.source + job.rows[i] * job.stride;
 }
