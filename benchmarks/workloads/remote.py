@@ -2,7 +2,8 @@
 
 The server is in a process of its own, with 30 ms to the first byte and 50 MB/s a connection. Every
 loader gets 32 MB to shuffle in. Building the dataset is not timed, and so neither is Feedline's one
-scan of the tar shards. No loader keeps data from one pass to the next.
+scan of the tar shards. No loader keeps data from one pass to the next. Peak memory counts the
+server, which maps the files.
 """
 
 import io
@@ -89,7 +90,8 @@ def with_datasets(folder: Path) -> Epoch:
     rows = load_dataset(
         "parquet", data_files=served(folder), split="train", streaming=True, cache_dir=folder / "hf"
     )
-    return loader_of(rows.shuffle(seed=0, buffer_size=ROWS_FOR_A_WORKER))
+    # By default it mixes ten shards, which shuffles better and takes 1.7 times as long.
+    return loader_of(rows.shuffle(seed=0, buffer_size=ROWS_FOR_A_WORKER, max_buffer_input_shards=1))
 
 
 def with_webdataset(folder: Path) -> Epoch:
@@ -99,9 +101,9 @@ def with_webdataset(folder: Path) -> Epoch:
     return loader_of(samples.map(lambda sample: {"cls": int(sample["cls"]), "bin": sample["bin"]}))
 
 
-def workload(title: str, write: Any, ours: Contender, peer: Contender) -> Workload:
+def workload(title: str, write: Any, *contenders: Contender) -> Workload:
     name = f"{title} over HTTP, 256 MB, batch {BATCH}"
-    return Workload(name, [ours, peer], write, rounds=3, seconds=10, identify=identify)
+    return Workload(name, list(contenders), write, rounds=3, seconds=10, identify=identify)
 
 
 WORKLOADS = [

@@ -291,7 +291,7 @@ class ParquetRows(RangedFiles):
         return self._stored() if must or not self.by_ranges or self._is_loaded() else None
 
     def _is_loaded(self) -> bool:
-        return self.schema.keys() <= self.summary.loaded.keys()
+        return all(name in self.summary.loaded for name in self.schema)
 
     def read_chunk(self, start: int, stop: int, run: Run) -> Block:
         if start < stop and not self.files.remote_size and not self._is_loaded():
@@ -299,7 +299,7 @@ class ParquetRows(RangedFiles):
         return super().read_chunk(start, stop, run)
 
     def chunks(self, size: int) -> Chunks:
-        parts = [Chunks.merged(*groups.T, size) for groups in self._groups if len(groups)]
+        parts = [Chunks.merged(g[:, 0], g[:, 1], size) for g in self._groups if len(g)]
         return Chunks.joined(parts or [Chunks.even(0, 1, size)])
 
     @cached_property
