@@ -6,11 +6,11 @@ import numpy as np
 
 from feedline._adapters.probes.clash import Clash
 from feedline._adapters.probes.fields import target_fields
-from feedline._adapters.probes.losses import ignores, is_unweighted
+from feedline._adapters.probes.losses import is_unweighted
 from feedline._adapters.probes.probe import CLASS_LOSSES, Head, LossKind, Probe
 from feedline._checks.context import Context, Part, declare, each_part, train_only
 from feedline._checks.findings import share
-from feedline._checks.models import report_clash
+from feedline._checks.models import head_of, report_clash
 from feedline._checks.scan import Sample
 from feedline._checks.values import Targets
 from feedline._core.structure import Array, fields
@@ -33,11 +33,9 @@ def check_constant(context: Context, train: Part) -> None:
     if probe is not None and (train.trial is None or probe.may_mask_targets):
         return
     for path, _ in target_fields(scan.spec):
-        head, seen = train.trial and train.trial.head_of(path), scan[Targets].ranges.get(path)
+        head, seen = head_of(train, path), scan[Targets].ranges.get(path)
         labels = scan[Targets].labels(path)
-        if probe is not None and (
-            head is None or (head.loss is None and probe.framework == "keras")
-        ):
+        if probe is not None and (head is None or head.loss is None):
             continue
         if labels is not None and (labels == labels[0]).all():
             value = labels[:1].tolist()[0]
@@ -72,7 +70,7 @@ def check_balance(context: Context, train: Part) -> None:
     if probe is None or has_weights or context.class_weight:
         return
     for path, labels in scan[Targets].classes.items():
-        head = train.trial and train.trial.head_of(path)
+        head = head_of(train, path)
         if head is None or labels.dtype.kind not in "biuf":
             continue
         names, counts = np.unique(
@@ -103,6 +101,8 @@ def _weighting(probe: Probe, head: Head, names: Array, counts: Array) -> str:
     if head.units == 1:
         torch = f"use BCEWithLogitsLoss(pos_weight=torch.tensor({counts[0] / counts[1]:.3g}))"
         torch += ", on an output without a sigmoid" * ("logits" not in head.name.lower())
+    if probe.config is not None:
+        torch = f"compute the loss from the logits yourself, and {torch}"
     how = probe.cure(
         f"multiply each row's loss by that of its class, {rounded}",
         keras=f"pass class_weight={dict(enumerate(rounded))} to fit, or give each row its weight "
@@ -121,25 +121,28 @@ def _weighting(probe: Probe, head: Head, names: Array, counts: Array) -> str:
 )
 def check_padding(context: Context, part: Part) -> None:
     """Labels for each token, which count where there is only padding."""
-    for path, _ in target_fields(part.scan.spec) if context.probe is not None else ():
-        head = part.trial and part.trial.head_of(path)
-        if head is None or head.kind is not LossKind.CLASSES or context.probe is None:
+    if context.probe is None:
+        return
+    for path, _ in target_fields(part.scan.spec):
+        head = head_of(part, path)
+        if head is None or head.kind is not LossKind.CLASSES or head.has_weights:
             continue
-        config, padded, total = context.probe.config, [], 0
+        padded, total = np.zeros(0), 0
         for run in (dict(fields(run)) for run in part.scan[Sample].runs):
-            labels = run[path]
-            if isinstance(labels, np.ndarray) and labels.ndim > 1 and labels.shape[-1] > 1:
-                padded.append(labels[_padding(labels, run.get(("attention_mask",)), config)])
-                total += int(np.count_nonzero(labels != head.ignored))
-        counted = np.concatenate([[], *padded])
-        counted = counted[counted != head.ignored]
-        if len(counted) > 0.005 * total and not ignores(head, counted[0]):
+            if isinstance(labels := run[path], np.ndarray) and labels.ndim > 1:
+                counts = labels != head.ignored
+                is_pad = counts & _padding(
+                    labels, run.get(("attention_mask",)), context.probe.config
+                )
+                # The first pad token may be there to end the text.
+                padded = np.append(padded, labels[is_pad & (is_pad.sum(-1, keepdims=True) > 1)])
+                total += int(counts.sum())
+        if len(padded) > 0.005 * total:
             problem = (
-                f"holds {counted[0]:g} where its rows are padded, so {share(len(counted), total)} "
+                f"holds {padded[0]:g} where its rows are padded, so {share(len(padded), total)} "
                 f"of what {head.name} learns from is padding."
             )
-            ignored = -100 if head.ignored is None else head.ignored
-            fix = f"Pad the labels with {ignored}, which the loss ignores."
+            fix = f"Pad the labels with {head.ignored}, which the loss ignores."
             if head.ignored is None:
                 fix = "Pad the labels with -100, and give the loss ignore_class=-100."
             return report_clash(context, part, Clash("padded-labels", False, path, problem, fix))
@@ -149,7 +152,6 @@ def _padding(labels: Array, mask: Any, config: Any) -> Array:
     """By the mask, unless that belongs to an encoder's inputs; or else by a run of pad tokens."""
     if np.shape(mask) == labels.shape and not getattr(config, "is_encoder_decoder", False):
         return np.asarray(mask == 0)
-    is_token = config is not None and labels.max() >= getattr(config, "num_labels", 0)
-    is_pad = (labels == getattr(config, "pad_token_id", None)) & is_token
-    ends = np.logical_and.accumulate(is_pad[..., ::-1], axis=-1)[..., ::-1]
-    return np.asarray(ends & (ends.sum(axis=-1, keepdims=True) > 1))
+    are_tokens = config is not None and labels.max() >= getattr(config, "num_labels", 0)
+    is_pad = (labels == getattr(config, "pad_token_id", None)) & are_tokens
+    return np.asarray(np.logical_and.accumulate(is_pad[..., ::-1], axis=-1)[..., ::-1])

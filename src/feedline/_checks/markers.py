@@ -15,7 +15,7 @@ from feedline._adapters.probes.probe import Probe
 from feedline._checks.context import Context, Part, declare, each_part
 from feedline._checks.extremes import Extremes
 from feedline._checks.findings import share
-from feedline._checks.models import report_clash
+from feedline._checks.models import head_of, report_clash
 from feedline._checks.scan import Sample, as_table
 from feedline._core.structure import Array, Path, fields
 
@@ -117,7 +117,7 @@ def _is_padding(values: Array, marker: float) -> bool:
 
 
 def _is_a_target(part: Part, path: Path, marker: float) -> bool:
-    head = part.trial and part.trial.head_of(path)
+    head = head_of(part, path)
     return head is not None and wants_of(head) is Wants.TARGETS and not ignores(head, marker)
 
 

@@ -17,7 +17,7 @@ from feedline._adapters.probes.fields import (
     targets_path,
     with_fields,
 )
-from feedline._adapters.probes.probe import Probe
+from feedline._adapters.probes.probe import Head, Probe
 from feedline._adapters.probes.trial import Trial, beyond_positions, id_clash, try_batch
 from feedline._checks.context import Context, Part, declare, each_part, once
 from feedline._checks.extremes import Extremes
@@ -25,7 +25,7 @@ from feedline._checks.scan import Sample
 from feedline._checks.shapes import FORM_CODES, maker_of
 from feedline._checks.values import Targets
 from feedline._core.stacking import stack
-from feedline._core.structure import Array, field_name, leaves, map_leaves
+from feedline._core.structure import Array, Path, field_name, leaves, map_leaves
 
 _ROWS = 5
 _SHAPE_CODES = ("shape-mismatch", "model-failed", "silent-broadcast")
@@ -64,6 +64,12 @@ def check_model(context: Context, part: Part) -> None:
     if trial.is_taken:
         part.trial = trial
         _note_coverage(context, part, trial)
+
+
+def head_of(part: Part, path: Path) -> Head | None:
+    """The output and loss that these targets met when the model was tried."""
+    heads = [] if part.trial is None else part.trial.heads
+    return next((head for head in heads if head.path == path and head.is_dense), None)
 
 
 def report_clash(context: Context, part: Part, clash: Clash) -> None:
@@ -154,7 +160,7 @@ def _extreme_clash(part: Part, probe: Probe, batch: Any) -> Clash | None:
     """Tries the longest rows, and the largest and smallest values of each column."""
     extremes = part.scan[Extremes]
     widest = extremes.widest or part.scan[Sample].runs[0]
-    # A batch whose fields share no first axis was read as one row.
+    # A batch whose fields share no first axis has been read as one row.
     if len(leaves(widest)[0].shape) > len(getattr(leaves(batch)[0], "shape", ())):
         widest = map_leaves(lambda leaf: leaf[0], widest)
     clash = None if extremes.widest is None else id_clash(probe, widest)

@@ -45,6 +45,8 @@ def check_scale(context: Context, train: Part) -> None:
         found = found or _tiny(values, given, reach, trial) or _scaled_again(values, given, trial)
         if found is not None:
             return report_clash(context, train, Clash("unscaled-inputs", False, path, *found))
+    if rows := max(map(len, sample.values()), default=0):
+        context.report.sampled.append(f"unscaled-inputs: none in {rows:,} rows of train.")
 
 
 def _range(values: Array) -> str:
@@ -209,9 +211,11 @@ def _comparable(one: Array, other: Array) -> tuple[Array, Array]:
 def _differ_in_size(one: Array, other: Array, times: float) -> bool:
     """In half of the columns, by the values that are not 0."""
     tables = [abs(table[:: 1 + len(table) // 20_000]) for table in _comparable(one, other)]
-    ours, theirs = (np.ma.median(np.ma.masked_equal(table, 0), axis=0) for table in tables)
-    ratios = np.ma.filled(np.maximum(ours / theirs, theirs / ours), 1) if tables[0].size else []
-    return len(ratios) > 0 and bool(np.mean(np.greater(ratios, times)) >= 0.5)
+    kept = tables[0].any(axis=0) & tables[1].any(axis=0)
+    if not kept.any():
+        return False
+    small, large = np.sort([np.nanmedian(np.where(t, t, np.nan)[:, kept], 0) for t in tables], 0)
+    return bool(np.mean(large > times * small) >= 0.5)
 
 
 def _differ_in_units(one: Array, other: Array) -> bool:

@@ -9,7 +9,6 @@ import numpy as np
 
 from feedline._adapters.probes.fields import input_fields as input_fields
 from feedline._adapters.probes.fields import is_numeric, rows_in
-from feedline._adapters.probes.fields import target_fields as target_fields
 from feedline._core.cached import cached_property
 from feedline._core.ragged import Column, Ragged, column_bytes, take_rows, trusted_ragged
 from feedline._core.spec import SpecMismatch, common_spec, spec_of, without_leading_axis

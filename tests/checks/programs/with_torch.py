@@ -581,6 +581,13 @@ def missing_labels_masked_after_a_binary_loss(rng):
 
 
 @correct
+def unreduced_loss_that_the_loop_will_weight_and_mask(rng):
+    x, y = rare(rng)
+    y[::9] = -1
+    return job(batches(x, y), model=Net(1), loss=nn.BCEWithLogitsLoss(reduction="none"))
+
+
+@correct
 def square_masks_with_as_many_classes(rng):
     model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.LogSoftmax(1))
     rows = normal(rng, 32, 3, 8, 8), rng.integers(0, 8, (32, 8, 8))
@@ -751,12 +758,20 @@ def every_label_ignored(rng, wrong):
     return job(batches(rows), model=llama())
 
 
-@correct
-def packed_texts(rng):
+@mistake("id-range", "error", "the id 100")
+def packed_texts(rng, wrong):
     ids, positions = rng.integers(2, 100, (96, 12)), np.tile(np.arange(12) % 6, (96, 1))
+    ids[71, 3] = 99 + wrong
     rows = {"input_ids": ids, "position_ids": positions, "labels": np.where(positions, ids, -100)}
     train = batches(rows).map(lambda batch: {**batch, "use_cache": False})
     return job(train, model=llama(pad_token_id=2))
+
+
+@correct
+def first_pad_token_as_the_end_of_text(rng):
+    rows = texts(rng)
+    rows["labels"][np.diff(rows["attention_mask"], prepend=1) < 0] = 0
+    return job(batches(rows), model=llama())
 
 
 @correct

@@ -195,10 +195,11 @@ def _unreachable(head: Head, found: OutputRange, seen: ValueRange) -> Clash | No
     problem = f"runs from {seen.least:.4g} to {seen.greatest:.4g}"
     share = len(outside) / len(values)
     if share > _SOME:
-        problem += f", and the model's output {_described(found)}. It cannot reach {share:.0%}"
+        problem += f", and the model's output {_described(found)}. "
+        problem += f"{share:.0%} of the targets are out of its reach."
         fix = "Remove the model's last activation, or scale the targets into that range."
         is_certain = share > _MANY and head.kind is LossKind.ELEMENTWISE
-        return Clash("unreachable-targets", is_certain, head.path, f"{problem} of them.", fix)
+        return Clash("unreachable-targets", is_certain, head.path, problem, fix)
     if found.sum_axis is not None and head.target.shape == head.output.shape:
         sums = head.target.sum(found.sum_axis)
         if np.mean(abs(sums - 1) > 0.2) > 0.5 and np.mean(sums == 0) < 0.2 and seen.least >= 0:

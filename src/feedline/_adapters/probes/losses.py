@@ -114,7 +114,7 @@ def _needs_probabilities(labels: _Labels, perfect: float) -> bool:
 
 def ignores(head: Head, value: float) -> bool:
     """Whether the loss leaves out the targets that have this value."""
-    if value == head.ignored:
+    if value == head.ignored or (head.has_weights and head.ignored is None and value < 0):
         return True
     head = _small(head)
     rows = len(head.target) if head.target.ndim else 0
@@ -130,7 +130,7 @@ def ignores(head: Head, value: float) -> bool:
 def is_unweighted(head: Head, rare: int, common: int) -> bool:
     """Whether it is a cross-entropy that counts a mistake on either class alike."""
     wants, labels = wants_of(head), _labels(head, rare, common)
-    if wants is None or wants is Wants.TARGETS or labels is None:
+    if head.has_weights or wants is None or wants is Wants.TARGETS or labels is None:
         return False
     # One row of each class, since a batch may hold more of one.
     rows = np.arange(len(labels.hot)).reshape(-1, *[1] * (labels.hot.ndim - 1))

@@ -55,6 +55,8 @@ class Head:
     kind: LossKind = LossKind.NONE
     class_axis: int = -1
     ignored: int | None = None
+    has_weights: bool = False
+    """Whether the loss was given weights, or leaves its values unreduced for some to follow."""
     is_inner: bool = False
     """Whether it is a framework's loss that the loss of another head calls."""
 

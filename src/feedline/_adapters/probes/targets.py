@@ -125,7 +125,8 @@ class HeadTrial:
         head, seen = self.head, self.seen
         if seen is None or head.kind not in (LossKind.BINARY, LossKind.DISTRIBUTION):
             return None
-        if seen.least >= -1e-6 and seen.greatest <= 1 + 1e-6:
+        is_masked = len(seen.negatives) == 1 and ignores(head, seen.least)
+        if (seen.least >= -1e-6 or is_masked) and seen.greatest <= 1 + 1e-6:
             return None
         if head.kind is LossKind.DISTRIBUTION and head.target.shape != head.output.shape:
             return None

@@ -177,22 +177,18 @@ class TorchProbe(Probe):
         return callable(self.loss) and _kind_of(self.loss) is LossKind.OTHER
 
     def _head(self, path: Path | None, output: Any, target: Any, loss: Any) -> Head:
-        head = super()._head(path, output, target, loss)
-        if loss is None or _kind_of(loss) is LossKind.OTHER:
+        head, kind = super()._head(path, output, target, loss), _kind_of(loss)
+        if kind is LossKind.OTHER:
             is_deep = head.is_dense and output.ndim > 2
-            return (
-                replace(head, class_axis=1)
-                if is_deep and target.shape[1:] == output.shape[2:]
-                else head
-            )
-        kind = _kind_of(loss)
+            has_channels = is_deep and target.shape[1:] == output.shape[2:]
+            return replace(head, class_axis=1 if has_channels else -1)
+        has_weights = _setting(loss, "weight") is not None or _setting(loss, "reduction") == "none"
+        head = replace(head, kind=kind, has_weights=has_weights)
         if kind is not LossKind.CLASSES:
-            return replace(head, kind=kind)
+            return head
         if np.shape(target) == np.shape(output) and target.dtype.kind == "f":
             kind = LossKind.DISTRIBUTION
-        keywords = getattr(loss, "keywords", {})
-        ignored = getattr(loss, "ignore_index", keywords.get("ignore_index", -100))
-        return replace(head, kind=kind, class_axis=1, ignored=ignored)
+        return replace(head, kind=kind, class_axis=1, ignored=_setting(loss, "ignore_index", -100))
 
     def _run(self, loss: Any, output: Any, target: Any) -> Array:
         def learnable(array: Any) -> Any:
@@ -213,6 +209,11 @@ class TorchProbe(Probe):
         if self.loss is None:
             return self.has_training_step
         return _kind_of(self.loss) is LossKind.OTHER
+
+
+def _setting(loss: Any, name: str, default: Any = None) -> Any:
+    """Of a module, or of a function with its keywords bound."""
+    return getattr(loss, name, getattr(loss, "keywords", {}).get(name, default))
 
 
 def _kind_of(loss: Any) -> LossKind:

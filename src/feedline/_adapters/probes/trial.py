@@ -40,9 +40,6 @@ class Trial:
     calls: Calls = field(default_factory=Calls)
     error: Exception | None = None
 
-    def head_of(self, path: Path) -> Head | None:
-        return next((head for head in self.heads if head.path == path and head.is_dense), None)
-
 
 def try_batch(
     probe: Probe, batch: Any, ranges: Mapping[Path, ValueRange] | None = None, quick: bool = False
