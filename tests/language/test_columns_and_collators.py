@@ -1,5 +1,7 @@
 """`map(batch_size=)` and `batch(collate=)`."""
 
+import json
+
 import numpy as np
 import pytest
 import tokenizers
@@ -119,3 +121,16 @@ def test_a_collators_error_names_its_batch():
     with pytest.raises(ZeroDivisionError) as raised:
         list(fl.range(8).batch(4, collate=lambda rows: [1 / (4 - int(rows[0]))]))
     assert "the batch of row 4" in raised.value.__notes__[0]
+
+
+def test_chats_and_blank_lines_come_through_in_any_groups(tmp_path):
+    chats = [[{"a": 1}, {"b": [2]}], [], [{"c": "x"}]]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"chat": c}) for c in chats))
+
+    def columns(rows):
+        return rows["chat"], [[7] * len(chat) for chat in rows["chat"]]
+
+    for size in (1, 3):
+        rows = list(fl.read_jsonl(path, types={"chat": object}).map(columns, batch_size=size))
+        assert [chat for chat, _ in rows] == chats
+        assert {ids.dtype.name for _, ids in rows} == {"int64"}

@@ -30,7 +30,7 @@ from feedline.errors import PlanError, StateError
 STATE_FILE = "feedline_state.json"
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+class Trainer(transformers.Trainer):
     """`transformers.Trainer`, which also takes batched datasets of Feedline.
 
     Each batch is a dict for `model(**batch)`, such as `as_causal_lm` makes. It is the batch of all
@@ -258,7 +258,7 @@ class _Batches:
             for batch in batches:
                 yield self.arguments(batch)
 
-    def arguments(self, batch: Any) -> dict[str, Any]:
+    def arguments(self, batch: Any) -> Any:
         batch, real = batch if isinstance(batch, Padded) else (batch, None)
         if not isinstance(batch, dict):
             raise PlanError(

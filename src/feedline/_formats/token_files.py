@@ -16,7 +16,10 @@ from feedline._storage.random_access import local_copies, mapped
 from feedline.errors import DataError, PlanError
 
 _COPY_AGAIN = "Copy or download the file again."
-_LLM_C = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}
+_LLM_C: dict[tuple[int, int], np.dtype[Any]] = {
+    (20240520, 1): np.dtype("<u2"),
+    (20240801, 7): np.dtype("<u4"),
+}
 """The dtype for each magic number and version."""
 _LLM_C_HEADER_BYTES = 1024
 _MEGATRON = b"MMIDIDX\0\0"

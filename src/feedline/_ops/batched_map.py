@@ -18,7 +18,7 @@ from feedline._core.positions import NO_ROWS, Positions, offsets_of, sizes_of
 from feedline._core.ragged import trusted_ragged
 from feedline._core.spec import describe, with_leading_axis
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
-from feedline._core.structure import Index, field_name, fields, leaves, like, map_leaves
+from feedline._core.structure import Index, WholeList, field_name, fields, leaves, like, map_leaves
 from feedline._core.user_code import Calls
 from feedline._core.values import UnfitValue, conform, own
 from feedline._ops.function_step import FunctionStep
@@ -98,6 +98,8 @@ def _as_columns(result: Any) -> Any:
         return {key: _as_columns(value) for key, value in result.items()}
     if isinstance(result, tuple) and result:
         return like(result, list(map(_as_columns, result)))
+    if isinstance(result, list) and any(isinstance(row, WholeList) for row in result):
+        return np.fromiter(result, object, len(result))
     if not (isinstance(result, list) and result and all(map(_is_sequence, result))):
         return own(result)
     if isinstance(result[0], list):
@@ -111,7 +113,7 @@ def _as_columns(result: Any) -> Any:
 
 
 def _joined_lists(rows: list[Any]) -> Any:
-    if type(next(chain.from_iterable(rows), None)) is int:
+    if type(next(chain.from_iterable(rows), 0)) is int:  # So are lists that are all empty.
         # Twice as fast as NumPy for a tokeniser's ids, and it refuses what is no integer.
         with suppress(TypeError, OverflowError):
             numbers = array("q")
@@ -122,7 +124,7 @@ def _joined_lists(rows: list[Any]) -> Any:
 
 
 def _is_sequence(row: Any) -> bool:
-    return isinstance(row, list) or getattr(row, "ndim", 0) > 0
+    return type(row) is list or getattr(row, "ndim", 0) > 0
 
 
 class _Results:

@@ -26,15 +26,16 @@ class Changed(Unary):
         return {"history": self.history}
 
 
-def is_changed(plan: Node) -> bool:
-    if "is_changed" not in vars(plan):  # It is asked in each epoch.
-        vars(plan)["is_changed"] = any(isinstance(node, Changed) for node in walk(plan))
-    return bool(vars(plan)["is_changed"])
+def changed_steps(plan: Node) -> list[Changed]:
+    if "changed_steps" not in vars(plan):  # It is asked in each epoch.
+        vars(plan)["changed_steps"] = [node for node in walk(plan) if isinstance(node, Changed)]
+    found: list[Changed] = vars(plan)["changed_steps"]
+    return found
 
 
 def is_within_epoch(place: Progress) -> bool:
     """After a change to a larger batch size, rows may have been given though the position is 0."""
-    return bool(place.position) or place.stream is not None or is_changed(place.plan)
+    return bool(place.position) or place.stream is not None or bool(changed_steps(place.plan))
 
 
 class Place(NamedTuple):
@@ -49,7 +50,7 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, progress: Progress) -> "Place":
-        changed = progress.plan if is_changed(progress.plan) else None
+        changed = progress.plan if changed_steps(progress.plan) else None
         return cls(progress.epoch, progress.position, progress.stream, progress.exhausted, changed)
 
 

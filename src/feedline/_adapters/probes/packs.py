@@ -22,7 +22,7 @@ def small_packs(batch: Any) -> dict[str, Any] | None:
     """Up to two rows of two short examples, in the form of `batch`. None unless it is packed."""
     if not isinstance(batch, dict) or _tokens_key(batch) is None:
         return None
-    width, positions = batch[_tokens_key(batch)].shape[1], batch.get("position_ids")
+    width, positions = batch[_tokens_key(batch)].shape[1], batch.get("position_ids", ())
     restarts = np.ndim(positions) == 2 and ((positions == 1).sum(axis=1) > 1).any()
     is_packed = restarts or {"use_cache", "position_ids"} <= set(batch)
     if not (is_packed or {"segment_ids", "positions"} <= set(batch)) or width < 2:
@@ -40,7 +40,7 @@ def small_packs(batch: Any) -> dict[str, Any] | None:
 
 
 def _tokens_key(batch: dict[str, Any]) -> str | None:
-    return next((key for key in ("input_ids", "tokens") if np.ndim(batch.get(key)) == 2), None)
+    return next((key for key in ("input_ids", "tokens") if np.ndim(batch.get(key, ())) == 2), None)
 
 
 def attends_across(forward: Callable[[Any], Any], packs: dict[str, Any]) -> bool | None:

@@ -9,11 +9,10 @@ from typing import Any
 
 from feedline._core.node import Node, walk
 from feedline._core.passes import rewrite
-from feedline._ops.combining.mix import Mix
 from feedline._ops.resuming.changed_steps import Realigned, Reweighted
 from feedline._ops.resuming.positions import realigned, reweighted
 from feedline._runtime import saved_state
-from feedline._runtime.conversion import Changed, is_within_epoch
+from feedline._runtime.conversion import changed_steps, is_within_epoch
 from feedline._runtime.run import Progress
 from feedline.errors import StateError
 
@@ -44,14 +43,7 @@ def _changeable(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings_of(node: Node) -> dict[str, Any]:
-    # A source's settings would read its data.
-    return _changeable(node.settings()) if _may_change(node) else {}
-
-
-def _may_change(node: Node) -> bool:
-    return isinstance(node, Mix) or (
-        bool(node.inputs) and node.batch_depth > node.inputs[0].batch_depth
-    )
+    return _changeable(node.settings()) if node.inputs else {}  # A source's would read its data.
 
 
 def _as_saved(plan: Node, steps: list[dict[str, Any]], strict: bool) -> Node:
@@ -76,8 +68,7 @@ def _as_saved(plan: Node, steps: list[dict[str, Any]], strict: bool) -> Node:
 
 
 def _with_settings(node: Any, settings: dict[str, Any]) -> Any:
-    if isinstance(node, Mix):
-        weights = settings["weights"]
+    if (weights := settings.get("weights")) is not None:
         return node.weighted(weights) if len(weights) == len(node.parts) else node
     if "batch_size" in settings:
         return replace(node, size=settings["batch_size"])
@@ -85,8 +76,8 @@ def _with_settings(node: Any, settings: dict[str, Any]) -> Any:
     return replace(node, rules=replace(node.rules, sizes=sizes, max_tokens=budget))
 
 
-def _followed(node: Node, history: Any) -> Node:
-    kind = Reweighted if isinstance(node, Mix) else Realigned
+def _followed(node: Any, history: Any) -> Node:
+    kind = Reweighted if "weights" in node.settings() else Realigned
     return node if history is None else kind(node, history, origin=node.origin)
 
 
@@ -94,8 +85,8 @@ def _carried_over(old: Progress, plan: Node) -> Progress:
     """The same place in `plan`, which differs from `old.plan` in changeable settings alone."""
     if not is_within_epoch(old):
         return Progress(plan, old.epoch)
-    followers = {node.input: node for node in walk(old.plan) if isinstance(node, Changed)}
-    olds = iter([node for node in walk(old.plan) if _settings_of(node)])
+    followers = {node.input: node for node in changed_steps(old.plan)}
+    olds: Any = iter([node for node in walk(old.plan) if _settings_of(node)])
     position = old.position
 
     def changed(new: Node) -> Node:
@@ -105,8 +96,8 @@ def _carried_over(old: Progress, plan: Node) -> Progress:
         was = next(olds)
         step = followers.get(was, was)
         is_same = _settings_of(was) == _settings_of(new)
-        if isinstance(was, Mix):
-            history = getattr(step, "history", None)
+        if "weights" in was.settings():
+            history = step.settings().get("history")
             return _followed(new, history) if is_same else reweighted(old, step, was, new)
         if is_same and step is was:
             return new

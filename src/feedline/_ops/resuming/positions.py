@@ -15,7 +15,7 @@ from feedline._core.row_mapping import Kind
 from feedline._core.stage import Chunk, Stage, State, UnaryStage
 from feedline._ops.combining.mix import Mix
 from feedline._ops.resuming.changed_steps import Realigned, Reweighted
-from feedline._runtime.conversion import Changed, links
+from feedline._runtime.conversion import links
 from feedline._runtime.run import Iteration, Progress
 from feedline.errors import StateError
 
@@ -89,7 +89,7 @@ def _require_same_buckets(was: Any, new: Any) -> None:
         raise _refusal(new, "with this max_tokens, rows would go to other buckets")
 
 
-def reweighted(old: Progress, step: Node, was: Mix, new: Node) -> Node:
+def reweighted(old: Progress, step: Node, was: Mix, new: Any) -> Node:
     """The mix that keeps the old weights as far as the steps after it have read."""
 
     def allows(node: Node) -> bool:
@@ -148,7 +148,7 @@ def _how_far_read(old: Progress, mix: Mix, later: list[Node]) -> dict[int, int]:
 
 
 def _only_reads_ahead(node: Node) -> bool:
-    return node.row_mapping.passes_through and not isinstance(node, Changed)
+    return node.row_mapping.passes_through and not node.decides_order
 
 
 class _Probe(Iteration):
