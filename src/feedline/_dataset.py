@@ -18,6 +18,7 @@ from feedline._ops import (
     enumerate,
     filter,
     map,
+    mixup,
     next_batch,
     on_ray,
     prefetch,
@@ -91,6 +92,7 @@ class Dataset(Positioned):
     load_files = load_files.load_files
     random_map = map.random_map
     map = map.map
+    mixup = mixup.mixup
     on_ray = on_ray.on_ray
     pack = pack.pack
     padded_batch = padded_batch.padded_batch

@@ -1,5 +1,7 @@
 """Transforms for `Dataset.augment`. Each can also be called on one image: `flip(image, rng)`."""
 
+from feedline._ops.images.finishing import ChannelsFirst, RandomErasing
+from feedline._ops.images.rand_augment import RandAugment
 from feedline._ops.images.transforms import (
     CenterCrop,
     ColorJitter,
@@ -13,9 +15,12 @@ from feedline._ops.images.transforms import (
 
 __all__ = [
     "CenterCrop",
+    "ChannelsFirst",
     "ColorJitter",
     "Normalize",
+    "RandAugment",
     "RandomCrop",
+    "RandomErasing",
     "RandomFlip",
     "RandomResizedCrop",
     "RandomRotation",

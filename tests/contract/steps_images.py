@@ -1,4 +1,4 @@
-"""`decode_image` and `augment`, on images of one row whose pixels spell a number."""
+"""`decode_image`, `augment` and `mixup`, on images of one row whose pixels spell a number."""
 
 import numpy as np
 from hypothesis import strategies as st
@@ -60,3 +60,33 @@ def augment(p, draw):
         draws=p.draws + 1,
         passes=p.passes,
     )
+
+
+@operator
+def mixup(p, draw):
+    if p.batched:
+        return None
+    size, seed = draw(st.integers(1, 4)), draw(st.integers(0, 3))
+
+    def shares(epoch, count):
+        """Two rows are each other's partners, which takes no draw."""
+        ds = fl.range(count)
+        for _ in range(p.draws + 1):
+            ds = ds.random_map(lambda _, rng: rng.beta(1, 1), seed=seed)
+        ds.set_epoch(epoch)
+        return list(ds)
+
+    def step(ds):
+        pairs = ds.map(lambda *x: total(x), spec=fl.Spec((), np.int64)).batch(size)
+        pairs = pairs.map(lambda n: (np.uint8([0, 200]), np.float64([n.sum() % 99] * 2) + 0.5))
+        mixed = pairs.mixup(1, seed=seed)
+        return mixed.map(lambda x, y: [int(x[0]), int(y[0])], spec=fl.Spec((2,), np.int64))
+
+    def model(items, epoch):
+        sums = [sum(map(total, items[i : i + size])) for i in range(0, len(items), size)]
+        return [
+            [round(200 * s), n % 99] for s, n in zip(shares(epoch, len(sums)), sums, strict=True)
+        ]
+
+    text = f"batch({size}).mixup(seed={seed})"
+    return p.then(text, step, model, form=(2,), draws=p.draws + 1, batched=True, in_order=False)

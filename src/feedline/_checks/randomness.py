@@ -1,8 +1,10 @@
 """Checks on order and chance: too little in training, and too much in evaluation or among ranks."""
 
+import pickle
 from collections import Counter
 from contextlib import closing, suppress
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +25,7 @@ from feedline._core.digest import digest
 from feedline._core.node import Node, walk
 from feedline._core.seeds import Purpose
 from feedline._core.structure import Array, field_name
+from feedline._ops.global_seeds import global_states
 from feedline._ops.row_values import codes_of
 from feedline._runtime.looking import first_elements
 
@@ -95,6 +98,29 @@ def check_evaluation(context: Context, held: Part) -> None:
         "the real data.",
         "Augment train alone, after the split. If the draws belong there, seed and cache() them.",
     )
+
+
+@declare(train_only, finds=["global-randomness"], silenced_by=["frozen-randomness"])
+def check_globals(context: Context, train: Part) -> None:
+    """Other libraries' datasets promise no exact resuming, so they may draw as they like."""
+    if train.library != "feedline":
+        return
+    before, step = _plain_states(), None
+    with suppress(Exception):  # It may lie in a row that train does not use.
+        step = _hidden_randomness(train, train.plan)
+    if step is not None and _plain_states() != before:
+        context.report.add(
+            "global-randomness",
+            False,
+            f"{step.label} draws from the global generators of Python, NumPy or PyTorch, so a "
+            "resumed run gets other draws than an unbroken one.",
+            f"Use {'random_map' if step.inputs else step.name}(..., seed_globals=True, seed=0).",
+        )
+
+
+def _plain_states() -> list[Any]:
+    python, numpy, *torch = global_states()
+    return [python, pickle.dumps(numpy), *(state.tolist() for state in torch)]
 
 
 def _hidden_randomness(part: Part, plan: Node) -> Node | None:

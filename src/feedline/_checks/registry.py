@@ -62,6 +62,7 @@ AFTER_READING = (
     scales.check_scale,
     scales.check_scaled_alike,
     randomness.check_rank_order,
+    randomness.check_globals,
 )
 
 _CAUSES_FIRST = (

@@ -27,6 +27,17 @@ def whole_number(value: Any, name: str, step: str, *, least: int = 1, most: int 
     raise PlanError(f"{here(step)} needs {name} to be a whole number{bound}, not {value!r}.{hint}")
 
 
+def number(
+    value: Any, name: str, step: str, least: float = -math.inf, most: float = math.inf
+) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        checked = float(value)
+        if math.isfinite(checked) and least <= checked <= most:
+            return checked
+    bounds = f" from {least:g}" * (least > -math.inf) + f" to {most:g}" * (most < math.inf)
+    raise PlanError(f"{here(step)} needs {name} to be a number{bounds}, not {value!r}.")
+
+
 def flag(value: Any, name: str, step: str) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise PlanError(f"{here(step)} needs {name} to be True or False, not {value!r}.")

@@ -15,12 +15,15 @@ from feedline._core.node import Source
 from feedline._core.origin import here
 from feedline._core.parallelism import stop_if_abandoned
 from feedline._core.positions import Length, Positions, Unknown
+from feedline._core.randomness import draw_keys
+from feedline._core.seeds import Purpose, Seed
 from feedline._core.spec import declared, spec_of, variable_fields
 from feedline._core.stage import Chunk, Run, Stage, State
 from feedline._core.structure import Path
 from feedline._core.user_code import Calls, as_element, raise_with_context, watched
 from feedline._core.values import is_instance, is_sparse
 from feedline._dataset import Dataset
+from feedline._ops.global_seeds import call_seeded, seeding_tuner
 from feedline._runtime.executors.tuner import Tuner, tuner_for
 from feedline._runtime.looking import observed_spec, sample
 from feedline._runtime.scheduler import worked_ahead
@@ -37,12 +40,17 @@ def from_sequence(
     num_parallel_calls: int | None = None,
     workers: str | None = None,
     spec: Any = None,
+    seed_globals: bool = False,
+    seed: int | None = None,
 ) -> Dataset:
     """A dataset of `obj[0]` to `obj[len(obj) - 1]`, such as a list or a PyTorch dataset.
 
     Items are fetched when they are needed, on the calling thread, and copied; only a plain list
     of arrays under a padding step is read ahead. For a slow `__getitem__`, `num_parallel_calls`
     and `workers` work as in `map`, and so does `spec`.
+
+    For a `__getitem__` with random transforms, `seed_globals=True` seeds the global generators as
+    in `random_map`: from `seed`, the epoch and the row.
 
     >>> fl.from_sequence([{"word": "a", "count": 1}, {"word": "b", "count": 2}]).to_numpy()
     {'word': array(['a', 'b'], dtype=object), 'count': array([1, 2])}
@@ -65,7 +73,15 @@ def from_sequence(
             "  Use fl.from_table for a table and fl.from_arrays for columns, or pass a list."
         )
     tuner = tuner_for(num_parallel_calls, workers, "from_sequence")
-    return Dataset(Sequence(declared(spec, step), obj, len(obj), tuner))
+    drawn = None
+    if flag(seed_globals, "seed_globals", "from_sequence"):
+        tuner, drawn = seeding_tuner(tuner, workers), Seed.of(seed, "from_sequence")
+    elif seed is not None:
+        raise PlanError(
+            f"{step} uses seed= only with seed_globals=True.\n"
+            "  For a random order, follow it with shuffle(seed=...)."
+        )
+    return Dataset(Sequence(declared(spec, step), obj, len(obj), tuner, seed=drawn))
 
 
 def from_generator(
@@ -125,6 +141,10 @@ def _item_of(items: Any, _: Any, row: int) -> Any:
     return items[row]
 
 
+def _seeded_item_of(items: Any, row: Any, _: Any) -> Any:
+    return items[int(row)]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Sequence(UserSource):
     """The source of `from_sequence`."""
@@ -136,7 +156,11 @@ class Sequence(UserSource):
     name = "from_sequence"
 
     def arguments(self) -> str:
-        return type(self.items).__name__
+        return type(self.items).__name__ + (f", {self.seed}" if self.seed else "")
+
+    @property
+    def purpose(self) -> Purpose | None:  # type: ignore[override]
+        return Purpose.DRAWS if self.seed else None
 
     @property
     def length(self) -> Length:
@@ -166,6 +190,9 @@ class Sequence(UserSource):
             return Columns(at.index[rows], len(at.index[rows]))
 
         calls = self._calls(at.index.tolist())
+        if self.seed is not None:
+            calls.function = partial(call_seeded, partial(_seeded_item_of, self.items))
+            calls.keys = draw_keys(self, at)
         if self.tuner is not None:
             return worked_ahead(run, self.tuner, self.label, numbers, calls)
         block = calls.on(Columns(at.index, len(at)))

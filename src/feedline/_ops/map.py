@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
-from feedline._core.arguments import function, function_name, one_of, whole_number
+from feedline._core.arguments import flag, function, function_name, one_of, whole_number
 from feedline._core.bases import Locate
 from feedline._core.blocks import Block
 from feedline._core.cached import cached_property
@@ -23,6 +23,7 @@ from feedline._core.stage import Run, Stage, State
 from feedline._core.user_code import Calls
 from feedline._ops.batched_map import BatchedMap
 from feedline._ops.function_step import FunctionStep, Observation, observe
+from feedline._ops.global_seeds import call_seeded, seeding_tuner
 from feedline._ops.requirements import require_rows
 from feedline._ops.streams import SkippingStage
 from feedline._runtime.executors.tuner import Tuner, tuner_for
@@ -85,6 +86,7 @@ def random_map(
     num_parallel_calls: int | None = None,
     *,
     seed: int | None = None,
+    seed_globals: bool = False,
     workers: str | None = None,
     spec: Any = None,
     on_error: str = "raise",
@@ -93,14 +95,30 @@ def random_map(
 
     Its draws depend on the seed, the epoch and the element's position, and on nothing else.
 
+    `seed_globals=True` also seeds the global generators of Python, NumPy and PyTorch for each
+    call, and puts them back afterwards, so that other libraries' transforms resume exactly. `fn`
+    then needs no `rng`, and its workers are processes.
+
     >>> noisy = fl.range(3).random_map(lambda x, rng: x + rng.normal(), seed=0)
     >>> bool((noisy.to_numpy() == noisy.to_numpy()).all())
     True
     """
     kind = _SkippingRandomMap if _skips(on_error, "random_map") else RandomMap
-    checked = _checked("random_map", fn, spec, num_parallel_calls, workers)
-    _require_rng_parameter(fn)
-    return self._then(kind(self._plan, *checked, seed=Seed.of(seed, "random_map")))
+    fn, spec, tuner = _checked("random_map", fn, spec, num_parallel_calls, workers)
+    if seed_globals := flag(seed_globals, "seed_globals", "random_map"):
+        tuner = seeding_tuner(tuner, workers)
+    else:
+        _require_rng_parameter(fn)
+    drawn = Seed.of(seed, "random_map")
+    return self._then(kind(self._plan, fn, spec, tuner, seeds_globals=seed_globals, seed=drawn))
+
+
+def _names_rng(fn: Callable[..., Any]) -> bool:
+    """`**kwargs` do not count: a PyTorch module has them, and its `forward` takes no `rng`."""
+    try:
+        return "rng" in inspect.signature(fn).parameters
+    except (TypeError, ValueError):
+        return False
 
 
 def _require_rng_parameter(fn: Callable[..., Any]) -> None:
@@ -114,7 +132,8 @@ def _require_rng_parameter(fn: Callable[..., Any]) -> None:
         raise PlanError(
             f"{here('random_map')} passes its generator by the name rng, and "
             f"{function_name(fn)}{signature} has no such parameter.\n"
-            "  Name it so: lambda x, rng: x + rng.normal()."
+            "  Name it so: lambda x, rng: x + rng.normal(). If it draws from the global "
+            "generators, pass seed_globals=True."
         ) from None
 
 
@@ -133,12 +152,17 @@ def _call_with_rng(fn: Callable[..., Any], element: Any, key: Any) -> Any:
     return fn(*element, rng=rng) if isinstance(element, tuple) else fn(element, rng=rng)
 
 
+def _call_without_rng(fn: Callable[..., Any], element: Any, _: Any) -> Any:
+    return fn(*element) if isinstance(element, tuple) else fn(element)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Map(FunctionStep):
     """Calls a user's function on each element."""
 
     marks_failures: bool = False
     """Whether an error gives a `Skipped` element, for a skipping step to leave out."""
+    seeds_globals: bool = False
 
     def _keyed_function(self, at: Positions) -> tuple[Callable[..., Any], Any]:
         return self.fn, None
@@ -174,7 +198,14 @@ class RandomMap(Map):
     decides_order: ClassVar[bool] = True
 
     def _keyed_function(self, at: Positions) -> tuple[Callable[..., Any], Any]:
-        return partial(_call_with_rng, self.fn), draw_keys(self, at)
+        return self._call, draw_keys(self, at)
+
+    @cached_property
+    def _call(self) -> Callable[..., Any]:
+        if not self.seeds_globals:
+            return partial(_call_with_rng, self.fn)
+        call = _call_with_rng if _names_rng(self.fn) else _call_without_rng
+        return partial(call_seeded, partial(call, self.fn))
 
 
 class _SkippingMap(Map):

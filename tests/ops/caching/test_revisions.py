@@ -80,6 +80,10 @@ PINS = {
     "materialize": ["2bd89e516e26"],
     "decode_image": ["7684536a2ccc"],
     "augment": ["9050d64595ae"],
+    "mixup": ["7c6aa0ab95c2"],
+    "ChannelsFirst": ["61b1593ad6e1"],
+    "RandAugment": ["e69fadc004c7"],
+    "RandomErasing": ["0615ae52a41b"],
     "CenterCrop": ["5447dc234d7f"],
     "ColorJitter": ["7ac25ffe45a8"],
     "Normalize": ["c0f2ed0500ee"],
@@ -267,6 +271,13 @@ EXAMPLES = {
     "materialize": lambda: [stream().materialize()],
     "decode_image": decoded,
     "augment": lambda: [augmented(im.RandomCrop(4), im.RandomFlip())],
+    "mixup": lambda: [
+        fl.from_arrays(PIXELS, np.arange(6)).batch(2).mixup(1, cutmix=1, classes=6, seed=seed)
+        for seed in (0, 1)
+    ],
+    "ChannelsFirst": lambda: [augmented(im.ChannelsFirst())],
+    "RandAugment": lambda: [augmented(im.RandAugment(4), keep=("mask", "boxes"))],
+    "RandomErasing": lambda: [augmented(im.RandomErasing(probability=1))],
     "CenterCrop": lambda: [augmented(im.CenterCrop(3))],
     "ColorJitter": lambda: [
         augmented(im.CenterCrop(1), im.ColorJitter(brightness=0.3, saturation=0.3, hue=0.1))

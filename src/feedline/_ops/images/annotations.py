@@ -145,6 +145,7 @@ def check_image(shape: Sequence[int | None], dtype: np.dtype[Any], kind: str) ->
         advice = "Call decode_image first."
     elif dtype in _DTYPES:
         advice = "Give one image, height by width, with at most 4 channels on a last axis."
+        advice += " ChannelsFirst comes last." * (len(shape) == 3 and shape[0] in (1, 3, 4))
     raise UnfitValue(f"is {kind}, where an image is needed.\n  {advice}")
 
 
@@ -235,27 +236,31 @@ class AnnotatedImage(NamedTuple):
             return self.centred(scaled_size(size, self.size, "pad")).resized(size)
         return self.resized(scaled).centred(size, fill)
 
-    def rotated(self, degrees: float, fill: Fill) -> AnnotatedImage:
-        """Anticlockwise about the centre, in a frame of the same size."""
+    def warped(self, source: Array, fill: Fill, sampling: str = "INTER_LINEAR") -> AnnotatedImage:
+        """The size stays. `source` is the 2 x 3 matrix from a pixel's new x and y to its old."""
         cv2, pixels, (height, width) = library("cv2"), self.pixels, self.size
-        cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-        backward = np.array([[cos, -sin], [sin, cos]])
-        middle = np.array([width - 1, height - 1]) / 2
-        source = np.column_stack([backward, middle - backward @ middle])
         image = cv2.warpAffine(
             pixels,
             source,
             (width, height),
-            flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
-            borderValue=(float(_filler(fill.image, pixels, ())),) * 4,
+            flags=getattr(cv2, sampling) | cv2.WARP_INVERSE_MAP,
+            borderValue=(float(filler(fill.image, pixels, ())),) * 4,
         )
         corners = self.corners
         if corners is not None:
             points = corners[:, [0, 1, 2, 1, 0, 3, 2, 3]].reshape(-1, 4, 2)
-            points = (points - middle - 0.5) @ backward + middle + 0.5
+            points = (points - 0.5 - source[:, 2]) @ np.linalg.inv(source[:, :2]).T + 0.5
             corners = clipped(np.hstack([points.min(axis=1), points.max(axis=1)]), self.size)
         masks = _warped_masks(self.masks, source, fill.mask) if self.masks else ()
         return AnnotatedImage(with_channels_of(image, pixels), self.size, masks, corners)
+
+
+def turning(size: Size, degrees: float) -> Array:
+    """The matrix for `warped` that turns anticlockwise about the centre."""
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    backward = np.array([[cos, -sin], [sin, cos]])
+    middle = np.array([size[1] - 1, size[0] - 1]) / 2
+    return np.column_stack([backward, middle - backward @ middle])
 
 
 def scaled_size(have: Size, want: Size, fit: str) -> Size:
@@ -266,7 +271,7 @@ def scaled_size(have: Size, want: Size, fit: str) -> Size:
     return max(1, round(have[0] * scale)), max(1, round(have[1] * scale))
 
 
-def _filler(value: float, array: Array, field: Path) -> Array:
+def filler(value: float, array: Array, field: Path) -> Array:
     with np.errstate(invalid="ignore"):
         filler = np.asarray(value).astype(array.dtype)
     if array.dtype.kind != "f" and filler != value:
@@ -281,7 +286,7 @@ def _window(whole: Picture, top: int, left: int, size: Size, fill: float, field:
     if seen.shape[:2] == size:
         return seen
     seen = pixels_of(seen)
-    window = np.full((*size, *seen.shape[2:]), _filler(fill, seen, field))
+    window = np.full((*size, *seen.shape[2:]), filler(fill, seen, field))
     window[max(-top, 0) :, max(-left, 0) :][: seen.shape[0], : seen.shape[1]] = seen
     return window
 
@@ -294,5 +299,5 @@ def _warped_masks(masks: Sequence[Array], source: Array, fill: float) -> list[Ar
     chosen, warped = y * width + x, []
     for number, mask in enumerate(masks, 1):
         warped.append(mask.reshape(height * width, *mask.shape[2:]).take(chosen, 0, mode="clip"))
-        warped[-1][outside] = _filler(fill, mask, (number,))
+        warped[-1][outside] = filler(fill, mask, (number,))
     return warped

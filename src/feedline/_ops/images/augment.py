@@ -50,6 +50,10 @@ def augment(
                 f"{here('augment')} needs transforms from fl.image, not {repr(transform)[:80]}.\n"
                 f"  {advice}"
             )
+    # All other transforms take the channels last.
+    transforms = tuple(sorted(transforms, key=lambda transform: transform._moves_channels))
+    if sum(transform._moves_channels for transform in transforms) > 1:
+        raise PlanError(f"{here('augment')} has ChannelsFirst twice.")
     node = Augment(self._plan, fields, transforms)
     if any(transform._random for transform in transforms):
         node = _RandomAugment(self._plan, fields, transforms, seed=drawn)
@@ -77,12 +81,17 @@ class Augment(ImageStep):
     def moves_pixels(self) -> bool:
         return any(transform._moves_pixels for transform in self.transforms)
 
+    @property
+    def moves_channels(self) -> bool:
+        return self.transforms[-1]._moves_channels
+
     def row_specs(self, specs: list[Spec]) -> list[Spec]:
         image, pictures = specs[0], self.fields.resized
         check_image(image.shape, image.dtype, str(image))
         for transform in self.transforms:
             image = transform._result(image)
-        masks = [reshaped(mask, image.shape[:2] + mask.shape[2:]) for mask in specs[1:pictures]]
+        size = image.shape[1:] if self.moves_channels else image.shape[:2]
+        masks = [reshaped(mask, size + mask.shape[2:]) for mask in specs[1:pictures]]
         return [image, *masks, *specs[pictures:]]
 
     def compute(self, values: list[Any], rng: Any) -> list[Any]:

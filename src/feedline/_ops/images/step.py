@@ -78,6 +78,10 @@ class ImageStep(FieldStep):
     def moves_pixels(self) -> bool:
         return self.fixes_size
 
+    @property
+    def moves_channels(self) -> bool:
+        return False
+
     def displaces(self, argument: str, box_format: str) -> bool:
         """Whether a "mask" or "boxes" that it is not given are sure to be wrong afterwards."""
         return self.moves_pixels
@@ -90,6 +94,11 @@ def with_followers_checked(step: ImageStep) -> ImageStep:
     """
     ours, unnamed = step.fields, {}
     for earlier, theirs, is_direct in _earlier_steps(step):
+        if earlier.moves_channels and is_direct:
+            raise PlanError(
+                f"{step.label} needs channels last, but {earlier.label} has put them first.\n"
+                "  Move ChannelsFirst to the last augment."
+            )
         for place, argument in theirs.followers.items():
             if step.moves_pixels and not ours.names(place):
                 unnamed[place] = (

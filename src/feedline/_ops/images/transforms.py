@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
-from feedline._core.arguments import one_of, whole_number
+from feedline._core.arguments import number, one_of, whole_number
 from feedline._core.origin import here
 from feedline._core.spec import Spec, spec_of
 from feedline._core.structure import Array
@@ -23,6 +22,7 @@ from feedline._ops.images.annotations import (
     Fill,
     checked_format,
     scaled_size,
+    turning,
 )
 from feedline._ops.images.any_format import LUMA
 from feedline._ops.images.resizing import Size, checked_size, with_channels_of
@@ -39,6 +39,7 @@ class Transform:
 
     _random: ClassVar[bool] = True
     _moves_pixels: ClassVar[bool] = True
+    _moves_channels: ClassVar[bool] = False
     _size: Size | None = None
     """The height and width of every result, if the transform decides them."""
 
@@ -87,17 +88,6 @@ class Transform:
             new.copy() if new is old else owned(new) for new, old in zip(values, given, strict=True)
         )
         return results if len(results) > 1 else results[0]
-
-
-def number(
-    value: Any, name: str, step: str, least: float = -math.inf, most: float = math.inf
-) -> float:
-    if isinstance(value, Real) and not isinstance(value, bool):
-        checked = float(value)
-        if math.isfinite(checked) and least <= checked <= most:
-            return checked
-    bounds = f" from {least:g}" * (least > -math.inf) + f" to {most:g}" * (most < math.inf)
-    raise PlanError(f"{here(step)} needs {name} to be a number{bounds}, not {value!r}.")
 
 
 def interval(value: Any, name: str, step: str, least: float, most: float) -> tuple[float, float]:
@@ -233,17 +223,26 @@ class RandomResizedCrop(Transform):
         self._ratio = interval(ratio, "ratio", self._name, 0.001, 1000)
 
     def _apply(self, annotated: AnnotatedImage, rng: Any) -> AnnotatedImage:
+        if window := random_window(annotated.size, self._scale, self._ratio, rng):
+            return annotated.cropped(*window).resized(self._size)
         (height, width), (narrowest, widest) = annotated.size, self._ratio
-        for _ in range(_TRIES):
-            area = height * width * rng.uniform(*self._scale)
-            ratio = narrowest * (widest / narrowest) ** rng.random()
-            high, wide = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
-            if 0 < high <= height and 0 < wide <= width:
-                top = int(rng.random() * (height - high + 1))
-                left = int(rng.random() * (width - wide + 1))
-                return annotated.cropped(top, left, (high, wide)).resized(self._size)
         shape = (10**6, round(10**6 * min(max(width / height, narrowest), widest)))
         return annotated.centred(scaled_size(shape, annotated.size, "pad")).resized(self._size)
+
+
+def random_window(
+    size: Size, scale: tuple[float, float], ratios: tuple[float, float], rng: Any
+) -> tuple[int, int, Size] | None:
+    """Its top, its left and its size. None if no draw fits."""
+    (height, width), (narrowest, widest) = size, ratios
+    for _ in range(_TRIES):
+        area = height * width * rng.uniform(*scale)
+        ratio = narrowest * (widest / narrowest) ** rng.random()
+        high, wide = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < high <= height and 0 < wide <= width:
+            top = int(rng.random() * (height - high + 1))
+            return top, int(rng.random() * (width - wide + 1)), (high, wide)
+    return None
 
 
 class RandomRotation(Transform):
@@ -263,11 +262,11 @@ class RandomRotation(Transform):
         self._fill = checked_fill(fill, mask_fill, self._name)
 
     def _apply(self, annotated: AnnotatedImage, rng: Any) -> AnnotatedImage:
-        return annotated.rotated(rng.uniform(*self._degrees), self._fill)
+        return annotated.warped(turning(annotated.size, rng.uniform(*self._degrees)), self._fill)
 
 
-class _OnLevels(Transform):
-    """Changes values and moves no pixel. For uint8 alone: a float image's range is unknown."""
+class OnLevels(Transform):
+    """Changes values. For uint8 alone: a float image's range is unknown."""
 
     _moves_pixels: ClassVar[bool] = False
     _channels: Sequence[int]
@@ -283,7 +282,7 @@ class _OnLevels(Transform):
             )
 
 
-class ColorJitter(_OnLevels):
+class ColorJitter(OnLevels):
     """Changes the colours of a uint8 image, all in one pass.
 
     `brightness`, `contrast` and `saturation` are each scaled by a factor between 1 less and 1 more
@@ -329,7 +328,7 @@ def _mixing(saturation: float, angle: float) -> Array:
     return np.asarray(_TO_GREY + saturation * (np.eye(3) - _TO_GREY) @ turn)
 
 
-class Normalize(_OnLevels):
+class Normalize(OnLevels):
     """From uint8 to float32: `(image / 255 - mean) / std`. Each is one number, or one a channel.
 
     >>> fl.image.Normalize(mean=0.5, std=0.5)(np.array([[0, 255]], np.uint8))
