@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -240,16 +241,30 @@ def test_blocks_stay_large_while_their_reading_is_hidden(monkeypatch):
 @pytest.mark.parametrize("copies", [True, False])
 def test_the_caller_lends_the_gil_only_while_that_is_of_use(copies):
     caller, lent = read_ahead._Caller(), 0
-    caller.note_late_block()
+    caller.note_block(is_late=True)
     assert caller.signal() is None, "a caller that does nothing keeps nobody waiting"
     caller.seconds = 0.01
-    caller.note_late_block()
+    caller.note_block(is_late=True)
     while lent < 10 and (on_copy := caller.signal()):
         if copies:
             on_copy()
         caller.lend_gil()
         lent += 1
     assert lent == (10 if copies else 3)
+
+
+def test_a_thread_makes_way_for_a_caller_that_never_waits(monkeypatch):
+    monkeypatch.setattr(read_ahead, "usable_cores", lambda: 2)
+    gc.collect()
+    counts = []
+    with closing(read_ahead.read_blocks(large()._plan, Iteration(), 0, 0)) as blocks:
+        for _ in islice(blocks, 500):
+            counts.append(len(our_threads()))
+            if 2 in counts and counts[-1] == 1:
+                break
+            time.sleep(0.02)
+        assert counts[-2:] == [2, 1]
+        assert any(len(our_threads()) == 2 for _ in islice(blocks, 500))
 
 
 def test_a_caller_that_holds_the_gil_gets_the_same_batches():

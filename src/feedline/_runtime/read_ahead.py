@@ -37,6 +37,8 @@ _MOST_EXCESS = 2
 _MOST_BYTES_AHEAD, _MOST_BLOCKS_AHEAD = 64 << 20, 64
 # How long a caller lends the GIL to a read, and how often in a row it does so in vain.
 _LENT_SECONDS, _LENDING_TRIES = 0.0005, 3
+# After so many blocks in a row that were ready in time, the caller gets a core to itself.
+_PUNCTUAL_BLOCKS = 4
 # A read that is hidden behind the caller's work may take so long.
 _MOST_HIDDEN_SECONDS = 0.1
 # An epoch that was read this quickly is one block the next time: a read costs more than its rows.
@@ -81,11 +83,17 @@ class _Caller:
     def __init__(self) -> None:
         self.seconds = 0.0
         """What it spent on its last block."""
-        self._tries, self._copying = 0, Lock()
+        self._punctual, self._tries, self._copying = 0, 0, Lock()
 
-    def note_late_block(self) -> None:
-        if self.seconds > _LENT_SECONDS:
+    def note_block(self, *, is_late: bool) -> None:
+        self._punctual = 0 if is_late else self._punctual + 1
+        if is_late and self.seconds > _LENT_SECONDS:
             self._tries = _LENDING_TRIES
+
+    @property
+    def needs_own_core(self) -> bool:
+        """Whether the reading keeps up so well that one thread fewer would disturb it less."""
+        return self._punctual >= _PUNCTUAL_BLOCKS
 
     def signal(self) -> Callable[[], None] | None:
         """What the next read is to call when it starts to copy."""
@@ -219,8 +227,8 @@ def read_blocks(
                 keep_ahead()
             try:
                 if future is not None and workers is not None and workers.running:
-                    if not future.done():
-                        caller.note_late_block()
+                    caller.note_block(is_late=not future.done())
+                    workers.resize(max(1, threads - caller.needs_own_core))
                     block = future.result()
                 else:
                     block = reader.read(start, stop)
