@@ -14,7 +14,7 @@ import tempfile
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -29,6 +29,9 @@ from feedline._core.spec import Spec
 from feedline._core.stage import MOST_AT_ONCE
 from feedline._core.structure import fields
 from feedline._dataset import Dataset
+from feedline._formats import media_files
+from feedline._formats.coco import read_coco
+from feedline._formats.files import read_files
 from feedline._formats.idx import is_idx, read_idx
 from feedline._formats.image_folder import read_image_folder
 from feedline._formats.npy import arrays_in_archive, equally_long, read_numpy
@@ -51,6 +54,8 @@ from feedline.errors import DataError, FeedlineError, PlanError, printable, reda
 __all__ = ["main"]
 
 _READERS: dict[str, Callable[..., Dataset]] = {
+    "audio": read_files,
+    "coco": read_coco,
     "csv": read_csv,
     "idx": read_idx,
     "images": read_image_folder,
@@ -60,6 +65,7 @@ _READERS: dict[str, Callable[..., Dataset]] = {
     "npz": read_numpy,
     "parquet": read_parquet,
     "tfrecord": read_tfrecord,
+    "video": read_files,
     "webdataset": read_webdataset,
 }
 _KINDS: dict[str, Kind] = {
@@ -73,6 +79,7 @@ _KINDS: dict[str, Kind] = {
     "tfrecord": "tfrecord",
     "webdataset": "tar",
 }
+"""The other formats have a file for each row."""
 
 _HEAD_BYTES = 4096
 _FILES_TRIED = 8
@@ -251,9 +258,14 @@ def _source_at(
     files = resolve()
     # A folder's notes and listings are smaller than its data.
     tried = sorted(files, key=lambda file: -file.size)[:_FILES_TRIED]
+    # A COCO file stands for the images beside it.
+    listings = [file for file in files if file.name.endswith(".json")][:_FILES_TRIED]
+    coco = next((file for file in listings if _by_content(file)[0] == "coco"), None)
+    tried = tried if coco is None else [coco]
     guesses = (_by_content(file) for file in tried)
     found, compression = next((guess for guess in guesses if guess[0]), (None, None))
     named = next((name for name, mark in _NAMES.items() if re.search(mark, tried[0].name)), None)
+    named = named or media_files.named_media_format(tried[0].name)
     if found is None and named is None and not files.size:
         named = "tfrecord"  # The only format in which no bytes are a whole file.
     if (name := chosen_format or found or named) is None:
@@ -267,13 +279,24 @@ def _source_at(
         raise PlanError(
             f"{reader.__name__} has no argument {unknown[0]!r}. It takes {', '.join(known)}."
         )
-    if name != "images":
+    if name in _KINDS:
         files = resolve(kind=_KINDS[name], joins_splits=True)
+    elif name == "coco":
+        paths = paths if len(files) == 1 else [tried[0].url or tried[0].path]
+        options = {"root": options.get("root") or media_files.coco_root(tried[0]), **options}
+    elif name != "images":
+        paths = media_files.without_side_files(paths, files, name)
+    if name not in (*_KINDS, "images"):
+        files = resolve_paths(paths, "feedline", storage_options=storage, recursive=True)
     source = _ReaderChoice(
         paths[0] if len(paths) == 1 else paths, files, name, compression, options
     )
     if name == "tfrecord" and "parse" not in options and not _holds_examples(source):
         return source.given(parse=False)
+    if reader is read_files and "labels" not in options:
+        with suppress(PlanError):  # The subfolders are no classes, or there are none.
+            if len(source.read(labels=True).class_names) > 1:
+                return source.given(labels=True)
     return source
 
 
@@ -303,6 +326,8 @@ def _format_of(head: bytes) -> str | None:
         return "idx"
     if _IMAGE.match(head):
         return "images"
+    if media := media_files.media_format(head):
+        return media
     if head.startswith(b"PAR1") and head[4:5] not in b"\t ,;_0123456789\r\n":
         return "parquet"
     text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
@@ -347,8 +372,8 @@ def _verified(source: _ReaderChoice) -> _DamageReport:
     with _empty_cache():
         if source.format in ("npy", "npz", "idx"):
             return _arrays(source)
-        if source.format == "images":
-            return _images(source)
+        if source.format not in _KINDS:
+            return _decoded(source)
         return _records(source.listed(source.files))
 
 
@@ -397,9 +422,9 @@ def _rows_of_array(source: _ReaderChoice) -> int:
         return _read_through(source.read(streaming=False), None)
 
 
-def _images(source: _ReaderChoice) -> _DamageReport:
+def _decoded(source: _ReaderChoice) -> _DamageReport:
     findings = _DamageReport()
-    decoded = source.read().decode_image("image", size=(8, 8), on_error="skip")
+    decoded = media_files.decoded_in_full(source.read(), source.format)
     findings.rows = _read_through(decoded, findings)
     return findings
 
@@ -426,7 +451,7 @@ def _inspection(source: _ReaderChoice, rows: int) -> dict[str, Any]:
         if others := [f"{name} {a.shape}" for name, a in arrays.items() if name not in chosen]:
             source = source.given(columns=chosen)
             notes.append(f"Its other arrays have other lengths: {', '.join(others)}.")
-    is_large = source.files.size > LARGE_REMOTE_BYTES and source.format != "images"
+    is_large = source.files.size > LARGE_REMOTE_BYTES and source.format in _KINDS
     if is_large and not source.files[0].is_local:
         source = source.given(streaming=True)
         notes.append("The rows were not counted, for that would download them all.")
@@ -439,6 +464,8 @@ def _inspection(source: _ReaderChoice, rows: int) -> dict[str, Any]:
     files = _files_read(dataset, source)
     specs = dict(fields(dataset.element_spec))
     notes += dataset._plan.notes()
+    if source.format in ("audio", "video", "coco"):
+        notes.append(media_files.how_to_decode(dataset, source.format))
     if source.format == "csv" and all(spec.dtype.kind in "if" for spec in specs.values()):
         notes.append("Every column is numeric, so fl.read_matrix can give each row as one array.")
     return {

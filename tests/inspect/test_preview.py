@@ -132,3 +132,37 @@ def test_mistakes():
     ]:
         with pytest.raises(fl.PlanError, match=message):
             attempt()
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2), (3, 0, 1, 2)])
+def test_a_clip_shows_frames_from_first_to_last(axes):
+    clip = np.stack([noise(8, 10, seed) for seed in range(9)])
+    (shown,) = pictures(fl.from_arrays(clip.transpose(axes)[None], [1]).preview())
+    assert np.array_equal(shown, np.concatenate(clip[::2], axis=1))
+
+
+def test_a_volume_shows_slices_beside_its_mask():
+    volume = np.arange(9.0)[:, None, None] * np.ones((16, 20))
+    shown, mask = pictures(fl.from_arrays(volume[None], (volume[None] > 3).astype(int)).preview())
+    assert shown[0, ::20, 0].tolist() == [0, 64, 128, 191, 255]
+    assert mask[0, ::20].any(axis=1).tolist() == [False, False, True, True, True]
+
+
+@pytest.mark.parametrize("shape", [(16_000,), (16_000, 1), (1, 16_000)])
+def test_a_sound_is_a_line_that_keeps_its_peak(shape):
+    sound = np.zeros(16_000, np.float32)
+    sound[12_001] = 1
+    (line,) = lines(fl.from_arrays(sound.reshape(1, *shape), [0]).preview())
+    x, y = line.T
+    assert (x[y.argmin()] - x.min()) / np.ptp(x) == pytest.approx(0.75, abs=0.01)
+
+
+def test_encoded_masks_get_colours_and_mixed_labels_names(tmp_path):
+    for name in ("photos/cat/1", "photos/dog/2", "masks/1", "masks/2"):
+        (path := tmp_path / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(encoded(noise(9, 9) if "photos" in name else noise(9, 9)[..., 0] % 2))
+    rows = fl.read_image_folder(tmp_path / "photos", masks=tmp_path / "masks")
+    assert np.unique(pictures(rows.preview())[1][..., 2]).tolist() == [0, 0xB2]
+    pairs = rows.decode_image("image").as_supervised("label", features="image")
+    mixed = pairs.batch(2).mixup(9, seed=0)
+    assert f"{mixed.peek()[1][0, 1]:.0%} dog" in texts(mixed.preview(count=1))[-1]

@@ -34,6 +34,7 @@ _MOST_LINES = 16
 _MOST_POINTS = 1000
 _MOST_CLASSES = 64
 _SIDE = 160
+_MOST_FRAMES = 5
 _PLOT_WIDTH, _PLOT_HEIGHT = 200, 96
 
 
@@ -147,8 +148,26 @@ class Panels:
         return captions + ["..."] * (len(others) > _MOST_CAPTIONS)
 
 
+def is_clip(value: Array) -> bool:
+    """Frames of a video, or slices of a volume."""
+    is_volume = value.ndim == 3 and len(value) > 4 and min(value.shape[1:]) >= 16
+    return is_volume or (
+        value.ndim == 4 and not {1, 3, 4}.isdisjoint(np.take(value.shape, [0, 1, 3]))
+    )
+
+
 def as_image(value: Array) -> Array | None:
-    """With channels last, if the shape can be that of an image."""
+    """With channels last, if the shape can be that of an image. Of a clip, some frames in a row."""
+    if is_clip(value):
+        has_channels_first = value.ndim == 4 and {1, 3}.isdisjoint(value.shape[1::2])
+        frames = value.swapaxes(0, 1) if has_channels_first and len(value) in (1, 3) else value
+        chosen = np.linspace(0, len(frames) - 1, min(len(frames), _MOST_FRAMES)).round().astype(int)
+        images = [image for n in chosen if (image := _with_channels_last(frames[n])) is not None]
+        return np.concatenate(images, axis=1) if images else None
+    return _with_channels_last(value)
+
+
+def _with_channels_last(value: Array) -> Array | None:
     if value.ndim == 2:
         return value[..., None]
     if value.ndim == 3 and value.shape[2] in (1, 3, 4):
@@ -165,10 +184,13 @@ class ImagePanels(Panels):
 
     def __post_init__(self) -> None:
         self._ranges = {path: _range([row[path] for row in self.rows]) for path in self.paths}
+        self._clips = [path for path in self.paths if is_clip(self.rows[0][path])]
+        self.width = _SIDE * _MOST_FRAMES // len(self.paths) if self._clips else _SIDE
 
     def _is_mask(self, path: Path) -> bool:
         value, (low, high) = self.rows[0][path], self._ranges[path]
-        if value.dtype.kind not in "iu" or value.squeeze().ndim > 2:
+        image = as_image(value)
+        if value.dtype.kind not in "iu" or image is None or image.shape[2] > 1:
             return False
         return path != self.paths[0] or 0 <= low <= high < 8
 
@@ -179,6 +201,7 @@ class ImagePanels(Panels):
             how = ", a colour for each number" if self._shows_classes(path) else how
             bad = sum(int((~np.isfinite(row[path])).sum()) for row in self.rows)
             how += f"; {bad:,} values are not finite, in magenta" * bool(bad)
+            how += f"; up to {_MOST_FRAMES} frames, from first to last" * (path in self._clips)
             remarks.append(f"{name_of(path)}: from {low:.4g} to {high:.4g}{how}")
         return remarks
 
@@ -188,10 +211,10 @@ class ImagePanels(Panels):
     def draw_one(self, drawing: Drawing, number: int, path: Path, x: float, y: float) -> None:
         image = as_image(self.rows[number][path])
         assert image is not None
-        scale = _SIDE / max(image.shape[:2])
+        scale = min(_SIDE / image.shape[0], self.width / image.shape[1])
         height, width = (max(1, round(side * scale)) for side in image.shape[:2])
         y += _SIDE - height
-        drawing.paste(Picture(x, y, _reduced(self._rgb(image, path)), width, height))
+        drawing.paste(Picture(x, y, _reduced(self._rgb(image, path), scale), width, height))
         if self.corners and path == self.paths[0]:
             boxes = self.corners[number][~np.isnan(self.corners[number]).any(axis=1)]
             for box in (boxes * scale).clip(0, [width, height] * 2) + np.array([x, y] * 2):
@@ -211,9 +234,9 @@ class ImagePanels(Panels):
         return np.where(finite, levels.round(), [255, 0, 255]).astype(np.uint8)
 
 
-def _reduced(pixels: Array) -> Array:
+def _reduced(pixels: Array, scale: float) -> Array:
     """Averages a large image down, which keeps a notebook small."""
-    factor = max(pixels.shape[:2]) // (2 * _SIDE)
+    factor = int(0.5 / scale)
     for axis in (0, 1) if factor > 1 else ():
         starts = np.arange(0, pixels.shape[axis], factor)
         sizes = np.diff(starts, append=pixels.shape[axis]).reshape((-1, 1, 1)[: 3 - axis])
@@ -228,13 +251,19 @@ def _range(values: Sequence[Array]) -> tuple[float, float]:
     return min(float(v.min()) for v in finite), max(float(v.max()) for v in finite)
 
 
+def is_sound_by_channel(value: Array) -> bool:
+    """(channels, samples), as PyTorch has it."""
+    return value.ndim == 2 and len(value) <= 2 and value.shape[1] >= _MOST_POINTS
+
+
 class SeriesPanels(Panels):
     """Draws lines. A row's panels share their vertical scale, so targets continue their inputs."""
 
     width, height = _PLOT_WIDTH, _PLOT_HEIGHT + LINE_HEIGHT
 
     def remarks(self) -> list[str]:
-        widest = max(row[path][:1].size for row in self.rows for path in self.paths)
+        values = (row[path] for row in self.rows for path in self.paths)
+        widest = max((v[:1].size for v in values if not is_sound_by_channel(v)), default=0)
         remark = f"The first {_MOST_LINES} of {widest:,} columns are drawn."
         return [remark] if widest > _MOST_LINES else []
 
@@ -260,6 +289,7 @@ class SeriesPanels(Panels):
 
 
 def _lines(value: Array) -> Array:
+    value = value.T if is_sound_by_channel(value) else value
     lines = (value if value.ndim == 2 else value[:, None])[:, :_MOST_LINES].astype(np.float64)
     return np.where(np.isfinite(lines), lines, np.nan) if len(lines) else np.empty((0, 0))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path as FilePath
@@ -27,13 +27,14 @@ from feedline._inspect.panels import (
     as_image,
     cells,
     draw_table,
+    is_sound_by_channel,
     name_of,
     shortened,
     table_text,
 )
 from feedline._ops.extras import require
 from feedline._ops.images.annotations import checked_format, to_corners
-from feedline._ops.images.any_format import Target, decode_pixels
+from feedline._ops.images.any_format import Target, decode_mask, decode_pixels
 from feedline._ops.images.decode import MAX_PIXELS
 from feedline._ops.images.headers import format_of
 from feedline._ops.named_fields import Place, checked_place, resolved
@@ -78,9 +79,10 @@ def preview(
 ) -> Preview:
     """Draws the first `count` rows that the next iteration would give. It moves nothing.
 
-    Images come with their labels and masks, series as lines, and other rows as a table. `kind`
-    overrules the guess: `"images"`, `"series"` or `"table"`. `boxes` names a field to draw on the
-    images. A notebook shows the result; a `path` in .png, .svg or .html is written as well.
+    Images come with their labels and masks, clips as some frames, sounds and series as lines, and
+    other rows as a table. `kind` overrules the guess: `"images"`, `"series"` or `"table"`. `boxes`
+    names a field to draw on the images. A notebook shows the result; a `path` in .png, .svg or
+    .html is written as well.
 
     >>> fl.from_arrays({"name": ["Ada", "Bo"], "age": [36, 7]}).batch(2).preview()
     2 rows of {name: str, age: int64}
@@ -152,7 +154,16 @@ def _with_class_name(row: Row, plan: Node) -> Row:
         label = row.get(path)
         if isinstance(label, np.integer) and 0 <= label < len(names):
             row[path] = f"{label} ({names[label]})"
+        elif _are_shares(label, len(names)):
+            largest = [n for n in np.argsort(-label)[:2] if label[n] >= 0.005]
+            row[path] = " + ".join(f"{label[n]:.0%} {names[n]}" for n in largest)
     return row
+
+
+def _are_shares(label: Any, classes: int) -> bool:
+    """Whether it is one-hot, or a mix of two classes."""
+    is_row = _is_numbers(label) and label.dtype.kind == "f" and label.shape == (classes,)
+    return is_row and np.count_nonzero(label) <= 2 and abs(label.sum() - 1) < 1e-3
 
 
 def _corners(row: Row, boxes: Path, image: Path, box_format: str, step: str) -> Array:
@@ -206,11 +217,11 @@ def _size(values: list[Array]) -> list[tuple[int, ...]]:
 
 
 def _looks_like_image(value: Array, windows: bool) -> bool:
-    return value.ndim == 3 or (not windows and min(value.shape) >= _LONG)
+    return value.ndim >= 3 or (not windows and min(value.shape) >= _LONG)
 
 
 def _looks_like_series(value: Array) -> bool:
-    return value.dtype.kind == "f" and len(value) >= _LONG
+    return value.dtype.kind == "f" and (len(value) >= _LONG or is_sound_by_channel(value))
 
 
 def _decode_what_can_be(rows: list[Row], step: str | None) -> None:
@@ -228,7 +239,15 @@ def _decode_what_can_be(rows: list[Row], step: str | None) -> None:
         for row, content in zip(rows, contents, strict=True):
             try:
                 encoded = content if isinstance(content, bytes) else b""
-                row[path] = decode_pixels(encoded, MAX_PIXELS, Target(3, "uint8"))
+                row[path] = _decoded(encoded, is_mask="mask" in name_of(path))
             except UnfitValue:
                 row[path] = np.full((1, 1, 3), 224, np.uint8)
                 row[("damaged",)] = name_of(path)
+
+
+def _decoded(content: bytes, *, is_mask: bool) -> Array:
+    """As a picture, a mask's class numbers would all be black."""
+    if is_mask:
+        with suppress(UnfitValue):
+            return decode_mask(content, MAX_PIXELS, False)
+    return decode_pixels(content, MAX_PIXELS, Target(3, "uint8"))
