@@ -73,7 +73,7 @@ class Trainer(transformers.Trainer):
                 self.args.max_steps = self._count_steps(batches)
         # After `evaluate`, accelerate would not wrap the model, and each rank would train alone.
         if self.args.world_size > 1 and self.model_wrapped is self.model and not self._is_spread:
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model._is_accelerate_prepared = False
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:

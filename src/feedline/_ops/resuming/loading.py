@@ -89,7 +89,7 @@ def _carried_over(old: Progress, plan: Node) -> Progress:
     olds: Any = iter([node for node in walk(old.plan) if _settings_of(node)])
     position = old.position
 
-    def changed(new: Node) -> Node:
+    def changed(new: Any) -> Any:
         nonlocal position
         if not _settings_of(new):
             return new

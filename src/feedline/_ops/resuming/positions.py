@@ -89,7 +89,7 @@ def _require_same_buckets(was: Any, new: Any) -> None:
         raise _refusal(new, "with this max_tokens, rows would go to other buckets")
 
 
-def reweighted(old: Progress, step: Node, was: Mix, new: Any) -> Node:
+def reweighted(old: Progress, step: Node, was: Mix, new: Mix) -> Node:
     """The mix that keeps the old weights as far as the steps after it have read."""
 
     def allows(node: Node) -> bool:
