@@ -185,7 +185,7 @@ def test_a_file_of_version_1_still_means_the_same():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "Upgrade"),
+        ('"version": 1', '"version": 3', "Upgrade"),
         ("feedline-encoder", "other", "not an encoder"),
         ("]}\n", "", "not JSON"),
         ("[10.0]", "[NaN]", '"scale" of'),

@@ -17,8 +17,18 @@ from feedline._core.row_mapping import PER_ROW
 from feedline._core.spec import Spec
 from feedline._core.structure import Path, field_name, fields, like, render
 from feedline._core.values import UnfitValue
-from feedline._ops.encoding.encoder import Encoder, to_text
-from feedline._ops.encoding.rules import NO_ROW, Dropped, Rule, as_column, unfit_error
+from feedline._ops.encoding.encoder import Encoder
+from feedline._ops.encoding.groups import GroupNumbers, Groups, groups_of
+from feedline._ops.encoding.rules import (
+    NO_ROW,
+    Dropped,
+    Identifier,
+    Kept,
+    Rule,
+    as_column,
+    unfit_error,
+)
+from feedline._ops.encoding.stored import to_text
 from feedline._ops.select import Select
 from feedline.errors import PlanError
 
@@ -90,12 +100,21 @@ class Encode(ColumnWise):
         return shown + [f"And {len(self.rules) - 20:,} more fields."] * (len(self.rules) > 20)
 
     def settings(self) -> dict[str, Any]:
-        return {"encoder": digest(to_text(self.rules))}
+        return {"encoder": self._digest}
+
+    @cached_property
+    def _digest(self) -> str:
+        # The width of a kept field only names columns, and older encoders do not have it.
+        return digest(to_text([Kept(r.path) if isinstance(r, Kept) else r for r in self.rules]))
+
+    @cached_property
+    def _groups(self) -> Groups | None:
+        return groups_of(self.rules)
 
     @cached_property
     def spec(self) -> Any:
         specs = dict(fields(self.input.spec))
-        for rule in self.rules:
+        for rule in self.rules if self._groups is None else (self._groups, *self.rules):
             if rule.path in specs:
                 self._check(rule, specs[rule.path])
             elif rule.is_feature:
@@ -108,7 +127,7 @@ class Encode(ColumnWise):
 
     def _check(self, rule: Rule, spec: Spec) -> None:
         needed = rule.needs(spec)
-        if rule.path in self.input.ragged_fields and type(rule) not in (Rule, Dropped):
+        if rule.path in self.input.ragged_fields and type(rule) not in (Kept, Identifier, Dropped):
             needed = "of fixed size"
         if needed is not None:
             raise PlanError(
@@ -136,7 +155,9 @@ class Encode(ColumnWise):
             return like(tree, [self._rebuilt(v, (*path, i), change) for i, v in enumerate(tree)])
         if not isinstance(tree, dict):
             rule = self._by_path.get(path)
-            return tree if rule is None or type(rule) is Rule else change(rule, tree)
+            return (
+                tree if rule is None or isinstance(rule, (Kept, Identifier)) else change(rule, tree)
+            )
         result = {}
         for key in sorted(tree, key=lambda key: self._ranks.get((*path, key), len(self._ranks))):
             if not isinstance(self._by_path.get((*path, key)), Dropped):
@@ -147,18 +168,30 @@ class Encode(ColumnWise):
 
     def transform(self, data: Any, leading: int) -> Any:
         self.spec  # noqa: B018 (after a user's function, the fields have not been checked yet)
-        return self._rebuilt(data, (), lambda rule, values: rule.apply(as_column(values))[()])
+        by, codes = self._groups, None
+        if by is not None:
+            codes = by.apply(as_column(dict(fields(data))[by.path]))
+
+        def encoded(rule: Rule, values: Any) -> Any:
+            if isinstance(rule, GroupNumbers):
+                return rule.apply(as_column(values), codes)[()]
+            return rule.apply(as_column(values))[()]
+
+        return self._rebuilt(data, (), encoded)
 
     @property
     def fields_needed(self) -> frozenset[str] | None:
         if self.spec_is_observed or not isinstance(self.spec, dict):
             return None
-        return frozenset(self.spec) if len(self.spec) < len(self.input.spec) else None
+        keys = frozenset(self.spec).union(self._groups.path[:1] if self._groups else ())
+        return keys if len(keys) < len(self.input.spec) else None
 
     def narrowed(self, keys: frozenset[str]) -> Node | None:
         if self.spec_is_observed or not isinstance(self.spec, dict) or not keys <= set(self.spec):
             return None
         rules = tuple(rule for rule in self.rules if rule.path[0] in keys)
+        if (by := groups_of(rules)) is not None and by.path[0] not in keys:
+            keys, rules = keys.union(by.path[:1]), (*rules, Dropped(by.path))
         source = self.input.narrowed(keys) or Select(self.input, tuple(sorted(keys, key=str)))
         return replace(self, input=source, rules=rules)
 
@@ -177,6 +210,23 @@ def encoded_fields(plan: Node) -> frozenset[Any]:
 def encoded_targets(plan: Node) -> tuple[Any, ...]:
     """The fields that the encoders of `plan` know as targets."""
     return tuple(rule.path[0] for rule in _rules_in(plan) if rule.is_target)
+
+
+def encoded_ids(plan: Node) -> frozenset[Any]:
+    """The fields that the encoders of `plan` know as ids."""
+    return frozenset(rule.path[0] for rule in _rules_in(plan) if isinstance(rule, Identifier))
+
+
+def unencoded(plan: Node, field: Any) -> Node:
+    """The same rows, in which a named field has the values that it had before `encode`."""
+    if not isinstance(field, str) or len(plan.inputs) != 1:
+        return plan
+    if isinstance(plan, Encode) or (isinstance(plan, Select) and field in plan.fields):
+        return unencoded(plan.input, field)
+    if plan.row_mapping.keeps_fields:
+        earlier = unencoded(plan.inputs[0], field)
+        return plan if earlier is plan.inputs[0] else plan.with_inputs([earlier])
+    return plan
 
 
 @dataclass(frozen=True)
@@ -202,25 +252,25 @@ class FittedFields:
         if not rules or not all(rule.path for rule in rules):
             return None
         dropped = {rule.path for rule in rules if isinstance(rule, Dropped)}
-        kept = tuple(r.path[0] for r in rules if type(r) is Rule and r.path not in dropped)
+        kept = tuple(r.path[0] for r in rules if isinstance(r, Kept) and r.path not in dropped)
         has_target = any(rule.is_target for rule in rules)
         return cls(frozenset(rule.path[0] for rule in rules), kept if has_target else ())
 
-    def check(self, features: tuple[Any, ...], step: str, *, predicts: bool) -> None:
+    def check(self, features: tuple[Any, ...], spec: Any, step: str, *, predicts: bool) -> None:
         if unknown := [key for key in features if key not in self.known]:
             raise PlanError(
                 f"{step} would put {unknown[0]!r} into x, but the encoder was not fitted on it, "
                 "so x would be unlike that of training.\n  Leave it out with select or columns=, "
                 "or list the fields to use in features=."
             )
-        if predicts and (absent := [key for key in self.kept if key not in features]):
+        if predicts and (absent := [key for key in self.kept if key not in spec]):
             raise PlanError(
                 f"{step} finds no field {absent[0]!r}, which the encoder kept, so x would be "
                 "unlike that of training.\n  Add it, or list the fields to use in features=."
             )
 
 
-def sparing_targets(plan: Node, targets: list[Path], step: str) -> Node:
+def sparing_targets(plan: Node, targets: list[Path], step: str, role: str = "target") -> Node:
     """`plan`, in which no `encode` treats these fields as features, which would scale a label."""
 
     def spared(node: Node, obstacle: Node | None) -> Node:
@@ -238,9 +288,10 @@ def sparing_targets(plan: Node, targets: list[Path], step: str) -> Node:
         if obstacle is not None or not wrong[0].path:
             cure = "Call as_supervised first, and then fit and encode its result."
             if wrong[0].path:
-                cure = f"Name the target: fl.Encoder.fit(train, target={wrong[0].path[0]!r})."
+                argument = "target" if role == "target" else "ids"
+                cure = f"Name the {role}: fl.Encoder.fit(train, {argument}={wrong[0].path[0]!r})."
             raise PlanError(
-                f"{step} takes its target from {field_name(wrong[0].path)}, which {node.label} "
+                f"{step} takes its {role} from {field_name(wrong[0].path)}, which {node.label} "
                 f"has encoded as a feature: {wrong[0].describe()}.\n  {cure}"
             )
         return replace(node, rules=tuple(r.as_target() if r in wrong else r for r in node.rules))

@@ -1,13 +1,11 @@
-"""`Encoder`, and its form as JSON, which docs/formats.md defines."""
+"""`Encoder`."""
 
 from __future__ import annotations
 
-import json
 import os
 import pathlib
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
-from math import isfinite, prod
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,24 +14,21 @@ from numpy.typing import ArrayLike
 from feedline._core.arguments import flag, one_of, whole_number
 from feedline._core.chainable import Chainable
 from feedline._core.origin import here
-from feedline._core.structure import Array, field_name
+from feedline._core.spec import Spec
+from feedline._core.structure import Array, Index, field_name
 from feedline._core.values import UnfitValue, as_array
 from feedline._ops.encoding.fitting import FitOptions, fit_rules
+from feedline._ops.encoding.groups import GroupNumbers, Groups
 from feedline._ops.encoding.rules import (
-    DTYPE_KINDS,
     Categories,
-    Dropped,
     Numbers,
     PlainTarget,
     Rule,
+    unfit_error,
 )
+from feedline._ops.encoding.stored import from_text, to_text
 from feedline._ops.field_choice import Field, resolve
 from feedline.errors import DataError, PlanError
-
-_VERSION = 1
-_FORMAT = "feedline-encoder"
-_BARE_RULES = {"keep": Rule, "drop": Dropped, "target": PlainTarget}
-
 
 Fields = Field | Iterable[Field] | None
 
@@ -74,8 +69,12 @@ class Encoder:
         scale_target: bool = False,
         fill: str | float | Mapping[Field, str | float] = "mean",
         categories_as: str = "one_hot",
-        unseen: str = "unknown",
+        unseen: str | None = None,
         max_categories: int = 1000,
+        min_count: int = 1,
+        ids: Fields = None,
+        dates: str = "number",
+        groups: Field | None = None,
     ) -> Encoder:
         """Learns from one pass over `train`, whose cursor stays where it is.
 
@@ -84,13 +83,22 @@ class Encoder:
 
         Text, and the numbers named in `categorical`, become "one_hot" rows or an "index", as
         `categories_as` says. A value that training did not have is `unseen`: all zeros or the next
-        index ("unknown"), or an "error".
+        index ("unknown", the default), or an "error". Categories in fewer than `min_count` rows
+        merge into one.
+
+        With `dates="parts"`, a date becomes its year, month, day, weekday, hour and minute, as far
+        as they vary in training.
+
+        With `groups`, numbers are scaled and filled within each value of that field, which is one
+        of the `ids` unless another argument names it. A new group is an error, unless
+        `unseen="unknown"`.
 
         A `target` is never filled in, and is scaled only with `scale_target`. If it is text or
         `categorical`, it becomes the index of its class. In rows `(x, y)`, the target is `y`.
 
-        Fields in `keep` pass unchanged, as do images, bytes and lists. Those in `drop` go, and
-        so do the row labels that pandas and R save in a first column with no name.
+        Fields in `keep` pass unchanged, as do images, bytes and lists. So do `ids`, which
+        `as_supervised` never puts into x. Those in `drop` go, and so do the row labels that pandas
+        and R save in a first column with no name.
         """
         step = "Encoder.fit"
         if not isinstance(train, Chainable):
@@ -108,10 +116,27 @@ class Encoder:
             flag(scale_target, "scale_target", step),
             fill,
             one_of(categories_as, "categories_as", step, "one_hot", "index"),
-            one_of(unseen, "unseen", step, "unknown", "error"),
+            None if unseen is None else one_of(unseen, "unseen", step, "unknown", "error"),
             whole_number(max_categories, "max_categories", step),
+            ids,
+            one_of(dates, "dates", step, "number", "parts"),
+            groups,
+            whole_number(min_count, "min_count", step),
         )
         return cls._of(fit_rules(train._plan, options))
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The name of each column of the x that `as_supervised` makes by default.
+
+        >>> table = fl.from_arrays({"id": [7, 9], "age": [20, 40], "town": ["Ely", "Rye"]})
+        >>> fl.Encoder.fit(table, ids="id").feature_names
+        ['age', 'town=Ely', 'town=Rye']
+        """
+        # In rows (x, y, weight), x is the first field.
+        rules = [r for r in self._rules if r.is_feature or r.path[:1] != (2,)]
+        names = (".".join(map(str, rule.path)) or "x" for rule in rules)
+        return [name + end for name, r in zip(names, rules, strict=True) for end in r.columns()]
 
     def categories(self, field: Field | None = None) -> list[Any]:
         """A field's categories, in the order of their indices. By default, the target's classes."""
@@ -123,8 +148,13 @@ class Encoder:
             )
         return list(rule.values)
 
-    def inverse(self, values: ArrayLike, *, field: Field | None = None) -> Array:
-        """Predictions in the target's own terms: unscaled numbers, or classes for indices."""
+    def inverse(
+        self, values: ArrayLike, *, field: Field | None = None, groups: ArrayLike | None = None
+    ) -> Array:
+        """Predictions in the target's own terms: unscaled numbers, or classes for indices.
+
+        A target that was scaled within groups needs `groups`: each row's, or one for all.
+        """
         rule, step = self._rule_of(field, "inverse"), here("inverse")
         try:
             array = as_array(values)
@@ -142,7 +172,10 @@ class Encoder:
             )
         if array.shape[array.ndim - len(rule.shape) :] != rule.shape:
             raise PlanError(f"{step} needs rows of shape {rule.shape}, but got {array.shape}.")
-        return rule.inverse(array)
+        if not isinstance(rule, GroupNumbers):
+            return rule.inverse(array)
+        rows = array.shape[: array.ndim - len(rule.shape)]
+        return rule.inverse(array, _group_codes(rule.groups, groups, rows, step))
 
     def _rule_of(self, field: Field | None, method: str) -> Rule:
         if field is not None:
@@ -163,7 +196,7 @@ class Encoder:
     @classmethod
     def from_json(cls, text: str | bytes) -> Encoder:
         """The encoder that `to_json` described."""
-        return cls._of(_from_text(text, "The text"))
+        return cls._of(from_text(text, "The text"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes `to_json()` to a local file. An interrupted save leaves the old file whole."""
@@ -178,7 +211,7 @@ class Encoder:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Encoder:
         """The encoder that `save` wrote."""
-        return cls._of(_from_text(pathlib.Path(path).read_bytes(), os.fspath(path)))
+        return cls._of(from_text(pathlib.Path(path).read_bytes(), os.fspath(path)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Encoder.from_json, (self.to_json(),)
@@ -193,6 +226,33 @@ class Encoder:
         lines = "".join(f"\n  {field_name(r.path)}: {r.describe()}" for r in self._rules[:50])
         more = f"\n  and {len(self._rules) - 50:,} more" if len(self._rules) > 50 else ""
         return f"<Encoder{lines}{more}>"
+
+
+def _group_codes(groups: Groups, given: Any, rows: tuple[int, ...], step: str) -> Index:
+    """With an axis for each of `rows`."""
+    name = field_name(groups.path)
+    if given is None:
+        raise PlanError(
+            f"{step} needs groups=, as the target was scaled within each group of {name}.\n"
+            "  Pass that field's value for each row, as fl.predict gives it with keep=."
+        )
+    try:
+        values = as_array(given)
+        values = values.astype(object) if values.dtype.kind == "U" else values
+        if needed := groups.needs(Spec((), values.dtype)):
+            raise PlanError(f"{step} needs groups= to be {needed}, as {name} was in training.")
+        codes = groups.apply(values)
+    except UnfitValue as unfit:
+        raise unfit_error(unfit, step, "groups=") from None
+    # A window may give its group once for each step.
+    if codes.ndim == 2 and (codes == codes[:, :1]).all():
+        codes = codes[:, 0]
+    if codes.shape != rows[: codes.ndim]:
+        raise PlanError(
+            f"{step} needs one group for each row, but got values of shape {rows} and groups of "
+            f"shape {values.shape}."
+        )
+    return codes.reshape(codes.shape + (1,) * (len(rows) - codes.ndim))
 
 
 def _classes(rule: Categories, indices: Array, step: str) -> Array:
@@ -211,81 +271,3 @@ def _classes(rule: Categories, indices: Array, step: str) -> Array:
     is_numeric = all(isinstance(value, (int, float)) for value in rule.values)
     classes = as_array(rule.values) if is_numeric else np.array(rule.values, object)
     return np.asarray(classes[indices.astype(np.int64)], classes.dtype)
-
-
-def to_text(rules: Sequence[Rule]) -> str:
-    """One field a line, so that two encoders can be compared with diff."""
-    lines = ",\n".join(f"  {json.dumps(_entry(rule), allow_nan=False)}" for rule in rules)
-    return f'{{"format": "{_FORMAT}", "version": {_VERSION}, "fields": [\n{lines}\n]}}\n'
-
-
-def _entry(rule: Rule) -> dict[str, Any]:
-    if isinstance(rule, Numbers):
-        name, keys = "numbers", ["measures", "shape", "center", "scale", "fill"]
-    elif isinstance(rule, Categories):
-        name, keys = "categories", ["output", "unseen", "values"]
-    else:
-        name, keys = next(name for name, kind in _BARE_RULES.items() if type(rule) is kind), []
-    return {"path": rule.path, "rule": name, **{key: getattr(rule, key) for key in keys}}
-
-
-def _from_text(text: str | bytes, where: str) -> list[Rule]:
-    try:
-        stored = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{where} is not a saved encoder: it is not JSON ({error}).") from None
-    if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
-        raise DataError(f"{where} is JSON, but not an encoder from Encoder.save or to_json.")
-    if stored.get("version") != _VERSION:
-        raise DataError(
-            f"{where} is an encoder of version {stored.get('version')!r}, and this release of "
-            f"Feedline reads version {_VERSION}.\n  Upgrade Feedline."
-        )
-    try:
-        rules = [_stored_rule(entry) for entry in stored["fields"]]
-        _require(0 < len(rules) == len({rule.path for rule in rules}), "fields", stored)
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
-        cause = f"{error} is absent" if isinstance(error, KeyError) else error
-        raise DataError(f"{where} is a damaged encoder: {cause}.\n  Fit it again.") from None
-    return rules
-
-
-def _require(holds: bool, key: str, entry: dict[str, Any]) -> None:
-    if not holds:
-        owner = f" of {entry['path']}" if key != "path" and "path" in entry else ""
-        raise ValueError(f'"{key}"{owner} cannot be {json.dumps(entry[key])[:60]}')
-
-
-def _stored_list(entry: dict[str, Any], key: str, *kinds: type) -> tuple[Any, ...]:
-    items = entry[key]
-    _require(isinstance(items, list) and all(type(item) in kinds for item in items), key, entry)
-    _require(all(isfinite(item) for item in items if type(item) is float), key, entry)
-    return tuple(items)
-
-
-def _stored_choice(entry: dict[str, Any], key: str, *choices: str) -> str:
-    _require(entry[key] in choices, key, entry)
-    return str(entry[key])
-
-
-def _stored_rule(entry: dict[str, Any]) -> Rule:
-    path = _stored_list(entry, "path", str, int)
-    name = _stored_choice(entry, "rule", "numbers", "categories", *_BARE_RULES)
-    if name == "categories":
-        values = _stored_list(entry, "values", str, int, float, bool, type(None))
-        _require(0 < len(values) == len(set(values)), "values", entry)
-        output = _stored_choice(entry, "output", "one_hot", "index", "target")
-        return Categories(path, values, output, _stored_choice(entry, "unseen", "unknown", "error"))
-    if name != "numbers":
-        return _BARE_RULES[name](path)
-    shape = _stored_list(entry, "shape", int)
-    _require(len(shape) <= 1, "shape", entry)
-
-    def row(key: str) -> tuple[float, ...]:
-        numbers = tuple(map(float, _stored_list(entry, key, int, float)))
-        _require(len(numbers) == prod(shape), key, entry)
-        return numbers
-
-    fill = None if entry["fill"] is None else row("fill")
-    measures = _stored_choice(entry, "measures", *DTYPE_KINDS)
-    return Numbers(path, measures, shape, row("center"), row("scale"), fill)

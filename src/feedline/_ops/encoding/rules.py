@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
 from unicodedata import normalize
@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline._core.cached import cached_property
 from feedline._core.spec import Spec, kind_of
-from feedline._core.structure import Array, Path, field_name
+from feedline._core.structure import Array, Index, Path, field_name
 from feedline._core.values import UnfitValue
 from feedline.errors import DataError
 
@@ -27,7 +27,7 @@ NO_ROW = -1
 
 @dataclass(frozen=True)
 class Rule:
-    """What an encoder does to the field at `path`. This base leaves it as it is."""
+    """What an encoder does to the field at `path`. This base changes no value."""
 
     path: Path
 
@@ -39,6 +39,10 @@ class Rule:
     @property
     def is_target(self) -> bool:
         return isinstance(self, (Numbers, Categories, PlainTarget)) and not self.is_feature
+
+    def columns(self) -> list[str]:
+        """For each column that it gives x, what follows the field's name in the column's."""
+        return []
 
     def needs(self, spec: Spec) -> str | None:
         """What the field would have to be, if `spec` will not do."""
@@ -54,7 +58,28 @@ class Rule:
         return self
 
     def describe(self) -> str:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Kept(Rule):
+    """Leaves the field as it is."""
+
+    width: int | None = field(default=None, compare=False, metadata={"affects_results": False})
+    """If it is a flat row of fixed size."""
+
+    def columns(self) -> list[str]:
+        return [""] if self.width is None else [f"[{i}]" for i in range(self.width)]
+
+    def describe(self) -> str:
         return "kept as it is"
+
+
+class Identifier(Rule):
+    """Leaves the field as it is, and keeps it out of x."""
+
+    def describe(self) -> str:
+        return "an id, kept as it is and never a feature"
 
 
 class Dropped(Rule):
@@ -109,23 +134,28 @@ class Numbers(Rule):
     def spec(self, spec: Spec) -> Spec:
         return Spec(spec.shape, np.float32)
 
-    def _row(self, entries: tuple[float, ...]) -> Array:
-        return np.array(entries, np.float64).reshape(self.shape)
+    def columns(self) -> list[str]:
+        return Kept(self.path, *self.shape).columns() if self.is_feature else []
 
-    def apply(self, values: Array) -> Array:
-        numbers = as_floats(values)
+    def _learnt(self, codes: Index | None) -> list[Any]:
+        """The center, the scale and the fill, for rows of these groups."""
+        lists = self.center, self.scale, self.fill
+        return [None if row is None else np.reshape(row, self.shape) for row in lists]
+
+    def apply(self, values: Array, codes: Index | None = None) -> Array:
+        numbers, (center, scale, fill) = as_floats(values), self._learnt(codes)
         if values.dtype.kind not in "biu" and (missing := np.isnan(numbers)).any():
-            if self.fill is None:
+            if fill is None:
                 raise first_unfit(self.path, values, missing, NO_TARGET)
-            np.copyto(numbers, self._row(self.fill), where=missing)
-        scale = self._row(self.scale)
+            np.copyto(numbers, fill, where=missing)
         with np.errstate(all="ignore"):
-            numbers -= self._row(self.center)
+            numbers -= center
             numbers /= np.where(scale == 0, np.inf, scale)
         return _finite_float32(self.path, values, numbers)
 
-    def inverse(self, values: Array) -> Array:
-        return np.asarray(values * self._row(self.scale) + self._row(self.center))
+    def inverse(self, values: Array, codes: Index | None = None) -> Array:
+        center, scale, _ = self._learnt(codes)
+        return np.asarray(values * scale + center)
 
     def as_target(self) -> Rule:
         return PlainTarget(self.path) if self.is_feature else self
@@ -149,20 +179,29 @@ class Categories(Rule):
     output: str
     """"one_hot", "index", or "target", which is an index that must be known."""
     unseen: str
+    rare: tuple[Any, ...] = ()
+    """Those below `min_count`. They share the next index, or a last column, with unseen ones."""
 
     @property
     def is_feature(self) -> bool:
         return self.output != "target"
 
+    def columns(self) -> list[str]:
+        if self.output != "one_hot":
+            return [""] * self.is_feature
+        names = ["=(missing)" if value is None else f"={value}" for value in self.values]
+        return names + ["=(other)"] * bool(self.rare)
+
     @cached_property
     def _codes(self) -> dict[Any, int]:
         """A value's own spelling wins, as an encoder may have been stored with two of them."""
         codes = {value: code for code, value in enumerate(self.values)}
+        codes |= dict.fromkeys(self.rare, len(self.values))
         return {composed(value): code for value, code in codes.items()} | codes
 
     @cached_property
     def _is_text(self) -> bool:
-        return all(value is None or isinstance(value, str) for value in self.values)
+        return all(value is None or isinstance(value, str) for value in self._codes)
 
     def needs(self, spec: Spec) -> str | None:
         if not self._is_text:
@@ -173,25 +212,27 @@ class Categories(Rule):
 
     def spec(self, spec: Spec) -> Spec:
         if self.output == "one_hot":
-            return Spec((*spec.shape, len(self.values)), np.float32)
+            return Spec((*spec.shape, len(self.values) + bool(self.rare)), np.float32)
         return Spec(spec.shape, np.int64)
 
     def apply(self, values: Array) -> Array:
         count, words = len(self.values), as_words(values)
-        codes = np.fromiter(map(self._codes.get, words, repeat(count)), np.int64, len(words))
-        if self._is_text and len(others := np.flatnonzero(codes == count)):
-            codes[others] = [self._codes.get(composed(words[i]), count) for i in others.tolist()]
+        codes = np.fromiter(map(self._codes.get, words, repeat(-1)), np.int64, len(words))
+        if self._is_text and len(others := np.flatnonzero(codes < 0)):
+            codes[others] = [self._codes.get(composed(words[i]), -1) for i in others.tolist()]
         if self.output == "target" and None in self._codes:
-            codes[codes == self._codes[None]] = count
+            codes[codes == self._codes[None]] = -1
         codes = codes.reshape(values.shape)
-        if (unseen := codes == count).any():
+        if (unseen := codes < 0).any():
             self._check_unseen(values, unseen, words[int(unseen.argmax())])
+            codes[unseen] = count
         if self.output != "one_hot":
             return codes
-        hot = np.zeros((codes.size, count), np.float32)
-        known = np.flatnonzero(~unseen)
+        width = count + bool(self.rare)
+        hot = np.zeros((codes.size, width), np.float32)
+        known = np.flatnonzero(codes < width)
         hot[known, codes.reshape(-1)[known]] = 1
-        return hot.reshape(*codes.shape, count)
+        return hot.reshape(*codes.shape, width)
 
     def _check_unseen(self, values: Array, unseen: Array, first: Any) -> None:
         if self._is_text and values.dtype.kind == "f" and not np.isnan(values).all():
@@ -207,7 +248,8 @@ class Categories(Rule):
             raise first_unfit(self.path, values, unseen, why)
 
     def as_target(self) -> Rule:
-        return Categories(self.path, self.values, "target", "error")
+        values = in_order({*self.values, *self.rare}) if self.rare else self.values
+        return Categories(self.path, values, "target", "error")
 
     def _listed(self) -> str:
         more = f" and {len(self.values) - 6:,} more" if len(self.values) > 6 else ""
@@ -216,8 +258,15 @@ class Categories(Rule):
     def describe(self) -> str:
         form = {"one_hot": "one-hot", "index": "the index", "target": "a target, the index"}
         other = "all zeros" if self.output == "one_hot" else str(len(self.values))
+        other = "a last column" if self.rare and self.output == "one_hot" else other
+        if self.rare:
+            return f"{form[self.output]} of {self._listed()}; {len(self.rare):,} rare are {other}"
         other = "an error" if self.unseen == "error" else other
         return f"{form[self.output]} of {self._listed()}; any other is {other}"
+
+
+def in_order(words: set[Any]) -> tuple[Any, ...]:
+    return (*sorted(words - {None}), *(words & {None}))
 
 
 def composed(word: Any) -> Any:

@@ -1,6 +1,6 @@
 """`as_supervised`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.node import walk
+from feedline._core.node import Node, walk
 from feedline._core.origin import here
 from feedline._core.spec import Spec, kind_of, reshaped
 from feedline._core.structure import Array, Path, field_name, fields, render
@@ -18,6 +18,7 @@ from feedline._ops.encoding.encode import (
     ColumnWise,
     FittedFields,
     encoded_fields,
+    encoded_ids,
     encoded_targets,
     sparing_targets,
 )
@@ -36,7 +37,8 @@ def as_supervised(
     self: D,
     target: Field | Iterable[Field] | None,
     *,
-    features: Field | Iterable[Field] | None = None,
+    features: Field | Iterable[Field] | Mapping[str, Field | Iterable[Field]] | None = None,
+    weight: Field | None = None,
     dtype: DTypeLike | None = None,
 ) -> D:
     """Turns each element into `(x, y)`, before or after `batch`.
@@ -44,7 +46,11 @@ def as_supervised(
     `target` and `features` are each one field, which is given as it is, or a list of numeric
     fields, which become the columns of one float32 matrix. By default the features are all the
     other fields, in their order, without the row labels that pandas and R save in a first column
-    with no name. Where rows are flat arrays, positions name their columns.
+    with no name. Where rows are flat arrays, positions name their columns. A dict of such
+    choices as `features` makes `x` a dict, for a model with named inputs.
+
+    With a `weight` field, elements are `(x, y, weight)`. By default it is no feature, and an
+    encoder does not scale it.
 
     To predict, pass `None` for the target. Each element is then `x` alone, which by default leaves
     out what an encoder knows as its target. After `encode`, a field that the encoder was not
@@ -60,17 +66,41 @@ def as_supervised(
     """
     step, plan = here("as_supervised"), self._plan
     y = None if target is None else _choice(target, "target", step)
-    x = None if features is None else _choice(features, "features", step)
+    x: Choice | None = None
+    named: tuple[tuple[str, Choice], ...] = ()
+    if isinstance(features, Mapping) and features and all(isinstance(k, str) for k in features):
+        named = tuple((k, _choice(v, f"features[{k!r}]", step)) for k, v in features.items())
+        x = tuple(dict.fromkeys(key for _, choice in sorted(named) for key in _listed(choice)))
+    elif features is not None:
+        x = _choice(features, "features", step)
+    if weight is not None:
+        plan = _sparing_weight(plan, weight, x, step)
     names: list[Any] = list(_listed(y))
     if not plan.spec_is_observed and isinstance(plan.spec, tuple):
         names = [resolve(name, plan.spec, step) for name in names]
     whole_rows = [()] if names and not plan.spec_is_observed and isinstance(plan.spec, Spec) else []
     plan = sparing_targets(plan, [*((name,) for name in names), *whole_rows], step)
     labels = row_labels(plan) - encoded_fields(plan)
-    node = Supervised(plan, y, x, _float_dtype(dtype, step), labels, FittedFields.of(plan))
+    node = Supervised(
+        plan, y, x, _float_dtype(dtype, step), labels, FittedFields.of(plan), named, weight
+    )
     if not node.spec_is_observed:
         node.spec  # noqa: B018 (a field that does not fit is refused at this line)
     return self._then(node)
+
+
+def _sparing_weight(plan: Node, weight: Any, features: Choice | None, step: str) -> Node:
+    if not is_field(weight):
+        raise PlanError(f"{step} needs weight to be one field, not {weight!r:.60}.")
+    spec = None if plan.spec_is_observed else plan.spec
+    key = resolve(weight, spec, step) if isinstance(spec, tuple) else weight
+    spared = sparing_targets(plan, [() if isinstance(spec, Spec) else (key,)], step, "weight")
+    if spared is not plan and weight in _listed(features):
+        raise PlanError(
+            f"{step} needs {weight!r} unscaled as the weight, and scaled as a feature.\n"
+            "  Copy it to another field before you fit the encoder, or fit with it in keep=."
+        )
+    return spared
 
 
 def _listed(choice: Choice | None) -> tuple[Field, ...]:
@@ -81,7 +111,9 @@ def _choice(given: Any, name: str, step: str) -> Choice:
     if is_field(given):
         return given  # type: ignore[no-any-return]
     # A set has no order, so the columns would differ from one process to the next.
-    is_list = isinstance(given, Iterable) and not isinstance(given, (set, frozenset, bytes))
+    is_list = isinstance(given, Iterable) and not isinstance(
+        given, (set, frozenset, bytes, Mapping)
+    )
     if not is_list or not (names := tuple(given)) or not all(map(is_field, names)):
         raise PlanError(f"{step} needs {name} to be a field or a list of fields, not {given!r}.")
     return names
@@ -114,6 +146,9 @@ class Supervised(ColumnWise):
     labels: frozenset[str] = frozenset()
     """Row labels, which are features only where `features` names them."""
     fitted: FittedFields | None = field(default=None, metadata={"affects_results": False})
+    named: tuple[tuple[str, Choice], ...] = ()
+    """Each input of a model that has several. `features` then lists the fields of them all."""
+    weight: Field | None = None
 
     name = "as_supervised"
 
@@ -121,11 +156,13 @@ class Supervised(ColumnWise):
         return repr(list(self.target) if isinstance(self.target, tuple) else self.target)[:60]
 
     def settings(self) -> dict[str, Any]:
-        return {"target": repr(self.target), "x": repr(self.features), "dtype": str(self.dtype)}
+        x = repr(self.named or self.features)
+        weight = {} if self.weight is None else {"weight": repr(self.weight)}
+        return {"target": repr(self.target), "x": x, "dtype": str(self.dtype), **weight}
 
     @property
     def feature_keys(self) -> tuple[Any, ...]:
-        return self._sides[0].keys
+        return (self._named(self.features) if self.named else self._sides[0]).keys
 
     def notes(self) -> list[str]:
         keys = self.feature_keys
@@ -158,24 +195,32 @@ class Supervised(ColumnWise):
 
     @cached_property
     def _sides(self) -> tuple[_Side, ...]:
-        """x, and y if there is a target."""
-        if self.target is None and self.features is None:
-            return (self._rest(encoded_targets(self.input)),)
-        if self.target is None:
-            return (self._named(self.features),)
+        """x or each of its named inputs, and then y and the weight if there is a target."""
         try:
             y = self._named(self.target)
         except PlanError as error:
             if self.target not in encoded_targets(self.input):
                 raise
             raise PlanError(f"{error}\n  For rows without it: as_supervised(None).") from None
-        x = self._rest(y.keys) if self.features is None else self._named(self.features)
-        if both := [key for key in y.keys if key in x.keys]:
+        weight, ids = self._named(self.weight), encoded_ids(self.input)
+        if self.features is None:
+            targets = encoded_targets(self.input) if self.target is None else y.keys
+            inputs = [self._rest((*targets, *weight.keys, *ids))]
+        else:
+            choices = [choice for _, choice in self.named] or [self.features]
+            inputs = list(map(self._named, choices))
+        keys = {key for side in inputs for key in side.keys}
+        if both := [key for key in y.keys if key in keys]:
             raise PlanError(
                 f"{self.label} has the target {both[0]!r} among the features, so a model would "
                 "be handed the answer.\n  Take it out of features=."
             )
-        return x, y
+        if both := sorted(keys & ids, key=str):
+            raise PlanError(
+                f"{self.label} has {both[0]!r} among the features, but the encoder has it as an "
+                "id.\n  Leave it out, or fit with it in categorical= or keep=, and not in ids=."
+            )
+        return (*inputs, *(side for side in (y, weight) if y.keys and side.keys))
 
     def _rest(self, targets: tuple[Any, ...]) -> _Side:
         spec, row = self.input.spec, self._array_row
@@ -186,7 +231,7 @@ class Supervised(ColumnWise):
         if not keys:
             raise PlanError(f"{self.label} has no field left for the features.")
         if self.fitted is not None and isinstance(spec, dict):
-            self.fitted.check(keys, self.label, predicts=self.target is None)
+            self.fitted.check(keys, spec, self.label, predicts=self.target is None)
         if len(keys) > 1 or row is not None or not isinstance(only := spec[keys[0]], Spec):
             return _Side(keys, True)
         # A lone image or text is the input itself, and a lone number is a matrix of one column.
@@ -240,10 +285,20 @@ class Supervised(ColumnWise):
 
     @cached_property
     def spec(self) -> Any:
-        return self._element(map(self._side_spec, self._sides, self._columns))
+        specs = list(map(self._side_spec, self._sides, self._columns))
+        is_numeric = isinstance(specs[-1], Spec) and kind_of(specs[-1].dtype) in "biuf"
+        if self._is_weighted and not is_numeric:
+            raise PlanError(f"{self.label} needs a weight of numbers, not {render(specs[-1])}.")
+        return self._element(specs)
+
+    @property
+    def _is_weighted(self) -> bool:
+        return self.weight is not None and self.target is not None
 
     def _element(self, sides: Iterable[Any]) -> Any:
-        return next(iter(sides)) if self.target is None else tuple(sides)
+        rest = iter(sides)
+        x = {name: next(rest) for name, _ in self.named} or next(rest)
+        return x if self.target is None else (x, *rest)
 
     def _side_spec(self, side: _Side, widths: list[tuple[Path, int]]) -> Any:
         spec, dtype = self.input.spec, self.dtype or np.float32
@@ -260,25 +315,32 @@ class Supervised(ColumnWise):
     @property
     def ragged_fields(self) -> frozenset[Path]:
         return frozenset(
-            path[1:] if self.target is None else (position, *path[1:])
+            (*place, *path[1:])
             for path in self.input.ragged_fields
-            for position, side in enumerate(self._sides)
+            for place, side in fields(self._element(self._sides))
             if not side.is_matrix and path[:1] == side.keys
         )
 
     @property
     def fields_needed(self) -> frozenset[str] | None:
-        names = (*_listed(self.target), *_listed(self.features))
+        names = (*_listed(self.target), *_listed(self.features), *_listed(self.weight))
         if self.features is None:
             if self.target is not None or self.spec_is_observed or self.fitted is None:
                 return None
-            names = self.feature_keys  # To predict, the target is not read: it may be missing.
+            # To predict, the target is not read: it may be missing.
+            names = (*self.feature_keys, *names)
         keys = frozenset(name for name in names if isinstance(name, str))
-        return keys if len(keys) == len(names) else None
+        return keys if keys.issuperset(names) else None
 
     def transform(self, data: Any, leading: int) -> Any:
         pairs = zip(self._sides, self._columns, strict=True)
-        return self._element(self._side(side, widths, data, leading) for side, widths in pairs)
+        sides = [self._side(side, widths, data, leading) for side, widths in pairs]
+        weights = sides[-1] if self._is_weighted else None
+        if isinstance(weights, (np.ndarray, np.generic, float)) and not np.isfinite(weights).all():
+            why = "which as a weight would spoil the loss.\n  Leave out those rows with subset."
+            weights = np.asarray(weights)
+            raise first_unfit(self._sides[-1].keys, weights, ~np.isfinite(weights), why)
+        return self._element(sides)
 
     def _side(self, side: _Side, widths: list[tuple[Path, int]], data: Any, leading: int) -> Any:
         if self._array_row is not None:

@@ -54,7 +54,7 @@ def refuse_traded_rows(plan: Node) -> None:
     """Notes that `plan` is being read. Cuts within one plan are read in the same epoch."""
     found: dict[Node, list[_Cut]] = {}
     for step, cut in _cuts(plan, _Cut()):
-        if step.row_mapping.kind is not Kind.REPEAT:
+        if step.row_mapping.by_epoch:
             found.setdefault(step, []).append(cut)
     for shuffle, (cut, *others) in found.items():
         if others or not cut.label:

@@ -181,6 +181,8 @@ def _refuse_late_split(plan: Node, step: str) -> None:
             reason = "the parts would trade rows from one epoch to the next"
         if node.row_mapping.repeats_passes:
             reason = "the same rows would be in several parts"
+        if node.row_mapping.kind is Kind.REPEAT and node.row_mapping.by_epoch:
+            reason = "copies of a row would be in several parts"
         if is_batched and node.batch_depth:
             reason = "its shares and counts would be of batches, not of rows"
         if reason is not None:
