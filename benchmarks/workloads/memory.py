@@ -34,6 +34,18 @@ _TOKENS = (
     "fl.read_tokens(file.name, dtype='uint16', length=1025, step=1024)"
     ".shuffle().batch(32).as_causal_lm(shift=True)"
 )
+_SOUND_FILES = """
+import os, soundfile, soxr, tempfile
+folder = tempfile.TemporaryDirectory()
+for n in range({count}):
+    if n % 1000:
+        os.link(f"{{folder.name}}/{{n - 1}}.wav", f"{{folder.name}}/{{n}}.wav")
+    else:
+        soundfile.write(f"{{folder.name}}/{{n}}.wav", np.zeros(160_000), 16_000)
+"""
+_SOUNDS = (
+    "fl.read_files(folder.name).shuffle().decode_audio('data', duration=1, crop='random').batch(32)"
+)
 _CASES = [
     (f"`{_RANGE}`, 10,000 batches", "", _RANGE, 10_000),
     ("The same, 1,000,000 batches", "", _RANGE, 1_000_000),
@@ -51,6 +63,15 @@ _CASES = [
             1000,
         )
         for n in (50, 500)
+    ),
+    *(
+        (
+            f"{n:,} sound files of 320 kB, a random second of each, batch 32",
+            _SOUND_FILES.format(count=n),
+            _SOUNDS,
+            None,
+        )
+        for n in (4000, 40_000)
     ),
 ]
 
