@@ -151,7 +151,7 @@ def _with_class_name(row: Row, plan: Node) -> Row:
     known = {node.class_names for node in sources_of(plan) if node.class_names}
     names = known.pop() if len(known) == 1 else ()
     for path in (("label",), (1,)) if len(row) == 2 else (("label",),):
-        label = row.get(path)
+        label: Any = row.get(path)
         if isinstance(label, np.integer) and 0 <= label < len(names):
             row[path] = f"{label} ({names[label]})"
         elif _are_shares(label, len(names)):
@@ -163,7 +163,7 @@ def _with_class_name(row: Row, plan: Node) -> Row:
 def _are_shares(label: Any, classes: int) -> bool:
     """Whether it is one-hot, or a mix of two classes."""
     is_row = _is_numbers(label) and label.dtype.kind == "f" and label.shape == (classes,)
-    return is_row and np.count_nonzero(label) <= 2 and abs(label.sum() - 1) < 1e-3
+    return bool(is_row and np.count_nonzero(label) <= 2 and abs(label.sum() - 1) < 1e-3)
 
 
 def _corners(row: Row, boxes: Path, image: Path, box_format: str, step: str) -> Array:
