@@ -339,3 +339,12 @@ def test_a_loader_gives_no_rows_that_its_loop_would_not_see():
         len(loader.dataset)
     with pytest.raises(AttributeError, match="register_for_checkpointing"):
         skip_first_batches(fl.range(9).batch(2).to_torch(), 1)
+
+
+def test_a_loader_goes_on_with_another_batch_size_if_asked():
+    saved, loader = fl.range(12).batch(4).to_torch(), fl.range(12).batch(2).to_torch()
+    next(iter(saved))
+    with pytest.raises(fl.StateError):
+        loader.load_state_dict(saved.state_dict())
+    loader.load_state_dict(saved.state_dict(), strict=False)
+    assert next(iter(loader)).tolist() == [4, 5]

@@ -99,7 +99,7 @@ def keras_steps_one_by_one() -> bool:
         return False
     model = running.f_locals["self"]
     makers = (getattr(model, f"make_{kind}_function") for kind in ("train", "test", "predict"))
-    is_own = all(maker.__module__.startswith("keras.") for maker in makers)
+    is_own = all(str(getattr(maker, "__module__", "")).startswith("keras.") for maker in makers)
     return is_own and model.steps_per_execution == 1
 
 

@@ -50,9 +50,9 @@ class Loader:
         """As `Dataset.state_dict`."""
         return self._cursor.save()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """As `Dataset.load_state_dict`."""
-        self._cursor.load(state)
+        self._cursor.load(state, strict)
 
 
 def next_epoch(cursor: Cursor, finish: Finish) -> Elements:
