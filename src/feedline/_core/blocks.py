@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, repeat
-from operator import getitem
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -224,7 +223,7 @@ def _cutter(bounds: list[int]) -> Callable[[Column], Iterable[Column]]:
     def cut(column: Column) -> Iterable[Column]:
         if is_even and isinstance(column, np.ndarray):  # Twice as fast as slicing.
             return column[: count * size].reshape(count, size, *column.shape[1:])
-        return map(getitem, repeat(column), map(slice, bounds, bounds[1:]))
+        return map(column.__getitem__, map(slice, bounds, bounds[1:]))
 
     return cut
 

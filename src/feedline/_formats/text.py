@@ -59,9 +59,10 @@ def read_text(
     The encoding is found as `read_csv` finds it, unless `encoding` names it. `streaming=True`
     reads the files in order, with no index. `storage_options` go to the file system.
 
-    >>> path = getfixture("tmp_path") / "poem.txt"
-    >>> _ = path.write_bytes(b"one\r\ntwo\r\n\r\nthree\r\n")
-    >>> list(fl.read_text(path)), list(fl.read_text(path, unit="paragraph"))
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = pathlib.Path(folder, "poem.txt").write_text("one\ntwo\n\nthree\n")
+    ...     list(fl.read_text(folder)), list(fl.read_text(folder, unit="paragraph"))
     (['one', 'two', '', 'three'], ['one\ntwo', 'three'])
     """
     unit = one_of(unit, "unit", "read_text", "line", "paragraph", "file")

@@ -53,9 +53,10 @@ def read_tokens(
 
     `streaming=False` downloads remote files once. `storage_options` go to the file system.
 
-    >>> path = getfixture("tmp_path") / "train.bin"
-    >>> np.arange(7, dtype="uint16").tofile(path)
-    >>> fl.read_tokens(path, dtype="uint16", length=3, step=2).to_numpy().tolist()
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.arange(7, dtype="uint16").tofile(path := f"{folder}/train.bin")
+    ...     fl.read_tokens(path, dtype="uint16", length=3, step=2).to_numpy().tolist()
     [[0, 1, 2], [2, 3, 4], [4, 5, 6]]
     """
     where = here("read_tokens")
