@@ -22,6 +22,7 @@ from feedline._core.node import Node, identity_of, unit_of, walk
 from feedline._core.passes import rewrite
 from feedline._core.positions import Endless
 from feedline._core.seeds import Purpose
+from feedline._core.structure import Path
 from feedline._ops.repeat import Repeat
 from feedline._runtime.run import Iteration, Progress, blocks_left
 
@@ -86,6 +87,10 @@ class Part:
     @property
     def random_functions(self) -> list[Node]:
         return [step for step in self.steps if step.purpose is Purpose.DRAWS]
+
+    def is_mixed_up(self, path: Path) -> bool:
+        """Whether that field holds soft labels, where other parts may have class numbers."""
+        return path == (1,) and any(step.name == "mixup" for step in self.random_functions)
 
     @property
     def is_train(self) -> bool:

@@ -169,6 +169,8 @@ def check_scaled_alike(context: Context, train: Part, held: Part) -> None:
         one, other = ours.get(path), theirs.get(held_path)
         if one is None or other is None or min(len(one), len(other)) < _FEW_ROWS:
             continue
+        if train.is_mixed_up(path):
+            continue
         if train.plan.series.footprints or _drifts(one) or _drifts(other):
             # The level of a series may change a lot, and the samples show only its start.
             small, large = sorted([_largest(train, path), _largest(held, held_path)])

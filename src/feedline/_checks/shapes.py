@@ -77,11 +77,17 @@ def _check_alike(train: Part, held: Part, report: ReportBuilder) -> None:
             f"The rows of {held.name} are {render(theirs)}, and those of train {render(ours)}."
         )
         return report.add("shape-mismatch", True, message, "Give both parts the same steps.")
-    for path in (path for path in found if path in wanted):
+    for path in (path for path in found if path in wanted and not train.is_mixed_up(path)):
         spec, other = _loosened(held, path, found[path]), _loosened(train, path, wanted[path])
         spec, other = _without_batch_axis(held, spec, train, other)
         # Images and sequences may be evaluated at another size, but not with other channels.
-        certain = len(spec.shape) != len(other.shape) or spec.shape[-1:] != other.shape[-1:]
+        has_channels_first = len(spec.shape) == 3 and spec.shape[:1] == other.shape[:1] in (
+            (1,),
+            (3,),
+        )
+        certain = len(spec.shape) != len(other.shape) or (
+            spec.shape[-1:] != other.shape[-1:] and not has_channels_first
+        )
         if _report_unlike(held, path, spec, other, "train", report, is_certain=certain):
             return
     report.cover(

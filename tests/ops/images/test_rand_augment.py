@@ -8,6 +8,7 @@ import feedline as fl
 from feedline import image as im
 from feedline._ops.images.annotations import AnnotatedImage
 from feedline._ops.images.rand_augment import OPERATIONS
+from tests.checks.asking import only
 
 PIXELS = np.random.default_rng(0).integers(30, 200, (61, 83, 3), np.uint8)
 
@@ -107,3 +108,14 @@ def test_a_later_step_does_not_misread_channels_first():
         fl.from_arrays(PIXELS[None]).augment(None, im.ChannelsFirst(), im.ChannelsFirst())
     with pytest.raises(fl.PlanError, match="comes last"):
         fl.from_arrays(PIXELS[None]).augment(None, im.Normalize(), im.RandAugment())
+
+
+def test_check_only_warns_of_validation_at_another_size():
+    rows = fl.from_arrays(PIXELS.reshape(-1, 3)[:5000].reshape(50, 10, 10, 3), np.arange(50) % 2)
+    parts = (
+        part.shuffle(seed=0)
+        .augment(0, im.Resize(size), im.Normalize(), im.ChannelsFirst())
+        .batch(5)
+        for part, size in zip(rows.split(validation=0.2), (8, 12), strict=True)
+    )
+    assert "size 12 on axis 2" in only("shape-mismatch", "warning", *parts)
