@@ -37,7 +37,7 @@ from feedline._ops.distribution import distribute
 from feedline._ops.encoding import encode, supervised
 from feedline._ops.images import augment, decode
 from feedline._ops.sequences import bucket, causal_lm, pack, padded_batch
-from feedline._ops.splitting import split
+from feedline._ops.splitting import split, split_at
 from feedline._ops.splitting.cuts import refuse_traded_rows
 from feedline._ops.windowing import windows
 from feedline._runtime.looking import whole_epoch
@@ -106,6 +106,7 @@ class Dataset(Positioned):
     shuffle_chunks = shuffle_chunks.shuffle_chunks
     skip = slicing.skip
     split = split.split
+    split_at = split_at.split_at
     subset = subset.subset
     take = slicing.take
     to_jax = entry.to_jax

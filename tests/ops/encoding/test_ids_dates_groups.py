@@ -142,9 +142,9 @@ def test_the_inverse_needs_each_row_s_group():
 
 def test_a_new_group_is_an_error_until_it_is_allowed():
     new = fl.from_arrays(SHOPS | {"shop": ["Hove"] * 6})
-    with pytest.raises(fl.DataError, match=r'(?s)Hove.* row 0.*unseen="unknown"'):
+    with pytest.raises(fl.DataError, match=r'(?s)Hove.* row 0.*unseen_groups="unknown"'):
         new.encode(fitted()[1]).to_numpy()
-    _, encoder = fitted(unseen="unknown")
+    _, encoder = fitted(unseen_groups="unknown")
     sales = new.encode(encoder).to_numpy()["sales"]
     assert_allclose([sales.mean(), sales.std()], [0, 1], atol=1e-6)
     assert_allclose(encoder.inverse(sales, groups="Hove"), SHOPS["sales"], rtol=1e-4)

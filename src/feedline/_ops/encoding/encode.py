@@ -221,12 +221,14 @@ def unencoded(plan: Node, field: Any) -> Node:
     """The same rows, in which a named field has the values that it had before `encode`."""
     if not isinstance(field, str) or len(plan.inputs) != 1:
         return plan
-    if isinstance(plan, Encode) or (isinstance(plan, Select) and field in plan.fields):
+    if isinstance(plan, Encode):
         return unencoded(plan.input, field)
-    if plan.row_mapping.keeps_fields:
-        earlier = unencoded(plan.inputs[0], field)
-        return plan if earlier is plan.inputs[0] else plan.with_inputs([earlier])
-    return plan
+    (source,), mapping = plan.inputs, plan.row_mapping
+    is_skipped = mapping.keeps_first_epoch or (isinstance(plan, Select) and field in plan.fields)
+    if not source.indexed or not (is_skipped or mapping.keeps_fields):
+        return plan
+    earlier = unencoded(source, field)
+    return plan if earlier is source else earlier if is_skipped else plan.with_inputs([earlier])
 
 
 @dataclass(frozen=True)

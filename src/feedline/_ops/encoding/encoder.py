@@ -69,12 +69,13 @@ class Encoder:
         scale_target: bool = False,
         fill: str | float | Mapping[Field, str | float] = "mean",
         categories_as: str = "one_hot",
-        unseen: str | None = None,
+        unseen: str = "unknown",
         max_categories: int = 1000,
         min_count: int = 1,
         ids: Fields = None,
         dates: str = "number",
         groups: Field | None = None,
+        unseen_groups: str = "error",
     ) -> Encoder:
         """Learns from one pass over `train`, whose cursor stays where it is.
 
@@ -83,7 +84,7 @@ class Encoder:
 
         Text, and the numbers named in `categorical`, become "one_hot" rows or an "index", as
         `categories_as` says. A value that training did not have is `unseen`: all zeros or the next
-        index ("unknown", the default), or an "error". Categories in fewer than `min_count` rows
+        index ("unknown"), or an "error". Categories in fewer than `min_count` rows
         merge into one.
 
         With `dates="parts"`, a date becomes its year, month, day, weekday, hour and minute, as far
@@ -91,7 +92,7 @@ class Encoder:
 
         With `groups`, numbers are scaled and filled within each value of that field, which is one
         of the `ids` unless another argument names it. A new group is an error, unless
-        `unseen="unknown"`.
+        `unseen_groups="unknown"`, which scales it as all of training together.
 
         A `target` is never filled in, and is scaled only with `scale_target`. If it is text or
         `categorical`, it becomes the index of its class. In rows `(x, y)`, the target is `y`.
@@ -116,12 +117,13 @@ class Encoder:
             flag(scale_target, "scale_target", step),
             fill,
             one_of(categories_as, "categories_as", step, "one_hot", "index"),
-            None if unseen is None else one_of(unseen, "unseen", step, "unknown", "error"),
+            one_of(unseen, "unseen", step, "unknown", "error"),
             whole_number(max_categories, "max_categories", step),
             ids,
             one_of(dates, "dates", step, "number", "parts"),
             groups,
             whole_number(min_count, "min_count", step),
+            one_of(unseen_groups, "unseen_groups", step, "unknown", "error"),
         )
         return cls._of(fit_rules(train._plan, options))
 

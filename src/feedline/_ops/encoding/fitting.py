@@ -66,12 +66,13 @@ class FitOptions:
     scale_target: bool
     fill: Any
     categories_as: str
-    unseen: str | None
+    unseen: str
     max_categories: int
     ids: Any
     dates: str
     groups: Any
     min_count: int
+    unseen_groups: str
 
 
 def fit_rules(plan: Node, options: FitOptions) -> list[Rule]:
@@ -202,7 +203,7 @@ class _RuleChooser:
     def _groups(self) -> Groups:
         stats = self.group_stats
         assert stats is not None
-        return Groups(stats.path, tuple(stats.numbers), "index", self.options.unseen or "error")
+        return Groups(stats.path, tuple(stats.numbers), "index", self.options.unseen_groups)
 
     def _named(self, argument: str, given: Any) -> set[Path]:
         if given is None:
@@ -291,10 +292,10 @@ class _RuleChooser:
         options, counts = self.options, stats.counts()
         least = 1 if stats.is_target else options.min_count
         rare = {word for word, count in counts.items() if count < least}
-        values, unseen = in_order(counts.keys() - rare), options.unseen or "unknown"
+        values = in_order(counts.keys() - rare)
         if not stats.is_target:
             _check_size(stats, len(values), options.max_categories, options.step)
-        rule = Categories(stats.path, values, options.categories_as, unseen, in_order(rare))
+        rule = Categories(stats.path, values, options.categories_as, options.unseen, in_order(rare))
         if not values:
             warn(
                 f"{options.step} finds no value of {field_name(stats.path)} {least:,} times, so it "

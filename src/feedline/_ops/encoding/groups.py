@@ -19,7 +19,7 @@ class Groups(Categories):
         if self.unseen == "error":
             why = (
                 f"a group that training did not have: it had {self._listed()}.\n"
-                '  Fit with unseen="unknown" to scale a new group as all of training together.'
+                '  Fit with unseen_groups="unknown" to scale it as all of training together.'
             )
             raise first_unfit(self.path, values, unseen, why)
 

@@ -116,9 +116,10 @@ def checked_split(
     gap: int,
     order: Order,
     allow_overlap: bool,
+    by_time: bool = False,
 ) -> SplitPlan:
     step = here(name)
-    _refuse_late_split(plan, step)
+    refuse_late_split(plan, step)
     total = finite_length(plan, step)
     if total == 0:
         raise PlanError(f"{step} has no rows to split.\n  ds.explain() shows where they went.")
@@ -146,7 +147,8 @@ def checked_split(
     classes, codes = (
         _codes(plan, v, n, step) for v, n in ((stratify, "stratify"), (groups, "groups"))
     )
-    if checked_order(order, name) is not None and (is_random or plan.series.footprints):
+    is_as_is = checked_order(order, name) == "as_is" and by_time
+    if order is not None and not is_as_is and (is_random or plan.series.footprints):
         raise PlanError(
             f"{step} takes order= only for rows that it splits in order.\n"
             "  Add shuffle=False, or pass order= to windows."
@@ -156,7 +158,7 @@ def checked_split(
         classes, codes = (None if v is None else codes_of(v[rows]) for v in (classes, codes))
     elif not (order or is_random or plan.series.footprints) and classes is None and codes is None:
         # Folds train on both sides, so the order matters to them only for a gap.
-        if name == "split" or gap:
+        if name == "split" or (gap and not by_time):
             refuse_misordered_files(plan, total, step)
         if name == "split":
             refuse_disordered_dates(plan, total, step)
@@ -173,7 +175,7 @@ def checked_split(
     )
 
 
-def _refuse_late_split(plan: Node, step: str) -> None:
+def refuse_late_split(plan: Node, step: str) -> None:
     is_batched = plan.batch_depth > 0
     for node in walk(plan):
         reason = None

@@ -181,6 +181,13 @@ class Timeline:
             "validation": (start, stop),
         }
 
+    def expanding_fold(self, number: int, count: int) -> dict[str, Ranges]:
+        """The first train gets what is left where the rows do not divide."""
+        low, high = self.bounds
+        size = (high - low) // (count + 1)
+        start = high - (count - number) * size
+        return {"train": (low, self.stop_before(start)), "validation": (start, start + size)}
+
 
 def _first_row(cover: Callable[[Index], Cover], index: Index) -> Index:
     return cover(index).first

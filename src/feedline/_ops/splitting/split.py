@@ -1,20 +1,23 @@
 """`split` and `kfold`."""
 
-from collections.abc import Callable, Iterator
-from typing import Generic
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Generic
 
 import numpy as np
 
-from feedline._core.arguments import whole_number
+from feedline._core.arguments import flag, whole_number
 from feedline._core.chainable import D
 from feedline._core.node import Node, unit_of
-from feedline._core.origin import warn
+from feedline._core.origin import here, warn
+from feedline._ops.field_choice import Field
 from feedline._ops.row_values import FieldOrValues
 from feedline._ops.splitting.by_label import grouped, grouped_folds, stratified, stratified_folds
+from feedline._ops.splitting.in_time import expanding_masks, known_spans, time_part
 from feedline._ops.splitting.parts import RandomPart
 from feedline._ops.splitting.request import SplitPlan, checked_split
 from feedline._ops.splitting.sizes import Sizes, fold_start, part_sizes
-from feedline._ops.windowing.order import Order
+from feedline._ops.windowing.order import Order, refuse_misordered_files
 from feedline.errors import PlanError
 
 # A held-out part may miss its size by this share of that size before a warning.
@@ -174,6 +177,8 @@ def kfold(
     self: D,
     k: int,
     *,
+    expanding: bool = False,
+    time: FieldOrValues | Sequence[Field] | None = None,
     seed: int | None = 0,
     shuffle: bool | None = None,
     stratify: FieldOrValues | None = None,
@@ -186,10 +191,26 @@ def kfold(
 
     The options are those of `split`. In order, train lies on both sides of validation.
 
+    With `expanding`, train is all that comes before validation, but for a `gap` of so many steps.
+    The validation parts are equally long, and the last ends with the data. All series are cut at
+    the same times: those of `time`, which is as in `windows`, of the windows, or of a column of
+    dates. Without any, and with `order="as_is"`, later rows count as later times.
+
     >>> [fold.validation.to_numpy().tolist() for fold in fl.range(5).kfold(2, shuffle=False)]
     [[0, 1, 2], [3, 4]]
     """
     k = whole_number(k, "k", "kfold", least=2)
+    if flag(expanding, "expanding", "kfold"):
+        if shuffle or stratify is not None or groups is not None:
+            raise PlanError(
+                f"{here('kfold')} cuts expanding folds in time, so it takes no shuffle=True, "
+                "stratify= or groups=.\n  To cut several series at the same times, pass time=."
+            )
+        shuffle = False
+    elif time is not None:
+        raise PlanError(f"{here('kfold')} takes time= only with expanding=True.")
+    if time is not None and order is not None:
+        raise PlanError(f"{here('kfold')} takes time= or order=, not both.")
     request = checked_split(
         "kfold",
         self._plan,
@@ -200,12 +221,13 @@ def kfold(
         gap=gap,
         order=order,
         allow_overlap=allow_overlap,
+        by_time=expanding,
     )
     if k > request.total:
         raise PlanError(
             f"{request.step} cannot make {k:,} folds of {request.total:,} {unit_of(self._plan)}."
         )
-    nodes_of = _folds(request, k)
+    nodes_of = _expanding_folds(request, k, time, order) if expanding else _folds(request, k)
     if request.plan.series.footprints:  # A fold in the middle has two borders.
         request.refuse_heavy_loss(nodes_of(k // 2, ""), request.total)
     if request.copies is not None:  # Before the first fold is trained on.
@@ -219,6 +241,23 @@ def kfold(
         return Splits({name: self._then(nodes[name]) for name in ("train", "validation")})
 
     return map(fold, range(k))
+
+
+def _expanding_folds(
+    request: SplitPlan, k: int, time: Any, order: Order
+) -> Callable[[int, str], dict[str, Node]]:
+    plan, total, step = request.plan, request.total, request.step
+    times = None if order == "as_is" else known_spans(plan, total, time, step)
+    if times is None:
+        if order is None and not plan.series.footprints:
+            refuse_misordered_files(plan, total, step)
+        timeline = request.timeline
+        return lambda n, suffix: request.from_ranges(timeline.expanding_fold(n, k), suffix)
+    masks = expanding_masks(times, k, request.gap, step)
+    return lambda number, suffix: {
+        name: time_part(plan, replace(request.title(name + suffix), how="in time"), mask)
+        for name, mask in masks(number).items()
+    }
 
 
 def _folds(request: SplitPlan, k: int) -> Callable[[int, str], dict[str, Node]]:

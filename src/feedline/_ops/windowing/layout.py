@@ -1,6 +1,6 @@
 """Where each window starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from feedline._core.node import Node
 from feedline._core.origin import warn
 from feedline._core.positions import NO_ROWS, changes, offsets_of
 from feedline._core.structure import Array, Index
+from feedline._ops.encoding.encode import unencoded
 from feedline._ops.row_values import FieldOrValues, codes_of, row_values
 from feedline._ops.subset import Subset
 from feedline._ops.windowing.order import (
@@ -19,6 +20,7 @@ from feedline._ops.windowing.order import (
     refuse_misordered_files,
     reordered,
 )
+from feedline._ops.windowing.time_fields import given_times
 from feedline._ops.windowing.times import time_breaks
 from feedline.errors import PlanError
 
@@ -33,6 +35,8 @@ class WindowStarts:
     step: int
     series: Index | range
     notes: tuple[str, ...]
+    times: Array | None = field(default=None, metadata={"affects_results": False})
+    """Each row's, if they were given, for folds that must not train on the future."""
 
     def stretch_of(self, index: Index) -> Index:
         return np.searchsorted(self.offsets, index, side="right") - 1
@@ -58,8 +62,10 @@ def lay_out(
     where: str,
 ) -> tuple[Node, WindowStarts]:
     """Windows of `span` rows. The plan comes back reordered if its groups or files need it."""
-    codes = None if groups is None else codes_of(row_values(plan, groups, "groups", where))
-    times = None if time is None else _times(plan, time, where)
+    codes = None
+    if groups is not None:
+        codes = codes_of(row_values(unencoded(plan, groups), groups, "groups", where))
+    times = None if time is None else given_times(plan, time, where)
     rows = reordered(plan, count, order, where)
     if codes is not None:
         in_order = codes if rows is None else codes_of(codes[rows])
@@ -84,6 +90,7 @@ def lay_out(
                 refuse_misordered_files(written, count, where)
                 refuse_disordered_dates(written, count, where)
             raise
+        times = gaps.times
         bounds, notes = np.union1d(bounds, gaps.rows), [gaps.note] * bool(gaps.note)
         if gaps.guess and _loses_most(certain, bounds, span, gaps.is_uneven):
             raise PlanError(
@@ -113,19 +120,8 @@ def lay_out(
         step,
         series,
         tuple(notes),
+        times,
     )
-
-
-def _times(plan: Node, time: Any, where: str) -> Array:
-    """A day and a time of day may come as two fields of text."""
-    is_pair = isinstance(time, (list, tuple)) and len(time) == 2 != plan.length
-    if not is_pair or not all(isinstance(name, str) for name in time):
-        return row_values(plan, time, "time", where)
-    days, hours = (row_values(plan, name, "time", where).tolist() for name in time)
-    if not set(map(type, days + hours)) <= {str, type(None)}:
-        raise PlanError(f"{where} can join time={time!r} only if both fields are text.")
-    joined = (day and hour and f"{day} {hour}" for day, hour in zip(days, hours, strict=True))
-    return np.fromiter(joined, object, len(days))
 
 
 def _with_origin_breaks(

@@ -30,8 +30,9 @@ _ORDERED = 0.75
 
 @dataclass(frozen=True)
 class TimeBreaks:
-    """The rows that follow a gap in time."""
+    """The times as they were read, and the rows that follow a gap in them."""
 
+    times: Array
     rows: Index
     note: str
     guess: str = ""
@@ -55,9 +56,9 @@ def time_breaks(
             calendar,
             " The numbers were read as dates, which a number as max_gap prevents.",
         )
-    if (texts := _as_text(values)) is not None:
+    if (texts := as_text(values)) is not None:
         values, how = _dates(texts, continues, rows, step)
-    times = _as_times(values, step)
+    times = as_times(values, step)
     missing = np.flatnonzero(times != times)
     if len(missing):
         raise PlanError(f"{step} finds no time in row {rows[missing[0]]:,}.\n  Drop or fill it.")
@@ -74,7 +75,7 @@ def time_breaks(
         )
     steps = times[1:] - times[:-1]
     if not continues.any():
-        return TimeBreaks(np.empty(0, np.int64), "")
+        return TimeBreaks(times, np.empty(0, np.int64), "")
     guess, is_uneven = "", False
     if max_gap is None:
         usual = np.sort(steps[continues])[(int(continues.sum()) - 1) // 2]
@@ -88,7 +89,7 @@ def time_breaks(
         is_gap, rule = steps > limit + slack, f"max_gap={max_gap}"
     found = np.flatnonzero(continues & is_gap) + 1
     note = f"Found {len(found):,} gaps in time, longer than {rule}.{how}"
-    return TimeBreaks(found, note, guess, is_uneven)
+    return TimeBreaks(times, found, note, guess, is_uneven)
 
 
 def _as_argument(usual: Any) -> str:
@@ -99,7 +100,7 @@ def _as_argument(usual: Any) -> str:
     return f'np.timedelta64({int(usual.astype(np.int64)) * size * 3 // 2}, "{unit}")'
 
 
-def _as_text(values: Array) -> Array | None:
+def as_text(values: Array) -> Array | None:
     """The values as str and None, if they are dates that are spelt out."""
     if values.ndim != 1 or not len(values):
         return None
@@ -167,7 +168,7 @@ def _rises_evenly(steps: Array) -> bool:
     return _rises(steps) and (not len(steps) or steps.max() / steps.min() <= GAP_OVER_USUAL_STEP)
 
 
-def _as_times(values: Array, step: str) -> Array:
+def as_times(values: Array, step: str) -> Array:
     if values.ndim == 1 and values.dtype == object:
         values = _parsed(values, step)
     if values.ndim != 1 or values.dtype.kind not in "iufMm":

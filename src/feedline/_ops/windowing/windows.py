@@ -40,8 +40,9 @@ def windows(
     target_offset: int | None = None,
     target: Field | Sequence[Field] | None = None,
     features: Sequence[Field] | None = None,
+    future: Sequence[Field] | None = None,
     groups: FieldOrValues | None = None,
-    time: FieldOrValues | None = None,
+    time: FieldOrValues | Sequence[Field] | None = None,
     max_gap: Any = None,
     order: Order = None,
 ) -> D:
@@ -54,10 +55,14 @@ def windows(
     last. `target` limits them to a field or column, or a list of those. `features` makes the
     inputs one float32 matrix of the listed fields or columns, as `as_supervised` does.
 
+    `future` lists what is known in advance, such as prices or the calendar. Elements are then
+    `((past, future), targets)`, where `future` is a float32 matrix over the targets' rows.
+
     No window crosses from one of `groups` to the next, a gap in `time`, or a seam left by
     `concatenate`, `repeat` or a fold. Both are a field, a column or an array; `time` may also be
-    two fields of text, a day and a time of day. A gap is a step longer than `max_gap`, which by
-    default is 1.5 times the median step.
+    two fields of text, a day and a time of day, or fields of numbers: year, month, day, hour and
+    so on. Named fields are read as they were before `encode`. A gap is a step longer than
+    `max_gap`, which by default is 1.5 times the median step.
 
     Without `time`, windows also stop where `subset` left rows out, where a column of dates goes
     back or has a gap, and between files that do not continue each other. `order="as_is"` crosses
@@ -73,7 +78,7 @@ def windows(
     step = whole_number(step, "step", "windows")
     dilation = whole_number(dilation, "dilation", "windows")
     horizon = whole_number(horizon, "horizon", "windows", least=0)
-    if not horizon and (target is not None or target_offset is not None):
+    if not horizon and (target is not None or target_offset is not None or future is not None):
         raise PlanError(f"{where} has no targets without a horizon.\n  Add horizon=1, or more.")
     if max_gap is not None and time is None:
         raise PlanError(f"{where} needs time= to measure max_gap against.")
@@ -99,8 +104,9 @@ def windows(
         order=checked_order(order, "windows"),
         where=where,
     )
-    chosen = _as_target(target, where), _as_features(features, where)
-    node = Windows(series, shape, layout, *chosen, groups is not None)
+    chosen = _as_target(target, where), _as_features(features, "features", where)
+    known = _as_features(future, "future", where)
+    node = Windows(series, shape, layout, *chosen, groups is not None, known)
     if not series.spec_is_observed:
         _ = node.spec  # A wrong target is reported at this line.
     _warn_of_repeated_work(series, (length + horizon) // step, where)
@@ -149,12 +155,12 @@ def _as_target(target: Any, where: str) -> Any:
     )
 
 
-def _as_features(features: Any, where: str) -> tuple[Field, ...] | None:
+def _as_features(features: Any, name: str, where: str) -> tuple[Field, ...] | None:
     if features is None:
         return None
     if _lists_fields(features):
         return tuple(features)
-    raise PlanError(f"{where} needs features= to be a list of fields or columns, not {features!r}.")
+    raise PlanError(f"{where} needs {name}= to be a list of fields or columns, not {features!r}.")
 
 
 class _Features(Supervised):
@@ -186,6 +192,7 @@ class Windows(Unary):
     target: Any
     features: tuple[Field, ...] | None
     grouped: bool
+    future: tuple[Field, ...] | None = None
 
     name = "windows"
     row_mapping = RowMapping(Kind.GROUP, cuts_windows=True)
@@ -220,6 +227,8 @@ class Windows(Unary):
         inputs = with_leading_axis(self._input_rows.spec, self.shape.length)
         if not self.shape.horizon:
             return inputs
+        if self._future_rows is not None:
+            inputs = inputs, with_leading_axis(self._future_rows.spec, self.shape.horizon)
         if isinstance(row, Spec) and self.target is not None:
             columns = self._columns(row)
             row = reshaped(row, (*np.shape(columns), *row.shape[1:]))
@@ -255,6 +264,21 @@ class Windows(Unary):
         return optimised(_Features(self.input, None, self.features, None, origin=self.origin))
 
     @cached_property
+    def _future_rows(self) -> Node | None:
+        if self.future is None:
+            return None
+        row = self.input.spec
+        key = resolve_column if isinstance(row, Spec) else resolve
+        known = {key(name, row, self.label) for name in self.future}
+        names = self.target if isinstance(self.target, tuple) else (self.target,)
+        if self.target is None or known & {key(name, row, self.label) for name in names}:
+            raise PlanError(
+                f"{self.label} has a target in future=, so a model would be handed the answer.\n"
+                "  Name the targets in target=, and only what is known in advance in future=."
+            )
+        return optimised(_Features(self.input, None, self.future, None, origin=self.origin))
+
+    @cached_property
     def _target_rows(self) -> Node:
         names = self.target if isinstance(self.target, tuple) else (self.target,)
         by_name = all(isinstance(name, str) for name in names)
@@ -266,6 +290,8 @@ class Windows(Unary):
         if not shape.horizon:
             return inputs
         later = at.moved(starts + shape.target_offset)
+        if self._future_rows is not None:
+            inputs = zipped((inputs, self._future_rows.read_spans(later, shape.horizon, 1, run)))
         targets = self._target_rows.read_spans(later, shape.horizon, 1, run)
         if self.target is not None and isinstance(targets, Columns):
             targets = Columns(self._targets(targets.data, 2), len(at))
