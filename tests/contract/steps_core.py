@@ -358,6 +358,21 @@ def kfold(p, draw):
 
 
 @operator
+def split_at(p, draw):
+    n = len(p.model(0))
+    if not (p.indexed and p.in_order) or n < 2:
+        return None
+    times = np.array(draw(st.permutations(range(n))))
+    border, part = draw(st.integers(1, n - 1)), draw(st.sampled_from(["train", "test"]))
+    return p.then(
+        f"split_at({times.tolist()}, test={border}).{part}",
+        lambda ds: getattr(ds.split_at(times, test=border), part),
+        lambda x, _: [x[i] for i in range(n) if (times[i] >= border) == (part == "test")],
+        in_order=False,
+    )
+
+
+@operator
 def windows(p, draw):
     length, step, dilation = (draw(st.integers(1, most)) for most in (3, 3, 2))
     horizon, reach = draw(st.integers(0, 2)), (length - 1) * dilation + 1

@@ -18,10 +18,11 @@ from feedline._core.spec import Spec
 from feedline._core.structure import Path, field_name, fields, like, render
 from feedline._core.values import UnfitValue
 from feedline._ops.encoding.encoder import Encoder
-from feedline._ops.encoding.groups import GroupNumbers, Groups, groups_of
+from feedline._ops.encoding.groups import GroupNumbers, groups_of
 from feedline._ops.encoding.rules import (
     NO_ROW,
     Dropped,
+    Groups,
     Identifier,
     Kept,
     Rule,

@@ -18,9 +18,10 @@ from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index, field_name
 from feedline._core.values import UnfitValue, as_array
 from feedline._ops.encoding.fitting import FitOptions, fit_rules
-from feedline._ops.encoding.groups import GroupNumbers, Groups
+from feedline._ops.encoding.groups import GroupNumbers
 from feedline._ops.encoding.rules import (
     Categories,
+    Groups,
     Numbers,
     PlainTarget,
     Rule,

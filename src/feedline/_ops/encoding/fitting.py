@@ -23,11 +23,12 @@ from feedline._core.stacking import stack
 from feedline._core.structure import Path, field_name, fields
 from feedline._core.values import UnfitValue
 from feedline._ops.encoding.calendar import AS_DATES, PARTS, Calendar
-from feedline._ops.encoding.groups import GroupNumbers, Groups
+from feedline._ops.encoding.groups import GroupNumbers
 from feedline._ops.encoding.rules import (
     DTYPE_KINDS,
     Categories,
     Dropped,
+    Groups,
     Identifier,
     Kept,
     Numbers,

@@ -9,19 +9,7 @@ import numpy as np
 
 from feedline._core.cached import cached_property
 from feedline._core.structure import Array, Index, field_name
-from feedline._ops.encoding.rules import Categories, Numbers, Rule, first_unfit
-
-
-class Groups(Categories):
-    """Numbers the values of the field that was given as `groups`. Any other comes last."""
-
-    def _check_unseen(self, values: Array, unseen: Array, first: Any) -> None:
-        if self.unseen == "error":
-            why = (
-                f"a group that training did not have: it had {self._listed()}.\n"
-                '  Fit with unseen_groups="unknown" to scale it as all of training together.'
-            )
-            raise first_unfit(self.path, values, unseen, why)
+from feedline._ops.encoding.rules import Groups, Numbers, Rule
 
 
 @dataclass(frozen=True)

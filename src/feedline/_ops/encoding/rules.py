@@ -265,6 +265,18 @@ class Categories(Rule):
         return f"{form[self.output]} of {self._listed()}; any other is {other}"
 
 
+class Groups(Categories):
+    """Numbers the values of the field that was given as `groups`. Any other comes last."""
+
+    def _check_unseen(self, values: Array, unseen: Array, first: Any) -> None:
+        if self.unseen == "error":
+            why = (
+                f"a group that training did not have: it had {self._listed()}.\n"
+                '  Fit with unseen_groups="unknown" to scale it as all of training together.'
+            )
+            raise first_unfit(self.path, values, unseen, why)
+
+
 def in_order(words: set[Any]) -> tuple[Any, ...]:
     return (*sorted(words - {None}), *(words & {None}))
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from feedline._core.structure import Path
 from feedline._ops.encoding.calendar import ORDERS, PARTS, Calendar
-from feedline._ops.encoding.groups import GroupNumbers, Groups, groups_of
+from feedline._ops.encoding.groups import GroupNumbers, groups_of
 from feedline._ops.encoding.rules import (
     DTYPE_KINDS,
     Categories,
     Dropped,
+    Groups,
     Identifier,
     Kept,
     Numbers,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline._core.node import Node, walk
+from feedline._core.positions import NO_ROWS
 from feedline._core.structure import Array, Index
 from feedline._ops.combining.tracing import trace_rows
 from feedline._ops.row_values import row_values
@@ -132,14 +133,13 @@ def _found_times(plan: Node, read: Callable[[Node, Any], Array], step: str) -> A
             joined = np.ones(len(rows) - 1, bool)
             if is_sorted or (len(columns) == 1 and ordering_dates(source, rows, joined)):
                 found.append((places, max(columns, key=lambda column: len(np.unique(column)))))
-    times = np.concatenate([t for _, t in found] or [[]])
-    at, first = np.unique(np.concatenate([p for p, _ in found] or [[]]), return_index=True)
+    at, first = np.unique(np.concatenate([NO_ROWS, *(p for p, _ in found)]), return_index=True)
     if len(at) < plan.length:
         raise PlanError(
             f"{step} must not train on the future, and the rows have dates, but no one column "
             f"that they clearly follow.\n  {_BY_POSITION}"
         )
-    return times[first]
+    return np.concatenate([times for _, times in found]).take(first)
 
 
 def expanding_masks(times: Spans, k: int, gap: int, step: str) -> Callable[[int], dict[str, Array]]:

@@ -53,7 +53,7 @@ def split_at(
         if _is_date(times) != are_dates or times.dtype.kind == "m":
             wanted = 'dates such as "2024-06-01"' if _is_date(times) else "numbers"
             raise PlanError(f"{step} needs borders that are {wanted}, as the field has {times[0]}.")
-        return np.sum([times >= border for border in borders.values()], axis=0)
+        return np.asarray(sum(times >= border for border in borders.values()))
 
     def times_of(node: Node) -> Array:
         readings = readings_of(node, field, step, numbers_are_dates=are_dates)
