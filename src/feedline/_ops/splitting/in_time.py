@@ -55,7 +55,7 @@ def spans(plan: Node, total: int, times_of: Callable[[Node], Array], step: str) 
     """`times_of` gives the times of the plan's rows or, for a `windows` step, of its input's."""
     if not plan.series.footprints:
         return (times_of(plan),) * 2
-    places, firsts, lasts = [], [], []
+    pieces = []
     for node, at, index, _ in trace_rows(plan, total):
         if not isinstance(node, Windows) or node.input.series.footprints:
             raise PlanError(
@@ -69,14 +69,12 @@ def spans(plan: Node, total: int, times_of: Callable[[Node], Array], step: str) 
                 f"{step} needs time to rise within each window, but it goes back in {node.label}."
                 "\n  Pass the same field as time= to windows."
             )
-        places, firsts, lasts = [*places, at], [*firsts, times[first]], [*lasts, times[last]]
+        pieces.append((at, times[first], times[last]))
     # Zipped windows cover the times of them all.
-    order = np.argsort(all_places := np.concatenate(places), kind="stable")
-    starts = np.searchsorted(all_places[order], np.arange(total))
-    return (
-        np.minimum.reduceat(np.concatenate(firsts)[order], starts),
-        np.maximum.reduceat(np.concatenate(lasts)[order], starts),
-    )
+    places, firsts, lasts = map(np.concatenate, zip(*pieces, strict=True))
+    order = np.argsort(places, kind="stable")
+    starts = np.searchsorted(places[order], np.arange(total))
+    return np.minimum.reduceat(firsts[order], starts), np.maximum.reduceat(lasts[order], starts)
 
 
 def readings_of(node: Node, given: Any, step: str, *, numbers_are_dates: bool) -> list[Array]:
