@@ -10,6 +10,7 @@ import pytest
 
 import feedline as fl
 from examples.demo import train_and_test
+from tests.test_resumable_examples import RESUMABLE
 
 ROOT = Path(__file__).parent.parent
 
@@ -26,8 +27,9 @@ PRINTS = {
     "two_arrays.py": r"(?s)epoch 2: 20,050 rows in 201 batches, the last of 50.*: 0\.0000",
 }
 
-# tests/language runs that one, on a tiny model.
-SCRIPTS = {path.name for path in (ROOT / "examples").glob("*.py")} - {"fine_tune.py"}
+# tests/language runs the first, on a tiny model.
+TESTED_ELSEWHERE = {"fine_tune.py", "resumable_loop.py", *RESUMABLE}
+SCRIPTS = {path.name for path in (ROOT / "examples").glob("*.py")} - TESTED_ELSEWHERE
 
 pytestmark = pytest.mark.slow
 
