@@ -1,6 +1,7 @@
 """Feedline turns arrays and files into shuffled, resumable training batches."""
 
 from feedline import image
+from feedline._adapters.predicting import predict
 from feedline._checks.check import check
 from feedline._checks.findings import Finding, Report
 from feedline._core.padded import Padded
@@ -65,6 +66,7 @@ __all__ = [
     "has_native",
     "image",
     "mix",
+    "predict",
     "range",
     "read_coco",
     "read_csv",

@@ -4,14 +4,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import Any, Self
 
-from feedline._adapters import entry
+import numpy as np
+
+from feedline._adapters import callers, entry
 from feedline._adapters.entry import refuse_copies_in_workers
 from feedline._core.arguments import whole_number
 from feedline._core.chainable import Chainable
 from feedline._core.node import Node, sources_of
 from feedline._core.positions import no_length_reason
+from feedline._core.structure import Index
 from feedline._cursor import Cursor, Positioned
-from feedline._inspect import preview, profile
+from feedline._inspect import preview, profile, rows, tables
 from feedline._inspect.explain import explain, summary
 from feedline._ops import (
     batch,
@@ -23,6 +26,7 @@ from feedline._ops import (
     on_ray,
     prefetch,
     repeat,
+    resample,
     select,
     shuffle,
     slicing,
@@ -31,7 +35,7 @@ from feedline._ops import (
 )
 from feedline._ops.caching import cache
 from feedline._ops.chunking import shuffle_chunks
-from feedline._ops.combining import concatenate, interleave
+from feedline._ops.combining import concatenate, interleave, lookup
 from feedline._ops.decoding import arrays, audio, load_files, video
 from feedline._ops.distribution import distribute
 from feedline._ops.encoding import encode, supervised
@@ -43,6 +47,9 @@ from feedline._ops.windowing import windows
 from feedline._runtime.looking import whole_epoch
 from feedline._runtime.run import Iteration, blocks_left
 from feedline.errors import PlanError
+
+# They would take a dataset for a list of rows, which is the same in every epoch.
+_LOADERS_BY_INDEX = ("torch.", "grain.", "transformers.", "accelerate.", "keras.")
 
 
 class Dataset(Positioned):
@@ -88,6 +95,7 @@ class Dataset(Positioned):
     filter = filter.filter
     flat_map = interleave.flat_map
     interleave = interleave.interleave
+    join = lookup.join
     kfold = split.kfold
     load_files = load_files.load_files
     random_map = map.random_map
@@ -100,6 +108,7 @@ class Dataset(Positioned):
     preview = preview.preview
     profile = profile.profile
     repeat = repeat.repeat
+    resample = resample.resample
     select = select.select
     shard = slicing.shard
     shuffle = shuffle.shuffle
@@ -125,6 +134,23 @@ class Dataset(Positioned):
         if not isinstance(length, int):
             raise TypeError(f"This dataset has no length: {no_length_reason(length)}.")
         return length
+
+    def __getitem__(self, index: int) -> Any:
+        """Element `index` of the next epoch of an indexed dataset. It moves nothing."""
+        if callers.called_from(_LOADERS_BY_INDEX):
+            raise PlanError(
+                f"Another library's loader is indexing {self!r}, and would get the same epoch "
+                "every time.\n  Use ds.batch(32).to_torch() in place of a DataLoader, to_jax() in "
+                "place of Grain, and feedline.huggingface.Trainer in place of Trainer."
+            )
+        return rows.element_at(self._cursor.prepared()[1], self._cursor.next_epoch, index)
+
+    @property
+    def __array_struct__(self) -> object:
+        """To NumPy a dataset is one object. As a sequence, NumPy would use up its next epoch."""
+        holder = np.empty((), object)
+        holder[()] = self
+        return holder.__array_struct__
 
     def __bool__(self) -> bool:
         return True
@@ -160,6 +186,44 @@ class Dataset(Positioned):
             for block in blocks:
                 return next(iter(block))
         raise PlanError(f"peek() found no element to show in {self!r}.\n  See ds.explain().")
+
+    def head(self, n: int = 5) -> dict[str, list[Any]]:
+        """The first `n` rows of the next epoch, as a dict of columns that prints as a table.
+
+        It takes batches apart, and moves nothing.
+
+        >>> fl.from_arrays({"town": ["Ely", "Hove", "Rye"], "age": [30, 41, 19]}).head(2)
+        town  age
+        Ely   30
+        Hove  41
+        2 of 3 rows
+        """
+        count = whole_number(n, "n", "head", least=0)
+        return tables.head(self._cursor.prepared()[1], self._cursor.next_epoch, count)
+
+    def describe(self) -> dict[str, list[Any]]:
+        """Each field's type, missing values, range and commonest values, as a table like `head`'s.
+
+        It reads the next epoch once, in constant memory, and moves nothing. Beyond 1,000 distinct
+        values, the counts are lower bounds.
+
+        >>> fl.from_arrays({"town": ["Ely", None, "Ely"], "age": [30, 41, 19]}).describe()
+        field  type   missing  min  max  distinct  commonest
+        town   str    1                  1         Ely (2)
+        age    int64  0        19   41   3
+        3 rows
+        """
+        return tables.describe(self._cursor.prepared()[1], self._cursor.next_epoch)
+
+    def row_numbers(self) -> Index:
+        """For each row of the next epoch, its row in the source. It reads no data.
+
+        A window has the number of its first row. Sources that were concatenated are numbered on.
+
+        >>> fl.range(10, 20).skip(7).batch(2).row_numbers()
+        array([7, 8, 9])
+        """
+        return rows.source_rows(self._cursor.prepared()[0], self._cursor.next_epoch)
 
     def to_numpy(self) -> Any:
         """The whole of the next epoch, as one batch. It joins batches, and moves nothing.

@@ -24,6 +24,7 @@ class Purpose(IntEnum):
     FILES = 5
     MIX = 6
     CHUNKS = 7
+    RESAMPLE = 8
 
 
 @dataclass(eq=False)

@@ -56,6 +56,11 @@ def from_sequence(
     {'word': array(['a', 'b'], dtype=object), 'count': array([1, 2])}
     """
     step, kind = here("from_sequence"), type(obj).__name__
+    if isinstance(obj, Dataset):
+        raise PlanError(
+            f"{step} got a Dataset, whose obj[i] would give the same epoch every time.\n"
+            "  Use it as it is, and add the further steps to it."
+        )
     if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise PlanError(
             f"{step} needs an object with __len__ and __getitem__, which {kind} lacks.\n"

@@ -60,6 +60,8 @@ PINS = {
     "subset": ["e93a139e35ac"],
     "repeat": ["f600a2a33ca3"],
     "shuffle": ["fc85fad66cf9"],
+    "resample": ["66e59b767956"],
+    "join": ["7ad8c4f399e1"],
     "shuffle_chunks": ["4dc21655368f"],
     "split": ["97057e41f9b2"],
     "split_at": ["769e37b2ec78"],
@@ -101,7 +103,7 @@ NO_STEPS = {
     *("check", "class_names", "element_spec", "epoch", "epochs_completed", "explain", "has_native"),
     *("load_state_dict", "next_batch", "num_examples", "peek", "preview", "profile", "set_epoch"),
     *("skipped", "state_dict", "to_jax", "to_keras", "to_numpy", "to_tf", "to_torch", "image"),
-    "write_tfrecord",
+    *("describe", "head", "predict", "row_numbers", "write_tfrecord"),
 }
 PIXELS = (np.arange(6 * 8 * 3).reshape(6, 8, 3) * 37 % 256).astype(np.uint8)
 CSV = "n,x,word,day\n1,0.5,a,2024-01-31\n2,,b b,2024-02-01\n3,1e3,,2024-02-02\n"
@@ -248,6 +250,10 @@ EXAMPLES = {
     "subset": lambda: [numbers().subset([5, 2, 9])],
     "repeat": lambda: [numbers().shuffle(seed=0).repeat(2)],
     "shuffle": lambda: [numbers().shuffle(seed=0), stream().shuffle(4, seed=0)],
+    "resample": lambda: [table().take(10).resample(balance="word", count=20, seed=0)],
+    "join": lambda: [
+        table().join(fl.from_arrays({"word": list("cab"), "k": [1, 2, 3]}), on="word")
+    ],
     "shuffle_chunks": lambda: [fl.range(500).shuffle_chunks(1024, seed=0)],
     "split": lambda: [table().split(test=0.25, **more).test for more in ({}, {"stratify": "word"})],
     "split_at": lambda: list(table().split_at("n", test=2)),

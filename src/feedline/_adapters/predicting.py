@@ -1,0 +1,312 @@
+"""`fl.predict`: a model's output for every row, beside the fields that identify the rows."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from feedline._adapters.conversion import convert_fields, dense_numbers
+from feedline._core.arguments import whole_number
+from feedline._core.emptiness import empty_error
+from feedline._core.node import Node, unit_of, walk
+from feedline._core.origin import here, warn
+from feedline._core.passes import optimised
+from feedline._core.positions import Endless
+from feedline._core.ragged import Ragged, as_ragged, join_columns
+from feedline._core.row_mapping import Kind
+from feedline._core.spec import describe, kind_of
+from feedline._core.structure import leaves, map_leaves, merge_leaves
+from feedline._core.values import as_array, is_instance, own
+from feedline._cursor import Cursor, Positioned
+from feedline._ops.batch import Batch
+from feedline._ops.field_choice import Field, is_field, resolve
+from feedline._ops.select import Select
+from feedline._runtime.looking import whole_epoch
+from feedline._runtime.run import Progress, blocks_left
+from feedline._storage.progress import Advance, progress_bar
+from feedline.errors import DataError, PlanError
+
+_BATCH_SIZE = 32
+_PREDICTION = "prediction"
+Call = Callable[[Any], Any]
+
+
+def predict(
+    model: Any, data: Any, *, keep: Field | Sequence[Field] = (), passes: int = 1
+) -> dict[Any, Any]:
+    """A dict of columns, in the data's order: the fields in `keep`, and `"prediction"`.
+
+    `model` is a Keras model, a PyTorch module, or a function of a batch of arrays. It gets the
+    fields that are not kept, a single one as a bare array, and never the targets that
+    `as_supervised` or `windows` made. `keep` may also name a field that an earlier step left out,
+    such as an id before `as_supervised`. Rows that are not in batches go 32 at a time.
+
+    `passes` averages so many epochs, which differ in their random augmentation. Data that is
+    shuffled, repeated or loses rows is a `PlanError`. The dataset's position does not move.
+
+    >>> rows = fl.from_arrays({"id": ["a", "b"], "x": [1, 2]})
+    >>> fl.predict(lambda x: 10 * x, rows, keep="id")
+    {'id': array(['a', 'b'], dtype=object), 'prediction': array([10, 20])}
+    """
+    step, passes = here("predict"), whole_number(passes, "passes", "predict")
+    plan, first_epoch = _plan_of(data, step)
+    names = list(keep) if isinstance(keep, (list, tuple)) else [keep]
+    if not all(map(is_field, names)) or _PREDICTION in names:
+        raise PlanError(
+            f"{step} needs keep= to be a field or a list of fields, none of which is named "
+            f"{_PREDICTION!r}, not {keep!r}."
+        )
+    _refuse_lost_places(plan, step)
+    earlier = {name: node for name in names if (node := _earlier_holder(plan, name))}
+    carried = [name for name in names if name not in earlier]
+    total = passes * plan.length if isinstance(plan.length, int) else 0
+    with _caller(model, step) as call, progress_bar("Predicting", total, "batches") as advance:
+        one_pass = partial(_one_pass, call, plan, carried, advance, step)
+        kept, prediction = one_pass(first_epoch)
+        if passes > 1:
+            others = map(one_pass, range(first_epoch + 1, first_epoch + passes))
+            prediction = _mean(kept, prediction, others, passes, step)
+    for name, node in earlier.items():
+        kept[name] = whole_epoch(optimised(Select(node, (name,))), first_epoch)[name]
+        if len(leaves(kept[name])[0]) != (rows := len(leaves(prediction)[0])):
+            raise PlanError(
+                f"{step} made {rows:,} predictions, but {name!r} is in {len(kept[name]):,} rows of "
+                f"{node.label}.\n  Keep that field in the elements."
+            )
+    return {**{name: kept[name] for name in names}, _PREDICTION: prediction}
+
+
+def _plan_of(data: Any, step: str) -> tuple[Node, int]:
+    """In batches, and the epoch that comes next."""
+    cursor = data._cursor if isinstance(data, Positioned) else getattr(data, "_feedline_cursor", 0)
+    if not isinstance(cursor, Cursor):
+        raise PlanError(
+            f"{step} needs a model and then a dataset, but got {type(data).__name__} for the "
+            "data.\n  Pass fl.from_arrays(x) or fl.from_table(frame)."
+        )
+    plan = cursor.prepared()[0]
+    if plan.length == 0:
+        raise empty_error(plan)
+    return plan if plan.batch_depth else Batch(plan, _BATCH_SIZE, False), cursor.next_epoch
+
+
+def _refuse_lost_places(plan: Node, step: str) -> None:
+    for node in walk(plan):
+        mapping, fault, cure = node.row_mapping, None, "Predict on the dataset from before it."
+        if mapping.kind is Kind.PERMUTATION or (mapping.makes_epochs and mapping.by_epoch):
+            fault = "puts the rows in a random order"
+        elif mapping.repeats_passes or isinstance(node.length, Endless):
+            fault, cure = "repeats the rows", "To average several draws, pass passes= instead."
+        elif node.world is not None and node.world.size > 1:
+            fault, cure = "gives this rank only its share", "Give each rank a shard(...) instead."
+        elif mapping.kind is Kind.GROUP and mapping.by_content and node.batch_depth:
+            fault, cure = "reorders the rows by length", "Use padded_batch instead."
+        elif _drops_rows(node):
+            fault, cure = f"leaves out the last {unit_of(node.inputs[0])}", "Remove drop_remainder."
+        if fault is not None:
+            raise PlanError(
+                f"{step} gives one prediction for each row, in order, but {node.label} {fault}.\n"
+                f"  {cure}"
+            )
+
+
+def _drops_rows(node: Node) -> bool:
+    settings = node.settings() if node.row_mapping.kind is Kind.GROUP else {}
+    if not settings.get("drop_remainder"):
+        return False
+    rows = node.inputs[0].length
+    return not isinstance(rows, int) or rows % settings["batch_size"] > 0
+
+
+def _earlier_holder(plan: Node, name: Field) -> Node | None:
+    """If the elements lack this field: the step that gave it, such as a source or a `map`."""
+    if not isinstance(name, str) or _has_field(plan, name):
+        return None
+    node, found = plan, None
+    # The field is read in a pass of its own, and a generator may not give the same rows twice.
+    is_repeatable = plan.indexed or not any(s.calls_user_code for s in walk(plan) if not s.inputs)
+    while is_repeatable and len(node.inputs) == 1 and not (found and node.calls_user_code):
+        batches = node.batch_depth > node.inputs[0].batch_depth
+        may_reorder = node.calls_user_code and node.batch_depth
+        if may_reorder or not (batches or node.row_mapping.transforms_rows):
+            break
+        node = node.inputs[0]
+        if _has_field(node, name):
+            found = node
+        elif found:
+            break
+    return found
+
+
+def _has_field(node: Node, name: str) -> bool:
+    return name in (node.spec if isinstance(node.spec, dict) else getattr(node.spec, "_fields", ()))
+
+
+def _has_targets(node: Node) -> bool:
+    """Whether a built-in step made the elements `(inputs, targets)`, and no function came after."""
+    while len(node.inputs) == 1 and not node.calls_user_code and isinstance(node.spec, tuple):
+        if node.row_mapping.cuts_windows and "horizon=" in node.arguments():
+            return True
+        if node.name == "as_supervised":
+            return bool(node.settings()["target"] != "None")
+        node = node.inputs[0]
+    return False
+
+
+def _one_pass(
+    call: Call, plan: Node, names: list[Field], advance: Advance, step: str, epoch: int
+) -> tuple[dict[Any, Any], Any]:
+    """The kept fields and the predictions of one epoch."""
+    pieces, progress, has_targets = [], Progress(plan, epoch), _has_targets(plan)
+    with closing(blocks_left(optimised(plan), progress)) as blocks:
+        for batch in chain.from_iterable(blocks):
+            keys = [resolve(name, batch, f"keep= of {step}") for name in names]
+            kept = {name: batch[key] for name, key in zip(names, keys, strict=True)}
+            inputs = batch[0] if has_targets else _without(batch, keys, step)
+            rows = len(leaves((kept, inputs))[0])
+            try:
+                output = call(inputs)
+            except Exception as error:
+                error.add_note(
+                    f"{step} gave the model {describe(inputs):.300}. It gets every field that is "
+                    "not in keep=."
+                )
+                raise
+            pieces.append((kept, _as_columns(output, rows, step)))
+            advance(1)
+    for label, cause in progress.skips.first_causes.items():
+        raise PlanError(
+            f"{step} gives one prediction for each row, but {label} skipped "
+            f"{progress.skips.counts[label]:,}. The first: {cause}\n"
+            "  Mend those rows, or leave them out with subset or filter."
+        )
+    if not pieces:
+        raise empty_error(plan)
+    kept, prediction = merge_leaves(lambda _, columns: _joined(columns), pieces)
+    return kept, prediction
+
+
+def _without(batch: Any, keys: list[Any], step: str) -> Any:
+    if not isinstance(batch, (dict, tuple)):
+        return batch
+    pairs = batch.items() if isinstance(batch, dict) else enumerate(batch)
+    rest = {key: value for key, value in pairs if key not in keys}
+    if not rest:
+        raise PlanError(f"{step} keeps every field, so none is left for the model.")
+    values = tuple(rest.values())
+    return values[0] if len(rest) == 1 else rest if isinstance(batch, dict) else values
+
+
+def _as_columns(output: Any, rows: int, step: str) -> Any:
+    def column(value: Any) -> Any:
+        if is_instance(value, "torch", "Tensor"):
+            value = value.cpu()
+        value = value if isinstance(value, Ragged) else own(as_array(value))
+        if getattr(value, "shape", ())[:1] == (rows,):
+            return value
+        if rows == 1 and not np.ndim(value):  # The model has squeezed the batch's axis away.
+            return np.reshape(value, 1)
+        raise DataError(
+            f"{step} needs one output for each of a batch's {rows:,} rows, but the model gave "
+            f"{describe(value)}.\n  Pass a function that returns just the predictions."
+        )
+
+    return map_leaves(column, output)
+
+
+def _joined(columns: list[Any]) -> Any:
+    """Batches that were padded to different widths give a `Ragged`."""
+    differ = len({column.shape[1:2] for column in columns}) > 1
+    return join_columns(list(map(as_ragged, columns)) if differ else columns)
+
+
+def _mean(kept: Any, first: Any, others: Iterator[tuple[Any, Any]], passes: int, step: str) -> Any:
+    if any(isinstance(leaf, Ragged) or kind_of(leaf.dtype) != "f" for leaf in leaves(first)):
+        raise PlanError(
+            f"{step} averages the passes, but the model gives {describe(first)}.\n"
+            "  Return scores as floats of one shape, and take the classes from their average."
+        )
+    sums, differs = map_leaves(lambda leaf: leaf.astype(np.float64), first), False
+    for again, prediction in others:
+        for name in kept:
+            if not all(map(_are_equal, leaves(kept[name]), leaves(again[name]))):
+                raise PlanError(
+                    f"{step} averages each row's passes, but {name!r} differs between them.\n"
+                    "  Give the rows in the same order each time, and keep no augmented field."
+                )
+        if describe(prediction) != describe(first):
+            raise PlanError(
+                f"{step} got {describe(first)} from one pass, and {describe(prediction)} from "
+                "another.\n  Give the same rows in each epoch."
+            )
+        differs = differs or not all(map(_are_equal, leaves(first), leaves(prediction)))
+        sums = merge_leaves(lambda _, pair: np.add(*pair), [sums, prediction])
+    if not differs:
+        warn(
+            f"{step} got the same predictions from all {passes} passes.\n"
+            "  Add augment or random_map to the data, after any cache."
+        )
+    return merge_leaves(lambda _, pair: (pair[0] / passes).astype(pair[1].dtype), [sums, first])
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if isinstance(one, Ragged):
+        return _are_equal(one.offsets, other.offsets) and _are_equal(one.values, other.values)
+    return np.array_equal(one, other, equal_nan=one.dtype.kind in "fcmM")
+
+
+@contextmanager
+def _caller(model: Any, step: str) -> Iterator[Call]:
+    """Gives the function from a batch of arrays to the model's output, as in evaluation."""
+    if hasattr(model, "predict_on_batch"):
+        yield partial(_call_keras, model, step)
+    elif is_instance(model, "torch.nn", "Module"):
+        modes = [(module, module.training) for module in model.modules()]
+        try:
+            yield partial(_call_torch, model.eval(), step)
+        finally:
+            for module, was_training in modes:
+                module.training = was_training
+    elif callable(model):
+        yield model
+    else:
+        raise PlanError(
+            f"{step} needs a Keras model, a PyTorch module or a function, but got "
+            f"{type(model).__name__}.\n  Pass the method that predicts, such as model.predict."
+        )
+
+
+def _call_keras(model: Any, step: str, inputs: Any) -> Any:
+    output = model.predict_on_batch(convert_fields(dense_numbers, step, inputs))
+    return tuple(output) if isinstance(output, list) else output
+
+
+def _call_torch(model: Any, step: str, inputs: Any) -> Any:
+    import torch
+
+    from feedline._adapters.torch.tensors import on_device
+
+    held = next(chain(model.parameters(), model.buffers()), torch.empty(0))
+    tensors = convert_fields(partial(on_device, held.device), step, inputs)
+    with torch.no_grad():
+        if isinstance(tensors, dict) and _takes(model, **tensors):
+            output = model(**tensors)
+        else:
+            is_spread = isinstance(tensors, tuple) and _takes(model, *tensors)
+            output = model(*tensors) if is_spread else model(tensors)
+    return tuple(output) if isinstance(output, list) else output
+
+
+def _takes(model: Any, /, *args: Any, **kwargs: Any) -> bool:
+    # The wrappers of torch.compile and of DistributedDataParallel take anything.
+    inner = getattr(model, "_orig_mod", model)
+    inner = inner.module if type(inner).__name__.endswith("DataParallel") else inner
+    try:
+        inspect.signature(inner.forward).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,247 @@
+"""`join`: adds the fields of a lookup table, by key."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from feedline._core.cached import cached_property
+from feedline._core.chainable import Chainable, D
+from feedline._core.node import Node, source_of
+from feedline._core.origin import here
+from feedline._core.passes import optimised
+from feedline._core.positions import Endless, Positions
+from feedline._core.ragged import Ragged, take_rows
+from feedline._core.spec import Spec, spec_of, without_leading_axis
+from feedline._core.structure import Array, Index, Path, fields, map_leaves, render
+from feedline._core.values import UnfitValue, is_missing
+from feedline._kernels.hashing import GOLDEN
+from feedline._ops.encoding.encode import ColumnWise
+from feedline._ops.encoding.fitting import row_labels
+from feedline._ops.encoding.rules import as_column
+from feedline._ops.field_choice import resolve
+from feedline._ops.requirements import require_rows
+from feedline._runtime.looking import whole_epoch
+from feedline.errors import DataError, PlanError
+
+_ABSENT = -1
+_KEY_KINDS = {"b": "numbers", "i": "numbers", "u": "numbers", "f": "numbers", "M": "dates"}
+
+
+def join(self: D, table: Chainable, *, on: str | Sequence[str]) -> D:
+    """Adds to each row the fields of the row of `table` that has the same key.
+
+    `on` names the key's field, or its fields, in both. `table` is a dataset, which is read into
+    memory now. The rows keep their number and order, so an indexed dataset stays indexed. A key
+    that `table` lacks, or has twice, is a `DataError`.
+
+    >>> shops = fl.from_arrays({"shop": [7, 9], "town": ["Ely", "Rye"]})
+    >>> fl.from_arrays({"shop": [9, 9, 7]}).join(shops, on="shop").to_numpy()["town"]
+    array(['Rye', 'Rye', 'Ely'], dtype=object)
+    """
+    step = here("join")
+    keys = tuple(on) if isinstance(on, (list, tuple)) else (on,)
+    if not keys or not all(isinstance(key, str) for key in keys):
+        raise PlanError(f"{step} needs on= to be a field's name or a list of names, not {on!r}.")
+    if not isinstance(table, Chainable):
+        raise PlanError(
+            f"{step} needs the table to be a dataset, but got {type(table).__name__}.\n"
+            "  Pass fl.from_table(frame), fl.from_arrays(columns) or fl.read_csv(path)."
+        )
+    require_rows(self._plan, step)
+    columns = _read_table(table._plan, keys, step)
+    node = Join(self._plan, keys, columns, _RowFinder([columns[key] for key in keys]))
+    if not node.spec_is_observed:
+        node.spec  # noqa: B018 (a key that does not fit is refused at this line)
+    _refuse_unusable_keys(node, table._plan, step)
+    return self._then(node)
+
+
+def _read_table(plan: Node, keys: tuple[str, ...], step: str) -> dict[str, Any]:
+    if isinstance(plan.length, Endless):
+        raise PlanError(f"{step} reads all of the table, and {plan.length.step} makes it endless.")
+    columns = whole_epoch(optimised(plan), 0)
+    _key_specs(without_leading_axis(spec_of(columns)), keys, f"{step}, in the table,")
+    if not len(columns[keys[0]]):
+        raise PlanError(f"{step} got a table without rows.\n  See table.explain().")
+    unused = row_labels(plan).difference(keys)
+    return {name: column for name, column in columns.items() if name not in unused}
+
+
+def _key_specs(spec: Any, keys: tuple[str, ...], step: str) -> list[Spec]:
+    if not isinstance(spec, dict):
+        raise PlanError(f"{step} needs rows with named fields, but they are {render(spec)}.")
+    specs = [spec[resolve(key, spec, step)] for key in keys]
+    for key, leaf in zip(keys, specs, strict=True):
+        if not isinstance(leaf, Spec) or leaf.shape or leaf.dtype.kind not in (*_KEY_KINDS, "O"):
+            raise PlanError(
+                f"{step} needs a key to be one number, date or text, but {key!r} is {render(leaf)}."
+            )
+    return specs
+
+
+def _refuse_unusable_keys(node: "Join", table: Node, step: str) -> None:
+    def where(row: int) -> str:
+        if table.indexed and not table.batch_depth:
+            return source_of(table, Positions.of([row]))
+        return f"row {row:,} of the table"
+
+    columns = [node.table[key] for key in node.on]
+    for key, values in zip(node.on, columns, strict=True):
+        is_text = values.dtype.hasobject
+        if len(gaps := np.flatnonzero([*map(is_missing, values)] if is_text else values != values)):
+            raise DataError(
+                f"{step} finds no value for the key {key!r} in {where(gaps[0])}.\n"
+                "  Leave such rows out of the table, with filter or subset."
+            )
+    first = node.finder.rows_of(columns)
+    if len(again := np.flatnonzero(first != np.arange(len(first)))):
+        row = int(again[0])
+        raise DataError(
+            f"{step} needs each key once in the table, but {_key_text(node.on, columns, row)} is "
+            f"in {where(first[row])} and in {where(row)}.\n"
+            "  Keep one row for each key, or name more fields in on=."
+        )
+
+
+def _key_text(names: Sequence[str], columns: Sequence[Array], row: int) -> str:
+    values = (column[row] for column in columns)
+    shown = (repr(value) if isinstance(value, (str, bytes)) else str(value) for value in values)
+    return ", ".join(f"{name}={value:.80}" for name, value in zip(names, shown, strict=True))
+
+
+class _Objects:
+    """Finds the first row that holds each value, in a column of text or other objects."""
+
+    def __init__(self, values: Array) -> None:
+        self.rows = dict(zip(values[::-1].tolist(), range(len(values))[::-1], strict=True))
+
+    def rows_of(self, wanted: Array) -> Index:
+        found = map(self.rows.get, wanted.tolist(), repeat(_ABSENT))
+        return np.fromiter(found, np.int64, len(wanted))
+
+
+class _Numbers:
+    """The same for numbers and dates: one probe of a hash table, and a search where that fails."""
+
+    def __init__(self, values: Array) -> None:
+        self.values, self.bits = values, _bits(values)
+        self.sorted, self.sorted_rows = np.unique(self.bits, return_index=True)
+        width = (4 * len(self.sorted)).bit_length()
+        self.shift = np.uint64(64 - width)
+        self.slots = np.zeros(1 << width, np.min_scalar_type(len(values)))
+        self.slots[self._slots_of(self.sorted)] = self.sorted_rows
+
+    def _slots_of(self, bits: Index) -> Index:
+        hashes = bits.view(np.uint64) * np.uint64(GOLDEN)
+        hashes >>= self.shift
+        return hashes.view(np.int64)
+
+    def rows_of(self, wanted: Array) -> Index:
+        if wanted.dtype.hasobject:  # As where a function gives None for a missing value.
+            return _Objects(self.values).rows_of(wanted)
+        with np.errstate(all="ignore"):
+            cast = wanted.astype(self.values.dtype, copy=False)
+        bits = _bits(cast)
+        rows = self.slots.take(self._slots_of(bits)).astype(np.int64)
+        if len(others := np.flatnonzero(self.bits.take(rows) != bits)):
+            places = np.searchsorted(self.sorted, bits[others]).clip(max=len(self.sorted) - 1)
+            is_found = self.sorted[places] == bits[others]
+            rows[others] = np.where(is_found, self.sorted_rows[places], _ABSENT)
+        if cast is not wanted:  # 1.5 is not the key 1, nor is noon the day.
+            with np.errstate(all="ignore"):
+                rows[(cast != wanted) | (cast.astype(wanted.dtype) != wanted)] = _ABSENT
+        return rows
+
+
+def _bits(values: Array) -> Index:
+    """Equal just where the values are. Adding zero turns -0.0 into 0.0."""
+    if values.dtype.kind == "f":
+        return (values.astype(np.float64) + 0.0).view(np.int64)
+    return values.astype(np.int64, copy=False)
+
+
+class _RowFinder:
+    """Finds the first row of a table with each key, which may have several fields."""
+
+    def __init__(self, columns: Sequence[Array]) -> None:
+        self.count = len(columns[0])
+        self.columns = [_Objects(c) if c.dtype.hasobject else _Numbers(c) for c in columns]
+        # Two fields' rows make one number, which is looked up in its turn.
+        self.pairs: list[_Numbers] = []
+        for count in range(1, len(columns)):
+            rows = self.rows_of(columns[:count])
+            self.pairs.append(_Numbers(self._paired(rows, count, columns[count])))
+
+    def _paired(self, rows: Index, place: int, values: Array) -> Index:
+        more = self.columns[place].rows_of(values)
+        return np.where(np.minimum(rows, more) == _ABSENT, _ABSENT, rows * self.count + more)
+
+    def rows_of(self, columns: Sequence[Array]) -> Index:
+        rows = self.columns[0].rows_of(columns[0])
+        for place, values in enumerate(columns[1:], 1):
+            rows = self.pairs[place - 1].rows_of(self._paired(rows, place, values))
+        return rows
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Join(ColumnWise):
+    """Adds the fields of the table's row with the same key."""
+
+    on: tuple[str, ...]
+    table: dict[str, Any]
+    finder: _RowFinder = field(metadata={"affects_results": False})
+
+    name = "join"
+
+    def arguments(self) -> str:
+        return f"{self.finder.count:,} rows, on={self.on[0] if len(self.on) == 1 else [*self.on]!r}"
+
+    @cached_property
+    def _added(self) -> dict[str, Any]:
+        return {name: column for name, column in self.table.items() if name not in self.on}
+
+    @cached_property
+    def spec(self) -> Any:
+        ours, theirs = self.input.spec, without_leading_axis(spec_of(self.table))
+        for key, leaf in zip(self.on, _key_specs(ours, self.on, self.label), strict=True):
+            if len({_kind_of_key(leaf), _kind_of_key(theirs[key])} - {None}) > 1:
+                raise PlanError(
+                    f"{self.label} needs the same kind of key in both, but {key!r} is {leaf} in "
+                    f"the rows and {theirs[key]} in the table.\n"
+                    f"  Read both alike, as with types={{{key!r}: str}}."
+                )
+        if shared := [name for name in self._added if name in ours]:
+            raise PlanError(
+                f"{self.label} finds {', '.join(map(repr, shared))} in both the rows and the "
+                "table.\n  Name it in on= if it is part of the key, or keep one with select."
+            )
+        return {**ours, **{name: theirs[name] for name in self._added}}
+
+    @property
+    def ragged_fields(self) -> frozenset[Path]:
+        added = (path for path, column in fields(self._added) if isinstance(column, Ragged))
+        return self.input.ragged_fields.union(added)
+
+    def narrowed(self, keys: frozenset[str]) -> Node | None:
+        rows = self.input.narrowed(keys.difference(self._added).union(self.on))
+        table = {name: c for name, c in self.table.items() if name in keys or name in self.on}
+        return replace(self, input=rows or self.input, table=table)
+
+    def transform(self, data: Any, leading: int) -> Any:
+        if self.spec_is_observed:
+            self.spec  # noqa: B018 (what a function gives can only be judged now)
+        columns = [as_column(data[key]).reshape(-1) for key in self.on]
+        rows = self.finder.rows_of(columns)
+        if rows.min(initial=0) == _ABSENT:
+            key = _key_text(self.on, columns, int(rows.argmin()))
+            cure = "but not in the table.\n  Add it there, or leave out such rows before join."
+            raise UnfitValue(f"the key {key} is", cure=cure)
+        added = map_leaves(lambda column: take_rows(column, rows), self._added)
+        return {**data, **(added if leading else map_leaves(lambda column: column[0], added))}
+
+
+def _kind_of_key(spec: Spec) -> object:
+    return _KEY_KINDS.get(spec.dtype.kind, spec.holds)

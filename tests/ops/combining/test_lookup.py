@@ -1,0 +1,118 @@
+import pickle
+
+import numpy as np
+import pytest
+
+import feedline as fl
+
+DAYS = np.array(["2024-01-01", "2024-01-02"], "datetime64[D]")
+
+
+def joined(keys, table_keys):
+    table = fl.from_arrays({"k": table_keys, "v": np.arange(len(table_keys))})
+    return fl.from_arrays({"k": keys}).join(table, on="k").to_numpy()["v"].tolist()
+
+
+@pytest.mark.parametrize(
+    "kind", ["dense", "sparse", "strided", "unsigned", "float", "text", "time"]
+)
+def test_every_row_finds_its_key(kind):
+    rng = np.random.default_rng(0)
+    numbers = rng.permutation(np.unique(rng.integers(-(2**62), 2**62, 5000)))
+    keys = {
+        "dense": rng.permutation(5000).astype(np.int32),
+        "sparse": numbers,
+        "strided": np.arange(5000) << 40,
+        "unsigned": numbers.view(np.uint64),
+        "float": rng.random(5000),
+        "text": numbers.astype(str),
+        "time": numbers.view("datetime64[ns]"),
+    }[kind]
+    rows = rng.integers(0, len(keys), 20_000)
+    assert joined(keys[rows], keys) == rows.tolist()
+
+
+def test_keys_of_other_dtypes_match_by_value():
+    assert joined(np.array([2.0, -0.0]), np.array([0, 2], np.uint8)) == [1, 0]
+    assert joined(np.array([2, 0]), np.array([-0.0, 2.0])) == [1, 0]
+    assert joined(DAYS[::-1].astype("datetime64[ns]"), DAYS) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "table_keys", "shown"),
+    [
+        ([1, 7], [1, 2], "k=7"),
+        ([1.0, 1.5], [1, 2], "k=1.5"),
+        ([1.0, np.nan], [1, 0], "k=nan"),
+        ([1, 257], np.array([1, 2], np.uint8), "k=257"),
+        ([1, -1], np.array([1, 2**64 - 1], np.uint64), "k=-1"),
+        ([1, 2**53 + 1], [1.0, 2.0**53], "k=9007199254740993"),
+        (["a", "A"], ["a", "b"], "k='A'"),
+        (["a", None], ["a", "b"], "k=None"),
+        (DAYS + np.array([0, 12], "timedelta64[h]"), DAYS, "k=2024-01-02T12"),
+    ],
+)
+def test_a_missing_key_is_named_with_its_row(keys, table_keys, shown):
+    with pytest.raises(fl.DataError, match=f"the key {shown} is in row 1 of from_arrays.*not in"):
+        joined(keys, table_keys)
+
+
+def test_a_table_with_a_repeated_or_an_empty_key_is_refused_at_once():
+    rows = fl.from_arrays({"k": ["a"]})
+    with pytest.raises(fl.DataError, match=r"k='b' is in row 1 of .* and in row 3 of"):
+        rows.join(fl.from_arrays({"k": list("abcb"), "v": [1, 2, 3, 4]}), on="k")
+    with pytest.raises(fl.DataError, match="no value for the key 'k' in row 1"):
+        rows.join(fl.from_arrays({"k": ["a", None], "v": [1, 2]}), on="k")
+
+
+def test_a_key_of_several_fields():
+    table = fl.from_arrays({"a": [1, 1, 2], "b": list("xyx"), "c": [0, 0, 0], "v": [10, 11, 12]})
+    rows = fl.from_arrays({"a": [2, 1, 1, 2], "b": list("xyxy"), "c": [0] * 4})
+    rows = rows.join(table, on=["a", "b", "c"])
+    assert rows.take(3).to_numpy()["v"].tolist() == [12, 11, 10]
+    with pytest.raises(fl.DataError, match="a=2, b='y', c=0"):
+        rows.to_numpy()
+
+
+@pytest.mark.parametrize(
+    ("table", "on", "message"),
+    [
+        (fl.from_arrays({"k": ["1"], "v": [1]}), "k", "int64 in the rows and str in the table"),
+        (fl.from_arrays({"k": [1], "x": [1]}), "k", "'x' in both"),
+        (fl.from_arrays({"key": [1]}), "k", "in the table, finds no field 'k'"),
+        (fl.from_arrays({"k": [[1]]}), "k", "one number, date or text"),
+        (fl.from_arrays({"k": [1]}).repeat(), "k", "endless"),
+        (fl.from_arrays({"k": [1]}).take(0), "k", "without rows"),
+        ({"k": [1]}, "k", "fl.from_arrays"),
+        (fl.from_arrays({"k": [1]}), [], "on="),
+    ],
+)
+def test_what_cannot_be_joined(table, on, message):
+    with pytest.raises(fl.PlanError, match=message):
+        fl.from_arrays({"k": [1], "x": [2]}).join(table, on=on)
+
+
+def test_it_stays_indexed_with_lists_and_rows_of_the_callers_own(tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"k": 1, "l": [1, 2], "g": 0}\n{"k": 2, "l": [], "g": 1}\n')
+    table = fl.read_jsonl(tmp_path / "t.jsonl")
+    plain = fl.from_arrays({"k": [2, 1] * 5})
+    for rows in (plain, plain.map(dict)):
+        both = rows.join(table, on="k")
+        both[1]["l"][0] = 99
+        assert both.batch(2).peek()["l"].to_list() == [[], [1, 2]]
+        assert sorted(both.split(test=0.2, stratify="g").test.to_numpy()["g"]) == [0, 1]
+        assert list(both.select("g").peek()) == ["g"]
+    assert pickle.loads(pickle.dumps(both))[1]["g"] == 0
+
+
+def test_row_labels_of_the_table_are_not_added(tmp_path):
+    (tmp_path / "t.csv").write_text(",k,v\n0,5,1.5\n1,6,2.5\n")
+    rows = fl.from_arrays({"k": [6]}).join(fl.read_csv(tmp_path / "t.csv"), on="k")
+    assert rows[0] == {"k": 6, "v": 2.5}
+
+
+def test_a_cache_on_disk_follows_the_table(tmp_path):
+    for value in (1, 2):
+        table = fl.from_arrays({"k": ["a"], "v": [value]})
+        rows = fl.from_arrays({"k": ["a"]}).join(table, on="k").cache(tmp_path / "cache")
+        assert rows.to_numpy()["v"].tolist() == [value]
