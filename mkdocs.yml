@@ -37,6 +37,7 @@ nav:
           - Other formats: reference/file-formats.md
       - Steps:
           - Pipelines: reference/pipelines.md
+          - Predictions: reference/predictions.md
           - Shuffling by chunks: reference/chunks.md
           - Splits and windows: reference/splits.md
           - Encoders: reference/encoders.md

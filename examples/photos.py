@@ -37,7 +37,7 @@ def write_flowers(folder, kinds=8, each=48):
         flower[petals], flower[np.hypot(x, y) < 0.12] = rng.integers(90, 256, 3), (250, 210, 40)
         for shift in rng.integers(-30, 30, (each, 2)):
             content = simplejpeg.encode_jpeg(np.roll(flower, shift, (0, 1)))
-            records.append({"image": content, "class": kind})
+            records.append({"image": content, "class": kind, "id": f"photo{len(records)}"})
     return fl.write_tfrecord(records, folder / "train.tfrec", num_shards=kinds)
 
 

@@ -20,6 +20,7 @@ PRINTS = {
     "find_a_shape_clash.py": r"(?s)2,990 on axis 1.*2,278.*map\(encode_targets\)",
     "forecast_windows.py": r"(?s)(1,169,670 and 292,432 windows.*){2}validation error: 0\.01",
     "next_batch.py": r"(?s)\(50, 135\) and \(50, 1\), 20 epochs.*600 held-out rows: 9\d\.\d%",
+    "photos_to_csv.py": r"(?s)id,class\nphoto\d+,0\n.*Wrote 77 rows",
     "train_jax.py": r"accuracy: 9\d",
     "train_keras.py": r"(?s)Epoch 4/4.*accuracy: 9\d",
     "train_tensorflow.py": r"(?s)tf.data accuracy: 9\d.*session accuracy: 9\d",

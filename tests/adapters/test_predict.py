@@ -44,6 +44,26 @@ def test_an_id_from_before_the_encoder_is_not_scaled():
     assert result["prediction"].shape == (70, 3)
 
 
+def test_ids_in_bytes_become_text_if_they_are_text():
+    data = fl.from_arrays({"id": ["é".encode(), b"b"], "hash": [b"a", b"\xff"], "x": X[:2]})
+    result = fl.predict(total, data, keep=["id", "hash"])
+    assert (result["id"].tolist(), result["hash"].tolist()) == (["é", "b"], [b"a", b"\xff"])
+
+
+def test_ids_follow_a_later_split():
+    held = rows().as_supervised(None, features=["x"]).split(test=0.3).test.batch(4)
+    result = fl.predict(total, held, keep="id")
+    assert result["id"].tolist() == [IDS[row] for row in held.row_numbers()]
+
+
+def test_a_window_keeps_the_fields_of_its_horizon():
+    series = fl.from_arrays({"t": np.arange(40), "x": np.arange(40.0), "s": np.repeat([7, 8], 20)})
+    windows = series.windows(3, horizon=2, target="x", features=["x"], groups="s")
+    result = fl.predict(lambda x: x[:, -1], windows.skip(5).batch(4), keep=["s", "t"])
+    assert result["t"].tolist() == (result["prediction"] + [1, 2]).tolist()
+    assert result["s"].tolist() == (result["t"] // 20 + 7).tolist()
+
+
 def test_ids_are_not_taken_from_before_a_function_that_may_reorder_a_batch():
     data = rows().batch(8).map(lambda batch: {"x": batch["x"][::-1]})
     with pytest.raises(fl.PlanError, match="no field 'id'"):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline._adapters.conversion import convert_fields, dense_numbers
+from feedline._adapters.predicted_fields import earlier_column, has_targets, steps_back_to
 from feedline._core.arguments import whole_number
 from feedline._core.emptiness import empty_error
 from feedline._core.node import Node, unit_of, walk
@@ -24,8 +25,6 @@ from feedline._core.values import as_array, is_instance, own
 from feedline._cursor import Cursor, Positioned
 from feedline._ops.batch import Batch
 from feedline._ops.field_choice import Field, is_field, resolve
-from feedline._ops.select import Select
-from feedline._runtime.looking import whole_epoch
 from feedline._runtime.run import Progress, blocks_left
 from feedline._storage.progress import Advance, progress_bar
 from feedline.errors import DataError, PlanError
@@ -43,7 +42,9 @@ def predict(
     `model` is a Keras model, a PyTorch module, or a function of a batch of arrays. It gets the
     fields that are not kept, a single one as a bare array, and never the targets that
     `as_supervised` or `windows` made. `keep` may also name a field that an earlier step left out,
-    such as an id before `as_supervised`. Rows that are not in batches go 32 at a time.
+    such as an id before `as_supervised`, or a field of a series before `windows`, of which each
+    window gives the values over its horizon. Kept bytes that are all printable text become `str`.
+    Rows that are not in batches go 32 at a time.
 
     `passes` averages so many epochs, which differ in their random augmentation. Data that is
     shuffled, repeated or loses rows is a `PlanError`. The dataset's position does not move.
@@ -61,7 +62,7 @@ def predict(
             f"{_PREDICTION!r}, not {keep!r}."
         )
     _refuse_lost_places(plan, step)
-    earlier = {name: node for name in names if (node := _earlier_holder(plan, name))}
+    earlier = {name: steps for name in names if (steps := steps_back_to(plan, name))}
     carried = [name for name in names if name not in earlier]
     total = passes * plan.length if isinstance(plan.length, int) else 0
     with _caller(model, step) as call, progress_bar("Predicting", total, "batches") as advance:
@@ -70,14 +71,24 @@ def predict(
         if passes > 1:
             others = map(one_pass, range(first_epoch + 1, first_epoch + passes))
             prediction = _mean(kept, prediction, others, passes, step)
-    for name, node in earlier.items():
-        kept[name] = whole_epoch(optimised(Select(node, (name,))), first_epoch)[name]
+    for name, steps in earlier.items():
+        kept[name] = earlier_column(steps, name, first_epoch)
         if len(leaves(kept[name])[0]) != (rows := len(leaves(prediction)[0])):
             raise PlanError(
                 f"{step} made {rows:,} predictions, but {name!r} is in {len(kept[name]):,} rows of "
-                f"{node.label}.\n  Keep that field in the elements."
+                f"{steps[-1].label}.\n  Keep that field in the elements."
             )
-    return {**{name: kept[name] for name in names}, _PREDICTION: prediction}
+    return {**{name: _as_text(kept[name]) for name in names}, _PREDICTION: prediction}
+
+
+def _as_text(column: Any) -> Any:
+    """TFRecord files hold text as bytes, which would reach a CSV file as b'...'."""
+    if isinstance(column, np.ndarray) and set(map(type, column.flat[:1])) == {bytes}:
+        with suppress(UnicodeDecodeError, AttributeError):
+            texts = [value.decode() for value in column.flat]
+            if all(map(str.isprintable, texts)):
+                return np.array(texts, object).reshape(column.shape)
+    return column
 
 
 def _plan_of(data: Any, step: str) -> tuple[Node, int]:
@@ -122,51 +133,16 @@ def _drops_rows(node: Node) -> bool:
     return not isinstance(rows, int) or rows % settings["batch_size"] > 0
 
 
-def _earlier_holder(plan: Node, name: Field) -> Node | None:
-    """If the elements lack this field: the step that gave it, such as a source or a `map`."""
-    if not isinstance(name, str) or _has_field(plan, name):
-        return None
-    node, found = plan, None
-    # The field is read in a pass of its own, and a generator may not give the same rows twice.
-    is_repeatable = plan.indexed or not any(s.calls_user_code for s in walk(plan) if not s.inputs)
-    while is_repeatable and len(node.inputs) == 1 and not (found and node.calls_user_code):
-        batches = node.batch_depth > node.inputs[0].batch_depth
-        may_reorder = node.calls_user_code and node.batch_depth
-        if may_reorder or not (batches or node.row_mapping.transforms_rows):
-            break
-        node = node.inputs[0]
-        if _has_field(node, name):
-            found = node
-        elif found:
-            break
-    return found
-
-
-def _has_field(node: Node, name: str) -> bool:
-    return name in (node.spec if isinstance(node.spec, dict) else getattr(node.spec, "_fields", ()))
-
-
-def _has_targets(node: Node) -> bool:
-    """Whether a built-in step made the elements `(inputs, targets)`, and no function came after."""
-    while len(node.inputs) == 1 and not node.calls_user_code and isinstance(node.spec, tuple):
-        if node.row_mapping.cuts_windows and "horizon=" in node.arguments():
-            return True
-        if node.name == "as_supervised":
-            return bool(node.settings()["target"] != "None")
-        node = node.inputs[0]
-    return False
-
-
 def _one_pass(
     call: Call, plan: Node, names: list[Field], advance: Advance, step: str, epoch: int
 ) -> tuple[dict[Any, Any], Any]:
     """The kept fields and the predictions of one epoch."""
-    pieces, progress, has_targets = [], Progress(plan, epoch), _has_targets(plan)
+    pieces, progress, is_supervised = [], Progress(plan, epoch), has_targets(plan)
     with closing(blocks_left(optimised(plan), progress)) as blocks:
         for batch in chain.from_iterable(blocks):
             keys = [resolve(name, batch, f"keep= of {step}") for name in names]
             kept = {name: batch[key] for name, key in zip(names, keys, strict=True)}
-            inputs = batch[0] if has_targets else _without(batch, keys, step)
+            inputs = batch[0] if is_supervised else _without(batch, keys, step)
             rows = len(leaves((kept, inputs))[0])
             try:
                 output = call(inputs)

@@ -17,7 +17,7 @@ from feedline._core.ragged import Ragged, take_rows
 from feedline._core.spec import Spec, spec_of, without_leading_axis
 from feedline._core.structure import Array, Index, Path, fields, map_leaves, render
 from feedline._core.values import UnfitValue, is_missing
-from feedline._kernels.hashing import GOLDEN
+from feedline._kernels.hashing import mix
 from feedline._ops.encoding.encode import ColumnWise
 from feedline._ops.encoding.fitting import row_labels
 from feedline._ops.encoding.rules import as_column
@@ -124,36 +124,40 @@ class _Objects:
 
 
 class _Numbers:
-    """The same for numbers and dates: one probe of a hash table, and a search where that fails."""
+    """The same for numbers and dates, by a hash table. Values that collide go to a further one."""
 
     def __init__(self, values: Array) -> None:
         self.values, self.bits = values, _bits(values)
-        self.sorted, self.sorted_rows = np.unique(self.bits, return_index=True)
-        width = (4 * len(self.sorted)).bit_length()
-        self.shift = np.uint64(64 - width)
-        self.slots = np.zeros(1 << width, np.min_scalar_type(len(values)))
-        self.slots[self._slots_of(self.sorted)] = self.sorted_rows
+        self.tables: list[Array] = []
+        rows = np.arange(len(values))[::-1]  # Of equal values, the first is written last.
+        while len(rows):
+            table = np.zeros(1 << (4 * len(rows)).bit_length(), np.min_scalar_type(len(values)))
+            self.tables.append(table)
+            slots = self._slots(self.bits[rows], len(self.tables) - 1)
+            table[slots] = rows
+            rows = rows[self.bits[table[slots]] != self.bits[rows]]
 
-    def _slots_of(self, bits: Index) -> Index:
-        hashes = bits.view(np.uint64) * np.uint64(GOLDEN)
-        hashes >>= self.shift
+    def _slots(self, bits: Index, level: int) -> Index:
+        hashes = bits.view(np.uint64) * np.uint64(mix(level + 1) | 1)
+        hashes >>= np.uint64(65 - len(self.tables[level]).bit_length())
         return hashes.view(np.int64)
+
+    def _probe(self, bits: Index, level: int) -> Index:
+        rows = self.tables[level].take(self._slots(bits, level)).astype(np.int64)
+        if len(others := np.flatnonzero(self.bits.take(rows) != bits)):
+            is_last = level + 1 == len(self.tables)
+            rows[others] = _ABSENT if is_last else self._probe(bits[others], level + 1)
+        return rows
 
     def rows_of(self, wanted: Array) -> Index:
         if wanted.dtype.hasobject:  # As where a function gives None for a missing value.
             return _Objects(self.values).rows_of(wanted)
-        with np.errstate(all="ignore"):
-            cast = wanted.astype(self.values.dtype, copy=False)
-        bits = _bits(cast)
-        rows = self.slots.take(self._slots_of(bits)).astype(np.int64)
-        if len(others := np.flatnonzero(self.bits.take(rows) != bits)):
-            places = np.searchsorted(self.sorted, bits[others]).clip(max=len(self.sorted) - 1)
-            is_found = self.sorted[places] == bits[others]
-            rows[others] = np.where(is_found, self.sorted_rows[places], _ABSENT)
-        if cast is not wanted:  # 1.5 is not the key 1, nor is noon the day.
-            with np.errstate(all="ignore"):
-                rows[(cast != wanted) | (cast.astype(wanted.dtype) != wanted)] = _ABSENT
-        return rows
+        if wanted.dtype == self.values.dtype:
+            return self._probe(_bits(wanted), 0)
+        with np.errstate(all="ignore"):  # 1.5 is not the key 1, nor is noon the day.
+            cast = wanted.astype(self.values.dtype)
+            is_changed = (cast != wanted) | (cast.astype(wanted.dtype) != wanted)
+        return np.where(is_changed, _ABSENT, self.rows_of(cast))
 
 
 def _bits(values: Array) -> Index:
