@@ -129,6 +129,16 @@ def by_chunks(rows):
     return rows.shuffle_chunks(BUFFER, seed=0).batch(64)
 
 
+def test_a_random_split_downloads_nothing(data):
+    data.remote()
+    data.share_sent()
+    train, _ = data.remote().split(validation=0.1)[0].split(test=0.1)
+    assert data.share_sent() < 0.4
+    batches = listed(by_chunks(train))
+    assert data.share_sent() > 0.9  # The chunks come by ranges, and not from a download.
+    assert batches == listed(by_chunks(data.local().split(validation=0.1)[0].split(test=0.1)[0]))
+
+
 def test_an_epoch_sends_the_data_once_and_gives_the_batches_of_the_disk(data, folder):
     data.remote()
     assert data.share_sent() < 0.05 + (data.suffix in SCANNED)

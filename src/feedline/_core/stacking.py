@@ -7,8 +7,15 @@ from typing import Any
 import numpy as np
 
 from feedline._core.ragged import Column, Ragged, ragged_from_rows
-from feedline._core.spec import describe
-from feedline._core.structure import Path, StructureMismatch, field_name, merge_leaves
+from feedline._core.spec import describe, spec_of
+from feedline._core.structure import (
+    Path,
+    StructureMismatch,
+    field_name,
+    leaves,
+    map_leaves,
+    merge_leaves,
+)
 from feedline._core.values import NUMBERS
 from feedline._kernels.copying import stack_numbers
 from feedline.errors import DataError
@@ -26,6 +33,23 @@ def stack(rows: list[Any], ragged: frozenset[Path], step: str) -> Any:
             f"and row {mismatch.position} is {describe(rows[mismatch.position])}.\n"
             "  Give every row the same fields."
         ) from None
+
+
+def as_columns(batch: Any) -> tuple[Any, int] | None:
+    """A batch with one entry for each row in every field, and the number of rows.
+
+    A single value beside the rows, such as a flag, is repeated. None if the fields share no
+    first axis.
+    """
+    sizes = {spec.shape[0] for spec in leaves(spec_of(batch)) if spec.shape}
+    if len(sizes) != 1:
+        return None
+    (count,) = sizes
+
+    def column(leaf: Any) -> Any:
+        return leaf if spec_of(leaf).shape else stack([leaf], frozenset(), "").repeat(count)
+
+    return map_leaves(column, batch), count
 
 
 def stack_alike(rows: Sequence[Any]) -> Any:

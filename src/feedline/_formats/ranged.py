@@ -43,6 +43,8 @@ T = TypeVar("T")
 
 SMALLEST_BY_RANGES = 1 << 20
 _PROBED_FILES, _MOST_LOOKS = 4, 16
+_LONGEST_STEP = 8
+"""Rows of a look that lie so near, as in a random part of a split, are fetched as one run."""
 _CHUNK_BYTES = 1 << 20
 _LOOKED_AT, _LEAST_USED = 1 / 16, 1 / 8
 """The share of small data that is fetched before all is, and of a chunk that is worth fetching."""
@@ -227,11 +229,16 @@ class RangedFiles(IndexedFiles):
 
     def _looked_at(self, rows: Index) -> Block | None:
         """For `peek` and a spec: just these rows, unless looks are many or all over the data."""
-        runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+        steps = np.diff(rows)
+        runs = np.split(rows, np.flatnonzero((steps < 1) | (steps > _LONGEST_STEP)) + 1)
         self.fetched.looks += 1
         if not len(rows) or max(len(runs), self.fetched.looks) > _MOST_LOOKS:
             return None
-        return joined(list(concurrently(lambda r: self.between(int(r[0]), int(r[-1]) + 1), runs)))
+
+        def fetched(run: Index) -> Block:
+            return self.between(int(run[0]), int(run[-1]) + 1).take(run - run[0])
+
+        return joined(list(concurrently(fetched, runs)))
 
     def _key(self, chunk: int) -> Hashable:
         return tuple(self.schema) if isinstance(self.schema, dict) else (), chunk

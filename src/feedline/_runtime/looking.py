@@ -13,7 +13,7 @@ from feedline._core.passes import rewrite
 from feedline._core.positions import Endless, Positions
 from feedline._core.ragged import Column, as_ragged, join_columns, trusted_ragged
 from feedline._core.spec import Spec, SpecMismatch, common_spec, describe, spec_of
-from feedline._core.stacking import stack
+from feedline._core.stacking import as_columns, stack
 from feedline._core.stage import MOST_AT_ONCE
 from feedline._core.structure import (
     Path,
@@ -80,7 +80,16 @@ def whole_epoch(plan: Node, epoch: int) -> Any:
             "  Use take(n) first."
         )
     with closing(large_blocks(plan, epoch)) as blocks:
-        pieces = [piece for block in blocks for piece in _pieces(block, plan)]
+        return _joined(blocks, plan)
+
+
+def looked_at(plan: Node, at: Positions) -> Any:
+    """A few elements of an indexed plan, as one batch. Remote files are not downloaded for it."""
+    return _joined([plan.read(at, Iteration(only_looks=True))], plan)
+
+
+def _joined(blocks: Iterable[Block], plan: Node) -> Any:
+    pieces = [piece for block in blocks for piece in _pieces(block, plan)]
     if not pieces:
         return map_fields(lambda path, spec: _empty(plan, path, spec), plan.spec)
     try:
@@ -112,15 +121,15 @@ def _pieces(block: Block, plan: Node) -> list[Any]:
         return [stack(list(block), plan.ragged_fields, "to_numpy()")]
     if isinstance(block, Batches) and isinstance(block.rows, Columns):
         return [block.rows.data]
+    return list(map(_joinable, block))
+
+
+def _joinable(batch: Any) -> Any:
+    if all(leaf.shape for leaf in leaves(spec_of(batch))):
+        return batch
     # A function that reduces a batch to a number leaves nothing to join along.
-    return [
-        batch if all(leaf.shape for leaf in leaves(spec_of(batch))) else _as_row(batch)
-        for batch in block
-    ]
-
-
-def _as_row(batch: Any) -> Any:
-    return stack([batch], frozenset(), "to_numpy()")
+    columns = as_columns(batch)
+    return stack([batch], frozenset(), "to_numpy()") if columns is None else columns[0]
 
 
 def _join(plan: Node, path: Path, columns: list[Column]) -> Column:

@@ -14,11 +14,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from feedline._core.node import Node
+from feedline._core.positions import Positions
 from feedline._core.row_mapping import Kind
 from feedline._core.structure import Array, Index, Path, field_name, fields
 from feedline._kernels.hashing import combine_each
-from feedline._ops.subset import Subset
-from feedline._runtime.looking import whole_epoch
+from feedline._runtime.looking import looked_at
 from feedline.errors import DataError, PlanError
 
 _LEAST_ROWS, _MOST_ROWS = 24, 1024
@@ -95,7 +95,7 @@ def _sample(node: Node) -> dict[str, Array]:
     starts = (count - 2 * run) // 3, count - run - (count - 2 * run) // 3
     chosen = np.concatenate([np.arange(start, start + run, dtype=np.int64) for start in starts])
     with suppress(DataError):  # Damage is reported when the rows are read for training.
-        columns = dict(fields(whole_epoch(Subset(node, chosen), 0)))
+        columns = dict(fields(looked_at(node, Positions.of(chosen))))
         sample = {field_name(path): columns[path] for path, size in sizes.items() if size > 1}
         if single := [columns[path].reshape(-1) for path, size in sizes.items() if size == 1]:
             sample["its columns"] = np.stack(single, axis=1, dtype=np.float64)
