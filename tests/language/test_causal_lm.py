@@ -148,3 +148,20 @@ def test_unfit_fields(other, message):
     bad["keep"] = list(map(int, bad["keep"]))
     with pytest.raises(fl.DataError, match=message):
         first([good, bad], lambda ds: ds.padded_batch(2), learn="keep")
+
+
+def test_the_flag_of_packed_batches_does_not_hide_their_rows():
+    packs = fl.from_sequence([[n, n + 1, n + 2] for n in range(14)]).pack(6).batch(3).as_causal_lm()
+    whole = packs.to_numpy()
+    assert values(whole["input_ids"]) == [row for b in packs for row in values(b["input_ids"])]
+    assert values(whole["use_cache"]) == [False] * 7
+    assert "none in 7 rows" in str(fl.check(packs))
+
+
+def test_the_positions_of_packs_are_not_taken_for_windows_that_leak():
+    rng = np.random.default_rng(0)
+    rows = fl.from_sequence([rng.integers(1, 500, n) for n in rng.integers(25, 45, 150)])
+    train, held = rows.split(validation=0.15)
+    packs = [part.pack(128).batch(3) for part in (train.shuffle(seed=0), held)]
+    assert fl.check(*packs).findings == []
+    assert fl.check(*(part.as_causal_lm() for part in packs)).findings == []

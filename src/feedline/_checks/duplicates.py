@@ -32,6 +32,8 @@ _WINDOW_SHARE = 0.3
 _MOST_REPEATS = 4
 _MOST_SAMPLED_VALUES = 500_000
 _NEARLY_ALL = 0.9
+# In packed rows these count up again and again, which looks like the windows of one series.
+_COUNTERS = {("position_ids",), ("positions",), ("segment_ids",)}
 
 
 class RowHashes(Accumulator):
@@ -59,7 +61,7 @@ class WindowEnds(Accumulator):
 
     def add(self, rows: Rows) -> None:
         for path, column in fields(rows.columns):
-            if (size := _stretch_size(column)) is not None:
+            if path[-1:] not in _COUNTERS and (size := _stretch_size(column)) is not None:
                 ends = [_row_hashes(column[:, :size]), _row_hashes(column[:, -size:])]
                 self.runs.setdefault(path, []).append(np.stack(ends, axis=1))
 

@@ -20,7 +20,7 @@ from feedline._core.positions import Positions
 from feedline._core.ragged import take_rows
 from feedline._core.row_mapping import Kind
 from feedline._core.spec import spec_of
-from feedline._core.stacking import stack
+from feedline._core.stacking import as_columns, stack
 from feedline._core.stage import Run
 from feedline._core.structure import Index, leaves, map_leaves
 from feedline._core.values import own
@@ -183,9 +183,8 @@ def _runs_of_rows(
         yield block.rows.data, len(block.rows), name
     elif is_batched:
         for i, batch in enumerate(block):
-            sizes = {spec.shape[:1] for spec in leaves(spec_of(batch))}
-            if len(sizes) == 1 and () not in sizes:
-                yield batch, sizes.pop()[0], partial(locate, i)
+            if (columns := as_columns(batch)) is not None:
+                yield *columns, partial(locate, i)
             else:
                 yield _as_one_row(batch), 1, lambda _, i=i: locate(i, None)  # type: ignore[misc]
     elif isinstance(block, Columns):
