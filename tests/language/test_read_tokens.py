@@ -119,7 +119,7 @@ def test_every_damaged_index_is_an_error_or_gives_tokens_of_the_file(tmp_path):
 
 
 def test_what_cannot_be_told_is_asked_for(tmp_path):
-    np.save(tmp_path / "c.npy", TOKENS)
+    np.save(tmp_path / "c.npy", TOKENS[None])
     for path, options, message in [
         (bare(tmp_path / "a.bin"), {"length": 2}, "Pass dtype="),
         (tmp_path / "a.bin", {"dtype": "uint16"}, "Pass length="),
@@ -133,7 +133,18 @@ def test_what_cannot_be_told_is_asked_for(tmp_path):
     ]:
         with pytest.raises(fl.FeedlineError, match=message):
             fl.read_tokens(path, **options)
-    assert len(fl.read_numpy(tmp_path / "c.npy").windows(2, step=2)) == 11
+
+
+@pytest.mark.parametrize("dtype", ["<u2", ">i4", "<i8"])
+def test_tokens_that_numpy_saved(tmp_path, dtype):
+    np.save(path := tmp_path / "a.npy", TOKENS.astype(dtype))
+    batches = fl.read_tokens(tmp_path, length=4, step=3).batch(9)
+    expected = runs(TOKENS, 4, 3)
+    assert values(batches.peek()) == expected
+    assert values(batches.as_causal_lm(shift=True).peek()[1]) == [run[1:] for run in expected]
+    path.write_bytes(path.read_bytes()[:-8])
+    with pytest.raises(fl.DataError, match="cut short"):
+        fl.read_tokens(path, length=4)
 
 
 def test_a_huge_file_is_not_loaded(tmp_path):

@@ -62,7 +62,7 @@ def _arrays_in(names: tuple[str, ...] | None, raw_dtype: Any, step: str, file: F
     if compression != "zip":
         if names is not None:
             raise PlanError(f"{step} got columns=, but {file.path} is not an .npz of several.")
-        return _typed(_with_rows(_header(file, compression, None)), raw_dtype, step)
+        return _typed(_with_rows(read_header(file, compression, None)), raw_dtype, step)
     found = arrays_in_archive(file)
     shapes = listed([f"{name} {array.shape}" for name, array in found.items()], 20)
     for name in names or ():
@@ -92,7 +92,7 @@ def arrays_in_archive(file: File) -> dict[str, RawArray]:
             for info in archive.infolist():
                 if not info.filename.endswith(".npy") or is_litter(info.filename):
                     continue
-                array = _header(file, "zip", info.filename)
+                array = read_header(file, "zip", info.filename)
                 if info.compress_type == zipfile.ZIP_STORED:
                     # The local header's name and extra field may differ from the directory's.
                     stream.seek(info.header_offset + 26)
@@ -139,7 +139,7 @@ def _typed(array: RawArray, raw_dtype: Any, step: str) -> RawArray:
     )
 
 
-def _header(file: File, compression: str | None, member: str | None) -> RawArray:
+def read_header(file: File, compression: str | None, member: str | None) -> RawArray:
     where = file.path if member is None else f"{member} in {file.path}"
     with open_unpacked(file, compression=compression, member=member) as stream:
         magic = stream.read(8)

@@ -1,4 +1,4 @@
-"""Where the tokens lie in the files of Megatron and llm.c, and in files without a header."""
+"""Where the tokens lie in the files of Megatron, llm.c and NumPy, and in files without a header."""
 
 import re
 import struct
@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.format import MAGIC_PREFIX
 
 from feedline._core.positions import expand_runs, offsets_of
 from feedline._core.structure import Array, Index
+from feedline._formats.npy import read_header
 from feedline._storage.files import File
 from feedline._storage.paths import resolve_paths
 from feedline._storage.random_access import local_copies, mapped
@@ -27,7 +29,6 @@ _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _NOT_TOKENS = {
     _MEGATRON: "Megatron's index. Pass the .bin beside it",
-    b"\x93NUMPY": "a NumPy file. Use fl.read_numpy(path).windows(length, step=length)",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
     struct.pack("<i", 20240522): "one of llm.c's files of evaluation records",
 }
@@ -138,6 +139,14 @@ def token_file(
         if (found := _LLM_C.get((magic_number, version))) is None:
             raise DataError(f"{file.path} has llm.c's header, in the unknown version {version}.")
         start = _LLM_C_HEADER_BYTES
+    elif head.startswith(MAGIC_PREFIX):
+        array = read_header(file, None, None)
+        if len(array.shape) != 1 or array.dtype.kind not in "iu":
+            raise DataError(
+                f"{file.path} is not one sequence of tokens: it holds {array.dtype} in the shape "
+                f"{array.shape}.\n  Use fl.read_numpy."
+            )
+        start, found, count = array.start, array.dtype, array.shape[0]
     elif index := find_index():
         found, count, told_by = index.dtype, index.tokens(), index.file.path
     elif dtype is not None:  # A cut shows only if it falls within a token.

@@ -45,8 +45,8 @@ def read_tokens(
 ) -> Dataset:
     """Arrays of tokens, from files that are mapped or read by ranges, and never loaded.
 
-    It reads Megatron's `.bin` with the `.idx` beside it, llm.c's files, and bare tokens as nanoGPT
-    and OLMo write them, which need `dtype`.
+    It reads Megatron's `.bin` with the `.idx` beside it, llm.c's files, what `np.save` writes, and
+    bare tokens as nanoGPT and OLMo write them, which need `dtype`.
 
     With `length`, rows are runs of that many tokens, which start `step` apart: by default end to
     end. No run spans two files. Without it, rows are the documents that Megatron's index lists.
