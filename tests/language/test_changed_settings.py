@@ -219,3 +219,11 @@ def test_a_stored_state_with_a_history_resumes():
         batches = mixed([1, 6, 1], "first", sample["is_stream"]).batch(7)
         batches.load_state_dict(sample["state"])
         assert flat(batches) == sample["rest"]
+
+
+def test_a_loader_takes_another_batch_size():
+    first, second = (fl.range(10).batch(size).to_torch() for size in (3, 4))
+    next(batches := iter(first))
+    second.load_state_dict(first.state_dict(), strict=False)
+    batches.close()
+    assert [batch.tolist() for batch in second] == [[3, 4, 5, 6], [7, 8, 9]]

@@ -72,6 +72,35 @@ def test_a_checkpoint_without_a_position(tmp_path):
     assert trainer_for("padded", tmp_path, max_steps=2, ignore_data_skip=True).train(True)[0] == 2
 
 
+def test_a_checkpoint_of_another_batch_size(tmp_path):
+    trainer_for("padded", tmp_path, max_steps=1).train()
+    other = fl.from_sequence(ROWS).shuffle(seed=0).padded_batch(5).as_causal_lm(learn="answer")
+    with pytest.raises(fl.StateError, match=r"(?s)batch_size.*always loads strictly"):
+        Trainer(tiny_model("gpt2"), arguments(tmp_path), train_dataset=other).train(True)
+
+
+def test_a_loader_is_taken_as_its_dataset(tmp_path):
+    def outcome(wrap):
+        packs = wrap(BATCHINGS["packed"](fl.from_sequence(ROWS)).as_causal_lm())
+        options = arguments(tmp_path, max_steps=2, save_strategy="no")
+        trainer = Trainer(tiny_model("llama"), options, train_dataset=packs, eval_dataset=packs)
+        trainer.train()
+        return trainer.evaluate()["eval_loss"], trainer.predict(packs).label_ids.tolist()
+
+    assert outcome(fl.Dataset.to_torch) == outcome(lambda packs: packs)
+
+
+def test_the_logged_epoch_of_packs_goes_on_after_a_resume(tmp_path):
+    def logged(checkpoint):
+        trainer = trainer_for("packed", tmp_path, logging_steps=1, num_train_epochs=2)
+        trainer.train(checkpoint)
+        return [entry["epoch"] for entry in trainer.state.log_history if "loss" in entry]
+
+    whole = logged(None)
+    assert whole == pytest.approx(np.linspace(0, 2, len(whole) + 1)[1:])
+    assert logged(str(tmp_path / f"checkpoint-{len(whole) - 1}")) == whole
+
+
 def test_other_tasks_and_other_datasets(tmp_path):
     config = tiny_model("gpt2").config
     config.pad_token_id = 39

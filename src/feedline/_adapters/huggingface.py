@@ -16,6 +16,7 @@ from accelerate.utils import gather_object, recursively_apply
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import get_last_checkpoint
 
+from feedline._adapters.loader import Loader
 from feedline._adapters.probes.packs import PAD_INSTEAD, attends_across, small_packs
 from feedline._adapters.probes.probe import no_side_effects
 from feedline._core.node import unit_of
@@ -51,15 +52,17 @@ class Trainer(transformers.Trainer):
         **options: Any,
     ) -> None:
         # transformers would refuse a stream, whose steps `train` can count.
+        train_dataset = _without_loader(train_dataset)
         theirs = None if isinstance(train_dataset, Positioned) else train_dataset
         super().__init__(model, args, data_collator, theirs, *others, **options)
         self.train_dataset = train_dataset
         self._training: _Batches | None = None
         self._evaluation: _Evaluation | None = None
+        self._epochs_per_step: float | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in transformers. Without `max_steps`, a stream's epochs are first read and counted."""
-        self._training, max_steps = None, self.args.max_steps
+        self._training, self._epochs_per_step, max_steps = None, None, self.args.max_steps
         if isinstance(self.train_dataset, Positioned):
             self._training = batches = self._batches(self.train_dataset, "train_dataset")
             if resume_from_checkpoint is True:
@@ -67,10 +70,11 @@ class Trainer(transformers.Trainer):
             if resume_from_checkpoint in (None, False, True) or self.args.ignore_data_skip:
                 batches.data.set_epoch(0)
             else:
-                batches.data.load_state_dict(_saved_state(Path(resume_from_checkpoint)))
+                _load_position(batches.data, Path(resume_from_checkpoint))
             self._refuse_attention_across_packs(batches)
             if max_steps <= 0 and isinstance(batches.data._plan.length, Unknown):
                 self.args.max_steps = self._count_steps(batches)
+                self._epochs_per_step = self.args.num_train_epochs / max(1, self.args.max_steps)
         # After `evaluate`, accelerate would not wrap the model, and each rank would train alone.
         if self.args.world_size > 1 and self.model_wrapped is self.model and not self._is_spread:
             self.model._is_accelerate_prepared = False
@@ -78,6 +82,12 @@ class Trainer(transformers.Trainer):
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self.args.max_steps = max_steps
+
+    def log(self, logs: Any, *args: Any, **kwargs: Any) -> None:
+        # transformers takes all steps for one epoch of a stream, and counts anew when it resumes.
+        if self._epochs_per_step is not None:
+            self.state.epoch = self.state.global_step * self._epochs_per_step
+        super().log(logs, *args, **kwargs)
 
     @property
     def _is_spread(self) -> bool:
@@ -164,13 +174,13 @@ class Trainer(transformers.Trainer):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
-        data = self.eval_dataset[data] if isinstance(data, str) else data
+        data = _without_loader(self.eval_dataset[data] if isinstance(data, str) else data)
         if not isinstance(data, Positioned):
             return super().get_eval_dataloader(eval_dataset)
         return self._batches(_from_the_start(data), "eval_dataset")
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        if not isinstance(test_dataset, Positioned):
+        if not isinstance(test_dataset := _without_loader(test_dataset), Positioned):
             return super().get_test_dataloader(test_dataset)
         return self._batches(_from_the_start(test_dataset), "test_dataset")
 
@@ -210,17 +220,23 @@ class Trainer(transformers.Trainer):
         return None, *others
 
 
+def _without_loader(data: Any) -> Any:
+    """transformers would take the batches of `to_torch()` for rows, and batch them again."""
+    return data._dataset if isinstance(data, Loader) else data
+
+
 def _from_the_start(data: Positioned) -> Any:
     """The same data at epoch 0. Reading it moves no other dataset."""
     return type(data)(data._plan)
 
 
-def _saved_state(folder: Path) -> Any:
+def _load_position(data: Any, folder: Path) -> None:
     try:
-        return json.loads((folder / STATE_FILE).read_text("utf-8"))
-    except (OSError, ValueError) as error:
+        data.load_state_dict(json.loads((folder / STATE_FILE).read_text("utf-8")))
+    except (OSError, ValueError, StateError) as error:
         raise StateError(
-            f"Trainer cannot read the data's position in {folder}: {error}.\n  Resume from another "
+            f"Trainer cannot load the data's position in {folder}: {error}\n  Trainer counts "
+            "steps, so it always loads strictly. Resume with the same data or from another "
             "checkpoint, or start the data afresh with ignore_data_skip=True."
         ) from None
 
