@@ -112,6 +112,14 @@ def test_shards_of_it_fetch_their_own_chunks_as_that_warning_advises():
     assert source.times_fetched == 1
 
 
+def test_ranks_that_pad_their_own_rows_fetch_their_own_chunks_as_that_warning_advises():
+    data, source = chunked([10] * 64)
+    for rank in range(4):
+        own = data.shuffle_chunks(BUFFER, seed=0).batch(16).distribute(rank=rank, world_size=4)
+        assert len(list(own.unbatch().map(lambda n: [n] * (1 + n % 3)).padded_batch(4))) == 40
+    assert source.times_fetched < 1.25
+
+
 def test_check_judges_the_mixing_by_the_labels_and_does_not_take_it_for_a_full_shuffle():
     train, validation = fl.from_arrays(X, SORTED).split(validation=0.2)
     found = assert_clean(train.shuffle_chunks(4000, seed=0).batch(32), validation.batch(32))

@@ -232,6 +232,7 @@ def _first_unforeseen(array: ArrowArray, spec: Any, path: Path) -> UnfitValue | 
     if spec is not None:
         seen = f"it was {spec if isinstance(spec, Spec) else 'a group of fields'} before"
         cure = f"Mend the data, or read it as text with types={{{path[0]!r}: str}}"
+        cure += ". In JSON, object in place of str keeps the Python values"
     unfit = first_value(array)
     unfit.field, unfit.cure = path, f"but {seen}.\n  {cure}"
     return unfit

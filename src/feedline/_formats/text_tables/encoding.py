@@ -85,12 +85,12 @@ class Decoder:
     def _begin(self, head: bytes) -> None:
         for magic, what in _NOT_TEXT.items():
             if head[:64].lstrip().startswith(magic):
-                raise DataError(f"{self.file} is not a text table: it is {what}.")
+                raise DataError(f"{self.file} is not plain text: it is {what}.")
         if self.encoding is None and (found := unicode_encoding(head)) != "utf-8":
             self.encoding = found
         if self.encoding is None and _is_binary(head[:4096]):
             raise DataError(
-                f"{self.file} is not a text table: it holds binary data.\n"
+                f"{self.file} is not plain text: it holds binary data.\n"
                 '  If it is text, name its encoding, as in encoding="utf-8" or "utf-16-le".'
             )
         if self.encoding == "utf-8-sig":

@@ -10,8 +10,6 @@ reached, so a read costs the same however many chunks are mixed.
 
 from __future__ import annotations
 
-import ctypes
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -32,6 +30,7 @@ from feedline._ops.chunking.layout import SlotPlan
 from feedline._ops.chunking.order import ChunkOrder
 from feedline._runtime.read_ahead import BlockRead
 from feedline._runtime.threads import PlainFuture, Workers
+from feedline._storage.limits import release_freed_memory
 
 # Small chunks need many requests at once to hide their latency, and large ones need memory.
 _MOST_FETCHES, _BYTES_IN_FLIGHT = 64, 128 << 20
@@ -59,12 +58,6 @@ class Fetchers(Workers):
     def allow_for(self, slot_plan: SlotPlan) -> None:
         fitting = min(_BYTES_IN_FLIGHT, slot_plan.buffer_bytes) // slot_plan.chunk_bytes
         self.resize(max(self._count, min(fitting, _MOST_FETCHES)))
-
-
-def _trim_heaps() -> None:
-    """glibc gives each thread a heap that keeps its peak. Together they would double the buffer."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
 
 
 class _Piece(NamedTuple):
@@ -202,7 +195,7 @@ class ChunkBuffer:
             held.reads.remove(start)
         if self._bytes_since_trim > _BYTES_BETWEEN_TRIMS:
             self._bytes_since_trim = 0
-            _trim_heaps()
+            release_freed_memory()  # The threads' peaks together would double the buffer.
 
     def _is_in_turn(self, block: BlockRead) -> bool:
         """Whether all earlier blocks have been begun."""

@@ -103,7 +103,8 @@ def _warn_of_shared_chunks(node: Distribute, step: str) -> None:
     elif whole is not None:
         warn(
             f"{step} follows {whole.label}, which works on whole batches, {cost}.\n"
-            "  Put distribute right after batch, and do that work in a map after it."
+            "  Put distribute right after batch, and do that work in a map after it. To pad: "
+            "batch(n).distribute().unbatch().padded_batch(n // world_size)."
         )
     else:
         for shuffle in shuffles:
