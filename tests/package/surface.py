@@ -115,6 +115,14 @@ def keras_callback():
     yield f"result of to_keras.callback{arguments(DataCheckpoint, skip=1)}"
 
 
+def trainer():
+    """Its methods are those of transformers."""
+    from feedline import huggingface
+
+    for name in huggingface.__all__:
+        yield f"feedline.huggingface.{name}{arguments(getattr(huggingface, name).__init__, skip=1)}"
+
+
 def command_line(parser):
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
@@ -135,7 +143,7 @@ def environment_variables():
 def current():
     findings = (f"finding {code}" for code in CODES)
     parts = exports(), keras_callback(), command_line(cli._parser()), environment_variables()
-    return sorted({line for part in (*parts, findings) for line in part})
+    return sorted({line for part in (*parts, trainer(), findings) for line in part})
 
 
 def stored():
