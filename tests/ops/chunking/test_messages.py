@@ -163,4 +163,5 @@ def test_check_reads_part_of_a_long_epoch_in_order_and_says_so(monkeypatch):
     labelled = data.shuffle_chunks(bytes_of(16, 100), seed=0).batch(32).map(lambda n: (n, n % 3))
     found = report(labelled)
     assert "weak-shuffle: only the first chunks of train were read." in found.not_checked
-    assert len(source.fetched) < 200
+    # Up to 250, as threads get ahead. Batches from all over the epoch would need about 1,000.
+    assert len(source.fetched) < 500
