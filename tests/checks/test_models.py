@@ -209,7 +209,19 @@ def test_custom_losses_whose_targets_have_another_shape(framework):
 
 def test_one_hot_labels_with_a_sparse_loss():
     text = only("shape-mismatch", "error", batches(y=np.eye(3)[Y]), **setup("keras", "classes", 3))
-    assert "sparse cross-entropy for class numbers" in text
+    assert "has 2 axes, where sparse_categorical_crossentropy takes 1" in text
+    assert 'Use loss="categorical_crossentropy" for one-hot rows.' in text
+
+
+def test_an_output_for_each_step_against_one_label():
+    import keras
+
+    layers = [keras.Input((6, 1)), keras.layers.Dense(1, "sigmoid")]
+    model = keras.Sequential(layers)
+    model.compile("adam", "binary_crossentropy")
+    text = only("shape-mismatch", "error", (X[..., None], Y % 2), model=model)
+    assert "has 1 axis" in text
+    assert "return_sequences=False" in text
 
 
 def test_dtypes():

@@ -121,6 +121,17 @@ def test_windows_of_two_slices_that_touch_overlap():
     only("overlapping-rows", "warning", *parts)
 
 
+def test_one_border_is_a_warning_however_few_windows_are_held_out():
+    windows = np.lib.stride_tricks.sliding_window_view(X[:, 0], 61)
+    parts = ((some[:, :60], some[:, 60]) for some in (windows[:-80], windows[-80:]))
+    assert "It comes from the validation data" in only("overlapping-rows", "warning", *parts)
+
+
+def test_inputs_with_too_few_labels_are_not_taken_for_two_parts():
+    with pytest.raises(fl.FeedlineError, match="(?s)600.*500"):
+        report(X, Y[:500])
+
+
 def integer_windows(length, horizon):
     series = np.random.default_rng(0).integers(0, 1000, 1500)
     windows = np.lib.stride_tricks.sliding_window_view(series, length + horizon)

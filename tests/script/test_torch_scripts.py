@@ -37,6 +37,12 @@ LOSSES = {
         "nn.MSELoss()(line(x)[:, 0], y.float())",
     ),
     "((line(x) - y) ** 2).mean()": ("silent-broadcast", "((line(x) - y[:, None]) ** 2).mean()"),
+    "(line(x) - y).abs().mean()": ("silent-broadcast", "(line(x).squeeze(1) - y).abs().mean()"),
+    "F.cross_entropy(model(x).detach(), y)": ("degenerate-loss", CLASSES),
+    "F.mse_loss(model(x).argmax(1).float(), y.float()).requires_grad_()": (
+        "degenerate-loss",
+        CLASSES,
+    ),
     "F.cross_entropy(model(x), y + 1)": (
         "label-range",
         "F.cross_entropy(model(x), y, None, ignore_index=2)",
@@ -140,6 +146,17 @@ def test_an_unusual_loop_gets_no_finding(with_torch, before, loss):
     with_torch(loop(loss, before)).assert_clean()
 
 
+@pytest.mark.parametrize("last", ["softmax", "argmax"])
+def test_a_model_that_ends_differently_in_evaluation(with_torch, last):
+    before = (
+        "class Net(nn.Linear):\n"
+        "    def forward(self, x):\n"
+        f"        return super().forward(x) if self.training else super().forward(x).{last}(1)\n"
+        "model, val_loader = Net(6, 3), DataLoader(TensorDataset(X + 0.01, Y), 50)"
+    )
+    with_torch(loop(before=before)).assert_clean(with_model=last == "softmax")
+
+
 def test_a_dataset_that_fails_on_a_late_row(with_torch):
     script = loop(
         before="class Files(TensorDataset):\n"
@@ -151,12 +168,26 @@ def test_a_dataset_that_fails_on_a_late_row(with_torch):
     assert "from_sequence" not in text
 
 
-def test_a_step_that_fits_one_batch_size_leaves_the_model_unchecked(with_torch):
+def test_a_last_batch_of_one_row_that_is_squeezed_away(with_torch):
+    before = "loader = DataLoader(TensorDataset(X[:577], Y[:577].float() / 2), 32, True)"
+    loss = "F.binary_cross_entropy_with_logits(line(x).squeeze({}), y)"
+    assert "squeeze()" in with_torch(loop(loss.format(""), before)).text_of("single-row-batch")
+    with_torch(loop(loss.format(1), before)).assert_clean()
+
+
+def test_a_sampler_of_few_rows_is_not_blamed_on_the_labels(with_torch):
+    before = "Y[:3] = 0; loader = DataLoader(rows, 8, sampler=WeightedRandomSampler([1] * 3, 600))"
+    assert with_torch(loop(before=before)).codes == ["unused-data"]
+
+
+def test_a_step_that_fits_one_batch_size_is_tried_on_that_batch(with_torch):
     script = loop("F.cross_entropy(model(x + torch.rand(32, 6)), y)")
-    assert with_torch(script, as_json=False).out.startswith("fl.check could not try the model, and")
+    assert with_torch(script, as_json=False).out.startswith("fl.check tried the model on the first")
     found = with_torch(script)
     found.assert_clean(with_model=False)
     assert "is made for one batch size" in found.out
+    twice = loop("F.cross_entropy(model(x + torch.rand(32, 6)).softmax(1), y)")
+    assert with_torch(twice).codes == ["wrong-activation"]
 
 
 def test_a_step_that_fails_is_never_reported_clean(with_torch):
@@ -164,8 +195,23 @@ def test_a_step_that_fails_is_never_reported_clean(with_torch):
     assert "fails at train.py:" in found.text_of("model-failed")
 
 
-def test_training_without_a_loader(with_torch):
-    found = with_torch(written(START, "F.cross_entropy(model(X), Y).backward()"))
+@pytest.mark.parametrize(
+    ("loss", "codes"),
+    [
+        ("F.cross_entropy(model(X), Y)", []),
+        ("F.cross_entropy(model(X[:20]).softmax(1), Y[:20])", ["wrong-activation"]),
+        ("F.cross_entropy(model(X), Y + 1)", ["label-range"]),
+        ("nn.MSELoss()(line(X), Y.float())", ["silent-broadcast"]),
+    ],
+)
+def test_without_a_loader_the_first_batch_is_tried(with_torch, loss, codes):
+    found = with_torch(written(START, f"{loss}.backward()"))
+    assert found.codes == codes
+    assert "The data." in found.report["not_checked"]
+
+
+def test_training_without_a_loader_or_targets(with_torch):
+    found = with_torch(written(START, "model(X).square().mean().backward()"))
     assert (found.status, found.out) == (2, "")
     assert "came from no DataLoader" in found.err
 

@@ -14,6 +14,7 @@ from feedline._checks.context import Context, Part, declare, each_pair
 from feedline._checks.findings import ReportBuilder, share
 from feedline._checks.leaks import BORDER_SHARE, check_leak, split_first
 from feedline._checks.scan import Accumulator, Rows, Sample, Scan, content_fields
+from feedline._checks.shapes import maker_of
 from feedline._core.cached import cached_property
 from feedline._core.node import Node, walk
 from feedline._core.ragged import Column, Ragged
@@ -297,10 +298,11 @@ def _report_overlap(
     gap = -(-span // strides[windows[0]]) - 1
     report.add(
         "overlapping-rows",
-        touching > BORDER_SHARE * theirs.rows,
+        touching > max(BORDER_SHARE * theirs.rows, gap),  # One border touches `gap` windows.
         f"{'About ' * (sampled < theirs.rows)}{touching:,} of {held}'s {theirs.rows:,} rows "
         f"({share(touching, theirs.rows)}) share steps with rows of {fitted}: "
-        f"{field_name(windows[0])} holds sliding windows of a series.",
+        f"{field_name(windows[0])} holds sliding windows of a series.\n"
+        f"  It comes from {maker_of(pair[1], windows[0])}.",
         "Split them in the order of time, with a gap: "
         + pair[0].cure(
             f"split(validation=0.2, shuffle=False, gap={gap})",

@@ -104,6 +104,8 @@ def are_inputs_and_targets(first: Any, second: Any, has_model: bool) -> bool:
         ours, theirs = (Arrays(columns_of(arrays[0], "")) for arrays in (x, y))
     except PlanError:
         return False
+    if ours.spec.shape and not theirs.spec.shape:  # Labels, even if some are missing.
+        return True
     is_alike = ours.spec.shape == theirs.spec.shape and ours.spec.dtype == theirs.spec.dtype
     return ours.length == theirs.length and (not is_alike or (has_model and len(x) == len(y)))
 

@@ -11,6 +11,7 @@ from feedline._adapters.probes.probe import CLASS_LOSSES, Head, LossKind, Probe
 from feedline._checks.context import Context, Part, declare, each_part, train_only
 from feedline._checks.findings import share
 from feedline._checks.models import head_of, report_clash
+from feedline._checks.sampling import check_sampler
 from feedline._checks.scan import Sample
 from feedline._checks.values import Targets
 from feedline._core.structure import Array, fields
@@ -23,7 +24,7 @@ _RARE, _MOST_CLASSES = 0.01, 20
     train_only,
     finds=["constant-labels"],
     reads=[Targets],
-    silenced_by=["constant-inputs", "shape-mismatch"],
+    silenced_by=["constant-inputs", "shape-mismatch", check_sampler],
 )
 def check_constant(context: Context, train: Part) -> None:
     scan, probe = train.scan, context.probe

@@ -13,14 +13,14 @@ from feedline._adapters.probes.fields import (
 )
 from feedline._adapters.probes.layers import BeyondEmbedding, Call, Calls, Role
 from feedline._adapters.probes.probe import Probe
-from feedline._adapters.probes.trial import Trial
+from feedline._adapters.probes.trial import Trial, try_batch
 from feedline._checks.context import Context, Part, declare, train_only
 from feedline._checks.models import report_clash
 from feedline._core.positions import Endless
 
 
 @declare(train_only, finds=["single-row-batch"], needs_rows=True)
-def check_batch_norm(context: Context, train: Part) -> None:
+def check_single_row(context: Context, train: Part) -> None:
     probe, trial = context.probe, train.trial
     if probe is None or trial is None or not train.is_batched or not rows_in(trial.batch):
         return
@@ -29,19 +29,19 @@ def check_batch_norm(context: Context, train: Part) -> None:
     fails = probe.framework == "torch"
     if not (is_always or (fails and _ends_with_one_row(train))):
         return
-    if not any(call.role is Role.BATCH_NORM for call in trial.calls.made):
+    alone = try_batch(probe, first_rows(trial.batch, 1), quick=True)
+    unfit = [
+        clash for clash in alone.clashes if clash.code == "shape-mismatch" and clash.is_certain
+    ]
+    message = f"{'Each' if is_always else 'The last'} batch of {train.name} has one row, and "
+    if (norm := next(filter(_has_one_value_each, alone.calls.made), None)) is not None:
+        outcome = "fail on it in training" if fails else "give the same output for every row"
+        message += f"BatchNorm needs more: {norm.name} will {outcome}."
+    elif unfit and not trial.clashes:
+        message += "the step fails on that, as after a squeeze() that names no axis.\n"
+        message += f"  {unfit[0].message('that batch')}"
+    else:
         return
-    calls = Calls()
-    with suppress(Exception, BeyondEmbedding):
-        probe.forward(first_rows(trial.batch, 1), calls)
-    if (norm := next(filter(_has_one_value_each, calls.made), None)) is None:
-        return
-    which = "Each batch" if is_always else "The last batch"
-    outcome = "fail on it in training" if fails else "give the same output for every row"
-    message = (
-        f"{which} of {train.name} has one row, and BatchNorm needs more: {norm.name} will "
-        f"{outcome}."
-    )
     fix = train.cure(
         "Drop it: batch(size, drop_remainder=True).",
         "Leave out the last batch.",

@@ -55,6 +55,8 @@ def check_model(context: Context, part: Part) -> None:
     if trial.error is not None and (reason := probe.excuse(trial.error)) is not None:
         return report.not_checked.append(f"The model and the loss: {reason}.")
     clashes = [_as_nested(part, probe, trial, clash) for clash in trial.clashes]
+    if trial.is_taken and not part.is_train:  # A model may add a softmax in evaluation alone.
+        clashes = [clash for clash in clashes if clash.code != "wrong-activation"]
     # The cure has to suit the largest id and the longest row, wherever they are.
     may_go_beyond = trial.is_taken or clashes[0].code in ("id-range", "too-long")
     if may_go_beyond and (extreme := _extreme_clash(part, probe, trial.batch)) is not None:

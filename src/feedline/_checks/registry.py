@@ -35,7 +35,7 @@ AFTER_READING = (
     shapes.check_form,
     models.check_model,
     packs.check_attention,
-    layouts.check_batch_norm,
+    layouts.check_single_row,
     layouts.check_axes,
     features.check_variety,
     features.check_target_among_inputs,

@@ -180,7 +180,7 @@ def check_scaled_alike(context: Context, train: Part, held: Part) -> None:
         if is_other or _differ_in_units(one, other):
             problem = (
                 f"is on another scale than in train: it {_range(other)} with a mean of "
-                f"{other.mean():.3g}, and there it {_range(one)} with a mean of {one.mean():.3g}."
+                f"{other.mean():.3g}. In train it {_range(one)} with a mean of {one.mean():.3g}."
             )
             fix = f"Give {held.name} the same scaling as train, with the statistics of train."
             clash = Clash("scale-mismatch", False, held_path, problem, fix)

@@ -5,11 +5,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any
 
 from feedline._adapters.probes.fields import input_fields
 from feedline._checks.context import Part
-from feedline._checks.findings import ReportBuilder
 from feedline._checks.foreign import as_parts, generator_plan
 from feedline._checks.stand_ins import named_arrays, with_tuples
 from feedline._core.node import Node
@@ -18,7 +17,7 @@ from feedline._core.structure import field_name, fields, leaves, map_leaves
 from feedline._core.values import is_instance, own
 from feedline._dataset import Dataset
 from feedline._script.frames import script_line
-from feedline._script.stop import Job, check_and_stop, note_line, protect_files, wrap
+from feedline._script.stop import Job, check_and_stop, note_line, protect_files, stop_at, wrap
 from feedline.errors import PlanError
 
 _DEFAULT_BATCH_SIZE = 32
@@ -50,7 +49,7 @@ def _fit(original: Any, model: Any, /, *arguments: Any, **keywords: Any) -> Any:
     for name in _STEPS:
         if isinstance(given[name], float):
             message = f"{name}={given[name]} of fit at {script_line()} is a float, which fails."
-            _stop_at("runs-out-of-data", message, "Divide with //.")
+            stop_at("runs-out-of-data", message, "Divide with //.")
     check_and_stop(lambda: _job(model, given))
 
 
@@ -111,7 +110,7 @@ def _rows(x: Any, y: Any = None, weights: Any = None) -> Any:
 def _arrays(rows: Any, title: str) -> Node:
     counts = [len(array) if isinstance(array, list) else array.shape[0] for array in leaves(rows)]
     if len(set(counts)) > 1:
-        _stop_at(
+        stop_at(
             "shape-mismatch",
             f"There are {' and '.join(f'{count:,}' for count in counts)} rows in {title}.",
             "Rows go along the first axis. Is one array transposed, or was only one filtered?",
@@ -121,7 +120,7 @@ def _arrays(rows: Any, title: str) -> Node:
     except PlanError:
         for path, array in fields(rows):
             if (found := _objects_in(array)) is not None:
-                _stop_at(
+                stop_at(
                     "dtype-mismatch",
                     f"In {title}, {field_name(path)} holds {found}, which Keras cannot convert.",
                     'Encode text, pad rows to one length, and convert it with astype("float32").',
@@ -134,14 +133,6 @@ def _objects_in(array: Any) -> str | None:
         others = array.select_dtypes(exclude=["number", "bool"]).dtypes
         return next((f"the {kind} column {name!r}" for name, kind in others.items()), None)
     return "Python objects" if str(getattr(array, "dtype", "")) == "object" else None
-
-
-def _stop_at(code: str, message: str, fix: str) -> NoReturn:
-    """For a fault that leaves nothing else to check."""
-    report = ReportBuilder()
-    report.add(code, True, message, fix)
-    report.not_checked.append("Everything else, until fit takes its arguments.")
-    check_and_stop(lambda: Job([], report=report))
 
 
 def _sliced(rows: Any, start: int, stop: int) -> Any:

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from feedline._checks.stand_ins import with_tuples
 from feedline._core.structure import Path, fields
-from feedline._script.frames import script_line
+from feedline._script.frames import is_checking, script_line
 
 _numbers = count()
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -28,6 +28,7 @@ class Batch:
     """What a loader gave, before the loop changed any of it."""
 
     loader: Any
+    """None where the script has none. `arrays` then has what its model and its loss were given."""
     arrays: dict[Path, Any]
 
     @property
@@ -84,16 +85,35 @@ class Recorder(torch.overrides.TorchFunctionMode):
         copies = {
             p: a.copy() if isinstance(a, np.ndarray) else a.clone() for p, a in arrays.items()
         }
+        if not self.has_loader:
+            self.values.clear()
         self.latest = Batch(loader, copies)
         for path, array in arrays.items():
             self.values[array] = Value(self.latest, tuple(array.shape), path)
+
+    @property
+    def has_loader(self) -> bool:
+        return self.latest is not None and self.latest.loader is not None
+
+    def _adopt(self, function: Any, arrays: list[Any]) -> None:
+        """Without a loader, the batch is what a model is given, and what then meets its output."""
+        batch = next((self.values[array].batch for array in arrays if array in self.values), None)
+        is_model = isinstance(function, torch.nn.Module) and bool(list(function.parameters()))
+        if batch is None and is_model and torch.is_grad_enabled() and not is_checking():
+            batch = self.latest = Batch(None, {})
+        for array in arrays if batch is not None else ():
+            is_data = array not in self.values and not getattr(array, "requires_grad", True)
+            if is_data and array.ndim and batch.rows in (0, len(array)):
+                path = (len(batch.arrays),)
+                batch.arrays[path] = array
+                self.values[array] = Value(batch, tuple(array.shape), path)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.run(function, function, args, kwargs or {})
 
     def run(self, original: Any, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         """Calls `original`, and notes it as a call of `function`."""
-        if self.is_paused or self.latest is None:
+        if self.is_paused or (self.latest is None and not isinstance(function, torch.nn.Module)):
             return original(*arguments, **keywords)
         self.is_paused, call = True, None
         try:
@@ -112,6 +132,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
     def _call_of(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> Call | None:
         given = (tuple(arguments), dict(keywords))
         arrays = [leaf for leaf in tree_leaves(given) if isinstance(leaf, _ARRAYS)]
+        if not self.has_loader:
+            self._adopt(function, arrays)
         known = [self.values[array] for array in arrays if array in self.values]
         if not known:
             return None

@@ -46,6 +46,8 @@ class Job:
     """How its first step failed, for a report that finds no cause of that."""
     may_mask: bool = False
     """Whether the loop may deal with NaN in a way that was not seen."""
+    caveat: str = ""
+    """For the headline, if the hook checked less than a reader would think."""
     report: ReportBuilder = field(default_factory=ReportBuilder)
     """What the hook has to say itself."""
 
@@ -110,6 +112,14 @@ def check_and_stop(describe: Callable[[], Job]) -> NoReturn:
         _stop(answer)
 
 
+def stop_at(code: str, message: str, fix: str, is_certain: bool = True) -> NoReturn:
+    """For a fault that leaves nothing else to check."""
+    report = ReportBuilder()
+    report.add(code, is_certain, message, fix)
+    report.not_checked.append("Everything else, until this is mended.")
+    check_and_stop(lambda: Job([], report=report))
+
+
 def stop_unchecked(what: str) -> NoReturn:
     problem = f"{script_line()} {what}. It was stopped there, and nothing was checked."
     _stop({"problem": problem, "is_unknown": True})
@@ -119,8 +129,6 @@ def _report_on(job: Job) -> Report:
     settings = _settings()
     builder = ReportBuilder(frozenset(settings["ignore"]))
     builder.extend(job.report)
-    if not job.parts:
-        return builder.build(CODES)
     context = Context(
         job.parts,
         None if job.model is None else probe_for(job.model, job.loss),
@@ -133,7 +141,7 @@ def _report_on(job: Job) -> Report:
         class_weight=job.class_weight,
         model_line=job.model_line,
     )
-    report = examine(context)
+    report = examine(context) if job.parts else builder.build(CODES)
     findings = [
         replace(found, severity="warning") if job.may_mask and found.code == "non-finite" else found
         for found in report.findings
@@ -144,7 +152,7 @@ def _report_on(job: Job) -> Report:
     lacks_model = any(line.startswith("The model and the loss") for line in report.not_checked)
     return replace(
         report,
-        _caveat=report._caveat or "could not try the model" * lacks_model,
+        _caveat=report._caveat or job.caveat or "could not try the model" * lacks_model,
         findings=sorted(findings, key=lambda found: found.severity),
         # Without a model, the hook has said why.
         not_checked=[line for line in report.not_checked if "no model= was given" not in line],

@@ -12,10 +12,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from feedline._adapters.probes.clash import quoted
+from feedline._adapters.probes.probe import no_side_effects, probe_for
+from feedline._adapters.probes.trial import try_batch
 from feedline._checks.context import Part
 from feedline._checks.foreign import as_parts
 from feedline._core.chainable import Chainable
 from feedline._core.positions import Endless
+from feedline._core.values import own
 from feedline._cursor import Cursor
 from feedline._dataset import Dataset
 from feedline._runtime.looking import first_elements
@@ -26,6 +29,7 @@ from feedline._script.stop import (
     check_and_stop,
     note_line,
     protect_files,
+    stop_at,
     stop_unchecked,
     wrap,
 )
@@ -35,6 +39,7 @@ _HELD_OUT = {
     "validation": re.compile(r"(?<![a-z])(e?val(id(ation)?)?|dev)(loader|data|dl|(?![a-z]))"),
     "test": re.compile(r"(?<![a-z])test"),
 }
+_FAILURES = ("shape-mismatch", "dtype-mismatch", "model-failed")
 held_out: dict[str, Callable[[], Any]] = {}
 """A trainer's hook puts here how to get its loaders. A plain loop's are found by their names."""
 
@@ -43,6 +48,8 @@ def _on_failure(call: Call, error: Exception) -> None:
     """A model or a loss that fails is what the check is for. Other errors the script may expect."""
     is_step = call.has_weights or is_loss(call) or (call.is_learnt and len(call.operands) > 1)
     is_fault = not isinstance(error, (torch.OutOfMemoryError, TypeError))
+    # Without a loader, the script may be trying its model on made-up inputs.
+    is_step = is_step and (_recorder.has_loader or is_loss(call))
     if is_step and is_fault and torch.is_grad_enabled() and not is_checking():
         failure = f"The first training step fails at {call.line}.\n  {quoted(error)}"
         _stop(call.operands[0].batch, call, failure)
@@ -102,7 +109,18 @@ def _iterate_dataset(original: Any, cursor: Cursor, *arguments: Any) -> Iterator
 def _backward(original: Any, tensors: Any, *arguments: Any, **keywords: Any) -> Any:
     if is_checking():
         return original(tensors, *arguments, **keywords)
-    loss = _recorder.values.get(tensors if isinstance(tensors, torch.Tensor) else tensors[0])
+    _recorder.is_paused = True
+    tensor = tensors if isinstance(tensors, torch.Tensor) else tensors[0]
+    if getattr(tensor, "grad_fn", True) is None:
+        stop_at(
+            "degenerate-loss",
+            f"The loss at {script_line()} has no gradient for any weight.",
+            "Compute it from the model's output without argmax, a comparison, detach, item, NumPy "
+            "or no_grad, and leave some weights unfrozen. Setting its requires_grad hides this.",
+            # A loop may make up such a loss for a batch that has nothing to learn from.
+            is_certain=not tensor.requires_grad or tensor in _recorder.values,
+        )
+    loss = _recorder.values.get(tensor)
     _stop(_recorder.latest if loss is None else loss.batch, loss and loss.call)
 
 
@@ -114,9 +132,36 @@ def _step(optimizer: Any, arguments: Any, keywords: dict[str, Any]) -> None:
 
 def _stop(batch: Batch | None, last: Call | None, failure: str | None = None) -> NoReturn:
     _recorder.is_paused = True
-    if batch is None:
+    if batch is not None and batch.loader is not None:
+        check_and_stop(lambda: _job(batch, last, failure))
+    job = Job([], failure=failure)
+    if not _try_first_batch(last, job, "they come from no DataLoader"):
         stop_unchecked("trains on tensors that came from no DataLoader")
-    check_and_stop(lambda: _job(batch, last, failure))
+    job.report.not_checked.append("The data.")
+    check_and_stop(lambda: job)
+
+
+def _try_first_batch(last: Call | None, job: Job, reason: str) -> bool:
+    """For a step that cannot be done to other batches. Says whether it could be tried."""
+    if last is None:
+        return False
+    try:
+        with no_side_effects():
+            step, batch = step_behind(last), last.operands[0].batch
+            rows = own(step.prepare(batch).of_fields(batch.arrays))
+            trial = try_batch(probe_for(step.model, step.loss), rows)
+    except Exception:
+        return False
+    # Where the script's own step got through, a failure is that of the trial.
+    fails = any(clash.code in _FAILURES for clash in trial.clashes)
+    if not trial.is_taken or (fails and job.failure is None):
+        return False
+    for clash in trial.clashes:
+        message = f"{clash.message('the first batch')}\n  The model comes from {step.line}."
+        job.report.add(clash.code, clash.is_certain, message, clash.fix)
+    job.report.not_checked.append(f"The model on other batches: {reason}.")
+    job.caveat = "tried the model on the first batch alone"
+    return True
 
 
 def _job(batch: Batch, last: Call | None, failure: str | None) -> Job:
@@ -136,7 +181,8 @@ def _job(batch: Batch, last: Call | None, failure: str | None) -> Job:
         if failure is None:
             step.try_on_other_size(batch)
     except Unclear as unclear:
-        job.report.not_checked.append(f"The model and the loss: {unclear}.")
+        if not _try_first_batch(last, job, str(unclear)):
+            job.report.not_checked.append(f"The model and the loss: {unclear}.")
         if not batch.arrays:
             return job
         step, job.may_mask = data_alone(batch, last, script_line()), True

@@ -52,7 +52,8 @@ class Step:
             with torch.no_grad():
                 self._run(self.prepare(batch).of_fields(other))
         except Exception as error:
-            raise Unclear(f"the step at {self.line} is made for one batch size") from error
+            reason = "is made for one batch size, or needs training mode or autocast"
+            raise Unclear(f"the step at {self.line} {reason}") from error
 
     def _run(self, rows: Any) -> None:
         inputs = rows if isinstance(rows, dict) else rows[0]

@@ -31,7 +31,8 @@ class Clash:
 def difference(found: Shape, wanted: Shape, first_axis: int = 0) -> tuple[str, str] | None:
     """How two shapes differ, as what the one has and what the other has."""
     if len(found) != len(wanted):
-        return f"{len(found) + first_axis} axes", f"{len(wanted) + first_axis}"
+        count = len(found) + first_axis
+        return f"{count} {'axis' if count == 1 else 'axes'}", f"{len(wanted) + first_axis}"
     for axis, (ours, theirs) in enumerate(zip(found, wanted, strict=True), first_axis):
         if None not in (ours, theirs) and ours != theirs:
             return f"size {ours:,} on axis {axis}", f"{theirs:,}"

@@ -236,15 +236,14 @@ class HeadTrial:
             return None
         if (spread := _broadcast(output.shape, target.shape)) is None:
             return None
-        output = _random_like(output, 0)
-        target = (
-            _random_like(target, 1)
-            if target.dtype.kind == "f"
-            else np.arange(target.size).reshape(target.shape) % 2
-        )
         if output.size == target.size:
-            scores = head.score(output, target), head.score(output, target.reshape(output.shape))
-            is_wrong = not np.isnan(scores).any() and not _agree(*scores)
+            output = _random_like(output, 0)
+            equal = output if target.dtype.kind == "f" else output.round()
+            given = equal.reshape(target.shape)
+            score, aligned = head.score(output, given), head.score(output, equal)
+            # A loss that spreads cannot tell which row a target is in. One that squeezes can.
+            is_blind = _agree(score, head.score(output, np.roll(given, 1, 0)))
+            is_wrong = is_blind and not np.isnan(aligned) and not _agree(score, aligned)
         else:
             # A custom loss may spread on purpose, as one over several quantiles does.
             is_wrong = head.kind in (LossKind.ELEMENTWISE, LossKind.BINARY, LossKind.DISTRIBUTION)
@@ -257,7 +256,7 @@ class HeadTrial:
         return self._clash(
             "silent-broadcast",
             True,
-            f"is {target.shape} and the output is {output.shape}. {head.name} accepts that, but "
+            f"is {target.shape} and the output is {output.shape}, so {head.name} silently "
             f"spreads them to {spread} and compares values that do not belong together.",
             "Give both one shape, as with y[:, None]."
             if output.size == target.size
@@ -282,7 +281,8 @@ class HeadTrial:
         if head.loss is None:
             fix += " If your loss takes these shapes, pass it as loss=."
         shapes = f"{target} against {head.output.shape}"
-        problem = f"has {sizes[0]}, where the model's output has {sizes[1]}: {shapes}.{cause}"
+        other = "the model's output has" if output == head.output.shape else f"{head.name} takes"
+        problem = f"has {sizes[0]}, where {other} {sizes[1]}: {shapes}.{cause}"
         is_certain = bool(cause) or (len(target) == len(output) and target[:-1] != output[:-1])
         return self._clash("shape-mismatch", is_certain, problem, fix)
 
@@ -293,13 +293,20 @@ class HeadTrial:
             return "The loss takes the classes on axis 1. Move the axes: output.movedim(-1, 1)."
         if head.classes and head.kind is LossKind.CLASSES:
             return "Drop the last axis of the labels: y[..., 0]."
-        if (head.kind is LossKind.CLASSES and target == output) or (
-            head.kind is LossKind.DISTRIBUTION and head.target.size * head.units == head.output.size
-        ):
-            return "Use sparse cross-entropy for class numbers, and the plain one for one-hot rows."
+        if head.kind is LossKind.CLASSES and target == output:
+            keras = 'Use loss="categorical_crossentropy" for one-hot rows.'
+            return self.probe.cure("Make class numbers of one-hot rows: y.argmax(1).", keras=keras)
+        if head.kind is LossKind.DISTRIBUTION and head.target.size * head.units == head.output.size:
+            keras = 'Use loss="sparse_categorical_crossentropy" for class numbers.'
+            return self.probe.cure("Give the loss one-hot rows.", keras=keras)
         if is_aligned:
             index = "None" if len(target) < len(output) else "0"
             return f"Give both one shape, as with y[..., {index}]."
+        if len(output) == 3 and output[::2] == (*target, 1)[:2]:
+            how = self.probe.cure("output[:, -1]", keras="return_sequences=False")
+            return (
+                f"The model gives an output for each step. Keep the last, as with {how}, or pool."
+            )
         return "Make the model and that step agree. Cropping or padding would only hide the cause."
 
 
