@@ -55,7 +55,7 @@ def predict(
     """
     step, passes = here("predict"), whole_number(passes, "passes", "predict")
     plan, first_epoch = _plan_of(data, step)
-    names = list(keep) if isinstance(keep, (list, tuple)) else [keep]
+    names: list[Any] = list(keep) if isinstance(keep, (list, tuple)) else [keep]
     if not all(map(is_field, names)) or _PREDICTION in names:
         raise PlanError(
             f"{step} needs keep= to be a field or a list of fields, none of which is named "

@@ -69,6 +69,8 @@ def read_jsonl(
 ) -> Dataset:
     """A dict for each line of JSON Lines files, which may be compressed.
 
+    A file may instead hold one JSON array of records, as a `.json` file often does.
+
     The types come from every record. A key that a record lacks is missing there: NaN for a
     number, None for text, and empty for a list. Lists batch into `fl.Ragged`, objects are dicts,
     and text stays text, however it looks. `columns` picks fields, `types` sets the types of some,

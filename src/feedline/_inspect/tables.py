@@ -59,11 +59,11 @@ def _cell(value: Any) -> str:
         return ", ".join(f"{_cell(item)} ({value.sign}{count:,})" for item, count in value.items())
     if isinstance(value, bytes) and len(value) > _WIDEST_CELL:
         return f"{len(value):,} bytes"
-    if isinstance(value, (np.ndarray, Ragged)):
-        is_small = isinstance(value, np.ndarray) and value.size <= 8
-        flat = f"[{' '.join(map(_cell, value))}]" if is_small and value.ndim else None
-        text = flat or f"{value.dtype}{list(value.shape)}"
-    elif isinstance(value, (float, np.floating)) and abs(value) < 1e6:
+    if isinstance(value, np.ndarray) and value.ndim and value.size <= 8:
+        text = f"[{' '.join(map(_cell, value))}]"
+    elif isinstance(value, (np.ndarray, Ragged)):
+        text = f"{value.dtype}{list(value.shape)}"
+    elif isinstance(value, (float, np.floating)) and abs(float(value)) < 1e6:
         text = f"{value:.7g}"
     else:
         text = "" if value is None else str(value)
@@ -172,7 +172,7 @@ class _Summary:
             self._add_numbers(values, is_counted=is_single)
 
     def _add_objects(self, values: list[Any]) -> None:
-        words = [value for value in values if type(value) is str]
+        words: list[Any] = [value for value in values if type(value) is str]
         if len(words) < len(values):
             self.missing += sum(map(is_missing, values))
             words += [value for value in values if type(value) is bytes and len(value) < 256]

@@ -193,13 +193,11 @@ def test_long_lines(saved, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('[{"a": 1}, {"a": 2}]', "one JSON array"),
-        (json.dumps([{"a": 1}], indent=2), "one JSON array"),
         (json.dumps({"a": 1}, indent=2), "pretty-printing"),
         ("", "no record"),
         ([{"counts": {f"w{i}": 1}} for i in range(5000)], "types={'counts': str}"),
     ],
-    ids=range(5),
+    ids=range(3),
 )
 def test_what_is_no_table_says_so(saved, content, message, streaming):
     with pytest.raises(fl.DataError, match=message):

@@ -135,7 +135,7 @@ def test_explain_shows_guesses_and_lines_left_out(saved):
         {"missing": [None]},
         {"quote": "''"},
         {"comment": 3},
-        {"schema": {"a": fl.Spec((None,), "int64")}},
+        {"schema": {"a": fl.Spec((None, None), "int64")}},
     ],
 )
 def test_bad_arguments(saved, options):

@@ -16,6 +16,7 @@ import pyarrow.json
 from feedline._core.cached import cached_property
 from feedline._core.spec import Spec
 from feedline._core.structure import Index
+from feedline._formats.arrow.json_array import STARTS_ARRAY, as_lines
 from feedline._formats.arrow.layouts import ArrowTable, ArrowType, flat_arrays
 from feedline._formats.arrow.plain_json import plain_table
 from feedline._formats.file_stream import Damage
@@ -29,7 +30,6 @@ from feedline.errors import DataError
 LONGEST_LINE = 256 << 20
 _FIRST_CHUNK, _CHUNK = 64 << 10, 1 << 20
 _KEYS_IN_PLAIN_CHUNK, _MOST_TIMES_LARGER = 256, 64
-_ARRAY_OF_RECORDS = re.compile(rb"\s*\[\s*[{\n]")
 DEEPEST = 64
 _LONG_LINE = 500_000  # pyarrow 27 refuses a record of more than 1 MB.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}\n'))
@@ -51,6 +51,8 @@ class Chunk:
     """Counted from 1, as an editor does."""
     offset: int | None
     """In the unpacked file, if reading can start there."""
+    unit: str = "line"
+    """What `first_line` counts. The records of one JSON array have been put on a line each."""
 
     @cached_property
     def starts(self) -> Index:
@@ -76,40 +78,32 @@ def chunks_of(
     encoding = None if found.startswith("utf-8") else found
     offset, line = place or (len(codecs.BOM_UTF8) * (found == "utf-8-sig"), 1)
     ends_in_return = b"\r" in head[:-4] and b"\n" not in head
+    is_array = bool(STARTS_ARRAY.match(head.decode(found, "ignore").encode()))
+    unit = "record" if is_array else "line"
     with open_unpacked(file, compression=compression, advance=advance) as stream:
         skip_to(stream, offset)
         pieces = _pieces(stream, file, encoding)
-        if ends_in_return:
+        if is_array:
+            pieces = as_lines(pieces, file.path)
+        elif ends_in_return:
             pieces = (piece.replace(b"\r", b"\n") for piece in pieces)
         try:
             for data in _whole_lines(pieces, widens):
-                if line == 1 and _ARRAY_OF_RECORDS.match(data):
-                    raise _OneArray
-                yield Chunk(data, line, None if encoding else offset)
+                yield Chunk(data, line, None if encoding or is_array else offset, unit)
                 offset += len(data)
                 line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
-        except _OneArray:
-            raise DataError(
-                f"{file.path} holds one JSON array from line 1 on, where JSON Lines has one "
-                "object a line.\n  Read it with fl.from_table(pandas.read_json(path)), or convert "
-                "it with: jq -c '.[]'"
-            ) from None
         except _TooLong:
             raise DataError(
-                f"Line {line:,} of {file.path} is longer than {LONGEST_LINE >> 20} MB.\n"
+                f"{unit.title()} {line:,} of {file.path} is longer than {LONGEST_LINE >> 20} MB.\n"
                 "  JSON Lines has one object a line. Is this another kind of file?"
             ) from None
         except DataError as error:
             cause = Damage.of(error).error
-            raise DataError(f"Reading stopped at line {line:,}: {cause}") from None
+            raise DataError(f"Reading stopped at {unit} {line:,}: {cause}") from None
 
 
 class _TooLong(Exception):
     """A line is longer than `LONGEST_LINE`."""
-
-
-class _OneArray(Exception):
-    """The file holds one JSON array of all its records."""
 
 
 def _pieces(stream: BinaryIO, file: File, encoding: str | None) -> Iterator[bytes]:
@@ -159,6 +153,8 @@ class Records(NamedTuple):
     """Where each of those lines starts in the unpacked file, if reading can start there."""
     size: int
     """The bytes of those lines."""
+    unit: str
+    """As a chunk's."""
 
     @property
     def nbytes(self) -> int:
@@ -180,9 +176,8 @@ def parsed(chunk: Chunk, path: str, chosen: Selection) -> Iterator[Records | Dam
         try:
             if len(lines):
                 table = _table(chunk.data, len(lines), chosen)
-                yield Records(
-                    table, lines + chunk.first_line, chunk.offsets_of(lines), len(chunk.data)
-                )
+                numbers, offsets = lines + chunk.first_line, chunk.offsets_of(lines)
+                yield Records(table, numbers, offsets, len(chunk.data), chunk.unit)
             return
         except _Refused:
             pass
@@ -195,7 +190,7 @@ def parsed(chunk: Chunk, path: str, chosen: Selection) -> Iterator[Records | Dam
                 good.append((number, _tidied(text, depth, chosen)))
         except _Refused as why:
             yield from _largest_tables(good, chunk, path, chosen)
-            yield _damage(number, path, why)
+            yield _damage(chunk, number, path, why)
             good = []
     yield from _largest_tables(good, chunk, path, chosen)
 
@@ -211,11 +206,11 @@ def _plain_records(chunk: Chunk, chosen: Selection) -> Records | None:
     ):
         return None
     offsets = None if chunk.offset is None else chunk.offset + starts
-    return Records(table, lines + chunk.first_line, offsets, len(chunk.data))
+    return Records(table, lines + chunk.first_line, offsets, len(chunk.data), chunk.unit)
 
 
-def _damage(line: int, path: str, why: _Refused) -> Damage:
-    return Damage(DataError(f"Cannot read line {line:,} of {path}: {why}"))
+def _damage(chunk: Chunk, line: int, path: str, why: _Refused) -> Damage:
+    return Damage(DataError(f"Cannot read {chunk.unit} {line:,} of {path}: {why}"))
 
 
 def _largest_tables(
@@ -228,14 +223,18 @@ def _largest_tables(
         table = _table(b"\n".join(texts), len(texts), chosen)
     except _Refused as why:
         if len(lines) == 1:
-            yield _damage(numbers[0], path, why)
+            yield _damage(chunk, numbers[0], path, why)
         else:
             yield from _largest_tables(lines[: len(lines) // 2], chunk, path, chosen)
             yield from _largest_tables(lines[len(lines) // 2 :], chunk, path, chosen)
     else:
         found = np.array(numbers, np.int64)
         yield Records(
-            table, found, chunk.offsets_of(found - chunk.first_line), sum(map(len, texts))
+            table,
+            found,
+            chunk.offsets_of(found - chunk.first_line),
+            sum(map(len, texts)),
+            chunk.unit,
         )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from feedline._core.structure import Index, Path, leaves
+from feedline._core.structure import Path, leaves
 from feedline._formats.arrow.convert import (
     Locate,
     fitting_pieces,
@@ -88,16 +88,16 @@ class JsonLines(FileFormat[Records]):
         def token_at(row: int) -> list[int] | None:
             return None if part.offsets is None else [int(part.offsets[row]), int(part.lines[row])]
 
-        return fitting_pieces(part.table, converted, _lines_of(file, part.lines), token_at)
+        return fitting_pieces(part.table, converted, _lines_of(file, part), token_at)
 
     def stored(self, part: Records, file: File, schema: Schema) -> list[Any]:
-        with naming_rows(_lines_of(file, part.lines)):
+        with naming_rows(_lines_of(file, part)):
             table = as_inferred(part.table, self.chosen.infers, schema.details)
             return [storable(table, schema.spec)]
 
 
-def _lines_of(file: File, lines: Index) -> Locate:
-    return lambda row: f"line {lines[row]:,} of {file.path}"
+def _lines_of(file: File, part: Records) -> Locate:
+    return lambda row: f"{part.unit} {part.lines[row]:,} of {file.path}"
 
 
 class _RareKeys(DataError):

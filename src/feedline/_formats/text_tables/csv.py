@@ -1,6 +1,7 @@
 """`read_csv` and `read_matrix`: tables in text files, as people save them."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import DTypeLike
 from feedline._core.origin import here
 from feedline._core.spec import Spec
 from feedline._dataset import Dataset
+from feedline._formats.list_cells import ListCells, holds_lists
 from feedline._formats.ranged import best_source
 from feedline._formats.reader_arguments import Selection, is_stream, selection
 from feedline._formats.text_tables.options import Options, checked_options
@@ -48,7 +50,8 @@ def read_csv(
     `columns` picks columns, `types` sets the types of some, and `schema` lists every column to
     give with its type, as another dataset's `element_spec` does. `missing` lists more cells that
     stand for no value. Without a header or `names`, the columns are `column_0`, `column_1`, ...
-    `skip_lines` is a count from the top, or line numbers from 1.
+    `skip_lines` is a count from the top, or line numbers from 1. A type with a shape, such as
+    `fl.Spec((2,), "float32")`, reads cells that hold lists, as pandas writes them.
 
     >>> import pathlib, tempfile
     >>> path = pathlib.Path(tempfile.mkdtemp(), "prices.csv")
@@ -70,16 +73,20 @@ def read_csv(
         skip_footer=skip_footer,
     )
     wanted = selection("read_csv", columns, schema, types)
+    lists = {name: spec for name, spec in wanted.schema.items() if holds_lists(spec)}
+    wanted = replace(wanted, schema=wanted.schema | dict.fromkeys(lists, Spec((), str)))
     for name, spec in wanted.schema.items():
         is_single = isinstance(spec, Spec) and not spec.shape
         if not is_single or not (spec.holds or spec.dtype.kind in "biufM"):
             raise PlanError(
-                f"{here('read_csv')} needs schema= and types= to give one number, bool, date or "
-                f"text for each column, but {name!r} is {spec}.\n"
+                f"{here('read_csv')} needs schema= and types= to give one number, bool, date, "
+                f"text or list for each column, but {name!r} is {spec}.\n"
                 "  If it is an element_spec, take that before batch or windows."
             )
     files = resolve_paths(paths, here("read_csv"), storage_options=storage_options, kind="csv")
-    return _dataset_of("read_csv", files, options, wanted, streaming, on_error)
+    rows = _dataset_of("read_csv", files, options, wanted, streaming, on_error)
+    lists = {name: spec for name, spec in lists.items() if name in rows.element_spec}
+    return Dataset(ListCells(rows._plan, lists)) if lists else rows
 
 
 def read_matrix(

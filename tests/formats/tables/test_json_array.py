@@ -1,0 +1,63 @@
+import gzip
+import json
+
+import pytest
+
+import feedline as fl
+from feedline._formats.arrow.json_array import as_lines
+from tests.contract.checks import check_contract
+
+TEXTS = ["plain", 'a "quoted", word', "ends in \\", '\\"],[{', "é\n😀", "\\\\\\"]
+RECORDS = [{"n": n, "t": text, "l": [n] * n, "o": {"k": n}} for n, text in enumerate(TEXTS)]
+BOTH = pytest.mark.parametrize("streaming", [False, True])
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 1000])
+def test_pieces_may_end_anywhere(size):
+    data = json.dumps(RECORDS, indent=1).encode() + b"\n\n"
+    lines = b"".join(as_lines((data[i : i + size] for i in range(0, len(data), size)), "t"))
+    assert list(map(json.loads, lines.splitlines())) == RECORDS
+
+
+@BOTH
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(RECORDS).encode(),
+        json.dumps(RECORDS, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-8-sig"),
+        json.dumps(RECORDS, indent="\t").encode("utf-16"),
+        gzip.compress(json.dumps(RECORDS).encode(), mtime=0),
+    ],
+    ids=["flat", "windows", "utf-16", "gzip"],
+)
+def test_an_array_gives_its_records(tmp_path, content, streaming):
+    (path := tmp_path / "t.json").write_bytes(content)
+    rows = fl.read_jsonl(path, streaming=streaming)
+    assert [{**row, "l": row["l"].tolist()} for row in rows] == RECORDS
+
+
+@BOTH
+def test_a_long_array_resumes(tmp_path, streaming):
+    (path := tmp_path / "t.json").write_text(
+        json.dumps([{"n": n} for n in range(20_000)], indent=4)
+    )
+    assert fl.read_jsonl(path, streaming=streaming).to_numpy()["n"].tolist() == [*range(20_000)]
+    check_contract(lambda: fl.read_jsonl(path, streaming=streaming).batch(7000))
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('[{"a": 1}, {"a": 2}', "cut short"),
+        ('[{"a": 1}]\n[{"a": 2}]\n', "goes on after"),
+        ('[\n{"a": 1},\n\n{"a": }]', "record 2 of"),
+        ('[{"a": 1}, 5]', "record 2 of"),
+        ('[{"a": 1} {"a": 2}]', "record 1 of"),
+        ("[]", "no record"),
+    ],
+)
+def test_a_damaged_array(tmp_path, content, message, streaming):
+    (path := tmp_path / "t.json").write_text(content)
+    with pytest.raises(fl.DataError, match=message):
+        list(fl.read_jsonl(path, streaming=streaming))
