@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._formats.file_format import FileFormat, Schema, SchemaAccumulator, read_files
+from feedline._formats.file_format import FileFormat, Schema, SchemaAccumulator, dataset_of
 from feedline._formats.file_stream import Damage, Piece
 from feedline._storage.paths import resolve_paths
 from tests.contract.checks import check_contract
@@ -72,7 +72,7 @@ class Vectors(FileFormat):
 
 
 def read_vectors(paths, *, separator=b" ", streaming=None, on_error="raise"):
-    return read_files(Vectors(separator), resolve_paths(paths, "read_vectors"), streaming, on_error)
+    return dataset_of(Vectors(separator), resolve_paths(paths, "read_vectors"), streaming, on_error)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """The contract of a file format, and the sources that are built from one.
 
 A format subclasses `FileFormat` with a scan of one file and a `SchemaAccumulator`, and its reader
-returns `read_files(format, files, streaming, on_error)`. Sampling, skipping, progress, the cache
+returns `dataset_of(format, files, streaming, on_error)`. Sampling, skipping, progress, the cache
 folder and resuming are then done here.
 
 A format that is not stored as columns in one pass builds its own source from the parts:
@@ -152,7 +152,7 @@ class FileFormat(ABC, Generic[P]):
         return are_counts([token], 1)
 
 
-def read_files(
+def dataset_of(
     form: FileFormat[Any], files: Files, streaming: bool | None, on_error: str
 ) -> Dataset:
     """A stream with the types of a sample, or stored columns with the types of every record."""

@@ -12,7 +12,7 @@ from feedline._core.structure import Index
 from feedline._core.values import is_instance
 from feedline._dataset import Dataset
 from feedline._formats.arrays import Arrays
-from feedline._formats.file_format import read_files, stored_source
+from feedline._formats.file_format import dataset_of, stored_source
 from feedline._formats.json_values import with_json_values
 from feedline._formats.ranged import best_source
 from feedline._formats.reader_arguments import Selection, is_stream, json_selection, selection
@@ -87,7 +87,7 @@ def read_jsonl(
     files = resolve_paths(paths, here("read_jsonl"), kind="jsonl", storage_options=storage_options)
     form = JsonLines(chosen)
     if is_stream(streaming, on_error, form.name):
-        source = read_files(form, files, streaming, on_error)._plan
+        source = dataset_of(form, files, streaming, on_error)._plan
     else:
         by_ranges, at_hand = partial(remote_lines, form, files), partial(stored_source, form, files)
         source = best_source(form.name, files, streaming, by_ranges, at_hand)

@@ -18,7 +18,7 @@ from feedline._formats.file_format import (
     FileFormat,
     Schema,
     SchemaAccumulator,
-    read_files,
+    dataset_of,
 )
 from feedline._formats.file_stream import Piece, are_counts
 from feedline._formats.ranged import RangedColumns, best_source
@@ -69,10 +69,10 @@ def read_text(
     form = Text(unit, checked_options("read_text", encoding=encoding).encoding)
     files = resolve_paths(paths, here("read_text"), kind="text", storage_options=storage_options)
     if is_stream(streaming, "raise", form.name):
-        return read_files(form, files, True, "raise")
+        return dataset_of(form, files, True, "raise")
 
     def at_hand() -> Any:
-        return read_files(form, files, False, "raise")._plan
+        return dataset_of(form, files, False, "raise")._plan
 
     by_ranges = partial(_by_ranges, form, files, at_hand)
     return Dataset(best_source(form.name, files, streaming, by_ranges, at_hand))
