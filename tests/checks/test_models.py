@@ -213,6 +213,19 @@ def test_one_hot_labels_with_a_sparse_loss():
     assert 'Use loss="categorical_crossentropy" for one-hot rows.' in text
 
 
+def test_images_and_masks_may_be_validated_at_another_size():
+    import torch
+
+    def part(size, mask_size):
+        rng = np.random.default_rng(size)
+        masks = rng.integers(0, 2, (40, mask_size, mask_size))
+        return rng.random((40, 3, size, size), np.float32), masks
+
+    options = {"model": torch.nn.Conv2d(3, 2, 1), "loss": torch.nn.CrossEntropyLoss()}
+    assert_clean(part(8, 8), part(12, 12), **options)
+    assert "In validation" in only("shape-mismatch", "error", part(8, 8), part(12, 8), **options)
+
+
 def test_an_output_for_each_step_against_one_label():
     import keras
 

@@ -42,7 +42,8 @@ def check_form(context: Context, part: Part) -> None:
     if context.expect is not None:
         _check_expected(part, unpadded(context.expect), context.report)
     elif not part.is_train and context.train.scan.rows:
-        _check_alike(context.train, part, context.report)
+        has_model = context.probe is not None and context.probe.unusable is None
+        _check_alike(context.train, part, context.report, has_model)
 
 
 def _check_expected(part: Part, expect: Any, report: ReportBuilder) -> None:
@@ -61,7 +62,7 @@ def _check_expected(part: Part, expect: Any, report: ReportBuilder) -> None:
     report.cover(part.scan.is_whole, f"shape-mismatch: {part.name} fits expect=.")
 
 
-def _check_alike(train: Part, held: Part, report: ReportBuilder) -> None:
+def _check_alike(train: Part, held: Part, report: ReportBuilder, has_model: bool) -> None:
     ours, theirs = train.scan.spec, held.scan.spec
     # A test part may have no labels, and only train may have weights.
     wanted, found = dict(fields(ours)), dict(fields(theirs))
@@ -77,6 +78,7 @@ def _check_alike(train: Part, held: Part, report: ReportBuilder) -> None:
             f"The rows of {held.name} are {render(theirs)}, and those of train {render(ours)}."
         )
         return report.add("shape-mismatch", True, message, "Give both parts the same steps.")
+    is_resized = False
     for path in (path for path in found if path in wanted and not train.is_mixed_up(path)):
         spec, other = _loosened(held, path, found[path]), _loosened(train, path, wanted[path])
         spec, other = _without_batch_axis(held, spec, train, other)
@@ -88,11 +90,14 @@ def _check_alike(train: Part, held: Part, report: ReportBuilder) -> None:
         certain = len(spec.shape) != len(other.shape) or (
             spec.shape[-1:] != other.shape[-1:] and not has_channels_first
         )
+        # The model and the loss show whether they take that size, and the masks that go with it.
+        is_mask = is_resized and len(spec.shape) == len(other.shape) > 1
+        if has_model and spec.shape != other.shape and (is_mask or not certain):
+            is_resized, spec = True, Spec(other.shape, spec.dtype)
         if _report_unlike(held, path, spec, other, "train", report, is_certain=certain):
             return
-    report.cover(
-        train.scan.is_whole and held.scan.is_whole, f"shape-mismatch: {held.name} is like train."
-    )
+    line = f"shape-mismatch: {held.name} is like train{', at another size' * is_resized}."
+    report.cover(train.scan.is_whole and held.scan.is_whole, line)
 
 
 def _without_batch_axis(one: Part, ours: Spec, other: Part, theirs: Spec) -> tuple[Spec, Spec]:

@@ -101,7 +101,9 @@ class Recorder(torch.overrides.TorchFunctionMode):
         is_model = isinstance(function, torch.nn.Module) and bool(list(function.parameters()))
         if batch is None and is_model and torch.is_grad_enabled() and not is_checking():
             batch = self.latest = Batch(None, {})
-        for array in arrays if batch is not None else ():
+        if batch is None:
+            return
+        for array in arrays:
             is_data = array not in self.values and not getattr(array, "requires_grad", True)
             if is_data and array.ndim and batch.rows in (0, len(array)):
                 path = (len(batch.arrays),)
