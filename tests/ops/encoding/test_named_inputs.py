@@ -37,6 +37,19 @@ def test_a_column_as_the_weight():
     assert (x.tolist(), y, weight) == ([1, 2], 3, 0)
 
 
+@pytest.mark.slow
+def test_keras_gets_each_input_by_name_and_weighs_the_loss():
+    import keras
+
+    inputs = {name: keras.Input((width,), name=name) for name, width in (("wide", 1), ("deep", 2))}
+    model = keras.Model(inputs, inputs["wide"] + inputs["deep"][:, :1])
+    model.compile("sgd", "mae", jit_compile=False)
+    features = {"deep": ["a", "b"], "wide": ["b"]}
+    rows = fl.from_table(pa.table(ROWS)).as_supervised("y", features=features, weight="w")
+    loss = model.evaluate(rows.batch(2).to_keras(), verbose=0)
+    assert loss == pytest.approx((0.5 * 6 + 4 * 9) / 2)
+
+
 def test_mistakes_are_named():
     table = fl.from_table(pa.table(ROWS | {"t": ["p", "q"], "gap": [1, np.nan]}))
     for options, message in [

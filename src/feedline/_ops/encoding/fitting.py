@@ -204,7 +204,7 @@ class _RuleChooser:
     def _groups(self) -> Groups:
         stats = self.group_stats
         assert stats is not None
-        return Groups(stats.path, tuple(stats.numbers), "index", self.options.unseen_groups)
+        return Groups(stats.path, tuple(stats.numbers), self.options.unseen_groups)
 
     def _named(self, argument: str, given: Any) -> set[Path]:
         if given is None:

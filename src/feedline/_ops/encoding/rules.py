@@ -265,8 +265,11 @@ class Categories(Rule):
         return f"{form[self.output]} of {self._listed()}; any other is {other}"
 
 
+@dataclass(frozen=True)
 class Groups(Categories):
     """Numbers the values of the field that was given as `groups`. Any other comes last."""
+
+    output: str = field(default="index", init=False)
 
     def _check_unseen(self, values: Array, unseen: Array, first: Any) -> None:
         if self.unseen == "error":

@@ -68,7 +68,10 @@ def from_text(text: str | bytes, where: str) -> list[Rule]:
             "Feedline reads versions 1 and 2.\n  Upgrade Feedline."
         )
     try:
-        groups = Groups(*_stored_words(stored["groups"], "index")) if "groups" in stored else None
+        groups = None
+        if "groups" in stored:
+            path, values, _, unseen, _ = _stored_words(stored["groups"], "index")
+            groups = Groups(path, values, unseen)
         rules = [_stored_rule(entry, groups) for entry in stored["fields"]]
         _require(0 < len(rules) == len({rule.path for rule in rules}), "fields", stored)
     except (KeyError, TypeError, ValueError, OverflowError) as error:

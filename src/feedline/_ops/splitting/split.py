@@ -223,7 +223,7 @@ def kfold(
         allow_overlap=allow_overlap,
         by_time=expanding,
     )
-    if k > request.total:
+    if k + expanding > request.total:
         raise PlanError(
             f"{request.step} cannot make {k:,} folds of {request.total:,} {unit_of(self._plan)}."
         )
