@@ -71,3 +71,21 @@ def test_a_column_of_unseen_categories(word, count):
 def test_some_unseen_categories_are_usual():
     assert_clean(ready(stored(HELD, sex=["other"] * 119 + ["male"]), ENCODER, None))
     assert_clean(ready(stored(HELD.take(2), sex=["other"] * 2), ENCODER, None))
+
+
+@pytest.mark.parametrize("field", ["price", "day"])
+@pytest.mark.parametrize("form", ["future", "named inputs"])
+def test_encoders_that_differ_only_in_a_later_input(field, form):
+    days = np.arange("2020-01-01", "2023-01-01", dtype="datetime64[D]")
+    count = np.arange(len(days))
+    table = fl.from_arrays({"on": count % 2, "y": count % 3 / 2, "price": count, "day": days})
+
+    def prepared(part):
+        encoded = part.encode(fl.Encoder.fit(part, target="y", dates="parts"))
+        if form == "future":
+            return encoded.windows(3, horizon=1, features=["on"], target="y", future=[field])
+        return encoded.as_supervised("y", features={"wide": ["on"], "deep": [field]})
+
+    parts = [prepared(part).batch(32) for part in table.split(validation=0.5, shuffle=False)]
+    report = fl.check(*parts, raise_errors=False)
+    assert any(f.code == CODE and f"'{field}' means" in f.message for f in report.findings)

@@ -12,14 +12,14 @@ from feedline._core.structure import map_leaves
 from feedline._ops.field_choice import Field
 from feedline._ops.select import Select
 from feedline._ops.subset import Subset
-from feedline._ops.windowing.windows import Windows
+from feedline._ops.windowing.windows import as_windows
 from feedline._runtime.looking import whole_epoch
 
 
 def has_targets(node: Node) -> bool:
     """Whether a built-in step made the elements `(inputs, targets)`, and no function came after."""
     while len(node.inputs) == 1 and not node.calls_user_code and isinstance(node.spec, tuple):
-        if node.row_mapping.cuts_windows and cast(Windows, node).shape.horizon:
+        if (windows := as_windows(node)) is not None and windows.shape.horizon:
             return True
         if node.name == "as_supervised":
             return bool(node.settings()["target"] != "None")
@@ -70,8 +70,8 @@ def earlier_column(steps: list[Node], name: Field, epoch: int) -> Any:
         at = Positions.between(0, cast(int, steps[0].length), epoch)
         for node in steps[:-1]:
             count, ((_, at),) = len(at), node.trace(at)
-            if node.row_mapping.cuts_windows:
-                shape, rows = cast(Windows, node).shape, at.index.reshape(count, -1)
+            if (windows := as_windows(node)) is not None:
+                shape, rows = windows.shape, at.index.reshape(count, -1)
                 if shape.horizon:
                     rows = rows[:, :1] + shape.target_offset + np.arange(shape.horizon)
                 at = at.moved(rows.reshape(-1))

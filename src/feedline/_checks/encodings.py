@@ -14,17 +14,19 @@ from feedline._checks.guarded import OutOfTime
 from feedline._checks.scan import Sample, input_fields
 from feedline._core.node import Node, walk
 from feedline._core.structure import Array, Path, field_name, fields
+from feedline._ops.encoding.calendar import Calendar
 from feedline._ops.encoding.encode import Encode
 from feedline._ops.encoding.rules import Categories, Numbers, as_column, as_words
 from feedline._ops.encoding.supervised import Supervised
-from feedline._ops.windowing.windows import Windows
+from feedline._ops.windowing.windows import as_windows
 
 _CODE = "encoding-mismatch"
 _ONE_ENCODER = "Fit one encoder, on train, and encode every part with it."
 _MOST_ELEMENTS, _FEW_ROWS = 20_000, 10
 # Scaled values are about 1 in size.
 _TIMES_TOO_LARGE = 5
-Use = tuple[Encode, Numbers | Categories]
+_Learning = Numbers | Categories | Calendar
+Use = tuple[Encode, _Learning]
 
 
 @declare(once, finds=[_CODE], reads=[Sample])
@@ -52,24 +54,29 @@ def check_encodings(context: Context) -> None:
 
 def _uses(node: Node, wanted: tuple[Any, ...] | None) -> Iterator[Use]:
     """What was learnt, for the fields that no later step leaves out."""
-    if isinstance(selected := node.row_mapping.operation, tuple):
+    if selected := node.row_mapping.selected:
         wanted = wanted or selected
-    elif isinstance(node, (Supervised, Windows)):
-        chosen = [c if isinstance(c, tuple) else (c,) for c in (node.features, node.target)]
-        wanted = None if node.features is None else (*chosen[0], *chosen[1])
+    elif (windows := as_windows(node)) is not None:
+        named = (windows.features, windows.target, windows.future)
+        listed = (name for c in named for name in (c if isinstance(c, tuple) else (c,)))
+        wanted = None if windows.features is None else tuple(listed)
+    elif isinstance(node, Supervised):
+        wanted = None if (needed := node.fields_needed) is None else tuple(needed)
     elif node.calls_user_code and not node.row_mapping.by_content:
         wanted = None
     if isinstance(node, Encode):
         for rule in node.rules:
             is_named = bool(rule.path) and isinstance(rule.path[0], str)
             is_left_out = wanted is not None and is_named and rule.path[0] not in wanted
-            if isinstance(rule, (Numbers, Categories)) and not is_left_out:
+            if isinstance(rule, _Learning) and not is_left_out:
                 yield node, rule
     for source in node.inputs:
         yield from _uses(source, wanted)
 
 
-def _learnt(rule: Numbers | Categories) -> Any:
+def _learnt(rule: _Learning) -> Any:
+    if isinstance(rule, Calendar):
+        return rule.parts, rule.center, rule.scale
     return rule.values if isinstance(rule, Categories) else (rule.center, rule.scale, rule.fill)
 
 

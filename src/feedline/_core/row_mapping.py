@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -87,6 +87,11 @@ class RowMapping:
             return self.by_content and self.predicate is None
         only_moves = self.pairs_inputs or self.keeps_first_epoch or self.splits_among_ranks
         return self.kind is Kind.IDENTITY and not only_moves
+
+    @property
+    def selected(self) -> tuple[Any, ...]:
+        """The fields that it keeps, if that is all it does, as `select`."""
+        return self.operation if isinstance(self.operation, tuple) else ()
 
     @property
     def repeats_passes(self) -> bool:

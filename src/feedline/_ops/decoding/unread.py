@@ -30,7 +30,7 @@ def with_unread(plan: Node, key: Any) -> Node | None:
     if isinstance(plan, ReadsFiles):
         return plan.leaving_unread(key)
     mapping = plan.row_mapping
-    selects = isinstance(key, str) and isinstance(mapping.operation, tuple)
+    selects = isinstance(key, str) and key in mapping.selected
     if not (selects or mapping.keeps_fields) or mapping.passes_through:
         return None
     inputs = [unread for node in plan.inputs if (unread := with_unread(node, key)) is not None]

@@ -225,7 +225,7 @@ def unencoded(plan: Node, field: Any) -> Node:
     if isinstance(plan, Encode):
         return unencoded(plan.input, field)
     (source,), mapping = plan.inputs, plan.row_mapping
-    is_skipped = mapping.keeps_first_epoch or (isinstance(plan, Select) and field in plan.fields)
+    is_skipped = mapping.keeps_first_epoch or field in mapping.selected
     if not source.indexed or not (is_skipped or mapping.keeps_fields):
         return plan
     earlier = unencoded(source, field)
@@ -279,7 +279,7 @@ def sparing_targets(plan: Node, targets: list[Path], step: str, role: str = "tar
     def spared(node: Node, obstacle: Node | None) -> Node:
         mapping = node.row_mapping
         places_rows = len(node.inputs) == 1 and mapping.keeps_fields and not mapping.passes_through
-        moves_rows_only = places_rows or isinstance(node, Select)
+        moves_rows_only = places_rows or bool(mapping.selected)
         inputs = [spared(n, obstacle or (None if moves_rows_only else node)) for n in node.inputs]
         if any(new is not old for new, old in zip(inputs, node.inputs, strict=True)):
             node = node.with_inputs(inputs)

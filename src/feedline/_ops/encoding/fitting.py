@@ -40,7 +40,6 @@ from feedline._ops.encoding.rules import (
 )
 from feedline._ops.encoding.stats import CategoryStats, DateStats, GroupStats, NumberStats, Stats
 from feedline._ops.field_choice import is_field, resolve
-from feedline._ops.select import Select
 from feedline._ops.unbatch import unbatch
 from feedline._runtime.run import Iteration, Skips
 from feedline.errors import PlanError
@@ -340,7 +339,7 @@ def row_labels(plan: Node) -> frozenset[str]:
     """
     nodes = list(walk(plan))
     sources = (node for node in nodes if not node.inputs and not node.spec_is_observed)
-    selected = {name for node in nodes if isinstance(node, Select) for name in node.fields}
+    selected = {name for node in nodes for name in node.row_mapping.selected}
     return frozenset(name for node in sources for name in _labels_in(node.spec)) - selected
 
 

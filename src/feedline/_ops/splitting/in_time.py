@@ -16,7 +16,7 @@ from feedline._ops.splitting.parts import Title, ranges_part
 from feedline._ops.subset import Subset
 from feedline._ops.windowing.time_fields import given_times, time_readings
 from feedline._ops.windowing.times import date_fields, ordering_dates
-from feedline._ops.windowing.windows import Windows
+from feedline._ops.windowing.windows import as_windows
 from feedline.errors import PlanError
 
 Spans = tuple[Array, Array]
@@ -56,10 +56,10 @@ def spans(plan: Node, total: int, times_of: Callable[[Node], Array], step: str) 
     if not plan.series.footprints:
         return (times_of(plan),) * 2
     pieces = []
-    for node, at, index, _ in trace_rows(plan, total):
-        if not isinstance(node, Windows) or node.input.series.footprints:
+    for source, at, index, _ in trace_rows(plan, total):
+        if (node := as_windows(source)) is None or node.input.series.footprints:
             raise PlanError(
-                f"{step} cannot tell which times the elements cover, because of {node.label}.\n"
+                f"{step} cannot tell which times the elements cover, because of {source.label}.\n"
                 "  Split the rows first, and then make the windows of each part."
             )
         times, first = times_of(node), node.layout.starts(index)
@@ -79,11 +79,10 @@ def spans(plan: Node, total: int, times_of: Callable[[Node], Array], step: str) 
 
 def readings_of(node: Node, given: Any, step: str, *, numbers_are_dates: bool) -> list[Array]:
     """Each way to read a field, or an array with a value for each row of the series."""
-    if isinstance(node, Windows):
-        order = node.layout.series
+    if (windows := as_windows(node)) is not None:
+        order, node = windows.layout.series, windows.input
         if isinstance(order, np.ndarray) and np.shape(given) == order.shape:
-            given = row_values(node.input, given, "time", step)[order]
-        node = node.input
+            given = row_values(node, given, "time", step)[order]
     return time_readings(given_times(node, given, step), step, numbers_are_dates)
 
 
@@ -108,12 +107,13 @@ def known_spans(plan: Node, total: int, time: Any, step: str) -> Spans | None:
     def times_of(node: Node) -> Array:
         if time is not None:
             return read(node, time)
-        if isinstance(node, Windows) and node.layout.times is not None:
-            return node.layout.times
-        return _found_times(node.input if isinstance(node, Windows) else node, read, step)
+        if (windows := as_windows(node)) is None:
+            return _found_times(node, read, step)
+        times = windows.layout.times
+        return _found_times(windows.input, read, step) if times is None else times
 
     nodes = list(walk(plan))
-    is_timed = any(isinstance(n, Windows) and n.layout.times is not None for n in nodes)
+    is_timed = any(w and w.layout.times is not None for w in map(as_windows, nodes))
     if time is None and not is_timed and not any(map(date_fields, nodes)):
         return None
     return spans(plan, total, times_of, step)

@@ -317,3 +317,8 @@ class Windows(Unary):
         overlapping = self.shape.span > self.layout.step
         mark = Footprint(self.label, self._cover, overlapping, self.grouped, self.layout.series)
         return Series(self.label, footprints=(mark,))
+
+
+def as_windows(node: Node) -> Windows | None:
+    """The step, if it is `windows`, for those that need its shape or its times."""
+    return node if isinstance(node, Windows) else None
