@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import ast
-import inspect
 import json
 import math
 import os
@@ -13,14 +12,12 @@ import sys
 import tempfile
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.lib.format import MAGIC_PREFIX
 
 from feedline._checks.registry import CODES
 from feedline._core.positions import length_text
@@ -30,72 +27,17 @@ from feedline._core.stage import MOST_AT_ONCE
 from feedline._core.structure import fields
 from feedline._dataset import Dataset
 from feedline._formats import media_files
-from feedline._formats.coco import read_coco
-from feedline._formats.files import read_files
-from feedline._formats.idx import is_idx, read_idx
-from feedline._formats.image_folder import read_image_folder
-from feedline._formats.npy import arrays_in_archive, equally_long, read_numpy
+from feedline._formats.detection import KINDS, READERS, ReaderChoice, source_at
+from feedline._formats.npy import arrays_in_archive, equally_long
 from feedline._formats.reader_arguments import LARGE_REMOTE_BYTES
-from feedline._formats.tables import read_jsonl, read_parquet
-from feedline._formats.tar_samples import is_tar
-from feedline._formats.text_tables.csv import read_csv, read_matrix
-from feedline._formats.tfrecord.read import read_tfrecord
-from feedline._formats.tfrecord.scan import is_tfrecord
-from feedline._formats.webdataset import read_webdataset
 from feedline._runtime.run import Iteration, Skips
 from feedline._script.command import check_script
 from feedline._storage.cache_folder import cache_root
-from feedline._storage.compression import UntilDamage, compression_of, open_unpacked
-from feedline._storage.file_names import Kind
-from feedline._storage.files import File, Files
-from feedline._storage.paths import resolve_paths
+from feedline._storage.files import Files
 from feedline.errors import DataError, FeedlineError, PlanError, printable, redacted
 
 __all__ = ["main"]
 
-_READERS: dict[str, Callable[..., Dataset]] = {
-    "audio": read_files,
-    "coco": read_coco,
-    "csv": read_csv,
-    "idx": read_idx,
-    "images": read_image_folder,
-    "jsonl": read_jsonl,
-    "matrix": read_matrix,
-    "npy": read_numpy,
-    "npz": read_numpy,
-    "parquet": read_parquet,
-    "tfrecord": read_tfrecord,
-    "video": read_files,
-    "webdataset": read_webdataset,
-}
-_KINDS: dict[str, Kind] = {
-    "csv": "csv",
-    "idx": "idx",
-    "jsonl": "jsonl",
-    "matrix": "csv",
-    "npy": "numpy",
-    "npz": "numpy",
-    "parquet": "parquet",
-    "tfrecord": "tfrecord",
-    "webdataset": "tar",
-}
-"""The other formats have a file for each row."""
-
-_HEAD_BYTES = 4096
-_FILES_TRIED = 8
-_IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}", re.S)
-_BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
-# For a file that is empty, or damaged at its very start.
-_NAMES = {
-    "tfrecord": r"tfrec|\.records?\b",
-    "parquet": r"\.(parquet|pq)\b",
-    "jsonl": r"\.(jsonl|ndjson)\b",
-    "webdataset": r"\.(tar|tgz)\b",
-    "npy": r"\.npy\b",
-    "npz": r"\.npz\b",
-    "idx": r"idx\d",
-    "csv": r"\.[ct]sv\b",
-}
 _JSON_VERSION = 1
 _MOST_VALUES, _MOST_CHARACTERS = 8, 60
 _MOST_FIELDS_SHOWN = 40
@@ -127,17 +69,17 @@ def _run(given: argparse.Namespace) -> int:
         return check_script(
             given.script, given.arguments, given.json, given.ignore, given.time_budget
         )
-    source = _source_at(given.paths, given.format, dict(given.option))
+    source = source_at(given.paths, given.format, dict(given.option))
     return _verify(source) if given.command == "verify" else _inspect(source, given)
 
 
-def _inspect(source: _ReaderChoice, given: argparse.Namespace) -> int:
+def _inspect(source: ReaderChoice, given: argparse.Namespace) -> int:
     found = _inspection(source, given.rows)
     print(json.dumps(found, indent=2, allow_nan=False) if given.json else _as_text(found))
     return 0
 
 
-def _verify(source: _ReaderChoice) -> int:
+def _verify(source: ReaderChoice) -> int:
     findings = _verified(source)
     for line in findings.damage:
         print(line)
@@ -187,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     looks.add_argument("--rows", type=_count, default=3, metavar="N", help="rows to show (3)")
     for command in (looks, checks):
         command.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder, glob or URL")
-        command.add_argument("--format", choices=_READERS, help="if the content does not tell")
+        command.add_argument("--format", choices=READERS, help="if the content does not tell")
         command.add_argument(
             "-o",
             "--option",
@@ -222,130 +164,6 @@ def _option(text: str) -> tuple[str, Any]:
         return name, value
 
 
-@dataclass(frozen=True)
-class _ReaderChoice:
-    """The reader that a path needs, with the arguments to call it with."""
-
-    path: str | list[str]
-    files: Files
-    format: str
-    compression: str | None
-    options: dict[str, Any]
-
-    def read(self, **more: Any) -> Dataset:
-        return _READERS[self.format](self.path, **{**self.options, **more})
-
-    def given(self, **more: Any) -> _ReaderChoice:
-        return replace(self, options={**self.options, **more})
-
-    def listed(self, files: Sequence[File]) -> _ReaderChoice:
-        """Of just these files, whatever else their folder holds."""
-        return replace(self, path=[file.url or file.path for file in files], files=Files(files))
-
-    def python(self) -> str:
-        arguments = [redacted(json.dumps(self.path, ensure_ascii=False))]
-        for name, value in self.options.items():
-            # Storage options may hold a password.
-            arguments.append(f"{name}={'...' if name == 'storage_options' else repr(value)}")
-        return f"fl.{_READERS[self.format].__name__}({', '.join(arguments)})"
-
-
-def _source_at(
-    paths: list[str], chosen_format: str | None, options: dict[str, Any]
-) -> _ReaderChoice:
-    storage = options.get("storage_options")
-    resolve = partial(resolve_paths, paths, "feedline", storage_options=storage, recursive=True)
-    files = resolve()
-    # A folder's notes and listings are smaller than its data.
-    tried = sorted(files, key=lambda file: -file.size)[:_FILES_TRIED]
-    # A COCO file stands for the images beside it.
-    listings = [file for file in files if file.name.endswith(".json")][:_FILES_TRIED]
-    coco = next((file for file in listings if _by_content(file)[0] == "coco"), None)
-    tried = tried if coco is None else [coco]
-    guesses = (_by_content(file) for file in tried)
-    found, compression = next((guess for guess in guesses if guess[0]), (None, None))
-    named = next((name for name, mark in _NAMES.items() if re.search(mark, tried[0].name)), None)
-    named = named or media_files.named_media_format(tried[0].name)
-    if found is None and named is None and not files.size:
-        named = "tfrecord"  # The only format in which no bytes are a whole file.
-    if (name := chosen_format or found or named) is None:
-        raise DataError(
-            f"{tried[0].path} is in no format that Feedline knows, or its start is damaged: it "
-            f"starts with {tried[0].head(12)!r}.\n  If you know its format, pass --format."
-        )
-    reader = _READERS[name]
-    known = list(inspect.signature(reader).parameters)[1:]
-    if unknown := [option for option in options if option not in known]:
-        raise PlanError(
-            f"{reader.__name__} has no argument {unknown[0]!r}. It takes {', '.join(known)}."
-        )
-    if name in _KINDS:
-        files = resolve(kind=_KINDS[name], joins_splits=True)
-    elif name == "coco":
-        paths = paths if len(files) == 1 else [tried[0].url or tried[0].path]
-        options = {"root": options.get("root") or media_files.coco_root(tried[0]), **options}
-    elif name != "images":
-        paths = media_files.without_side_files(paths, files, name)
-    if name not in (*_KINDS, "images"):
-        files = resolve_paths(paths, "feedline", storage_options=storage, recursive=True)
-    source = _ReaderChoice(
-        paths[0] if len(paths) == 1 else paths, files, name, compression, options
-    )
-    if name == "tfrecord" and "parse" not in options and not _holds_examples(source):
-        return source.given(parse=False)
-    if reader is read_files and "labels" not in options:
-        with suppress(PlanError):  # The subfolders are no classes, or there are none.
-            if len(source.read(labels=True).class_names) > 1:
-                return source.given(labels=True)
-    return source
-
-
-def _by_content(file: File) -> tuple[str | None, str | None]:
-    """The format and the compression."""
-    if is_tfrecord(file.head(_HEAD_BYTES)):
-        return "tfrecord", None
-    compression = compression_of(file)
-    if compression == "zip" and file.head(300)[30:].partition(b".npy")[1]:
-        return "npz", None
-    with open_unpacked(file, compression=compression) as stream:
-        source = UntilDamage(stream)
-        head = source.read(_HEAD_BYTES)
-    if source.failure and not head and compression == "zip":
-        raise source.failure
-    return _format_of(head), compression
-
-
-def _format_of(head: bytes) -> str | None:
-    if is_tfrecord(head):
-        return "tfrecord"
-    if head.startswith(MAGIC_PREFIX):
-        return "npy"
-    if is_tar(head) or head[257:263] in (b"ustar\0", b"ustar "):
-        return "webdataset"
-    if is_idx(head):
-        return "idx"
-    if _IMAGE.match(head):
-        return "images"
-    if media := media_files.media_format(head):
-        return media
-    if head.startswith(b"PAR1") and head[4:5] not in b"\t ,;_0123456789\r\n":
-        return "parquet"
-    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    is_wide = head.startswith(_BYTE_ORDER_MARKS) or head[:32].count(0) == len(head[:32]) // 2
-    if not text or (not is_wide and re.search(rb"[\0-\x06\x0e-\x19]", head[:256])):
-        return None
-    return "jsonl" if re.match(rb'\{\s*["}]|\[\s*[{[]', text) else "csv"
-
-
-def _holds_examples(source: _ReaderChoice) -> bool:
-    """False if the reader itself advises to take the records as they are."""
-    try:
-        source.listed(source.files).read(streaming=True, on_error="skip")
-    except DataError as error:
-        return "parse=False" not in str(error)
-    return True
-
-
 @dataclass
 class _DamageReport(Skips):
     """How many rows were read, and a line for each place that was skipped as damaged."""
@@ -368,16 +186,16 @@ def _read_through(dataset: Dataset, findings: _DamageReport | None) -> int:
     return rows
 
 
-def _verified(source: _ReaderChoice) -> _DamageReport:
+def _verified(source: ReaderChoice) -> _DamageReport:
     with _empty_cache():
         if source.format in ("npy", "npz", "idx"):
             return _arrays(source)
-        if source.format not in _KINDS:
+        if source.format not in KINDS:
             return _decoded(source)
         return _records(source.listed(source.files))
 
 
-def _records(source: _ReaderChoice) -> _DamageReport:
+def _records(source: ReaderChoice) -> _DamageReport:
     findings = _DamageReport()
     try:
         findings.rows = _read_through(source.read(on_error="skip"), findings)
@@ -397,11 +215,11 @@ def _records(source: _ReaderChoice) -> _DamageReport:
         return findings
 
 
-def _each_file(source: _ReaderChoice) -> Iterator[_ReaderChoice]:
+def _each_file(source: ReaderChoice) -> Iterator[ReaderChoice]:
     return (source.listed([file]) for file in source.files)
 
 
-def _arrays(source: _ReaderChoice) -> _DamageReport:
+def _arrays(source: ReaderChoice) -> _DamageReport:
     findings = _DamageReport()
     for one in _each_file(source):
         try:
@@ -415,14 +233,14 @@ def _arrays(source: _ReaderChoice) -> _DamageReport:
     return findings
 
 
-def _rows_of_array(source: _ReaderChoice) -> int:
+def _rows_of_array(source: ReaderChoice) -> int:
     try:
         return _read_through(source.read(streaming=True), None)
     except PlanError:  # Fortran order.
         return _read_through(source.read(streaming=False), None)
 
 
-def _decoded(source: _ReaderChoice) -> _DamageReport:
+def _decoded(source: ReaderChoice) -> _DamageReport:
     findings = _DamageReport()
     decoded = media_files.decoded_in_full(source.read(), source.format)
     findings.rows = _read_through(decoded, findings)
@@ -442,7 +260,7 @@ def _empty_cache() -> Iterator[None]:
             os.environ.update({} if before is None else {"FEEDLINE_CACHE_DIR": before})
 
 
-def _inspection(source: _ReaderChoice, rows: int) -> dict[str, Any]:
+def _inspection(source: ReaderChoice, rows: int) -> dict[str, Any]:
     """The findings as JSON values. docs/formats.md lists the keys."""
     notes = []
     if source.format == "npz" and "columns" not in source.options:
@@ -451,7 +269,7 @@ def _inspection(source: _ReaderChoice, rows: int) -> dict[str, Any]:
         if others := [f"{name} {a.shape}" for name, a in arrays.items() if name not in chosen]:
             source = source.given(columns=chosen)
             notes.append(f"Its other arrays have other lengths: {', '.join(others)}.")
-    is_large = source.files.size > LARGE_REMOTE_BYTES and source.format in _KINDS
+    is_large = source.files.size > LARGE_REMOTE_BYTES and source.format in KINDS
     if is_large and not source.files[0].is_local:
         source = source.given(streaming=True)
         notes.append("The rows were not counted, for that would download them all.")
@@ -482,7 +300,7 @@ def _inspection(source: _ReaderChoice, rows: int) -> dict[str, Any]:
     }
 
 
-def _files_read(dataset: Dataset, source: _ReaderChoice) -> Files:
+def _files_read(dataset: Dataset, source: ReaderChoice) -> Files:
     """The reader may have left out some of a folder's files."""
     files = getattr(dataset._plan, "files", None)
     return files if isinstance(files, Files) else source.files
