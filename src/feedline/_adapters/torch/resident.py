@@ -123,7 +123,7 @@ class ResidentRows:
 
         def send_numbers(numbers: Any) -> Arrival:
             arrival = send(numbers)
-            return lambda: self._gathered(arrival())
+            return lambda: _gathered(self._tensors, arrival())
 
         convert = partial(sent, send_numbers, self.row_bytes // _LARGER_BLOCKS)
         return Converted(self._on_row_numbers(plan), convert)
@@ -134,16 +134,17 @@ class ResidentRows:
         inner = self._on_row_numbers(node.inputs[0])
         return inner if node.row_mapping.passes_through else node.with_inputs([inner])
 
-    def _gathered(self, numbers: Any) -> Any:
-        if isinstance(numbers, Padded):
-            return Padded(self._gathered(numbers.data), numbers.mask)
 
-        def take(whole: Any) -> Any:
-            bits = whole.view(_SIGNED.get(whole.dtype, whole.dtype))
-            taken = bits.index_select(0, numbers.reshape(-1))
-            return taken.view(whole.dtype).view((*numbers.shape, *whole.shape[1:]))
+def _gathered(tensors: Any, numbers: Any) -> Any:
+    if isinstance(numbers, Padded):
+        return Padded(_gathered(tensors, numbers.data), numbers.mask)
 
-        return map_leaves(take, self._tensors)
+    def take(whole: Any) -> Any:
+        bits = whole.view(_SIGNED.get(whole.dtype, whole.dtype))
+        taken = bits.index_select(0, numbers.reshape(-1))
+        return taken.view(whole.dtype).view((*numbers.shape, *whole.shape[1:]))
+
+    return map_leaves(take, tensors)
 
 
 def _seeds(plan: Node) -> list[int]:
