@@ -15,6 +15,7 @@ import feedline as fl
 from benchmarks.harness import Contender, Epoch, Workload, scalable
 
 DISTINCT, BATCH = 16, 32
+FILES = "[0-9]*"  # The harness keeps files of its own in the folder.
 RATE, SECONDS = 16_000, 10
 FRAMES, STRIDE, SIZE, LENGTH = 8, 2, 112, 150
 
@@ -85,7 +86,7 @@ class Clips:
     """A dataset in the style of PyTorch."""
 
     def __init__(self, folder: Path, clip: Callable[[str], Any]) -> None:
-        self.paths, self.clip = sorted(map(str, folder.iterdir())), clip
+        self.paths, self.clip = sorted(map(str, folder.glob(FILES))), clip
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -103,7 +104,7 @@ def data_loader(clip: Callable[[str], Any], folder: Path) -> Epoch:
 
 
 def feedline(decoder: str, options: dict[str, Any], folder: Path) -> Epoch:
-    files = fl.read_files(folder).shuffle(seed=0)
+    files = fl.read_files(folder / FILES).shuffle(seed=0)
     batches = getattr(files, decoder)("data", crop="random", seed=0, **options).batch(BATCH)
     return lambda: (
         ([int(Path(p).stem) for p in batch["path"]], batch["data"]) for batch in batches
