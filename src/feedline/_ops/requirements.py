@@ -1,7 +1,7 @@
 """What several operators require of their input."""
 
 from feedline._core.node import Node, walk
-from feedline._core.positions import no_length_reason
+from feedline._core.positions import Endless, no_length_reason
 from feedline.errors import PlanError
 
 
@@ -21,6 +21,14 @@ def finite_length(plan: Node, step: str) -> int:
             f"{step} needs a length, but {no_length_reason(plan.length)}.\n  Repeat afterwards."
         )
     return plan.length
+
+
+def require_end(plan: Node, step: str, cure: str = "Use take(n) first.") -> None:
+    """For a step that reads every element of `plan`."""
+    if isinstance(plan.length, Endless):
+        raise PlanError(
+            f"{step} reads every row, and {plan.length.step} makes this dataset endless.\n  {cure}"
+        )
 
 
 def require_rows(plan: Node, step: str) -> None:

@@ -12,7 +12,7 @@ from feedline._core.chainable import Chainable, D
 from feedline._core.node import Node, source_of
 from feedline._core.origin import here
 from feedline._core.passes import optimised
-from feedline._core.positions import Endless, Positions
+from feedline._core.positions import Positions
 from feedline._core.ragged import Ragged, take_rows
 from feedline._core.spec import Spec, spec_of, without_leading_axis
 from feedline._core.structure import Array, Index, Path, fields, map_leaves, render
@@ -22,7 +22,7 @@ from feedline._ops.encoding.encode import ColumnWise
 from feedline._ops.encoding.fitting import row_labels
 from feedline._ops.encoding.rules import as_column
 from feedline._ops.field_choice import resolve
-from feedline._ops.requirements import require_rows
+from feedline._ops.requirements import require_end, require_rows
 from feedline._runtime.looking import whole_epoch
 from feedline.errors import DataError, PlanError
 
@@ -60,8 +60,7 @@ def join(self: D, table: Chainable, *, on: str | Sequence[str]) -> D:
 
 
 def _read_table(plan: Node, keys: tuple[str, ...], step: str) -> dict[str, Any]:
-    if isinstance(plan.length, Endless):
-        raise PlanError(f"{step} reads all of the table, and {plan.length.step} makes it endless.")
+    require_end(plan, f"{step}, in the table,", "Pass the table from before that step.")
     columns = whole_epoch(optimised(plan), 0)
     _key_specs(without_leading_axis(spec_of(columns)), keys, f"{step}, in the table,")
     if not len(columns[keys[0]]):
