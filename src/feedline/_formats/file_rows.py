@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import call
@@ -16,23 +16,27 @@ from feedline._core.blocks import claim_bytes
 from feedline._core.cached import cached_property
 from feedline._core.digest import digest, sample_rows
 from feedline._core.node import Node
-from feedline._core.positions import offsets_of, sizes_of
+from feedline._core.positions import Positions, offsets_of, sizes_of
 from feedline._core.row_mapping import FileRows
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._formats.arrays import Arrays
-from feedline._formats.class_folders import composed
 from feedline._ops.decoding.unread import UnreadFile
 from feedline._storage.column_store import PackedText, Stored
+from feedline._storage.file_names import composed
 from feedline._storage.files import File, Unavailable, listed
 from feedline._storage.listing import Listing
 from feedline._storage.stores import remote_stamp
-from feedline._storage.whole_files import local_content, remote_contents
+from feedline._storage.whole_files import Read, read_all, read_local, remote_contents
 
 
 def _packed(texts: Sequence[str]) -> PackedText:
     encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
     return PackedText(np.frombuffer(b"".join(encoded), np.uint8), offsets_of(sizes_of(encoded)))
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
 
 
 class FileContents(Stored):
@@ -44,8 +48,7 @@ class FileContents(Stored):
         self.shown, self._root, self.filesystem = listing.shown, listing.root, listing.filesystem
         self.names = _packed(names)
         if self.filesystem is None:
-            statuses = (os.stat(f"{self._root}/{name}") for name in names)
-            versions = ((status.st_size, status.st_mtime_ns) for status in statuses)
+            versions = (_version(os.stat(f"{self._root}/{name}")) for name in names)
             self._sizes, self._times = np.fromiter(versions, np.dtype((np.int64, 2)), len(names)).T
         else:
             infos = [listing.infos[name] for name in names]
@@ -70,19 +73,24 @@ class FileContents(Stored):
         contents = self._remote(rows) if self.filesystem else map(call, self.local_readers(rows))
         return np.fromiter(contents, object, len(rows))
 
-    def local_readers(self, rows: Index) -> Iterator[Callable[[], bytes]]:
-        """For each row, a function that reads its file."""
+    def local_readers(self, rows: Index) -> Iterator[Callable[..., Any]]:
+        """For each row, a function that reads its file, with `read_all` or the given `Read`."""
         columns = self.names.take(rows), self._sizes[rows].tolist(), self._times[rows].tolist()
         return (partial(self._local, *file) for file in zip(*columns, strict=True))
 
-    def _local(self, name: str, size: int, time: int) -> bytes:
+    def _local(self, name: str, size: int, time: int, read: Read[Any] = read_all) -> Any:
+        path, reason = f"{self._root}/{name}", "it has changed since the dataset was built"
         try:
-            content, status = local_content(f"{self._root}/{name}")
-            if (len(content), status.st_size, status.st_mtime_ns) == (size, size, time):
-                return content
-            reason: object = "it has changed since the dataset was built"
+            try:
+                content, status = read_local(path, read)
+            except Exception:  # A change may be the cause.
+                if _version(os.stat(path)) == (size, time):
+                    raise
+            else:
+                if _version(status) == (size, time):
+                    return content
         except OSError as error:
-            reason = error.strerror or error
+            reason = str(error.strerror or error)
         raise Unavailable(
             f"{posixpath.join(self.shown, name)} cannot be read: {reason}.\n"
             "  If the folder has changed, build the dataset again."
@@ -197,5 +205,11 @@ class RowPerFile(Arrays):
     def identity(self) -> Hashable:
         return self.name, self.files.shown, digest(self.files.names.data)
 
+    def files_at(self, at: Positions) -> list[str]:
+        return self.files.paths(at.index)
+
+    def file_versions(self) -> Iterable[object]:
+        return ()  # Its listing has them.
+
     def row_name(self, row: int) -> str:
-        return self.files.paths(np.array([row], np.int64))[0]
+        return self.files_at(Positions.of([row]))[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
@@ -72,6 +73,11 @@ def is_litter(relative_path: str) -> bool:
 
 is_litter_name = _LITTER.fullmatch
 is_packed = _PACKING.search
+
+
+def composed(name: str) -> str:
+    """macOS may store "é" as two characters, where other systems store one."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _plain(name: str) -> str:

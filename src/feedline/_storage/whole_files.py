@@ -3,10 +3,15 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from feedline._storage.files import File, at_once
 from feedline._storage.tasks import AT_ONCE, concurrently
+
+T = TypeVar("T")
+Read = Callable[[int, int], T]
+"""Is given an open file's descriptor and size."""
 
 _LARGEST_FILE = 2 << 30
 _TOO_LARGE = "it has {:,} bytes, and a row may have 2 GiB"
@@ -14,21 +19,31 @@ _TOO_LARGE = "it has {:,} bytes, and a row may have 2 GiB"
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
+def read_all(descriptor: int, size: int) -> bytes:
+    if size > _LARGEST_FILE:
+        raise OSError(errno.EFBIG, _TOO_LARGE.format(size))
+    content = os.read(descriptor, size)
+    while len(content) < size and (more := os.read(descriptor, size - len(content))):
+        content += more
+    if len(content) < size:
+        raise OSError(errno.EIO, "it was cut while it was read")
+    return content
+
+
 def local_content(path: str) -> tuple[bytes, os.stat_result]:
-    """With the file's status after the read."""
+    return read_local(path, read_all)
+
+
+def read_local(path: str, read: Read[T]) -> tuple[T, os.stat_result]:
+    """What `read` makes of a regular file, and the file's status after that."""
     # Without a file object, which costs as much as reading a small image.
-    handle = os.open(path, _READING)
+    descriptor = os.open(path, _READING)
     try:
-        if not stat.S_ISREG((status := os.fstat(handle)).st_mode):
+        if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
             raise OSError(errno.EINVAL, "it is a folder, a pipe or a device")
-        if (size := status.st_size) > _LARGEST_FILE:
-            raise OSError(errno.EFBIG, _TOO_LARGE.format(size))
-        content = os.read(handle, size)
-        while len(content) < size and (more := os.read(handle, size - len(content))):
-            content += more
-        return content, os.fstat(handle)
+        return read(descriptor, status.st_size), os.fstat(descriptor)
     finally:
-        os.close(handle)
+        os.close(descriptor)
 
 
 def remote_content(file: File) -> bytes:
