@@ -12,13 +12,13 @@ import pytest
 
 import feedline as fl
 from feedline._storage import progress
-from feedline._storage.column_writer import cached_columns
+from feedline._storage.cached_reads import cached_columns
 from feedline._storage.paths import resolve_paths
 from tests.storage.samples import FORMATS, ids_in, idx_bytes, output_of, python
 
 BUILDER = """
     import sys, time, numpy as np
-    from feedline._storage.column_writer import cached_columns
+    from feedline._storage.cached_reads import cached_columns
     from feedline._storage.paths import resolve_paths
 
     def fill(writer):

@@ -35,13 +35,14 @@ from feedline._formats.file_stream import FileStream, Piece
 from feedline._formats.ranged import RangedColumns, best_source
 from feedline._formats.reader_arguments import is_stream
 from feedline._formats.runs import NotByRanges, cached_index, row_width
+from feedline._storage.cached_reads import local_copy
 from feedline._storage.column_store import InMemory, Stored, dtype_from_json, dtype_to_json
 from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.compression import open_unpacked, read_up_to, skip_to
 from feedline._storage.files import File, Files, at_once
 from feedline._storage.limits import memory_budget
 from feedline._storage.progress import Advance, progress_bar
-from feedline._storage.random_access import by_file, local_copy, mapped
+from feedline._storage.random_access import by_file, mapped
 from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError
 

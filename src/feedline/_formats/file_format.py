@@ -43,6 +43,7 @@ from feedline._formats.file_stream import (
 )
 from feedline._formats.reader_arguments import reads_in_order
 from feedline._formats.runs import chunks_of_runs
+from feedline._storage.cached_reads import cached_columns
 from feedline._storage.column_groups import (
     Gatherer,
     grouped_rows,
@@ -50,7 +51,7 @@ from feedline._storage.column_groups import (
     groups_of,
     named_columns,
 )
-from feedline._storage.column_writer import ColumnWriter, cached_columns
+from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.files import File, Files, in_turn
 from feedline._storage.limits import memory_budget
 from feedline._storage.progress import Advance, ignore, progress_bar

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,8 @@ from feedline._core.chunks import Chunks
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Index, leaves
-from feedline._storage.cache_folder import Entry
-from feedline._storage.column_store import Store, dtype_from_json, dtype_to_json, open_store
+from feedline._storage.cached_reads import cached_columns
+from feedline._storage.column_store import Store, dtype_from_json, dtype_to_json
 from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.compression import compression_of
 from feedline._storage.files import File, Files, at_once
@@ -66,29 +67,7 @@ def chunks_of_runs(rows: Sequence[int], file_sizes: Sequence[int], spec: Any, si
     return Chunks.joined(parts)
 
 
-def cached_index(
-    files: Files, kind: str | None, options: Any, fill: Callable[[ColumnWriter], Any]
-) -> Store:
-    """As `cached_columns`, but kept however small it is, for it spares other jobs a scan.
-
-    Without a `kind` it is built in memory.
-    """
-    if kind is None:
-        return (writer := ColumnWriter()).finish(fill(writer))
-    with Entry(files, kind, options) as entry:
-        if entry.is_whole():
-            try:
-                return open_store(entry.folder)
-            except DataError:
-                entry.discard()
-        try:
-            folder = entry.start()
-        except DataError:  # A job may have no folder to write to, and needs none.
-            return cached_index(files, None, options, fill)
-        if folder is not None:
-            (writer := ColumnWriter(lambda: folder)).finish(fill(writer))
-            entry.publish()
-        return open_store(entry.folder)
+cached_index = partial(cached_columns, keep=True)
 
 
 class RunWriter:

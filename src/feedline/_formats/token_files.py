@@ -12,9 +12,10 @@ from numpy.lib.format import MAGIC_PREFIX
 from feedline._core.positions import expand_runs, offsets_of
 from feedline._core.structure import Array, Index
 from feedline._formats.npy import read_header
+from feedline._storage.cached_reads import local_copies
 from feedline._storage.files import File
 from feedline._storage.paths import resolve_paths
-from feedline._storage.random_access import local_copies, mapped
+from feedline._storage.random_access import mapped
 from feedline.errors import DataError, PlanError
 
 _COPY_AGAIN = "Copy or download the file again."

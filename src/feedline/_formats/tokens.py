@@ -24,12 +24,13 @@ from feedline._formats.file_format import IndexedFiles
 from feedline._formats.ranged import RangedFiles, best_source
 from feedline._formats.runs import check_plain
 from feedline._formats.token_files import TokenFile, index_beside, token_file
+from feedline._storage.cached_reads import local_copies
 from feedline._storage.column_store import InMemory
 from feedline._storage.compression import compression_of
 from feedline._storage.file_names import is_packed
 from feedline._storage.files import File, Files, at_once
 from feedline._storage.paths import Paths, resolve_paths
-from feedline._storage.random_access import by_file, local_copies, mapped
+from feedline._storage.random_access import by_file, mapped
 from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError
 

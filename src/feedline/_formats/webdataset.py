@@ -39,13 +39,14 @@ from feedline._formats.tar_samples import (
     samples_in,
     value_of,
 )
+from feedline._storage.cached_reads import cached_columns, local_copies
 from feedline._storage.column_store import Store, Stored
-from feedline._storage.column_writer import ColumnWriter, cached_columns
+from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.compression import open_unpacked, skip_to
 from feedline._storage.files import File, Files, listed
 from feedline._storage.paths import Paths, resolve_paths
 from feedline._storage.progress import Advance
-from feedline._storage.random_access import local_copies, read_pieces
+from feedline._storage.random_access import read_pieces
 from feedline.errors import DataError, PlanError
 
 _READER = "read_webdataset"

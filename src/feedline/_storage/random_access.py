@@ -5,12 +5,10 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import shutil
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
@@ -20,11 +18,7 @@ import numpy as np
 from feedline._core.positions import changes
 from feedline._core.structure import Array, Index
 from feedline._kernels import backend
-from feedline._storage.cache_folder import Entry
-from feedline._storage.compression import compression_of, open_unpacked
-from feedline._storage.files import File, Files, Unavailable, local_file
-from feedline._storage.limits import memory_budget
-from feedline._storage.progress import Advance, progress_bar
+from feedline._storage.files import File, Unavailable
 from feedline.errors import DataError
 
 _MOST_MAPS = 16_384  # A quarter of what Linux allows a process.
@@ -97,60 +91,6 @@ def _libc() -> Any:
 
 _maps: dict[int, MappedFile] = {}
 _watchers: dict[int, weakref.ref[File]] = {}
-
-
-def local_copies(
-    files: Sequence[File], *, compression: Callable[[File], str | None] | None = compression_of
-) -> Files:
-    """Files that `mapped` can read: remote ones are downloaded, and compressed ones unpacked.
-
-    Copies stay in memory while they are small, and otherwise go to the cache folder. They keep
-    their `path` and `name`. Plain local files are returned as they are. `compression` tells each
-    file's; None unpacks nothing. Saved states should use the original files, not the copies.
-    """
-    budget, copies = memory_budget(), []
-    with progress_bar("Fetching", sum(file.size for file in files)) as advance:
-        for file in files:
-            packing = compression(file) if compression else None
-            if packing is None and (file.is_local or file.content is not None):
-                advance(file.size)
-                copies.append(file)
-            else:
-                copies.append(local_copy(file, packing, None, budget, advance))
-                budget -= len(copies[-1].content or b"")
-    return Files(copies)
-
-
-def local_copy(
-    file: File,
-    compression: str | None,
-    member: str | None,
-    budget: int,
-    advance: Advance,
-    declared: int = 0,
-) -> File:
-    """One file or zip member, unpacked: in memory if it fits `budget`, else in the cache."""
-    with Entry([file], "copy", (compression, member)) as entry:
-        if entry.is_whole():
-            advance(file.size)
-        else:
-            with open_unpacked(
-                file, compression=compression, member=member, advance=advance, declared=declared
-            ) as stream:
-                fits = declared <= budget and (member is not None or file.size <= budget)
-                start, held = [], 0
-                while fits and held <= budget and (piece := stream.read(1 << 20)):
-                    start.append(piece)
-                    held += len(piece)
-                if fits and held <= budget:
-                    file.check_unchanged()
-                    return replace(file, size=held, content=b"".join(start))
-                if (folder := entry.start(declared or (0 if member else file.size))) is not None:
-                    with open(folder / "content", "wb") as copy:
-                        copy.writelines(start)
-                        shutil.copyfileobj(stream, copy, 1 << 20)
-                    entry.publish()
-        return local_file(file.path, file.name, str(entry.folder / "content"))
 
 
 @contextmanager

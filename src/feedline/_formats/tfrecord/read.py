@@ -49,12 +49,13 @@ from feedline._formats.tfrecord.schema import (
 from feedline._kernels.copying import Scattered
 from feedline._kernels.framing import FRAME, HEADER, intact, record_bounds
 from feedline._storage.cache_folder import cached_folder
+from feedline._storage.cached_reads import local_copies
 from feedline._storage.column_store import Store, open_store
 from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.files import File, Files, Unavailable
 from feedline._storage.limits import memory_budget
 from feedline._storage.paths import Paths, resolve_paths
-from feedline._storage.random_access import local_copies, mapped
+from feedline._storage.random_access import mapped
 from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError
 
