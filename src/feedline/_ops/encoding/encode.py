@@ -18,15 +18,16 @@ from feedline._core.spec import Spec
 from feedline._core.structure import Path, field_name, fields, like, render
 from feedline._core.values import UnfitValue
 from feedline._ops.encoding.encoder import Encoder
-from feedline._ops.encoding.groups import GroupNumbers, groups_of
 from feedline._ops.encoding.rules import (
     NO_ROW,
     Dropped,
     Groups,
     Identifier,
     Kept,
+    Numbers,
     Rule,
     as_column,
+    groups_of,
     unfit_error,
 )
 from feedline._ops.encoding.stored import to_text
@@ -174,7 +175,7 @@ class Encode(ColumnWise):
             codes = by.apply(as_column(dict(fields(data))[by.path]))
 
         def encoded(rule: Rule, values: Any) -> Any:
-            if isinstance(rule, GroupNumbers):
+            if isinstance(rule, Numbers):
                 return rule.apply(as_column(values), codes)[()]
             return rule.apply(as_column(values))[()]
 

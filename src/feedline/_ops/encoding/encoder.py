@@ -18,15 +18,7 @@ from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index, field_name
 from feedline._core.values import UnfitValue, as_array
 from feedline._ops.encoding.fitting import FitOptions, fit_rules
-from feedline._ops.encoding.groups import GroupNumbers
-from feedline._ops.encoding.rules import (
-    Categories,
-    Groups,
-    Numbers,
-    PlainTarget,
-    Rule,
-    unfit_error,
-)
+from feedline._ops.encoding.rules import Categories, Groups, Numbers, PlainTarget, Rule, unfit_error
 from feedline._ops.encoding.stored import from_text, to_text
 from feedline._ops.field_choice import Field, resolve
 from feedline.errors import DataError, PlanError
@@ -175,7 +167,7 @@ class Encoder:
             )
         if array.shape[array.ndim - len(rule.shape) :] != rule.shape:
             raise PlanError(f"{step} needs rows of shape {rule.shape}, but got {array.shape}.")
-        if not isinstance(rule, GroupNumbers):
+        if rule.groups is None:
             return rule.inverse(array)
         rows = array.shape[: array.ndim - len(rule.shape)]
         return rule.inverse(array, _group_codes(rule.groups, groups, rows, step))

@@ -17,13 +17,11 @@ from feedline._core.chainable import Chainable
 from feedline._core.node import Node, walk
 from feedline._core.origin import warn
 from feedline._core.passes import optimised
-from feedline._core.positions import Endless
 from feedline._core.spec import Spec, kind_of
 from feedline._core.stacking import stack
 from feedline._core.structure import Path, field_name, fields
 from feedline._core.values import UnfitValue
 from feedline._ops.encoding.calendar import AS_DATES, PARTS, Calendar
-from feedline._ops.encoding.groups import GroupNumbers
 from feedline._ops.encoding.rules import (
     DTYPE_KINDS,
     Categories,
@@ -40,6 +38,7 @@ from feedline._ops.encoding.rules import (
 )
 from feedline._ops.encoding.stats import CategoryStats, DateStats, GroupStats, NumberStats, Stats
 from feedline._ops.field_choice import is_field, resolve
+from feedline._ops.requirements import require_end
 from feedline._ops.unbatch import unbatch
 from feedline._runtime.run import Iteration, Skips
 from feedline.errors import PlanError
@@ -101,11 +100,7 @@ def fit_rules(plan: Node, options: FitOptions) -> list[Rule]:
 
 
 def _rows_of(plan: Node, step: str) -> Node:
-    if isinstance(plan.length, Endless):
-        raise PlanError(
-            f"{step} reads every row once, and {plan.length.step} makes this dataset endless.\n"
-            "  Fit on the dataset from before that step."
-        )
+    require_end(plan, step, "Fit on the dataset from before that step.")
     if plan.world is not None:
         raise PlanError(
             f"{step} got the rows of {plan.world} alone, so each rank would learn another "
@@ -276,14 +271,14 @@ class _RuleChooser:
 
     def _calendar(self, stats: DateStats) -> Rule:
         (order, parts), *others = stats.by_order.items()
-        if others and parts.count.any():
+        if others and parts.moments.count.any():
             raise PlanError(
                 f"{self.options.step} cannot tell whether the dates in {field_name(stats.path)} "
                 "have the day or the month first.\n  Convert them first, as with "
                 'pandas.to_datetime(dates, format="%d/%m/%Y").'
             )
         # Of a part that training never varied, a model learns nothing.
-        varied = tuple(compress(PARTS, parts.low < parts.high)) or ("year",)
+        varied = tuple(compress(PARTS, parts.moments.low[0] < parts.moments.high[0])) or ("year",)
         center, scale, _ = parts.learnt(self.options.scale, 0)[:, 0, 0].tolist()
         # A few days of a second year must not make that year an outlier.
         return Calendar(stats.path, varied, center, max(scale, 1.0), order)
@@ -311,7 +306,7 @@ class _RuleChooser:
 
     def _numbers(self, stats: NumberStats) -> Rule:
         path, spec = stats.path, self.specs[stats.path]
-        if not stats.count.all():
+        if not stats.moments.count.all():
             warn(
                 f"{self.options.step} finds no value for {'part of ' if spec.shape else ''}"
                 f"{field_name(path)} in {stats.rows:,} rows, so it will be 0 in every row.\n"
@@ -328,8 +323,8 @@ class _RuleChooser:
         learnt = learn(self.options.scale, self.fills.get(path, "mean"))
         center, scale, fill = map(tuple, learnt.reshape(3, -1).tolist())
         measures = next(name for name, kinds in DTYPE_KINDS.items() if kind_of(spec.dtype) in kinds)
-        rule = path, measures, spec.shape, center, scale, None if stats.is_target else fill
-        return Numbers(*rule) if stats.groups is None else GroupNumbers(*rule, self._groups)
+        fills, groups = None if stats.is_target else fill, self._groups if stats.groups else None
+        return Numbers(path, measures, spec.shape, center, scale, fills, groups)
 
 
 def row_labels(plan: Node) -> frozenset[str]:

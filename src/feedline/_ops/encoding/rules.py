@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
@@ -111,7 +112,10 @@ class PlainTarget(Rule):
 
 @dataclass(frozen=True)
 class Numbers(Rule):
-    """`(value - center) / scale`, with one entry in each list for each value of a row."""
+    """`(value - center) / scale`, with one entry in each list for each value of a row.
+
+    With `groups`, the lists have such a row for each group, and then one for all of training.
+    """
 
     measures: str
     shape: tuple[int, ...]
@@ -120,6 +124,7 @@ class Numbers(Rule):
     """0 where training had no value at all: nothing was learnt there, so the result is 0."""
     fill: tuple[float, ...] | None
     """None for a target."""
+    groups: Groups | None = None
 
     @property
     def is_feature(self) -> bool:
@@ -137,10 +142,15 @@ class Numbers(Rule):
     def columns(self) -> list[str]:
         return Kept(self.path, *self.shape).columns() if self.is_feature else []
 
+    @cached_property
+    def _tables(self) -> list[Array | None]:
+        lists = self.center, self.scale, self.fill
+        return [None if row is None else np.reshape(row, (-1, *self.shape)) for row in lists]
+
     def _learnt(self, codes: Index | None) -> list[Any]:
         """The center, the scale and the fill, for rows of these groups."""
-        lists = self.center, self.scale, self.fill
-        return [None if row is None else np.reshape(row, self.shape) for row in lists]
+        rows = 0 if self.groups is None else codes
+        return [None if table is None else table[rows] for table in self._tables]
 
     def apply(self, values: Array, codes: Index | None = None) -> Array:
         numbers, (center, scale, fill) = as_floats(values), self._learnt(codes)
@@ -162,6 +172,9 @@ class Numbers(Rule):
 
     def describe(self) -> str:
         role = "" if self.is_feature else "a target, "
+        if self.groups is not None:
+            count, name = len(self.groups.values), field_name(self.groups.path)
+            return f"{role}scaled within each of the {count:,} groups of {name}"
         if self.shape:
             return f"{role}{self.shape[0]} numbers, each scaled on its own"
         if self.scale == (0,):
@@ -278,6 +291,10 @@ class Groups(Categories):
                 '  Fit with unseen_groups="unknown" to scale it as all of training together.'
             )
             raise first_unfit(self.path, values, unseen, why)
+
+
+def groups_of(rules: Iterable[Rule]) -> Groups | None:
+    return next((rule.groups for rule in rules if isinstance(rule, Numbers) and rule.groups), None)
 
 
 def in_order(words: set[Any]) -> tuple[Any, ...]:

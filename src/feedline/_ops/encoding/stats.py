@@ -11,7 +11,6 @@ from feedline._core.structure import Array, Index, Path
 from feedline._core.values import UnfitValue
 from feedline._kernels.hashing import mix
 from feedline._ops.encoding.calendar import ORDERS, PARTS, calendar_parts, date_readings
-from feedline._ops.encoding.groups import GroupMoments
 from feedline._ops.encoding.rules import NO_TARGET, as_floats, as_words, composed, first_unfit
 
 _MEDIAN_SAMPLE = 50_000
@@ -19,8 +18,56 @@ _MEDIAN_SAMPLE = 50_000
 _NO_CATEGORY = "which is no category.\n  Leave it alone with keep=, or remove it with drop=."
 
 
+class Moments:
+    """The count, mean, squared deviations and extremes of each column, in a row for each group."""
+
+    def __init__(self, width: int) -> None:
+        self.count, self.mean, self.squares = np.zeros((3, 1, width))
+        self.low, self.high = np.full((2, 1, width), np.nan)
+
+    def add(self, numbers: Array, codes: Index | None = None) -> None:
+        """Missing values are left out. Without `codes`, all rows are one group."""
+        groups, sizes, starts = np.zeros(1, np.int64), np.array([len(numbers)]), None
+        if codes is not None:
+            order = np.argsort(codes, kind="stable")
+            groups, starts, sizes = np.unique(codes[order], return_index=True, return_counts=True)
+            numbers = numbers[order]
+            self._make_room(int(groups[-1]) + 1)
+
+        def by_group(function: np.ufunc, values: Array) -> Any:
+            return function.reduce(values) if starts is None else function.reduceat(values, starts)
+
+        present = ~np.isnan(numbers)
+        count = by_group(np.add, present.astype(np.float64))
+        mean = by_group(np.add, np.where(present, numbers, 0)) / np.maximum(count, 1)
+        means = mean if starts is None else mean.repeat(sizes, 0)
+        squares = by_group(np.add, np.where(present, numbers - means, 0) ** 2)
+        # Merging centred moments keeps the digits of a small spread round a large mean.
+        before = self.count[groups]
+        share, shift = count / np.maximum(before + count, 1), mean - self.mean[groups]
+        self.squares[groups] += squares + shift**2 * before * share
+        self.mean[groups] += shift * share
+        self.count[groups] += count
+        self.low[groups] = np.fmin(self.low[groups], by_group(np.fmin, numbers))
+        self.high[groups] = np.fmax(self.high[groups], by_group(np.fmax, numbers))
+
+    def _make_room(self, groups: int) -> None:
+        if groups > len(self.count):  # At least double, so that growth takes linear time.
+            for name, values in list(vars(self).items()):
+                empty = np.nan if name in ("low", "high") else 0
+                setattr(self, name, np.pad(values, ((0, groups), (0, 0)), constant_values=empty))
+
+    def scaling(self, method: str | None) -> Array:
+        """The center and the scale."""
+        center, scale = self.mean, np.sqrt(self.squares / np.maximum(self.count, 1))
+        if method == "minmax":
+            center, scale = self.low, self.high - self.low
+        constant = (self.low == self.high) | (scale == 0)
+        return np.stack([np.where(constant, self.low, center), np.where(constant, 1, scale)])
+
+
 class NumberStats:
-    """Running moments and extremes for each value of a field's rows, without the missing ones."""
+    """What is needed to scale and fill each value of a field's rows."""
 
     def __init__(
         self,
@@ -30,10 +77,8 @@ class NumberStats:
         median: bool,
         groups: "GroupStats | None" = None,
     ) -> None:
-        self.groups, self.by_group = groups, GroupMoments(shape)
-        self.path, self.is_target, width = path, is_target, prod(shape)
-        self.count, self.mean, self.squares = np.zeros((3, width))
-        self.low, self.high = np.full(width, np.inf), np.full(width, -np.inf)
+        self.path, self.is_target, self.groups, width = path, is_target, groups, prod(shape)
+        self.moments, self.by_group = Moments(width), Moments(width)
         self.binary = np.ones(width, bool)
         self.rows = 0
         # The sample's last column is the group.
@@ -46,19 +91,9 @@ class NumberStats:
             raise first_unfit(self.path, values, huge, why)
         if self.is_target and (missing := np.isnan(numbers)).any():
             raise first_unfit(self.path, values, missing, NO_TARGET)
-        numbers = numbers.reshape(len(values), len(self.count))
-        present = ~np.isnan(numbers)
-        count = present.sum(axis=0)
-        mean = np.where(present, numbers, 0).sum(axis=0) / np.maximum(count, 1)
-        squares = (np.where(present, numbers - mean, 0) ** 2).sum(axis=0)
-        # Merging centred moments keeps the digits of a small spread round a large mean.
-        share, shift = count / np.maximum(self.count + count, 1), mean - self.mean
-        self.squares += squares + shift**2 * self.count * share
-        self.mean += shift * share
-        self.count += count
-        self.low = np.fmin(self.low, np.fmin.reduce(numbers, axis=0))
-        self.high = np.fmax(self.high, np.fmax.reduce(numbers, axis=0))
-        self.binary &= ((numbers == 0) | (numbers == 1) | ~present).all(axis=0)
+        numbers = numbers.reshape(len(values), len(self.binary))
+        self.moments.add(numbers)
+        self.binary &= ((numbers == 0) | (numbers == 1) | np.isnan(numbers)).all(axis=0)
         if self.groups is not None:
             self.by_group.add(numbers, self.groups.codes)
         self._draw(numbers)
@@ -75,48 +110,38 @@ class NumberStats:
 
     def learnt(self, method: str | None, fill: Any) -> Array:
         """The center, the scale and the fill, each with a row for all rows together."""
-        center, scale = _scaling(method, self.count, self.mean, self.squares, self.low, self.high)
+        (center, scale), count = self.moments.scaling(method), self.moments.count
         as_it_is = self.binary | (method is None)
         if fill == "median":
             assert self._sample is not None
-            fill = _medians(self._sample[1], self.mean)
+            fill = _medians(self._sample[1], self.moments.mean[0])
         elif fill == "mean":
-            fill = self.mean
-        rows = np.where(as_it_is, 0, center), np.where(as_it_is, 1, scale) * (self.count > 0), fill
-        return np.stack(np.broadcast_arrays(*rows), dtype=np.float64)[:, None]
+            fill = self.moments.mean
+        rows = np.where(as_it_is, 0, center), np.where(as_it_is, 1, scale) * (count > 0), fill
+        return np.stack(np.broadcast_arrays(*rows), dtype=np.float64)
 
     def learnt_by_group(self, method: str | None, fill: Any) -> Array:
         """As `learnt`, with a row for each group before that one."""
         assert self.groups is not None
-        pooled = self.learnt(method, fill)
-        count, mean, squares, low, high = self.by_group.of(len(self.groups.numbers))
-        own = pooled.repeat(len(count), axis=1)
+        pooled, each = self.learnt(method, fill), self.by_group
+        own = pooled.repeat(len(each.count), axis=1)
         # A column that no group varies, such as a shop's size, would be 0 in every row.
-        is_scaled = ~self.binary & (method is not None) & (low < high).any(axis=0)
-        own[:2] = np.where(is_scaled, _scaling(method, count, mean, squares, low, high), own[:2])
+        is_scaled = ~self.binary & (method is not None) & (each.low < each.high).any(axis=0)
+        own[:2] = np.where(is_scaled, each.scaling(method), own[:2])
         if fill in ("mean", "median"):
-            own[2] = mean
+            own[2] = each.mean
         if self._sample is not None:
             sample = self._sample[1][np.argsort(self._sample[1][:, -1])]
             for rows in np.split(sample, changes(sample[:, -1])):
-                own[2, int(rows[0, -1])] = _medians(rows, mean[int(rows[0, -1])])
-        return np.concatenate([np.where(count > 0, own, pooled), pooled], axis=1)
+                own[2, int(rows[0, -1])] = _medians(rows, each.mean[int(rows[0, -1])])
+        own = np.where(each.count > 0, own, pooled)[:, : len(self.groups.numbers)]
+        return np.concatenate([own, pooled], axis=1)
 
 
 def _medians(sample: Array, means: Array) -> Array:
     columns = (column[~np.isnan(column)] for column in sample.T[:-1])
     pairs = zip(columns, means, strict=True)
     return np.array([np.median(column) if len(column) else mean for column, mean in pairs])
-
-
-def _scaling(
-    method: str | None, count: Array, mean: Array, squares: Array, low: Array, high: Array
-) -> tuple[Array, Array]:
-    center, scale = mean, np.sqrt(squares / np.maximum(count, 1))
-    if method == "minmax":
-        center, scale = low, high - low
-    constant = (low == high) | (scale == 0)
-    return np.where(constant, low, center), np.where(constant, 1, scale)
 
 
 class CategoryStats:

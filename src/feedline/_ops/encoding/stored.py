@@ -7,7 +7,6 @@ from typing import Any
 
 from feedline._core.structure import Path
 from feedline._ops.encoding.calendar import ORDERS, PARTS, Calendar
-from feedline._ops.encoding.groups import GroupNumbers, groups_of
 from feedline._ops.encoding.rules import (
     DTYPE_KINDS,
     Categories,
@@ -18,6 +17,7 @@ from feedline._ops.encoding.rules import (
     Numbers,
     PlainTarget,
     Rule,
+    groups_of,
 )
 from feedline.errors import DataError
 
@@ -30,7 +30,7 @@ _RULES: dict[str, tuple[type[Rule], int, tuple[str, ...]]] = {
     "numbers": (Numbers, 1, _NUMBERS),
     "categories": (Categories, 1, ("output", "unseen", "values")),
     "id": (Identifier, 2, ()),
-    "group_numbers": (GroupNumbers, 2, _NUMBERS),
+    "group_numbers": (Numbers, 2, _NUMBERS),
     "calendar": (Calendar, 2, ("parts", "center", "scale", "order")),
 }
 """Each rule's class, the version that brought it, and its keys."""
@@ -51,6 +51,7 @@ def to_text(rules: Sequence[Rule]) -> str:
 
 def _entry(rule: Rule) -> dict[str, Any]:
     name = next(name for name, (kind, _, _) in _RULES.items() if type(rule) is kind)
+    name = "group_numbers" if groups_of([rule]) else name
     keys = [*_RULES[name][2], *(key for key in ("rare", "width") if getattr(rule, key, None))]
     return {"path": rule.path, "rule": name, **{key: getattr(rule, key) for key in keys}}
 
@@ -127,12 +128,12 @@ def _stored_rule(entry: dict[str, Any], groups: Groups | None) -> Rule:
     if kind is Kept and "width" in entry:
         _require(type(entry["width"]) is int, "width", entry)
         return Kept(path, entry["width"])
-    if not issubclass(kind, Numbers):
+    if kind is not Numbers:
         return kind(path)
     shape = _stored_list(entry, "shape", int)
     _require(len(shape) <= 1, "shape", entry)
-    _require(kind is Numbers or groups is not None, "rule", entry)
-    groups = None if kind is Numbers else groups
+    groups = groups if entry["rule"] == "group_numbers" else None
+    _require(entry["rule"] == "numbers" or groups is not None, "rule", entry)
     count = prod(shape) * (1 if groups is None else len(groups.values) + 1)
 
     def row(key: str) -> tuple[float, ...]:
@@ -142,5 +143,4 @@ def _stored_rule(entry: dict[str, Any], groups: Groups | None) -> Rule:
 
     fill = None if entry["fill"] is None else row("fill")
     measures = _stored_choice(entry, "measures", *DTYPE_KINDS)
-    rule = path, measures, shape, row("center"), row("scale"), fill
-    return Numbers(*rule) if groups is None else GroupNumbers(*rule, groups)
+    return Numbers(path, measures, shape, row("center"), row("scale"), fill, groups)
