@@ -41,7 +41,7 @@ from feedline._ops.distribution import distribute
 from feedline._ops.encoding import encode, supervised
 from feedline._ops.images import augment, decode
 from feedline._ops.sequences import bucket, causal_lm, pack, padded_batch
-from feedline._ops.splitting import split, split_at
+from feedline._ops.splitting import split
 from feedline._ops.splitting.cuts import refuse_traded_rows
 from feedline._ops.windowing import windows
 from feedline._runtime.looking import whole_epoch
@@ -114,8 +114,8 @@ class Dataset(Positioned):
     shuffle = shuffle.shuffle
     shuffle_chunks = shuffle_chunks.shuffle_chunks
     skip = slicing.skip
+    split_at = split.split_at
     split = split.split
-    split_at = split_at.split_at
     subset = subset.subset
     take = slicing.take
     to_jax = entry.to_jax

@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from feedline._adapters.conversion import convert_fields, dense_numbers
-from feedline._adapters.predicted_fields import earlier_column, has_targets, steps_back_to
 from feedline._core.arguments import whole_number
 from feedline._core.emptiness import empty_error
 from feedline._core.node import Node, unit_of, walk
 from feedline._core.origin import here, warn
 from feedline._core.passes import optimised
-from feedline._core.positions import Endless
+from feedline._core.positions import Endless, Positions
 from feedline._core.ragged import Ragged, as_ragged, join_columns
 from feedline._core.row_mapping import Kind
 from feedline._core.spec import describe, kind_of
@@ -25,6 +24,10 @@ from feedline._core.values import as_array, is_instance, own
 from feedline._cursor import Cursor, Positioned
 from feedline._ops.batch import Batch
 from feedline._ops.field_choice import Field, is_field, resolve
+from feedline._ops.select import Select
+from feedline._ops.subset import Subset
+from feedline._ops.windowing.windows import as_windows
+from feedline._runtime.looking import whole_epoch
 from feedline._runtime.run import Progress, blocks_left
 from feedline._storage.progress import Advance, progress_bar
 from feedline.errors import DataError, PlanError
@@ -62,7 +65,7 @@ def predict(
             f"{_PREDICTION!r}, not {keep!r}."
         )
     _refuse_lost_places(plan, step)
-    earlier = {name: steps for name in names if (steps := steps_back_to(plan, name))}
+    earlier = {name: steps for name in names if (steps := _steps_back_to(plan, name))}
     carried = [name for name in names if name not in earlier]
     total = passes * plan.length if isinstance(plan.length, int) else 0
     with _caller(model, step) as call, progress_bar("Predicting", total, "batches") as advance:
@@ -72,13 +75,78 @@ def predict(
             others = map(one_pass, range(first_epoch + 1, first_epoch + passes))
             prediction = _mean(kept, prediction, others, passes, step)
     for name, steps in earlier.items():
-        kept[name] = earlier_column(steps, name, first_epoch)
+        kept[name] = _earlier_column(steps, name, first_epoch)
         if len(leaves(kept[name])[0]) != (rows := len(leaves(prediction)[0])):
             raise PlanError(
                 f"{step} made {rows:,} predictions, but {name!r} is in {len(kept[name]):,} rows of "
                 f"{steps[-1].label}.\n  Keep that field in the elements."
             )
     return {**{name: _as_text(kept[name]) for name in names}, _PREDICTION: prediction}
+
+
+def _has_targets(node: Node) -> bool:
+    """Whether a built-in step made the elements `(inputs, targets)`, and no function came after."""
+    while len(node.inputs) == 1 and not node.calls_user_code and isinstance(node.spec, tuple):
+        if (windows := as_windows(node)) is not None and windows.shape.horizon:
+            return True
+        if node.name == "as_supervised":
+            return bool(node.settings()["target"] != "None")
+        node = node.inputs[0]
+    return False
+
+
+def _steps_back_to(plan: Node, name: Field) -> list[Node]:
+    """If the elements lack this field, the steps back to the source or function that gave it."""
+    if not isinstance(name, str) or _has_field(plan, name):
+        return []
+    # The field is read in a pass of its own, and a generator may not give the same rows twice.
+    if not plan.indexed and any(node.calls_user_code for node in walk(plan) if not node.inputs):
+        return []
+    steps = [plan]
+    found: list[Node] = []
+    while _can_follow(steps[-1], plan.indexed) and not (found and steps[-1].calls_user_code):
+        steps.append(steps[-1].inputs[0])
+        if _has_field(steps[-1], name):
+            found = steps.copy()
+        elif found:
+            break
+    return found
+
+
+def _has_field(node: Node, name: str) -> bool:
+    return name in (node.spec if isinstance(node.spec, dict) else getattr(node.spec, "_fields", ()))
+
+
+def _can_follow(node: Node, by_position: bool) -> bool:
+    """Whether it is known which row of its input each of its rows is."""
+    mapping = node.row_mapping
+    if len(node.inputs) != 1 or (node.calls_user_code and node.batch_depth):
+        return False
+    if by_position and not node.inputs[0].indexed:
+        return False
+    if mapping.transforms_rows or node.batch_depth > node.inputs[0].batch_depth:
+        return True
+    picks = mapping.kind in (Kind.IDENTITY, Kind.SUBSET, Kind.REPEAT)
+    return by_position and (picks or mapping.cuts_windows)
+
+
+def _earlier_column(steps: list[Node], name: Field, epoch: int) -> Any:
+    """The field of the last of `steps`, for each row of the first."""
+    field: Node = Select(steps[-1], (name,))
+    widths = []
+    if steps[0].indexed:
+        at = Positions.between(0, cast(int, steps[0].length), epoch)
+        for node in steps[:-1]:
+            count, ((_, at),) = len(at), node.trace(at)
+            if (windows := as_windows(node)) is not None:
+                shape, rows = windows.shape, at.index.reshape(count, -1)
+                if shape.horizon:
+                    rows = rows[:, :1] + shape.target_offset + np.arange(shape.horizon)
+                at = at.moved(rows.reshape(-1))
+                widths.append(rows.shape[1])
+        field, epoch = Subset(field, at.index), int(at.epochs[0])
+    column = whole_epoch(optimised(field), epoch)[name]
+    return map_leaves(lambda c: c.reshape(-1, *widths, *c.shape[1:]), column) if widths else column
 
 
 def _as_text(column: Any) -> Any:
@@ -137,7 +205,7 @@ def _one_pass(
     call: Call, plan: Node, names: list[Field], advance: Advance, step: str, epoch: int
 ) -> tuple[dict[Any, Any], Any]:
     """The kept fields and the predictions of one epoch."""
-    pieces, progress, is_supervised = [], Progress(plan, epoch), has_targets(plan)
+    pieces, progress, is_supervised = [], Progress(plan, epoch), _has_targets(plan)
     with closing(blocks_left(optimised(plan), progress)) as blocks:
         for batch in chain.from_iterable(blocks):
             keys = [resolve(name, batch, f"keep= of {step}") for name in names]

@@ -178,3 +178,55 @@ def test_expanding_folds_refuse_to_guess():
         with pytest.raises(fl.PlanError, match=message):
             list(table.kfold(3, expanding=True, **options))
     assert len(next(table.kfold(3, expanding=True, order="as_is")).train) == 35
+
+
+def stacked(series, steps):
+    key, time = np.divmod(np.arange(series * steps), steps)
+    return pd.DataFrame(
+        {"store": key, "t": time, "sales": np.random.default_rng(0).random(len(key))}
+    )
+
+
+@pytest.mark.parametrize(("series", "steps"), [(3, 40), (3, 9000), (9000, 8)])
+def test_expanding_folds_refuse_stacked_series_without_dates(series, steps):
+    frame = stacked(series, steps)
+    for rows, time in [
+        (fl.from_table(frame), "t"),
+        (fl.from_table(frame.rename(columns={"t": "day"})).select("day", "sales"), "day"),
+        (fl.from_table(frame.assign(store=frame["store"].astype(str)).drop(columns="t")), frame.t),
+        (fl.from_arrays(frame.to_numpy()), 1),
+        (fl.from_arrays(frame.to_numpy(), frame["sales"]), frame["t"]),
+    ]:
+        with pytest.raises(fl.PlanError, match=r"train on the future[\s\S]*with time="):
+            rows.kfold(3, expanding=True)
+        train, validation = next(rows.kfold(3, expanding=True, time=time))
+        assert frame["t"][train.row_numbers()].max() < frame["t"][validation.row_numbers()].min()
+        assert len(list(rows.kfold(3, expanding=True, order="as_is"))) == 3
+
+
+def test_expanding_folds_refuse_other_signs_of_disorder(tmp_path):
+    frame = stacked(3, 40)
+    for store, rows in frame.groupby("store"):
+        rows[["t", "sales"]].to_csv(tmp_path / f"{store}.csv", index=False)
+    for rows, message in [
+        (fl.read_csv(tmp_path), "'t' starts again with each new file"),
+        (fl.from_table(frame[39::-1]), "'t' falls"),
+        (fl.from_table(frame).windows(3), "starts again with each new 'store'"),
+    ]:
+        with pytest.raises(fl.PlanError, match=message):
+            rows.kfold(3, expanding=True)
+
+
+def test_one_series_without_dates_is_cut_by_position():
+    n, hours = np.arange(2400), pd.date_range("2024", periods=2400, freq="h")
+    panel = stacked(4, 600).sort_values("t", kind="stable")
+    for columns in [
+        {"day": n // 24, "hour": n % 24},
+        {"month": hours.month_name(), "day": hours.day, "weekday": hours.day_name()},
+        {"shift": n // 24, "hour": n % 24},
+        {"phase": np.where(n < 1000, "before", "after"), "rate": n // 300 / 4, "left": n[::-1]},
+        {"year": hours.year, "month": hours.month, "day": hours.day, "hour": hours.hour},
+        {name: panel[name].to_numpy() for name in panel},
+    ]:
+        folds = fl.from_table(pd.DataFrame(columns)).kfold(3, expanding=True)
+        assert [fold.validation.row_numbers()[0] for fold in folds] == [600, 1200, 1800]

@@ -1,22 +1,31 @@
 """Parts that are cut at a time, in whatever order the rows and their series come."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from feedline._core.node import Node, walk
-from feedline._core.positions import NO_ROWS
-from feedline._core.structure import Array, Index
+from feedline._core.node import Node, files_of, unit_of, walk
+from feedline._core.positions import NO_ROWS, Positions, changes
+from feedline._core.structure import Array, Index, field_name, fields
 from feedline._ops.combining.tracing import trace_rows
-from feedline._ops.row_values import row_values
+from feedline._ops.row_values import codes_of, row_values
 from feedline._ops.splitting.parts import Title, ranges_part
 from feedline._ops.subset import Subset
-from feedline._ops.windowing.time_fields import given_times, time_readings
-from feedline._ops.windowing.times import date_fields, ordering_dates
+from feedline._ops.windowing.time_fields import (
+    calendar_fields,
+    date_fields,
+    given_times,
+    is_data,
+    ordering_dates,
+)
+from feedline._ops.windowing.times import time_readings
 from feedline._ops.windowing.windows import as_windows
+from feedline._runtime.looking import looked_at
 from feedline.errors import PlanError
 
 Spans = tuple[Array, Array]
@@ -25,6 +34,10 @@ _BY_POSITION = (
     "Say when each row was, with time=. If the rows are one series in the order of time, pass "
     'order="as_is".'
 )
+_TIME = re.compile(r"date|time|year|quarter|month|week|day|hour|minute|period|step|^t$", re.I)
+_COMES_ROUND = re.compile(r"hour|minute|second|day.?of|weekday", re.I)
+_TIME_ALONE = re.compile(r"t|(time_?)?(step|idx|index)?|(day|week|month|period)(_?n[a-z]*)?", re.I)
+_SAMPLED_ROWS, _MOST_COLUMNS, _SHORTEST_SERIES = 4096, 256, 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,6 +110,64 @@ def agreed(readings: list[Array], outcome: Callable[[Array], Array], step: str) 
     return readings[0]
 
 
+def parts_at(
+    plan: Node, total: int, field: Any, asked: dict[str, Any], step: str
+) -> dict[str, Node]:
+    """The parts of `split_at`."""
+    borders = {name: _border(at, name, step) for name, at in asked.items() if at is not None}
+    if not borders:
+        raise PlanError(f'{step} was asked for no part.\n  For example: validation="2024-06-01".')
+    for one, other in pairwise(borders.values()):
+        if _is_date(one) != _is_date(other) or not one < other:
+            raise PlanError(f"{step} needs validation={one} to come before test={other}.")
+    are_dates = _is_date(next(iter(borders.values())))
+
+    def part_numbers(times: Array) -> Array:
+        if _is_date(times) != are_dates or times.dtype.kind == "m":
+            wanted = 'dates such as "2024-06-01"' if _is_date(times) else "numbers"
+            raise PlanError(f"{step} needs borders that are {wanted}, as the field has {times[0]}.")
+        return np.asarray(sum(times >= border for border in borders.values()))
+
+    def times_of(node: Node) -> Array:
+        readings = readings_of(node, field, step, numbers_are_dates=are_dates)
+        return agreed(readings, part_numbers, step)
+
+    first, last = spans(plan, total, times_of, step)
+    numbers = np.where(part_numbers(first) == part_numbers(last), part_numbers(first), -1)
+    crossing = int((numbers < 0).sum())
+    note = f"{crossing:,} of {total:,} windows cross a border, and are in no part."
+    hows = {"train": f"before {min(borders.values())}"}
+    hows |= {name: f"from {border}" for name, border in borders.items()}
+    parts = {}
+    for number, (name, how) in enumerate(hows.items()):
+        title = Title("split_at", name, how, (note,) * bool(crossing))
+        parts[name] = time_part(plan, title, numbers == number)
+        if not parts[name].length:
+            raise PlanError(
+                f"{step} leaves {name} empty: it is {how}, and the {unit_of(plan)} run from "
+                f"{first.min()} to {last.max()}. {' '.join(title.notes)}".rstrip()
+            )
+    return parts
+
+
+def _is_date(value: Any) -> bool:
+    return np.asarray(value).dtype.kind == "M"
+
+
+def _border(given: Any, name: str, step: str) -> Any:
+    if isinstance(given, (int, float, np.integer, np.floating)) and not isinstance(given, bool):
+        return given
+    try:
+        (times,) = time_readings(np.fromiter([given], object), step, True)
+        if _is_date(times):
+            return times[0]
+    except (PlanError, ValueError):  # It is no date, or can be read in two ways.
+        pass
+    raise PlanError(
+        f'{step} needs {name} to be a number or a date such as "2024-06-01", not {given!r}.'
+    )
+
+
 def known_spans(plan: Node, total: int, time: Any, step: str) -> Spans | None:
     """By `time`, by that of `windows`, or by a column of dates. None if the rows have no time."""
 
@@ -126,6 +197,10 @@ def _found_times(plan: Node, read: Callable[[Node, Any], Array], step: str) -> A
     for source, places, rows, _ in trace_rows(plan, plan.length):
         with suppress(PlanError):  # Given as time=, the field gets an error of its own.
             columns = [read(Subset(source, rows), name) for name in date_fields(source)]
+            with suppress(PlanError):  # Beside a year, a "day" may be that of the week.
+                if len(parts := calendar_fields(source.spec)) > 1 and columns:
+                    finer = read(Subset(source, rows), parts)
+                    columns += [finer] * bool((finer[1:] >= finer[:-1]).all())
             # Of several, the one that rises best may be no time of the row, as a shop's opening.
             is_sorted = bool(columns) and all((c[1:] >= c[:-1]).all() for c in columns)
             joined = np.ones(len(rows) - 1, bool)
@@ -138,6 +213,70 @@ def _found_times(plan: Node, read: Callable[[Node, Any], Array], step: str) -> A
             f"that they clearly follow.\n  {_BY_POSITION}"
         )
     return np.concatenate([times for _, times in found]).take(first)
+
+
+def refuse_other_orders(plan: Node, step: str) -> None:
+    """For a plan without dates, whose later elements are about to count as later in time."""
+    assert isinstance(plan.length, int)
+    # The start shows short series, and a sample of the whole shows long ones.
+    for stride in {1, -(-plan.length // _SAMPLED_ROWS)}:
+        sample = np.arange(0, min(plan.length, stride * _SAMPLED_ROWS), stride, dtype=np.int64)
+        for source, _, rows, _ in trace_rows(Subset(plan, sample), len(sample)):
+            windows = as_windows(source) if stride == 1 else None
+            if windows is not None and not windows.grouped:  # Groups are each cut by themselves.
+                refuse_other_orders(windows.input, step)
+            for sign in _other_orders(source, rows) if is_data(source) else ():
+                raise PlanError(
+                    f"{step} would take later rows for later times, and so train on the future: "
+                    f"in {source.label}, {sign}.\n  {_BY_POSITION}"
+                )
+
+
+def _other_orders(source: Node, rows: Index) -> Iterator[str]:
+    """The signs that these rows are several series, one after another, or one that is reversed."""
+    columns = dict(_flat_columns(source, rows)) if len(rows) >= 2 * _SHORTEST_SERIES else {}
+    steps = {
+        name: np.diff(values.astype(np.float64))
+        for name, values in columns.items()
+        if values.dtype.kind in "iuf" and not _COMES_ROUND.search(name)
+    }
+    for name in filter(_TIME_ALONE.fullmatch, steps):
+        if (steps[name] <= 0).all() and steps[name].any():
+            yield f"{name!r} falls"
+    # An hour starts again with each day, so no field that is named as a time tells series apart.
+    keys = {repr(name): values for name, values in columns.items() if not _TIME.search(name)}
+    if (files := files_of(source)) is not None:
+        keys["file"] = files.file_of(rows)
+    for key, values in keys.items():
+        codes = codes_of(values)
+        sizes, ends = np.bincount(codes), changes(codes) - 1
+        if len(sizes) != len(ends) + 1 or not len(ends) or np.median(sizes) < _SHORTEST_SERIES:
+            continue
+        for name, step in steps.items():
+            within = np.delete(step, ends)
+            if np.mean(within > 0) > 0.95 and np.mean(step[ends] < 0) >= 0.5:
+                yield f"{name!r} starts again with each new {key}"
+        if values.dtype.hasobject and np.ptp(sizes) <= 1:
+            yield f"each {key} has as many rows, one after another"
+
+
+def _flat_columns(source: Node, rows: Index) -> Iterator[tuple[str, Array]]:
+    """The fields that hold one number or word a row, and the columns of narrow matrices."""
+    flat = [
+        path
+        for path, spec in fields(source.spec)
+        if spec.dtype.kind in "iuf" or (spec.holds is str and not spec.shape)
+        if len(spec.shape) < 2 and all(size and size <= _MOST_COLUMNS for size in spec.shape)
+    ]
+    if flat and isinstance(source.spec, dict):
+        source = source.narrowed(frozenset(path[0] for path in flat)) or source
+    columns = dict(fields(looked_at(source, Positions.of(rows)))) if flat else {}
+    for path in flat:
+        name = path[-1] if path and isinstance(path[-1], str) else field_name(path)
+        if columns[path].ndim == 1:
+            yield name, columns[path]
+        else:
+            yield from ((f"column {n} of {name}", one) for n, one in enumerate(columns[path].T))
 
 
 def expanding_masks(times: Spans, k: int, gap: int, step: str) -> Callable[[int], dict[str, Array]]:

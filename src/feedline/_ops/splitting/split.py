@@ -1,27 +1,19 @@
-"""`split` and `kfold`."""
+"""`split`, `split_at` and `kfold`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic
-
-import numpy as np
 
 from feedline._core.arguments import flag, whole_number
 from feedline._core.chainable import D
-from feedline._core.node import Node, unit_of
-from feedline._core.origin import here, warn
+from feedline._core.node import unit_of
+from feedline._core.origin import here
 from feedline._ops.field_choice import Field
 from feedline._ops.row_values import FieldOrValues
-from feedline._ops.splitting.by_label import grouped, grouped_folds, stratified, stratified_folds
-from feedline._ops.splitting.in_time import expanding_masks, known_spans, time_part
-from feedline._ops.splitting.parts import RandomPart
-from feedline._ops.splitting.request import SplitPlan, checked_split
-from feedline._ops.splitting.sizes import Sizes, fold_start, part_sizes
-from feedline._ops.windowing.order import Order, refuse_misordered_files
+from feedline._ops.splitting.in_time import parts_at
+from feedline._ops.splitting.sizes import part_sizes
+from feedline._ops.splitting.splitter import Splitter, rows_to_split
+from feedline._ops.windowing.order import Order
 from feedline.errors import PlanError
-
-# A held-out part may miss its size by this share of that size before a warning.
-_WIDE_MISS = 0.5
 
 
 class Splits(Generic[D]):
@@ -110,67 +102,31 @@ def split(
     >>> train.to_numpy(), validation.to_numpy()
     (array([0, 1, 2, 3, 4, 5, 6]), array([8, 9]))
     """
-    request = checked_split(
-        "split",
-        self._plan,
-        seed=seed,
-        shuffle=shuffle,
-        stratify=stratify,
-        groups=groups,
-        gap=gap,
-        order=order,
-        allow_overlap=allow_overlap,
+    splitter = Splitter(
+        "split", self._plan, seed, shuffle, stratify, groups, gap, order, allow_overlap
     )
     asked = {"train": train, "validation": validation, "test": test}
-    sizes = part_sizes(asked, request.total, unit_of(self._plan), request.step)
-    nodes = _parts(request, sizes)
-    request.refuse_heavy_loss(nodes, sum(sizes.counts.values()))
-    for name, count in sizes.counts.items():
-        if count:
-            request.refuse_empty(name, nodes[name])
-    if request.copies is not None:
-        request.copies.refuse_apart(nodes.values(), request.step)
-    _report_misses(request, sizes, nodes)
-    return Splits({name: self._then(nodes[name]) for name in sizes.counts})
+    parts = splitter.split(part_sizes(asked, splitter.total, unit_of(self._plan), splitter.step))
+    return Splits({name: self._then(node) for name, node in parts.items()})
 
 
-def _parts(request: SplitPlan, sizes: Sizes) -> dict[str, Node]:
-    names = [*sizes.held_out, "train"]
-    if request.classes is not None:
-        parts = stratified(request.classes, sizes, request.seed, request.step)
-        return request.from_numbers(parts, names)
-    if request.groups is not None:
-        parts = grouped(request.groups, sizes, request.seed, request.step)
-        return request.from_numbers(parts, names)
-    if request.seed is None:
-        return request.from_ranges(request.timeline.split(sizes))
-    nodes: dict[str, Node] = {}
-    start, left_out = 0, request.total - sum(sizes.counts.values())
-    for name in names:
-        window = range(start, start + sizes.counts[name])
-        nodes[name] = RandomPart(
-            request.plan, request.title(name, left_out), window, seed=request.seed
-        )
-        start = window.stop
-    return nodes
+def split_at(
+    self: D, field: FieldOrValues | Sequence[Field], *, validation: Any = None, test: Any = None
+) -> Splits[D]:
+    """Divides the rows at dates or values of `field`, which is as `time` in `windows`.
 
+    Each part starts at its date or value, and train has all that is earlier. The rows may be in
+    any order, and hold several series. Each part keeps their order. A window belongs to the part
+    that has all of its rows, so those that cross a border are left out.
 
-def _report_misses(request: SplitPlan, sizes: Sizes, nodes: dict[str, Node]) -> None:
-    unit = unit_of(request.plan)
-    by_ranges = request.groups is None and request.classes is None
-    if by_ranges and sizes.train_is_count and nodes["train"].length != sizes.counts["train"]:
-        raise PlanError(
-            f"{request.step} has room for {nodes['train'].length:,} {unit} in train, not "
-            f"{sizes.counts['train']:,}, once the parts are kept apart.\n"
-            "  Leave train out, and it gets the rest."
-        )
-    for name in sizes.counts if request.groups is not None else sizes.held_out:
-        found, wanted = nodes[name].length, sizes.counts[name]
-        if isinstance(found, int) and abs(found - wanted) > _WIDE_MISS * wanted:
-            cause = "groups stay whole, and they are few or uneven"
-            if request.groups is None:
-                cause = "windows that share rows with another part are left out"
-            warn(f"{request.step} gives {name} {found:,} {unit}, not {wanted:,}: {cause}.")
+    >>> days = fl.from_arrays({"day": ["2024-03-01", "2024-01-31", "2024-02-01"]})
+    >>> train, test = days.split_at("day", test="2024-02")
+    >>> train.to_numpy()["day"].tolist(), len(test)
+    (['2024-01-31'], 2)
+    """
+    step, asked = here("split_at"), {"validation": validation, "test": test}
+    parts = parts_at(self._plan, rows_to_split(self._plan, step), field, asked, step)
+    return Splits({name: self._then(node) for name, node in parts.items()})
 
 
 def kfold(
@@ -194,92 +150,39 @@ def kfold(
     With `expanding`, train is all that comes before validation, but for a `gap` of so many steps.
     The validation parts are equally long, and the last ends with the data. All series are cut at
     the same times: those of `time`, which is as in `windows`, of the windows, or of a column of
-    dates. Without any, and with `order="as_is"`, later rows count as later times.
+    dates. Without any, later rows count as later times. Rows that look like several series, or
+    like time running backwards, are then an error until you pass `time` or `order="as_is"`.
 
     >>> [fold.validation.to_numpy().tolist() for fold in fl.range(5).kfold(2, shuffle=False)]
     [[0, 1, 2], [3, 4]]
     """
-    k = whole_number(k, "k", "kfold", least=2)
+    step, k = here("kfold"), whole_number(k, "k", "kfold", least=2)
     if flag(expanding, "expanding", "kfold"):
         if shuffle or stratify is not None or groups is not None:
             raise PlanError(
-                f"{here('kfold')} cuts expanding folds in time, so it takes no shuffle=True, "
+                f"{step} cuts expanding folds in time, so it takes no shuffle=True, "
                 "stratify= or groups=.\n  To cut several series at the same times, pass time=."
             )
         shuffle = False
     elif time is not None:
-        raise PlanError(f"{here('kfold')} takes time= only with expanding=True.")
+        raise PlanError(f"{step} takes time= only with expanding=True.")
     if time is not None and order is not None:
-        raise PlanError(f"{here('kfold')} takes time= or order=, not both.")
-    request = checked_split(
-        "kfold",
-        self._plan,
-        seed=seed,
-        shuffle=shuffle,
-        stratify=stratify,
-        groups=groups,
-        gap=gap,
-        order=order,
-        allow_overlap=allow_overlap,
-        by_time=expanding,
+        raise PlanError(f"{step} takes time= or order=, not both.")
+    splitter = Splitter(
+        "kfold", self._plan, seed, shuffle, stratify, groups, gap, order, allow_overlap, expanding
     )
-    if k + expanding > request.total:
-        raise PlanError(
-            f"{request.step} cannot make {k:,} folds of {request.total:,} {unit_of(self._plan)}."
-        )
-    nodes_of = _expanding_folds(request, k, time, order) if expanding else _folds(request, k)
-    if request.plan.series.footprints:  # A fold in the middle has two borders.
-        request.refuse_heavy_loss(nodes_of(k // 2, ""), request.total)
-    if request.copies is not None:  # Before the first fold is trained on.
+    if k + expanding > (total := splitter.total):
+        raise PlanError(f"{step} cannot make {k:,} folds of {total:,} {unit_of(self._plan)}.")
+    parts_of = splitter.expanding_folds(k, time) if expanding else splitter.folds(k)
+    if self._plan.series.footprints:  # A fold in the middle has two borders.
+        splitter.refuse_heavy_loss(parts_of(k // 2, ""), total)
+    if splitter.copies is not None:  # Before the first fold is trained on.
         for number in range(k):
-            request.copies.refuse_apart(nodes_of(number, "").values(), request.step)
+            splitter.copies.refuse_apart(parts_of(number, "").values(), step)
 
     def fold(number: int) -> Splits[D]:
-        nodes = nodes_of(number, f" {number + 1} of {k}")
-        for name, node in nodes.items():
-            request.refuse_empty(f"{name} of fold {number + 1}", node)
-        return Splits({name: self._then(nodes[name]) for name in ("train", "validation")})
+        parts = parts_of(number, f" {number + 1} of {k}")
+        splitter.refuse_empty(parts, f" of fold {number + 1}")
+        return Splits({name: self._then(parts[name]) for name in ("train", "validation")})
 
     return map(fold, range(k))
-
-
-def _expanding_folds(
-    request: SplitPlan, k: int, time: Any, order: Order
-) -> Callable[[int, str], dict[str, Node]]:
-    plan, total, step = request.plan, request.total, request.step
-    times = None if order == "as_is" else known_spans(plan, total, time, step)
-    if times is None:
-        if order is None and not plan.series.footprints:
-            refuse_misordered_files(plan, total, step)
-        timeline = request.timeline
-        return lambda n, suffix: request.from_ranges(timeline.expanding_fold(n, k), suffix)
-    masks = expanding_masks(times, k, request.gap, step)
-    return lambda number, suffix: {
-        name: time_part(plan, replace(request.title(name + suffix), how="in time"), mask)
-        for name, mask in masks(number).items()
-    }
-
-
-def _folds(request: SplitPlan, k: int) -> Callable[[int, str], dict[str, Node]]:
-    starts = [int(fold_start(np.array(request.total), number, k)) for number in range(k + 1)]
-    if request.classes is not None:
-        folds = stratified_folds(request.classes, k, request.seed)
-    elif request.groups is not None:
-        folds = grouped_folds(request.groups, k, request.seed, request.step)
-    elif request.seed is None:
-        timeline = request.timeline
-        return lambda number, suffix: request.from_ranges(timeline.fold(number, k), suffix)
-    else:
-        return lambda number, suffix: {
-            name: RandomPart(
-                request.plan,
-                request.title(name + suffix),
-                range(starts[number], starts[number + 1]),
-                inverted=name == "train",
-                seed=request.seed,
-            )
-            for name in ("train", "validation")
-        }
-    return lambda number, suffix: request.from_numbers(
-        (folds != number).astype(np.int64), ["validation", "train"], suffix
-    )

@@ -16,13 +16,8 @@ from feedline._core.row_mapping import FileRows
 from feedline._core.structure import Array, Index
 from feedline._ops.combining.tracing import Traced, neighbours, trace_rows
 from feedline._ops.subset import Subset
-from feedline._ops.windowing.times import (
-    GAP_OVER_USUAL_STEP,
-    Dates,
-    date_fields,
-    ordering_dates,
-    usual_step,
-)
+from feedline._ops.windowing.time_fields import Dates, date_fields, ordering_dates, usual_step
+from feedline._ops.windowing.times import GAP_OVER_USUAL_STEP
 from feedline.errors import PlanError
 
 _NUMBER = re.compile(r"([0-9]+)")

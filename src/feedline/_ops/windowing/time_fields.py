@@ -1,23 +1,33 @@
-"""Each row's time, from one field or from several."""
+"""The fields that hold each row's time: those that the user names, and those that are found."""
 
 import re
-from typing import Any
+from itertools import chain, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline._core.node import Node
-from feedline._core.structure import Array
+from feedline._core.spec import Spec
+from feedline._core.structure import Array, Index, fields
 from feedline._core.values import UnfitValue
 from feedline._ops.encoding.encode import unencoded
 from feedline._ops.field_choice import is_field
 from feedline._ops.row_values import row_values
-from feedline._ops.windowing.times import as_text, as_times, calendar_times
+from feedline._ops.subset import Subset
+from feedline._ops.windowing.times import calendar_times
 from feedline.errors import PlanError
 
 # For each of year, month, day, hour, minute and second: its unit, its lowest and its highest.
 _PARTS = ("Y", 1000, 9999), ("M", 1, 12), ("D", 1, 31), ("h", 0, 24), ("m", 0, 59), ("s", 0, 60)
 _OTHER_PART = re.compile("quarter|week|season", re.IGNORECASE)
 _IN_ORDER = "Give the fields as year, month, day, hour, minute, second, as far as there are any."
+_NAME_OF_A_TIME = re.compile(r"date_?(time)?|time_?stamp|year", re.IGNORECASE)
+_NO_TIME_OF_THE_ROW = re.compile("birth|born|^dob$|expir", re.IGNORECASE)
+_MAY_BE_A_DATE = re.compile(r"(?=.{5,40}$)(?!\d{1,7}$).*\d\d")
+_SAMPLED = 32
+_FEWEST_STEPS = 4
+# A column is ordered if this share of its steps go one way.
+_ORDERED = 0.75
 
 
 def given_times(plan: Node, time: Any, step: str) -> Array:
@@ -38,6 +48,13 @@ def given_times(plan: Node, time: Any, step: str) -> Array:
         )
     joined = (day and hour and f"{day} {hour}" for day, hour in zip(days, hours, strict=True))
     return np.fromiter(joined, object, len(days))
+
+
+def calendar_fields(spec: Any) -> list[Any]:
+    """The fields that are named year, month, day and so on, as far as there are any."""
+    names = {str(key).lower(): key for key in spec} if isinstance(spec, dict) else {}
+    parts = takewhile(names.__contains__, ("year", "month", "day", "hour", "minute", "second"))
+    return [names[part] for part in parts]
 
 
 def _names_fields(plan: Node, names: Any) -> bool:
@@ -63,22 +80,95 @@ def _from_parts(names: Any, columns: list[Array], step: str) -> Array:
     return times
 
 
-def time_readings(values: Array, step: str, numbers_are_dates: bool) -> list[Array]:
-    """Each way to read the values as numbers or datetime64. None of them may be missing."""
-    if (texts := as_text(values)) is not None:
-        from feedline._ops.windowing.dates import readings
+class Dates(NamedTuple):
+    """A column of dates as numbers, with NaN where one is missing."""
 
-        try:
-            found = [one.times for one in readings(texts)]
-        except UnfitValue as error:
-            raise PlanError(
-                f"{step} cannot read the times as dates: {texts[error.row]!r} in row "
-                f"{error.row:,} {error.reason}.\n"
-                "  Mend it, or pass an array of numbers or of numpy.datetime64."
-            ) from None
+    field: Any
+    times: Array
+    steps: Array
+    """From each row to the next, or zero where that is unknown or of no interest."""
+
+    @property
+    def rising(self) -> float:
+        """The share of its steps that go forward."""
+        return float(np.mean(self.steps[self.steps != 0] > 0))
+
+    @property
+    def is_in_order(self) -> bool:
+        return self.rising >= _ORDERED
+
+    @property
+    def falls(self) -> bool:
+        return self.rising <= 1 - _ORDERED
+
+
+def usual_step(steps: Array, share: float) -> Any:
+    """The median, if that share of the steps are near it, as the lengths of months are."""
+    usual = np.median(steps) if len(steps) else 0
+    return usual if usual > 0 and np.mean(np.abs(steps / usual - 1) < 0.25) >= share else None
+
+
+def is_data(source: Node) -> bool:
+    """Whether it has rows that can be looked at without calling a function of the user's."""
+    is_plain = source.row_mapping.is_stored or not (source.inputs or source.calls_user_code)
+    return is_plain and source.indexed and bool(source.length)
+
+
+def date_fields(source: Node) -> list[Any]:
+    """The fields that start like dates."""
+    if not is_data(source):
+        return []
+    assert isinstance(source.length, int)
+    start = Subset(source, np.arange(min(source.length, _SAMPLED), dtype=np.int64))
+    return [
+        path[0]
+        for path, spec in fields(source.spec)
+        if len(path) == 1 and not spec.shape and _may_hold_dates(path[0], spec)
+        if _readings(path[0], row_values(start, path[0], "time", source.label))
+    ]
+
+
+def ordering_dates(source: Node, rows: Index, continues: Array) -> Dates | None:
+    """The field that most nearly rises over these rows; else one that falls, or a shuffled grid."""
+    found = []
+    for name in date_fields(source):
+        for times in _readings(name, row_values(Subset(source, rows), name, "time", source.label)):
+            steps = np.nan_to_num(np.diff(times)) * continues
+            if np.count_nonzero(steps) >= _FEWEST_STEPS:
+                found.append(Dates(name, times, steps))
+    found.sort(key=lambda dates: dates.rising)
+    ordered = [d for d in reversed(found) if d.is_in_order] + [d for d in found if d.falls]
+    grids = (d for d in found if usual_step(np.diff(np.sort(d.times)), _ORDERED) is not None)
+    return next(chain(ordered, grids), None)
+
+
+def _may_hold_dates(name: Any, spec: Spec) -> bool:
+    if _NO_TIME_OF_THE_ROW.search(str(name)):
+        return False
+    is_named = re.search("date|time|year|month|day|period", str(name), re.IGNORECASE)
+    return (
+        spec.dtype.kind == "M" or spec.holds is str or bool(spec.dtype.kind in "iuf" and is_named)
+    )
+
+
+def _readings(name: Any, values: Array) -> list[Array]:
+    """Each way in which the values are times, as floats with NaN where one is missing."""
+    if values.dtype.kind in "iuf":
+        times = calendar_times(values)
+        if times is None and _NAME_OF_A_TIME.fullmatch(str(name)):
+            return [values.astype(np.float64)]
+        ways = [] if times is None else [times]
     else:
-        dates = calendar_times(values) if numbers_are_dates else None
-        found = [as_times(values if dates is None else dates, step)]
-    if (missing := found[0] != found[0]).any():
-        raise PlanError(f"{step} finds no time in row {missing.argmax():,}.\n  Drop or fill it.")
-    return found
+        ways = [values] if values.dtype.kind == "M" else _spelt_dates(values)
+    return [np.where(np.isnat(times), np.nan, times.astype(np.int64)) for times in ways]
+
+
+def _spelt_dates(texts: Array) -> list[Array]:
+    if not _MAY_BE_A_DATE.match(next((text for text in texts if text), "")):
+        return []
+    from feedline._ops.windowing.dates import readings
+
+    try:
+        return [one.times for one in readings(texts) if one.times.dtype.kind == "M"]
+    except UnfitValue:
+        return []

@@ -1,31 +1,18 @@
-"""Finds the times of a series, and the gaps in them."""
+"""Reads values as times, and finds the gaps in them."""
 
-import re
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from feedline._core.node import Node
 from feedline._core.positions import changes
-from feedline._core.spec import Spec
-from feedline._core.structure import Array, Index, fields
+from feedline._core.structure import Array, Index
 from feedline._core.values import UnfitValue
-from feedline._ops.row_values import row_values
-from feedline._ops.subset import Subset
 from feedline.errors import PlanError
 
 # Wide enough for months of 28 to 31 days, and narrow enough to notice one missing row.
 GAP_OVER_USUAL_STEP = 1.5
-_NAME_OF_A_TIME = re.compile(r"date_?(time)?|time_?stamp|year", re.IGNORECASE)
-_NO_TIME_OF_THE_ROW = re.compile("birth|born|^dob$|expir", re.IGNORECASE)
-_MAY_BE_A_DATE = re.compile(r"(?=.{5,40}$)(?!\d{1,7}$).*\d\d")
-_SAMPLED = 32
-_FEWEST_STEPS = 4
-# A column is ordered if this share of its steps go one way.
-_ORDERED = 0.75
 
 
 @dataclass(frozen=True)
@@ -52,16 +39,12 @@ def time_breaks(
     how = ""
     allows_dates = max_gap is None or isinstance(max_gap, (timedelta, np.timedelta64))
     if allows_dates and (calendar := calendar_times(values)) is not None:
-        values, how = (
-            calendar,
-            " The numbers were read as dates, which a number as max_gap prevents.",
-        )
+        values = calendar
+        how = " The numbers were read as dates, which a number as max_gap prevents."
     if (texts := as_text(values)) is not None:
         values, how = _dates(texts, continues, rows, step)
     times = as_times(values, step)
-    missing = np.flatnonzero(times != times)
-    if len(missing):
-        raise PlanError(f"{step} finds no time in row {rows[missing[0]]:,}.\n  Drop or fill it.")
+    _refuse_missing(times, rows, step)
     backward = np.flatnonzero(continues & (times[1:] <= times[:-1]))
     if len(backward):
         at = int(backward[0])
@@ -133,18 +116,39 @@ def calendar_times(values: Array) -> Array | None:
     return times.astype("datetime64[D]") if pairs == 1 else times
 
 
-def _dates(texts: Array, continues: Array, rows: Index | range, step: str) -> tuple[Array, str]:
-    """Where the calendar allows both 01/02 and 02/01, the times must rise, and rise evenly."""
+def time_readings(values: Array, step: str, numbers_are_dates: bool) -> list[Array]:
+    """Each way to read the values as numbers or datetime64. None of them may be missing."""
+    rows = range(len(values))
+    if (texts := as_text(values)) is not None:
+        found = [one.times for one in _spellings(texts, rows, step)]
+    else:
+        dates = calendar_times(values) if numbers_are_dates else None
+        found = [as_times(values if dates is None else dates, step)]
+    _refuse_missing(found[0], rows, step)
+    return found
+
+
+def _refuse_missing(times: Array, rows: Index | range, step: str) -> None:
+    for at in np.flatnonzero(times != times)[:1]:
+        raise PlanError(f"{step} finds no time in row {rows[at]:,}.\n  Drop or fill it.")
+
+
+def _spellings(texts: Array, rows: Index | range, step: str) -> list[Any]:
     from feedline._ops.windowing.dates import readings
 
     try:
-        found = readings(texts)
+        return readings(texts)
     except UnfitValue as error:
         raise PlanError(
             f"{step} cannot read time= as dates: {texts[error.row]!r} in row "
             f"{rows[error.row]:,} {error.reason}.\n"
             "  Mend it, or pass an array of numbers or of numpy.datetime64."
         ) from None
+
+
+def _dates(texts: Array, continues: Array, rows: Index | range, step: str) -> tuple[Array, str]:
+    """Where the calendar allows both 01/02 and 02/01, the times must rise, and rise evenly."""
+    found = _spellings(texts, rows, step)
     for is_likely in (_rises, _rises_evenly):
         found = [one for one in found if is_likely(np.diff(one.times)[continues])] or found
     one, other = found[0], found[-1]
@@ -198,11 +202,8 @@ def _parsed(values: Array, step: str) -> Array:
 def _as_duration(max_gap: Any, steps: Array, step: str) -> Any:
     is_duration = isinstance(max_gap, (timedelta, np.timedelta64))
     if steps.dtype.kind == "m":
-        if is_duration and np.datetime_data(np.timedelta64(max_gap).dtype)[0] not in (
-            "Y",
-            "M",
-            "generic",
-        ):
+        unit = np.datetime_data(np.timedelta64(max_gap).dtype)[0] if is_duration else "generic"
+        if unit not in ("Y", "M", "generic"):
             return np.timedelta64(max_gap)
         wanted = 'a duration such as np.timedelta64(3, "D"), since the times are dates'
     elif not is_duration and isinstance(max_gap, (int, float, np.number)) and max_gap > 0:
@@ -210,92 +211,3 @@ def _as_duration(max_gap: Any, steps: Array, step: str) -> Any:
     else:
         wanted = "a positive number, since the times are numbers"
     raise PlanError(f"{step} needs max_gap to be {wanted}, not {max_gap!r}.")
-
-
-class Dates(NamedTuple):
-    """A column of dates as numbers, with NaN where one is missing."""
-
-    field: Any
-    times: Array
-    steps: Array
-    """From each row to the next, or zero where that is unknown or of no interest."""
-
-    @property
-    def rising(self) -> float:
-        """The share of its steps that go forward."""
-        return float(np.mean(self.steps[self.steps != 0] > 0))
-
-    @property
-    def is_in_order(self) -> bool:
-        return self.rising >= _ORDERED
-
-    @property
-    def falls(self) -> bool:
-        return self.rising <= 1 - _ORDERED
-
-
-def usual_step(steps: Array, share: float) -> Any:
-    """The median, if that share of the steps are near it, as the lengths of months are."""
-    usual = np.median(steps) if len(steps) else 0
-    return usual if usual > 0 and np.mean(np.abs(steps / usual - 1) < 0.25) >= share else None
-
-
-def date_fields(source: Node) -> list[Any]:
-    """The fields that start like dates. Looking for them calls no function of the user's."""
-    is_data = source.row_mapping.is_stored or not (source.inputs or source.calls_user_code)
-    if not is_data or not (source.indexed and source.length):
-        return []
-    assert isinstance(source.length, int)
-    start = Subset(source, np.arange(min(source.length, _SAMPLED), dtype=np.int64))
-    return [
-        path[0]
-        for path, spec in fields(source.spec)
-        if len(path) == 1 and not spec.shape and _may_hold_dates(path[0], spec)
-        if _readings(path[0], row_values(start, path[0], "time", source.label))
-    ]
-
-
-def ordering_dates(source: Node, rows: Index, continues: Array) -> Dates | None:
-    """The field that most nearly rises over these rows; else one that falls, or a shuffled grid."""
-    found = []
-    for name in date_fields(source):
-        for times in _readings(name, row_values(Subset(source, rows), name, "time", source.label)):
-            steps = np.nan_to_num(np.diff(times)) * continues
-            if np.count_nonzero(steps) >= _FEWEST_STEPS:
-                found.append(Dates(name, times, steps))
-    found.sort(key=lambda dates: dates.rising)
-    ordered = [d for d in reversed(found) if d.is_in_order] + [d for d in found if d.falls]
-    grids = (d for d in found if usual_step(np.diff(np.sort(d.times)), _ORDERED) is not None)
-    return next(chain(ordered, grids), None)
-
-
-def _may_hold_dates(name: Any, spec: Spec) -> bool:
-    if _NO_TIME_OF_THE_ROW.search(str(name)):
-        return False
-    is_named = re.search("date|time|year|month|day|period", str(name), re.IGNORECASE)
-    return (
-        spec.dtype.kind == "M" or spec.holds is str or bool(spec.dtype.kind in "iuf" and is_named)
-    )
-
-
-def _readings(name: Any, values: Array) -> list[Array]:
-    """Each way in which the values are times, as floats with NaN where one is missing."""
-    if values.dtype.kind in "iuf":
-        times = calendar_times(values)
-        if times is None and _NAME_OF_A_TIME.fullmatch(str(name)):
-            return [values.astype(np.float64)]
-        ways = [] if times is None else [times]
-    else:
-        ways = [values] if values.dtype.kind == "M" else _spelt_dates(values)
-    return [np.where(np.isnat(times), np.nan, times.astype(np.int64)) for times in ways]
-
-
-def _spelt_dates(texts: Array) -> list[Array]:
-    if not _MAY_BE_A_DATE.match(next((text for text in texts if text), "")):
-        return []
-    from feedline._ops.windowing.dates import readings
-
-    try:
-        return [one.times for one in readings(texts) if one.times.dtype.kind == "M"]
-    except UnfitValue:
-        return []
