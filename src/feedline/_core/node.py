@@ -7,7 +7,7 @@ the safe one, so a new node may be refused by `windows` or `split`, but is never
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
@@ -243,8 +243,11 @@ class LoadsFiles(Protocol):
     def files_at(self, at: Positions) -> list[str]:
         """The files of these positions, as they may be shown, if the step is indexed."""
 
-    def file_versions(self) -> Iterator[object]:
+    def file_versions(self) -> Iterable[object]:
         """For each file of the first epoch, what changes when it does."""
+
+    def leaving_unread(self, key: Any) -> Node | None:
+        """The same step with an `UnreadFile` in that field, if it puts files there."""
 
 
 def walk(plan: Node) -> Iterator[Node]:
@@ -256,6 +259,12 @@ def walk(plan: Node) -> Iterator[Node]:
 
 def sources_of(plan: Node) -> list[Source]:
     return [node for node in walk(plan) if isinstance(node, Source)]
+
+
+def class_names_of(plan: Node) -> tuple[str, ...] | None:
+    """What its labels stand for, if all sources that say so agree."""
+    found = {source.class_names for source in sources_of(plan) if source.class_names}
+    return found.pop() if len(found) == 1 else None
 
 
 def identity_of(node: Node) -> Hashable:
