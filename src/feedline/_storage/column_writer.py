@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import repeat
-from math import prod
+from math import inf, prod
 from operator import is_
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,6 @@ from feedline._core.structure import Path as FieldPath
 from feedline._core.values import plain
 from feedline._kernels.columns import stack_columns
 from feedline._kernels.memory import allocate
-from feedline._storage.cache_folder import Entry
 from feedline._storage.column_store import (
     FORMAT,
     MANIFEST,
@@ -42,8 +40,6 @@ from feedline._storage.column_store import (
     from_layout,
     open_store,
 )
-from feedline._storage.files import File
-from feedline._storage.limits import memory_budget, release_freed_memory
 from feedline.errors import DataError
 
 _HELD_ONCE_ON_DISK = 16 << 20
@@ -112,7 +108,7 @@ class ColumnWriter:
     """
 
     def __init__(self, folder: Callable[[], Path] | None = None, memory: int = -1) -> None:
-        self._new_folder, self._memory = folder, memory
+        self._new_folder, self._memory = folder, inf if folder is None else memory
         self._folder: Path | None = None
         self._buffers: list[_Buffer] = []
         self.clear()
@@ -123,7 +119,7 @@ class ColumnWriter:
             self._path(number).unlink(missing_ok=True)
         self._buffers = []
         self._layout: Any = None
-        self._held = self.rows = 0
+        self._held = self.rows = self._expected_rows = 0
 
     def declare(self, specs: Any) -> None:
         """Fixes the fields from their specs, for data that may have no rows or only None."""
@@ -133,17 +129,23 @@ class ColumnWriter:
         """Makes room for so many rows, after `declare` and before the first. It may be a guess.
 
         One large allocation is quicker to fill than many that grow. What is far too large for
-        memory goes to the folder from the start.
+        memory goes to the folder with its first block.
         """
+        self._expected_rows = rows
         columns = [column for column in leaves(self._layout) if isinstance(column, _ArrayColumn)]
         sizes = [-(-rows * column.row_bytes // _ALIGNMENT) * _ALIGNMENT for column in columns]
-        if self._new_folder is not None and (self._folder or sum(sizes) > 2 * self._memory):
-            self._spill(self._new_folder)
+        if self._folder or sum(sizes) > 2 * self._memory:
+            self._memory = 0  # The first block then shows how much the text takes.
             return
         room = np.empty(sum(sizes), np.uint8)
         for column, size in zip(columns, sizes, strict=True):
             self._buffers[column.data].clear(room[:size])
             room = room[size:]
+
+    @property
+    def expected_bytes(self) -> int:
+        """About how large the store will be, for `folder()` to make room."""
+        return self._held * max(self._expected_rows, self.rows) // self.rows if self.rows else 0
 
     def append(self, data: Any) -> None:
         """Copies a block: an element's structure with equally long columns at its leaves.
@@ -166,31 +168,32 @@ class ColumnWriter:
             raise DataError(f"The fields change after row {self.rows:,}.") from None
         assert len(counts) == 1, "the columns of a block differ in length"
         self.rows += counts.pop()
-        limit = self._memory if self._folder is None else _HELD_ONCE_ON_DISK
-        if self._new_folder is not None and self._held > limit:
-            self._spill(self._new_folder)
+        if self._held > (_HELD_ONCE_ON_DISK if self._folder else self._memory):
+            self._spill()
 
     def finish(self, metadata: Any = None) -> Store:
-        """The finished store. `metadata` comes back as JSON would give it, in memory too."""
-        assert self._layout is not None, "declare or append first"
-        layout, metadata = json.loads(json.dumps([_described(self._layout), metadata]))
+        """The finished store. `metadata` comes back as JSON would give it, in memory too.
+
+        It has no columns if none were declared or appended.
+        """
+        layout, metadata = json.loads(json.dumps([_described(self._layout or ()), metadata]))
         self._layout = None  # Its columns point back here, which would keep the buffers alive.
-        if self._folder is None:
+        if self._folder is None and self._held <= self._memory:
             buffers = [buffer.content() for buffer in self._buffers]
             columns = from_layout(layout, lambda leaf: column_of(leaf, buffers.__getitem__))
             return Store(columns, metadata)
-        self._spill(lambda: Path())
-        places = self._share_small_buffers(self._folder)
+        folder = self._spill()
+        places = self._share_small_buffers(folder)
         manifest = {
             "format": FORMAT,
             "version": VERSION,
             "layout": layout,
             "buffers": places,
-            "files": {name: (self._folder / name).stat().st_size for name, _, _ in places},
+            "files": {name: (folder / name).stat().st_size for name, _, _ in places},
             "metadata": metadata,
         }
-        (self._folder / MANIFEST).write_text(json.dumps(manifest))
-        return open_store(self._folder)
+        (folder / MANIFEST).write_text(json.dumps(manifest))
+        return open_store(folder)
 
     def _new_column(self, column: Any) -> _Column:
         if isinstance(column, (Ragged, PackedRagged)):
@@ -211,8 +214,8 @@ class ColumnWriter:
             return
         buffer = self._buffers[number]
         # What outgrows its room is copied, and so is held twice for a moment.
-        if buffer.outgrows_room(rows.nbytes) and self._new_folder and 2 * self._held > self._memory:
-            self._spill(self._new_folder)
+        if buffer.outgrows_room(rows.nbytes) and 2 * self._held > self._memory:
+            self._spill()
         if self._folder and rows.nbytes >= _WRITTEN_AT_ONCE and not buffer.size:
             self._add_to_file(number, _bytes_of(rows))
         else:
@@ -223,13 +226,15 @@ class ColumnWriter:
         assert self._folder is not None
         return self._folder / f"{number}.bin"
 
-    def _spill(self, new_folder: Callable[[], Path]) -> None:
-        self._folder = self._folder or new_folder()
+    def _spill(self) -> Path:
+        assert self._new_folder is not None
+        self._folder = self._folder or self._new_folder()
         for number, buffer in enumerate(self._buffers):
             if buffer.size:
                 self._add_to_file(number, buffer.content())
             buffer.clear()
         self._held = 0
+        return self._folder
 
     def _add_to_file(self, number: int, content: Array) -> None:
         with open(self._path(number), "ab") as stream:
@@ -387,39 +392,3 @@ class _RaggedColumn:
 
 
 _Column = _ArrayColumn | _TextColumn | _RaggedColumn
-
-
-class _BuiltMeanwhile(BaseException):
-    """Ends our pass, through any handler in the reader, once another process has the result."""
-
-
-def cached_columns(
-    files: Sequence[File], kind: str, options: Any, fill: Callable[[ColumnWriter], Any]
-) -> Store:
-    """What `fill(writer)` appends, with the JSON values that it returns as the metadata.
-
-    `fill` is not called if the cache has the result, so whatever it learns (guesses, rows in each
-    file) belongs in the metadata. `kind` and `options` are as for `cached_folder`.
-    """
-    with Entry(files, kind, (VERSION, options)) as entry:
-        if entry.is_whole():
-            try:
-                return open_store(entry.folder)
-            except DataError:
-                entry.discard()
-
-        def folder() -> Path:
-            if (started := entry.start()) is None:
-                raise _BuiltMeanwhile
-            return started
-
-        with suppress(_BuiltMeanwhile):
-            writer = ColumnWriter(folder, memory_budget())
-            store = writer.finish(fill(writer))
-            if store.folder is None:
-                for file in files:
-                    file.check_unchanged()
-                return store
-            entry.publish()
-        release_freed_memory()
-        return open_store(entry.folder)

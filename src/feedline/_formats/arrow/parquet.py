@@ -52,6 +52,7 @@ from feedline._formats.in_parallel import read_ahead
 from feedline._formats.ranged import RangedFiles, offers_ranges
 from feedline._formats.reader_arguments import Selection, is_stream, refuse_large_download
 from feedline._formats.runs import cached_index
+from feedline._storage.cached_reads import cached_columns
 from feedline._storage.column_groups import (
     Groups,
     grouped_rows,
@@ -60,7 +61,7 @@ from feedline._storage.column_groups import (
     named_columns,
 )
 from feedline._storage.column_store import Store
-from feedline._storage.column_writer import ColumnWriter, cached_columns
+from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.files import File, Files, listed
 from feedline._storage.progress import Advance
 from feedline.errors import DataError, StateError

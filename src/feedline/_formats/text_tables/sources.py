@@ -25,12 +25,13 @@ from feedline._formats.text_tables.conversion import Converted, Types, converted
 from feedline._formats.text_tables.options import AmbiguityError, Options
 from feedline._formats.text_tables.table import Part, ReaderCall, Remarks, Table
 from feedline._formats.text_tables.text_file import TextFile
+from feedline._storage.cached_reads import cached_columns
 from feedline._storage.column_groups import FEWEST_IN_A_MATRIX, named_columns
-from feedline._storage.column_writer import ColumnWriter, cached_columns
+from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.files import File
 from feedline.errors import DataError, PlanError
 
-CACHE_KIND = "text4"
+CACHE_KIND = "text5"
 """Its number rises whenever a file could be read differently than before."""
 GUESS_BYTES, SAMPLE_BYTES = 1 << 20, 8 << 20
 """How much the indexed source, and the stream, take their types from."""
