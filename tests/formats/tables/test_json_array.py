@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import pandas as pd
 import pytest
 
 import feedline as fl
@@ -55,9 +56,40 @@ def test_a_long_array_resumes(tmp_path, streaming):
         ('[{"a": 1}, 5]', "record 2 of"),
         ('[{"a": 1} {"a": 2}]', "record 1 of"),
         ("[]", "no record"),
+        ('// exported today\n[{"a": 1}]', "no comments or code fences"),
+        ('```json\n[{"a": 1}]\n```', "no comments or code fences"),
     ],
 )
 def test_a_damaged_array(tmp_path, content, message, streaming):
     (path := tmp_path / "t.json").write_text(content)
     with pytest.raises(fl.DataError, match=message):
         list(fl.read_jsonl(path, streaming=streaming))
+
+
+@BOTH
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+@pytest.mark.parametrize("index", [None, ["ann", "bob", "cy"]])
+def test_a_whole_frame_does_not_pass_for_one_record(tmp_path, orient, index, streaming):
+    frame, path = pd.DataFrame({"a": [1, 2, 3], "b": [0.5, 1, 2]}, index), tmp_path / "t.json"
+    frame.to_json(path, orient=orient)
+    with pytest.raises(fl.DataError, match='(?s)whole table.*orient="records".*types='):
+        fl.read_jsonl(path, streaming=streaming)
+    kept = dict.fromkeys(json.loads(path.read_text()), object)
+    assert len(list(fl.read_jsonl(path, streaming=streaming, types=kept))) == 1
+    frame.to_json(path, orient="records")
+    assert fl.read_jsonl(path, streaming=streaming).to_numpy()["a"].tolist() == [1, 2, 3]
+
+
+def test_records_of_objects_are_no_frames(tmp_path):
+    line = '{"from": {"x": 1, "y": 2}, "to": {"x": 3, "y": 4}}\n'
+    for name, text in {
+        "a": line,
+        "b": line,
+        "c": line * 2,
+        "d": '{"id": 1, "at": {"x": 1}}',
+    }.items():
+        (tmp_path / name).write_text(text)
+    lengths = [
+        len(fl.read_jsonl([tmp_path / name for name in names])) for names in ("ab", "c", "d")
+    ]
+    assert lengths == [2, 2, 1]

@@ -289,6 +289,8 @@ def _tidied(text: bytes, depth: int, chosen: Selection) -> bytes:
         hint = "Each line must be one whole JSON object."
         if text.strip() == b"{":
             hint += " To undo pretty-printing, use: jq -c ."
+        elif text.lstrip().startswith((b"//", b"/*", b"```")):
+            hint = "JSON has no comments or code fences: delete them."
         raise _Refused(
             f"it is not JSON at column {error.pos + 1:,} ({error.msg}), near {near!r}.\n"
             f'  {hint} To leave out bad lines, pass on_error="skip".'

@@ -112,11 +112,13 @@ class _KeyAccumulator(SchemaAccumulator[Records]):
         self.found: dict[str, None] = {}
         self.keys: set[Path] = set()
         self.rows = self.size = 0
+        self.paths: set[str] = set()
         self.flat_outline: Any = None
         """The types and gaps of the last part. Another that has the same tells nothing new."""
 
     def add(self, part: Records, file: File) -> None:
         self.rows, self.size = self.rows + len(part.lines), self.size + part.size
+        self.paths.add(file.path)
         outline = part.table.schema, [column.null_count > 0 for column in part.table.columns]
         if outline == self.flat_outline:
             self._check_keys_are_names(file)
@@ -135,6 +137,13 @@ class _KeyAccumulator(SchemaAccumulator[Records]):
 
     def finish(self, *, is_sample: bool) -> Schema:
         chosen, spec, as_found = self.chosen, self._spec(), self.types.as_found()
+        if self.rows == len(self.paths) and _is_a_whole_table(as_found, self.rows):
+            raise DataError(
+                f"{min(self.paths)} has one record, which seems to be a whole table as pandas' "
+                'to_json writes it.\n  Save it with to_json(path, orient="records"), or use '
+                "fl.from_table(pandas.read_json(path)). If it is one record, give its fields' "
+                "types in types=."
+            )
         if is_sample:
             return Schema(spec, [_FROM_A_SAMPLE, *chosen.lacking(spec)], details=as_found)
         absent = [name for name in chosen.schema if name not in self.found and self.rows]
@@ -204,6 +213,17 @@ def _paths(kind: ArrowType, path: Path) -> Iterator[Path]:
         yield path
     for i in range(kind.num_fields):
         yield from _paths(kind.field(i).type, (*path, kind.field(i).name))
+
+
+def _is_a_whole_table(record: dict[str, Any], count: int) -> bool:
+    """Whether `count` records of these fields are each a table: by column, by row, or in parts."""
+    if record.keys() - {"index"} in ({"columns", "data"}, {"schema", "data"}):
+        return True
+    inner = {tuple(field) if isinstance(field, dict) else () for field in record.values()}
+    if len(inner) != 1:
+        return False
+    sides = [side for side in (tuple(record), inner.pop()) if len(side) > 1]
+    return any(all(map(str.isdecimal, side)) for side in sides) or (count, len(sides)) == (1, 2)
 
 
 def _can_be_missing(spec: Any) -> bool:
