@@ -151,3 +151,12 @@ def test_columns_picks_and_orders_and_spares_the_others(saved, streaming):
     path = saved(table_of(["oops", "8"], 50).replace("\n", ",z\n"))
     table = columns(path, columns=["z", "n"], streaming=streaming)
     assert list(table.items()) == [("z", ["z"] * 52), ("n", list(range(52)))]
+
+
+@pytest.mark.parametrize(("cell", "value"), [("", None), ("2.5", 2.5)])
+def test_new_rows_that_training_s_integers_cannot_hold(saved, cell, value):
+    schema = fl.read_csv(saved("id,n\n1,2\n3,4\n")).element_spec
+    path = saved(f"id,n\n5,6\n7,{cell}\n")
+    with pytest.raises(fl.DataError, match="""Pass types={'n': "float64"}"""):
+        fl.read_csv(path, schema=schema)
+    assert columns(path, schema=schema, types={"n": "float64"}) == {"id": [5, 7], "n": [6, value]}

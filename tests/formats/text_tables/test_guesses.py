@@ -83,7 +83,8 @@ DOUBTS = [
     ("pet,age,size\nRex,lost,lost\nTom,3,4\nKit,5,6\n", "header", {True: 3}),
     ("a,b\nerror,error\n1,2\n3,4\n", "header", {True: 3}),
     ("id,n\n#101,1\n#102,2\n#103,2\n104,3\n105,3\n", "comment", {"": 5, "#": 2}),
-    ("#pet,home\nrex,ayr\ntom,rye\n", "comment", {"": 2, "#": 1}),
+    ("#pet,home\nrex,ayr\ntom,rye\n", "comment", {"": 2}),
+    ("#tag,good\npet,home\ntom,rye\n", "comment", {"": 2, "#": 1}),
 ]
 
 

@@ -144,8 +144,8 @@ def test_bad_arguments(saved, options):
 
 
 def test_a_header_over_nothing_but_text_is_shown_as_a_guess(saved):
-    path = saved("cat,chat\ndog,chien\nhorse,cheval\n")
-    assert "Line 1, 'cat,chat', was taken as the header" in fl.read_csv(path).explain()
+    path = saved("english,french\ndog,chien\nhorse,cheval\n")
+    assert "Line 1, 'english,french', was taken as the header" in fl.read_csv(path).explain()
     assert "taken as the header" not in fl.read_csv(path, header=True).explain()
     assert "taken as the header" not in fl.read_csv(saved("pet,legs\ncat,4\nhen,2\n")).explain()
 
@@ -156,3 +156,63 @@ def test_names_do_not_replace_a_first_row_of_text_on_a_guess(saved):
         fl.read_csv(path, names=names)
     assert len(fl.read_csv(path, names=names, header=False)) == 3
     assert len(fl.read_csv(saved("English,French\ndog,chien\ncat,chat\n"), names=names)) == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cat\ndog\nhorse\n",
+        "cat,chat\ndog,chien\nhorse,cheval\n",
+        "Oslo\nBern\nNew York\nRome\n",
+        "person\nbicycle\ncar\ntraffic light\n",
+        "a\naardvark\nabacus\nabbey\nable\nabout\n",
+        "a\nb\nc\nd\n",
+        "i\nme\nmy\nwe\nour\n",
+        "English\nFrench\nGerman\nDutch\n",
+        "great_tit\nblue_jay\nwren\nbarn_owl\n",
+    ],
+)
+def test_a_list_of_words_does_not_lose_its_first(saved, text):
+    path = saved(text)
+    for options in ({}, {"on_error": "skip"}):
+        with pytest.raises(fl.DataError, match=r"(?s)ambiguous: line 1.*header=False"):
+            fl.read_csv(path, **options)
+    assert len(fl.read_csv(path, header=False)) == text.count("\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "name", "rows"),
+    [
+        ("animal\ndog\nhorse\n", {}, "animal", 2),
+        ("Cities\nOslo\nBern\n", {}, "Cities", 2),
+        ("Surname\nLee\nRay\n", {}, "Surname", 2),
+        ("Home Town\nOslo\nBern\nNew York\n", {}, "Home Town", 3),
+        ("x\nfoo\nbar\n", {}, "x", 2),
+        ("cultivar\nGala\nFuji\n", {}, "cultivar", 2),
+        ("apple_cultivar\ngala\nfuji\n", {}, "apple_cultivar", 2),
+        ("cultivar\ngala\nfuji\ngala\nfuji\n", {}, "cultivar", 4),
+        ("cultivar\nambrosia\nbraeburn\nfuji\ngala\njazz\n", {}, "cultivar", 5),
+        ("cultivar\ngala\nfuji\n", {"columns": ["cultivar"]}, "cultivar", 2),
+        ("cultivar\ngala\nfuji\n", {"types": {"cultivar": str}}, "cultivar", 2),
+        ("Cultivar\nGala\nFuji\n", {"names": ["cultivar"]}, "cultivar", 2),
+        ("Our offices\n\ncity\nOslo\nBern\n", {}, "city", 2),
+        ("```csv\ncity\nOslo\nBern\n```\n", {}, "city", 2),
+    ],
+)
+def test_a_header_above_single_words_is_recognised(saved, text, options, name, rows):
+    table = fl.read_csv(saved(text), **options)
+    assert (list(table.element_spec), len(table)) == ([name], rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("0,1\n0.5,0.25\n0.7,0.1\n", {}),
+        ("x\n1,5\n2,5\n", {}),
+        ("a,b\nc,d\n", {"names": ["p", "q"]}),
+    ],
+)
+def test_a_doubtful_first_line_is_no_damage_to_skip(saved, text, options):
+    paths = [saved(text), saved("5,6\n7,8\n")]
+    with pytest.raises(fl.DataError, match="ambiguous: line"):
+        fl.read_csv(paths, on_error="skip", **options)

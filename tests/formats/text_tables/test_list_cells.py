@@ -62,3 +62,11 @@ def test_a_cell_that_does_not_fit_is_named(tmp_path, cell, dtype, message):
     rows = saved(tmp_path, [[0, 1], cell], fl.Spec((2,), dtype))
     with pytest.raises(fl.DataError, match=rf"(?s)field 'v' is .* of .*t.csv.*{message}"):
         list(rows)
+
+
+@pytest.mark.parametrize("above", ["", "# Exported today\n", "Vectors\n\n", "```csv\n"])
+@pytest.mark.parametrize("row", ["[0.5 1. ]", "[ 0.5  1. ]", "[0.5, 1.0]", '"[0.5, 1.0]"'])
+def test_a_table_of_nothing_but_lists(tmp_path, above, row):
+    (path := tmp_path / "t.csv").write_text(f"{above}v\n" + f"{row}\n" * 8)
+    rows = fl.read_csv(path, types={"v": fl.Spec((2,), "float32")})
+    assert rows.to_numpy()["v"].tolist() == [[0.5, 1]] * 8

@@ -73,6 +73,7 @@ def read_csv(
         skip_footer=skip_footer,
     )
     wanted = selection("read_csv", columns, schema, types)
+    options = replace(options, asked_for=wanted.columns or tuple(wanted.schema))
     lists = {name: spec for name, spec in wanted.schema.items() if holds_lists(spec)}
     wanted = replace(wanted, schema=wanted.schema | dict.fromkeys(lists, Spec((), str)))
     for name, spec in wanted.schema.items():

@@ -6,8 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from feedline._formats.text_tables.layout import TableLayout
-from feedline._formats.text_tables.options import AmbiguityError
-from feedline._formats.text_tables.records import Look, Profile, Row, grouping_pattern, shown
+from feedline._formats.text_tables.records import (
+    Look,
+    Profile,
+    Row,
+    ambiguous,
+    grouping_pattern,
+    shown,
+)
 
 MOST_FOOTER_ROWS = 40
 
@@ -67,11 +73,9 @@ class FooterSearch:
                 break
         if doubt is not None:
             row, count = doubt
-            raise AmbiguityError(
-                f"{self.file} is ambiguous: line {row.line:,}, {shown(', '.join(row.filled))}, "
-                "may be a row, or a total or a note below the table.\n"
-                f"  Pass skip_footer={count - 1} to keep it, or skip_footer={count} to drop it."
-            )
+            readings = "may be a row, or a total or a note below the table"
+            cure = f"skip_footer={count - 1} to keep it, or skip_footer={count} to drop it"
+            raise ambiguous(self.file, row.line, ", ".join(row.filled), readings, cure)
         return length
 
     def _is_total(self, row: Row) -> bool | None:

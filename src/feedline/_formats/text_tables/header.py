@@ -1,10 +1,11 @@
 """Finds where the data starts, and the names of its columns."""
 
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from feedline._formats.text_tables.options import AmbiguityError, Options
+from feedline._formats.text_tables.options import AmbiguityError
 from feedline._formats.text_tables.records import Look, Profile, Row, shown
 from feedline.errors import DataError
 
@@ -21,11 +22,28 @@ _TYPE_NAME = re.compile(
 )
 _YEARS = range(1800, 2101)
 _SENTENCE = re.compile(r"""(?:.*[.?!…。\uff1f\uff01]["')»”]?|(?:\S+\s+){3}.+|.{81,})""", re.DOTALL)
-_WORD_IN_A_NAME = re.compile(
-    r"\b(name|type|id|title|text|word|sentence|phrase|categor(y|ie)|class|label|description|code"
-    r"|question|answer|source|target|address|status|group|comment|review|value)s?\b",
+_NAMING_WORDS = (
+    r"name|type|id|title|text|word|sentence|phrase|categor(y|ie)|class|label|description|code"
+    r"|question|answer|source|target|address|status|group|comment|review|value"
+)
+_WORD_IN_A_NAME = re.compile(rf"\b({_NAMING_WORDS})s?\b", re.IGNORECASE)
+# What else a column of single words is often called. In a phrase, these words prove nothing.
+_USUAL_NAME = re.compile(
+    rf"({_NAMING_WORDS}|\w+(name|word|code)|key|term|token|lemma|tag|kind|genre|topic|subject|state"
+    r"|level|grade|size|colou?r|shape|query|prompt|response|input|output|src|tgt|from|to|parent"
+    r"|child|note|message|content|data|col(umn)?|field|feature|item|sentiment|emotion|intent|result"
+    r"|outcome|action|event|split|file|folder|path|image|home|cit(y|ie)|town|province|region|place"
+    r"|district|count(r?y|rie)|continent|location|street|station|airport|capital|language|currency"
+    r"|(week)?day|month|season|unit|user|customer|client|employee|student|patient|author|artist"
+    r"|actor|player|owner|first|last|gender|sex|role|job|occupation|department|team|compan(y|ie)"
+    r"|school|course|skill|brand|make|model|product|sku|symbol|ticker|domain|host|species|genus"
+    r"|breed|animal|pet|plant|fruit|food|ingredient|material|element|gene|drug|disease|diagnosis"
+    r"|sport|movie|film|book|song|verb|noun|singular|plural|translation|english|french|german"
+    r"|spanish|en|fr|stadt|ort|land|wort|farbe|kategorie|(pr[eé])?nom|ville|pays|mot|nombre|ciudad"
+    r"|pa[ií]s|palabra|categor[ií]a|nome|cidade|città|naam|stad|имя|город|слово|название)(e?s)?",
     re.IGNORECASE,
 )
+_JOINT = re.compile(r"_|(?<=[a-z])(?=[A-Z])")
 _ADDRESS = re.compile(r"(\w+://)\S+|\S+(@)\S+\.\w+|.+(\.[a-zA-Z]\w{1,3})")
 
 
@@ -36,14 +54,16 @@ class Heading:
     names: Row | None
     start: int
     """The position, among the rows given, of the first one that is data."""
+    is_doubtful: bool = False
+    """Whether the names may as well be a row."""
 
 
 class HeaderSearch:
     """Tells the header from titles above it and from data below it."""
 
-    def __init__(self, rows: list[Row], profile: Profile, options: Options, file: str) -> None:
-        self.rows, self.profile, self.options, self.file = rows, profile, options, file
-        self.width = profile.width
+    def __init__(self, rows: list[Row], profile: Profile, file: str) -> None:
+        self.rows, self.profile, self.file = rows, profile, file
+        self.options, self.width = profile.options, profile.width
 
     def heading(self) -> Heading:
         header, rows = self.options.header, self.rows
@@ -62,9 +82,12 @@ class HeaderSearch:
             and len(set(rows[named[-1]].filled)) == self.width
         )
         if not self.profile.typed:
-            if solid < len(rows) and self._heads_text(rows[solid]):
-                self._check_named_alike(rows[solid])
-                return Heading(rows[solid], solid + 1)
+            if solid < len(rows) and (heads := self._heads_text(rows[solid])) is not False:
+                # `names=` is mostly given for a file that has none, so a mere guess must not win.
+                is_unnamed = bool(self.options.names) and not _has_any(
+                    rows[solid], self.options.names
+                )
+                return Heading(rows[solid], solid + 1, heads is None or is_unnamed)
         elif solid < len(rows) and not is_named and self._are_numbered_names(rows[solid]):
             return Heading(rows[solid], solid + 1)
         if not named:
@@ -103,7 +126,11 @@ class HeaderSearch:
         return self._is_wide_enough(row) and (bool(self.profile.misfits(row)) or is_summary)
 
     def _after_details(self) -> int:
-        """Steps over `name,value` lines, which may look like data, if a gap and names follow."""
+        """Steps over a title or `name,value` lines like the data, if a gap and names follow."""
+        if self.width == 1 and [row.after_gap for row in self.rows[1:3]] == [True, False]:
+            name = self.rows[1].cells[0]  # Among text, only its spelling tells it from a title.
+            if name in self.options.asked_for or _USUAL_NAME.fullmatch(name):
+                return 1
         for at, row in enumerate(self.rows[:60]):
             is_names = self._could_name(row) and not self.profile.values(row)
             if at and row.after_gap and is_names and len(row.filled) == self.width:
@@ -119,7 +146,9 @@ class HeaderSearch:
         for at in candidates:
             if self._is_damaged_data(rows[at]):
                 if at == candidates[0]:
-                    raise self._undecided(rows[at], self.profile.misfits(rows[at])[0])
+                    raise undecided(
+                        rows[at], self.file, DataError, self.profile.misfits(rows[at])[0]
+                    )
                 candidates = [earlier for earlier in candidates if earlier < at]
                 break
         if self.options.numbers_only:
@@ -135,8 +164,8 @@ class HeaderSearch:
 
     def _two_headers(self, one: Row, other: Row) -> AmbiguityError:
         return AmbiguityError(
-            f"{self.file} is ambiguous: both line {one.line}, {shown(_text(one))}, and "
-            f"line {other.line}, {shown(_text(other))}, may name the columns.\n"
+            f"{self.file} is ambiguous: both line {one.line}, {shown(one.text)}, and "
+            f"line {other.line}, {shown(other.text)}, may name the columns.\n"
             f"  Leave one out, as in skip_lines=[{other.line}], or pass header=True if "
             f"line {other.line} is data."
         )
@@ -172,8 +201,8 @@ class HeaderSearch:
             return set(row.filled) == {"-"}
         return _are_units(row) or len(misfits) > 1 or len(row.filled) == 1 < self.width
 
-    def _heads_text(self, row: Row) -> bool:
-        """Among columns of text, the first row is names unless it is like the rest in each one."""
+    def _heads_text(self, row: Row) -> bool | None:
+        """Whether the first row of nothing but text is names. None where that cannot be told."""
         others = [other for other in self.rows if other.index > row.index]
         if not others:
             return not any(self.profile.look(c) in (Look.NUMBER, Look.DATE) for c in row.cells)
@@ -194,21 +223,15 @@ class HeaderSearch:
             return False
         if not is_alike:
             return True
-        # Single words are like each other, but that is what most headers consist of.
         has_phrases = all(
             " " in cell and sum(" " in other for other in below) > len(below) / 2
             for cell, below in columns
         )
         has_phrases &= not any(_WORD_IN_A_NAME.search(cell) for cell, _ in columns)
-        if has_phrases or any(_is_no_name(cell) or cell in below for cell, below in columns):
-            raise self._undecided(row, kind=AmbiguityError)
-        return True
-
-    def _check_named_alike(self, row: Row) -> None:
-        """`names=` is mostly given for a file that has none, so a mere guess must not win."""
-        names = {name.casefold() for name in self.options.names or ()}
-        if names and names.isdisjoint(cell.casefold() for cell in row.cells):
-            raise self._undecided(row)
+        is_data = any(_is_no_name(cell) or cell in below for cell, below in columns)
+        is_named = _has_any(row, self.options.names or self.options.asked_for)
+        is_named = is_named or any(_is_a_name(*column) for column in columns)
+        return True if is_named and not (has_phrases or is_data) else None
 
     def _are_numbered_names(self, row: Row) -> bool:
         """Years, or the 0, 1, 2 that pandas writes for unnamed columns."""
@@ -236,9 +259,9 @@ class HeaderSearch:
             if self.width > 2 or any(cell.endswith(".0") for cell in under):
                 return True
             if self.width == 2:
-                raise self._undecided(row)
+                raise undecided(row, self.file, AmbiguityError)
         elif self.width > 4 and under[0] != str(self.width) and under[1:2] != ["2"]:
-            raise self._undecided(row)
+            raise undecided(row, self.file, AmbiguityError)
         return False
 
     def _without_names(self, solid: int) -> Heading:
@@ -261,19 +284,18 @@ class HeaderSearch:
             return not self.profile.misfits(row)
         return bool(self.profile.values(row)) and not self.profile.misfits(row)
 
-    def _undecided(
-        self, row: Row, column: int | None = None, kind: type[DataError] = DataError
-    ) -> DataError:
-        what = f"{shown(_text(row))}, may be column names or data"
-        if column is not None:
-            what = (
-                f"column {column + 1}, has {shown(row.cells[column])} where numbers follow, so it "
-                "is either a header or a row with a bad cell"
-            )
-        return kind(
-            f"{self.file} is ambiguous: line {row.line:,}, {what}.\n"
-            "  Pass header=True if it names the columns, or header=False if it is data."
+
+def undecided(row: Row, file: str, kind: type[DataError], column: int | None = None) -> DataError:
+    what = f"{shown(row.text)}, may be column names or data"
+    if column is not None:
+        what = (
+            f"column {column + 1}, has {shown(row.cells[column])} where numbers follow, so it "
+            "is either a header or a row with a bad cell"
         )
+    return kind(
+        f"{file} is ambiguous: line {row.line:,}, {what}.\n"
+        "  Pass header=True if it names the columns, or header=False if it is data."
+    )
 
 
 def stands_out(header: Row, profile: Profile) -> bool:
@@ -287,8 +309,8 @@ def stands_out(header: Row, profile: Profile) -> bool:
     )
 
 
-def _text(row: Row) -> str:
-    return ", ".join(row.cells)
+def _has_any(row: Row, names: Iterable[str] | None) -> bool:
+    return not {*map(str.casefold, names or ())}.isdisjoint(map(str.casefold, row.cells))
 
 
 def _is_of_a_series(cell: str, below: list[str]) -> bool:
@@ -298,6 +320,24 @@ def _is_of_a_series(cell: str, below: list[str]) -> bool:
     stem = re.split("[0-9]+", cell)
     has_letters = re.search(r"[^\W\d]", cell) is not None
     return has_letters and any(re.split("[0-9]+", other) == stem for other in below)
+
+
+def _is_a_name(cell: str, below: list[str]) -> bool:
+    """Whether it stands out from words of its own form, as `animal` does and `cat` does not."""
+    words = [word.casefold() for word in below]
+    if len(set(words)) <= len(words) / 2:  # They come again, and it does not.
+        return True
+    if len(words) >= 5 and words == sorted(words) and cell.casefold() > words[0]:
+        return True
+    if re.fullmatch("[b-hj-z]", cell, re.IGNORECASE):  # The other two letters are words.
+        return True
+
+    def is_rare(sign: Callable[[str], object]) -> bool:
+        return sum(bool(sign(other)) for other in below) <= len(below) / 2
+
+    is_usual = any(map(_USUAL_NAME.fullmatch, re.findall(r"\w+", _JOINT.sub(" ", cell))))
+    is_joined = bool(_JOINT.search(cell))
+    return (is_usual and is_rare(_USUAL_NAME.fullmatch)) or (is_joined and is_rare(_JOINT.search))
 
 
 def _resembles(cell: str, below: list[str]) -> bool:

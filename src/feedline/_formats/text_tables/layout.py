@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 
 from feedline._core.structure import Array, Index
-from feedline._formats.text_tables.header import HeaderSearch, Heading, stands_out
+from feedline._formats.text_tables.header import HeaderSearch, Heading, stands_out, undecided
 from feedline._formats.text_tables.options import (
     ALIGNED,
     ONE_COLUMN,
@@ -22,6 +22,7 @@ from feedline._formats.text_tables.records import (
     Profile,
     Records,
     Row,
+    ambiguous,
     look_of,
     shown,
 )
@@ -30,8 +31,10 @@ from feedline.errors import DataError
 # Rarer in prose and in numbers comes first, and wins a tie.
 _CANDIDATES = ("\t", ";", "|", ",", SPACES, ALIGNED, "::", "\x01")
 _LIST = re.compile(r"(?:[-+.\de]+ ){2,}[-+.\de]+")
+_IN_BRACKETS = re.compile(r"\[(?:[^][]|\[[^][]*\])*\]")
 _NAME = re.compile(r"[^\W\d][^,;|\t]*$")
 _SEPARATOR_LINE = re.compile(rb'"?sep=([ -~\t])"?[,;\t]*[\r\n]')
+_CODE_FENCE = re.compile(rb"```\w*[\r\n]")
 _ROWS_LOOKED_AT, _CELLS_LOOKED_AT, _LONGEST_PREAMBLE = 300, 8000, 2000
 
 
@@ -50,13 +53,10 @@ def usable(records: Records, options: Options) -> Index:
     if options.comment != "":
         comments = records.starting_with((options.comment or "#").encode())
         # Where every row starts with "#", those are colours or tags.
-        if options.comment or len(comments) < keep.sum() - 1 or _are_prose(records, comments):
+        are_prose = all(records.tidy(i)[1:2] in b" \t#" for i in comments[:20].tolist())
+        if options.comment or len(comments) < keep.sum() - 1 or are_prose:
             keep[comments] = False
     return np.flatnonzero(keep)
-
-
-def _are_prose(records: Records, comments: Index) -> bool:
-    return all(records.tidy(i)[1:2] in b" \t#" for i in comments[:20].tolist())
 
 
 def asked_to_skip(lines: Index, options: Options) -> Array:
@@ -97,10 +97,6 @@ def _usual_width(widths: Index) -> int | None:
     return int(width) if is_usual and count >= min(first, 40) / 10 else None
 
 
-def _spread(indices: Index, count: int) -> Index:
-    return indices[:: 1 + len(indices) // count]
-
-
 def _tried(records: Records, options: Options) -> _Trial | None:
     indices = usable(records, options)
     width = _usual_width(records.widths[indices])
@@ -112,9 +108,8 @@ def _tried(records: Records, options: Options) -> _Trial | None:
     if not fits.any():
         return None
     first, share = int(np.argmax(fits)), float(fits.mean())
-    top, *rows = records.rows(indices[fits][:1]) + records.rows(
-        _spread(indices[fits][1:][-200:], 12)
-    )
+    below = indices[fits][1:][-200:]
+    top, *rows = records.rows(np.append(indices[first], below[:: 1 + len(below) // 12]))
     rows = rows or [top]
     cells = [cell for row in rows for cell in row.cells[:40] if cell]
     typed = sum(len(c) + 1 for c in cells if look_of(c) is not Look.WORD or _LIST.fullmatch(c))
@@ -143,37 +138,34 @@ def _tried(records: Records, options: Options) -> _Trial | None:
 
 def _is_one_column(lines: Records, best: _Trial | None, options: Options, file: str) -> bool:
     """Whether whole lines are values, although they hold commas or spaces."""
-    if best is not None and best.records.dialect.delimiter not in (",", SPACES):
+    delimiter = best.records.dialect.delimiter if best else ","
+    if delimiter not in (",", SPACES, ALIGNED):
         return False
     rows = lines.rows(usable(lines, options)[:200])
+    if best and sum(bool(_IN_BRACKETS.fullmatch(row.cells[0])) for row in rows) >= len(rows) / 2:
+        return True
+    if delimiter == ALIGNED:
+        return False
     looks = Counter(look_of(row.cells[0]) for row in rows[1:] or rows)
     if looks[Look.DATE] > 0.9 * looks.total():
-        return best is None or best.records.widths[rows[0].index] == 1 or _has_month_name(rows)
+        has_month_name = sum(map(str.isalpha, rows[-1].cells[0])) >= 3
+        return best is None or best.records.widths[rows[0].index] == 1 or has_month_name
     commas = [row for row in rows if "," in row.cells[0]]
     if not commas or looks[Look.NUMBER] + looks[Look.MISSING] < 0.9 * looks.total():
         return False
     if options.decimal is not None:
         return options.decimal == ","
     has_one_name = look_of(rows[0].cells[0]) is Look.WORD and "," not in rows[0].cells[0]
-    if not has_one_name or _are_quoted(lines, commas):
+    are_quoted = lines.raw(commas[0].index) != commas[0].cells[0]
+    if not has_one_name or are_quoted:
         return False
     if len(commas) < len(rows) - 1:
         return len(commas) > 1
     if rows[1].after_gap:  # A title, then.
         return False
-    raise DataError(
-        f"{file} is ambiguous: line {commas[0].line:,}, {shown(commas[0].cells[0])}, may be one "
-        "number with a decimal comma, or two numbers.\n"
-        '  Pass decimal="," for one column, or delimiter="," for two.'
-    )
-
-
-def _has_month_name(rows: list[Row]) -> bool:
-    return sum(map(str.isalpha, rows[-1].cells[0])) >= 3
-
-
-def _are_quoted(lines: Records, rows: list[Row]) -> bool:
-    return lines.raw(rows[0].index) != rows[0].cells[0]
+    readings = "may be one number with a decimal comma, or two numbers"
+    cure = 'decimal="," for one column, or delimiter="," for two'
+    raise ambiguous(file, commas[0].line, commas[0].cells[0], readings, cure)
 
 
 @dataclass(frozen=True)
@@ -214,10 +206,11 @@ class TableLayout:
 
 def layout_of(head: bytes, is_whole: bool, options: Options, file: str) -> TableLayout:
     """`head` is the first lines of a file, or all of them."""
-    if declared := _SEPARATOR_LINE.match(head):
-        skipped = options.skip_lines if 1 in options.skip_lines else (1, *options.skip_lines)
-        delimiter = options.delimiter or declared[1].decode()
-        options = replace(options, delimiter=delimiter, skip_lines=skipped)
+    declared = _SEPARATOR_LINE.match(head)
+    if declared and not options.delimiter:
+        options = replace(options, delimiter=declared[1].decode())
+    if (declared or _CODE_FENCE.match(head)) and 1 not in options.skip_lines:
+        options = replace(options, skip_lines=(1, *options.skip_lines))
     records, width = split_head(head, options, file)
     is_rare = records.dialect.delimiter == "\t" or records.dialect.is_long
     if is_rare and options.quote is None and records.is_broken.any():
@@ -236,60 +229,7 @@ def layout_of(head: bytes, is_whole: bool, options: Options, file: str) -> Table
     rows = records.rows(indices[: preamble + count])
     width = _without_trailing_separators(rows, width, options)
     profile = Profile(_typical(rows, width), width, options)
-    heading = HeaderSearch(rows, profile, options, file).heading()
-    if heading.names is None and options.header is not False and not options.numbers_only:
-        heading = _with_commented_names(heading, rows, records, profile)
-    if heading.names and options.header is None and not profile.typed:
-        _check_line_above(heading.names, records, profile, file)
-    _check_no_table_above(rows[: heading.start], profile, file)
-    _check_comments(records, len(indices), profile, file)
-    return _laid_out(heading, rows, records, profile, options, file)
-
-
-def _check_line_above(header: Row, records: Records, profile: Profile, file: str) -> None:
-    """Where all is text, `#tag,good` or `# name,town` above the first row may be the real start."""
-    above = header.index - 1
-    if above < 0 or profile.options.comment is not None or stands_out(header, profile):
-        return
-    text = records.raw(above)
-    is_shaped = profile.width > 1 and records.widths[above] == profile.width and ", " not in text
-    if (
-        text.startswith("#")
-        and is_shaped
-        and records.lines[above] not in profile.options.skip_lines
-    ):
-        raise AmbiguityError(
-            f"{file} is ambiguous: line {records.lines[above]:,}, {shown(text)}, may be a comment "
-            'or a part of the table.\n  Pass comment="#" if it is a comment, or else comment="".'
-        )
-
-
-def _check_no_table_above(above: list[Row], profile: Profile, file: str) -> None:
-    """Lines above the data are left out, but not names with several rows of numbers below."""
-    for reach, group in groupby(above, lambda row: row.reach):
-        names, *rows = group
-        has_numbers = [Look.NUMBER in map(profile.look, row.cells) for row in (names, *rows)]
-        if reach > 2 and len(rows) > 2 and not has_numbers[0] and all(has_numbers[1:]):
-            raise AmbiguityError(
-                f"{file} seems to hold two tables, of which the first starts on line "
-                f"{names.line:,}.\n  Save each in a file of its own. To read the second alone, "
-                f"pass skip_lines={rows[-1].line}."
-            )
-
-
-def _check_comments(records: Records, others: int, profile: Profile, file: str) -> None:
-    """Where most rows start like #1001, those may be order numbers rather than comments."""
-    if profile.options.comment is not None or 0 not in profile.typed:
-        return
-    found = records.starting_with(b"#")
-    found = found[records.widths[found] == profile.width].tolist()
-    numbered = [index for index in found if records.tidy(index)[1:2].isdigit()]
-    if len(numbered) >= max(2, others):
-        raise AmbiguityError(
-            f"{file} is ambiguous: line {records.lines[numbered[0]]:,}, "
-            f"{shown(records.raw(numbered[0]))}, and many like it may be rows or comments.\n"
-            '  Pass comment="" if they are rows, or comment="#" to leave them out.'
-        )
+    return _Head(records, rows, profile, file).layout(len(indices))
 
 
 def _without_trailing_separators(rows: list[Row], width: int, options: Options) -> int:
@@ -308,117 +248,163 @@ def _typical(rows: list[Row], width: int) -> list[Row]:
     return full[(len(full) + 1) // 3 :]
 
 
-def _with_commented_names(
-    heading: Heading, rows: list[Row], records: Records, profile: Profile
-) -> Heading:
-    """`numpy.savetxt` and many others put a "#" before the header."""
-    above = rows[heading.start].index - 1
-    comment = profile.options.comment or "#"
-    if above < 0 or records.lines[above] in profile.options.skip_lines:
-        return heading
-    if not records.raw(above).startswith(comment):
-        return heading
-    text = records.raw(above)
-    is_a_name = text.startswith(comment + records.dialect.delimiter) and text[1:2] not in " \t"
-    bare = Records((text if is_a_name else text.lstrip(comment)).encode(), records.dialect)
-    row = replace(bare.rows(np.arange(1))[0], index=above, line=int(records.lines[above]))
-    row = replace(row, cells=[cell.rstrip(",") for cell in row.cells])
-    is_names = len(set(row.filled)) == profile.width and row.fits(profile.width)
-    if profile.width == 1 and " " in row.cells[0]:
-        return heading
-    return Heading(row, heading.start) if is_names and not profile.values(row) else heading
+class _Head:
+    """The first rows of a file, once the delimiter and the number of columns are known."""
 
+    def __init__(self, records: Records, rows: list[Row], profile: Profile, file: str) -> None:
+        self.records, self.rows, self.profile, self.file = records, rows, profile, file
+        self.options, self.width = profile.options, profile.width
 
-def _laid_out(
-    heading: Heading,
-    rows: list[Row],
-    records: Records,
-    profile: Profile,
-    options: Options,
-    file: str,
-) -> TableLayout:
-    header, width = heading.names, profile.width
-    above = [row.index + 1 for row in rows[: heading.start]]
-    start = max([*above, header.index + 1 if header else 0])
-    cells: list[str] = []
-    if options.names is not None:
-        if len(options.names) != width:
-            raise DataError(
-                f"names= has {len(options.names):,} names, but the rows of {file} have "
-                f"{width:,} cells.\n  Give one name for each column, or another delimiter=."
+    def layout(self, usable_rows: int) -> TableLayout:
+        records, options, heading = self.records, self.options, self._heading()
+        self._check_no_table_above(self.rows[: heading.start])
+        self._check_comments(usable_rows)
+        header, cells = heading.names, self._name_cells(heading)
+        above = [*self.rows[: heading.start], *filter(None, [header])]
+        start = max((row.index + 1 for row in above), default=0)
+        names, renamed = _distinct(cells or [""] * self.width)
+        left_out = [
+            LeftOut(int(records.lines[i]), "above the data", records.raw(i))
+            for i in np.flatnonzero(~records.is_empty[:start]).tolist()
+            if header is None or i != header.index
+        ]
+        notes = renamed if cells and not options.numbers_only else _about_row_labels(cells)
+        if header and options.header is None and not self.profile.typed and not options.names:
+            notes.append(
+                f"Line {header.line:,}, {shown(records.raw(header.index))}, was taken as the "
+                "header, which is a guess where all columns are text. If it is data, pass "
+                "header=False."
             )
-        cells = list(options.names)
-    elif header is not None:
-        # A matrix needs no names, but more of them than cells means that cells are absent.
-        is_longer = header.reach > width and not records.dialect.is_spaced
-        if not options.numbers_only or header.fits(width) or is_longer:
-            cells = _header_cells(header, rows[heading.start :], records, width, file)
-    names, renamed = _distinct(cells or [""] * width)
-    left_out = [
-        LeftOut(int(records.lines[i]), "above the data", records.raw(i))
-        for i in np.flatnonzero(~records.is_empty[:start]).tolist()
-        if header is None or i != header.index
-    ]
-    is_recognisable = header is not None and stands_out(header, profile)
-    notes = renamed if cells and not options.numbers_only else _about_row_labels(cells)
-    if header and options.header is None and not profile.typed and not options.names:
-        notes.append(
-            f"Line {header.line:,}, {shown(records.raw(header.index))}, was taken as the header, "
-            "which is a guess where all columns are text. If it is data, pass header=False."
+        return TableLayout(
+            self.file,
+            options,
+            records.dialect,
+            self.profile,
+            names,
+            header.line if header else None,
+            records.tidy(header.index) if header and stands_out(header, self.profile) else None,
+            int(records.raw_starts[start]),
+            int(records.lines[start]) if start < len(records) else int(records.lines[-1]) + 1,
+            left_out,
+            notes,
+            bool(cells),
+            tuple(header.cells[: self.width]) if header else (),
         )
-    return TableLayout(
-        file,
-        options,
-        records.dialect,
-        profile,
-        names,
-        header.line if header else None,
-        records.tidy(header.index) if header and is_recognisable else None,
-        int(records.raw_starts[start]),
-        int(records.lines[start]) if start < len(records) else int(records.lines[-1]) + 1,
-        left_out,
-        notes,
-        bool(cells),
-        tuple(header.cells[:width]) if header else (),
-    )
+
+    def _heading(self) -> Heading:
+        options, heading = self.options, HeaderSearch(self.rows, self.profile, self.file).heading()
+        if heading.names is None and options.header is not False and not options.numbers_only:
+            heading = Heading(self._commented_names(self.rows[heading.start]), heading.start)
+        if heading.names and options.header is None and not self.profile.typed:
+            self._check_line_above(heading.names)
+            if heading.is_doubtful:
+                raise undecided(heading.names, self.file, AmbiguityError)
+        return heading
+
+    def _comment_above(self, row: Row) -> str:
+        """The line above it, if that is a comment and was not skipped on request."""
+        if not row.index or self.records.lines[row.index - 1] in self.options.skip_lines:
+            return ""
+        text = self.records.raw(row.index - 1)
+        return text if text.startswith(self.options.comment or "#") else ""
+
+    def _commented_names(self, first: Row) -> Row | None:
+        """`numpy.savetxt` and many others put a "#" before the header."""
+        if not (text := self._comment_above(first)):
+            return None
+        dialect, comment, above = self.records.dialect, self.options.comment or "#", first.index - 1
+        is_a_name = text.startswith(comment + dialect.delimiter) and text[1:2] not in " \t"
+        bare = Records((text if is_a_name else text.lstrip(comment)).encode(), dialect)
+        cells = [cell.rstrip(",") for cell in bare.rows(np.arange(1))[0].cells]
+        row = Row(above, int(self.records.lines[above]), cells, after_gap=False)
+        is_names = len(set(row.filled)) == self.width and row.fits(self.width)
+        is_prose = self.width == 1 and " " in cells[0]
+        return row if is_names and not is_prose and not self.profile.values(row) else None
+
+    def _check_line_above(self, header: Row) -> None:
+        """Among text, `#tag,good` or `# name,town` above the first row may be the real start."""
+        text, above = self._comment_above(header), header.index - 1
+        if not text or self.options.comment is not None or stands_out(header, self.profile):
+            return
+        if self.records.widths[above] == self.width > 1 and ", " not in text:
+            readings = "may be a comment or a part of the table"
+            cure = 'comment="#" if it is a comment, or else comment=""'
+            raise ambiguous(self.file, self.records.lines[above], text, readings, cure)
+
+    def _check_no_table_above(self, above: list[Row]) -> None:
+        """Lines above the data are left out, but not names with several rows of numbers below."""
+        for reach, group in groupby(above, lambda row: row.reach):
+            names, *rows = group
+            numeric = [Look.NUMBER in map(self.profile.look, row.cells) for row in (names, *rows)]
+            if reach > 2 and len(rows) > 2 and not numeric[0] and all(numeric[1:]):
+                raise AmbiguityError(
+                    f"{self.file} seems to hold two tables, of which the first starts on line "
+                    f"{names.line:,}.\n  Save each in a file of its own. To read the second alone, "
+                    f"pass skip_lines={rows[-1].line}."
+                )
+
+    def _check_comments(self, usable_rows: int) -> None:
+        """Where most rows start like #1001, those may be order numbers rather than comments."""
+        if self.options.comment is not None or 0 not in self.profile.typed:
+            return
+        records, found = self.records, self.records.starting_with(b"#")
+        found = found[records.widths[found] == self.width]
+        numbered = [index for index in found.tolist() if records.tidy(index)[1:2].isdigit()]
+        if len(numbered) >= max(2, usable_rows):
+            line, text = records.lines[numbered[0]], records.raw(numbered[0])
+            cure = 'comment="" if they are rows, or comment="#" to leave them out'
+            raise ambiguous(self.file, line, text, "and many like it may be rows or comments", cure)
+
+    def _name_cells(self, heading: Heading) -> list[str]:
+        """What names the columns, if anything does."""
+        names, header, width = self.options.names, heading.names, self.width
+        if names is not None and len(names) != width:
+            raise DataError(
+                f"names= has {len(names):,} names, but the rows of {self.file} have {width:,} "
+                "cells.\n  Give one name for each column, or another delimiter=."
+            )
+        if names is not None or header is None:
+            return list(names or ())
+        # A matrix needs no names, but more of them than cells means that cells are absent.
+        is_longer = header.reach > width and not self.records.dialect.is_spaced
+        if self.options.numbers_only and not header.fits(width) and not is_longer:
+            return []
+        if self.records.is_broken[header.index]:
+            raise DataError(
+                f"Line {header.line:,} of {self.file}, the header, has a quote that is never "
+                'closed.\n  Mend it, or pass quote="" if quotes mean nothing in this file.'
+            )
+        if header.fits(width):
+            return header.cells[:width]
+        return self._uneven_names(header, self.rows[heading.start :])
+
+    def _uneven_names(self, header: Row, data: list[Row]) -> list[str]:
+        """Of a header that has more or fewer cells than the rows."""
+        dialect, text, width = self.records.dialect, self.records.raw(header.index), self.width
+        if dialect.is_spaced:
+            aligned = Records(text.encode(), replace(dialect, delimiter=ALIGNED))
+            if aligned.widths[0] == width:
+                return aligned.rows(np.arange(1))[0].cells
+        # R and pandas write no name above their row labels.
+        labels = [row.cells[0] for row in data if row.fits(width)]
+        is_quoted = self.records.raw(data[0].index).startswith('"') if data else False
+        is_counted = labels[:2] in (["0", "1"], ["1", "2"]) and dialect.is_spaced
+        has_labels = len(set(labels)) == len(labels) and (is_quoted or is_counted)
+        if len(header.cells) == width - 1 and has_labels:
+            return ["", *header.cells]
+        line = next((row.line for row in data if row.fits(width)), header.line + 1)
+        raise DataError(
+            f"Line {header.line:,} of {self.file}, {shown(text)}, has {header.reach:,} names, but "
+            f"line {line:,} has {width:,} cells.\n  If it is a title, pass "
+            f"skip_lines={header.line}. If it is a header, name the columns with names=[...], or "
+            "pass another delimiter=."
+        )
 
 
 def _about_row_labels(cells: list[str]) -> list[str]:
     if len(cells) < 2 or cells[0] or not all(cells[1:]):
         return []
     return ["Column 1 has no name, like the row numbers of pandas and R, and is part of each row."]
-
-
-def _header_cells(
-    header: Row, data: list[Row], records: Records, width: int, file: str
-) -> list[str]:
-    if records.is_broken[header.index]:
-        raise DataError(
-            f"Line {header.line:,} of {file}, the header, has a quote that is never closed.\n"
-            '  Mend it, or pass quote="" if quotes mean nothing in this file.'
-        )
-    if header.fits(width):
-        return header.cells[:width]
-    if records.dialect.is_spaced:
-        aligned = Records(
-            records.raw(header.index).encode(), replace(records.dialect, delimiter=ALIGNED)
-        )
-        if aligned.widths[0] == width:
-            return aligned.rows(np.arange(1))[0].cells
-    # R and pandas write no name above their row labels.
-    labels = [row.cells[0] for row in data if row.fits(width)]
-    is_quoted = records.raw(data[0].index).startswith('"') if data else False
-    is_counted = labels[:2] in (["0", "1"], ["1", "2"]) and records.dialect.is_spaced
-    has_labels = len(set(labels)) == len(labels) and (is_quoted or is_counted)
-    if len(header.cells) == width - 1 and has_labels:
-        return ["", *header.cells]
-    line = next((row.line for row in data if row.fits(width)), header.line + 1)
-    raise DataError(
-        f"Line {header.line:,} of {file}, {shown(records.raw(header.index))}, has "
-        f"{header.reach:,} names, but line {line:,} has {width:,} cells.\n"
-        f"  If it is a title, pass skip_lines={header.line}. If it is a header, name the columns "
-        "with names=[...], or pass another delimiter=."
-    )
 
 
 def _distinct(cells: list[str]) -> tuple[tuple[str, ...], list[str]]:

@@ -3,7 +3,7 @@
 import codecs
 import json
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from feedline._core.arguments import one_of, whole_number
@@ -38,6 +38,8 @@ class Options:
     missing: tuple[str, ...] = ()
     numbers_only: bool = False
     """True for a matrix, where every cell is a number and the names do not matter."""
+    asked_for: tuple[str, ...] = field(default=(), repr=False, metadata={"affects_results": False})
+    """The names in `columns=`, `schema=` and `types=`. They tell a header from a row like it."""
 
     @property
     def likely_quote(self) -> str:
@@ -46,6 +48,7 @@ class Options:
     def for_state(self) -> str:
         """Only those that were given, so that a new option leaves saved states valid."""
         given = {name: v for name, v in vars(self).items() if v != getattr(Options, name)}
+        given.pop("asked_for", None)
         if isinstance(lines := given.get("skip_lines"), range):
             given["skip_lines"] = len(lines)
         return json.dumps(given, sort_keys=True)

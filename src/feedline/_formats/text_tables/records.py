@@ -16,7 +16,7 @@ import numpy as np
 from feedline._core.cached import cached_property
 from feedline._core.positions import NO_ROWS
 from feedline._core.structure import Array, Index
-from feedline._formats.text_tables.options import ALIGNED, SPACES, Options
+from feedline._formats.text_tables.options import ALIGNED, SPACES, AmbiguityError, Options
 from feedline._kernels.text import line_ends
 
 _LF, _CR = 10, 13
@@ -135,6 +135,10 @@ class Row:
     @cached_property
     def filled(self) -> list[str]:
         return [cell for cell in self.cells if cell]
+
+    @property
+    def text(self) -> str:
+        return ", ".join(self.cells)
 
     @property
     def reach(self) -> int:
@@ -362,3 +366,9 @@ class Profile:
 
 def shown(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+
+def ambiguous(file: str, line: int, text: str, readings: str, cure: str) -> AmbiguityError:
+    return AmbiguityError(
+        f"{file} is ambiguous: line {line:,}, {shown(text)}, {readings}.\n  Pass {cure}."
+    )
