@@ -80,6 +80,20 @@ def test_the_model_gets_the_other_fields_and_no_declared_target():
     assert (several["a"].shape, several["b"].tolist()) == ((70, 2), IDS)
 
 
+def test_targets_stay_from_the_model_behind_later_steps():
+    pairs = fl.from_arrays({"x": X, "y": X[:, 0]}).as_supervised("y")
+    for data in (pairs.map(lambda x, y: (x, y[None])), pairs.take(9).concatenate(pairs.skip(9))):
+        assert fl.predict(lambda x: x, data)["prediction"].tolist() == X.tolist()
+
+
+def test_a_field_that_cannot_be_kept_is_explained():
+    data = rows().as_supervised(None, features=["x"])
+    with pytest.raises(fl.PlanError, match="Did you mean 'id'"):
+        fl.predict(total, data, keep="ids")
+    with pytest.raises(fl.PlanError, match="cannot follow the rows back"):
+        fl.predict(total, data.concatenate(data), keep="id")
+
+
 def test_outputs_are_copied_and_may_vary_in_width():
     buffer = np.zeros(10)
 
@@ -158,6 +172,9 @@ def test_pytorch_is_evaluated_and_left_as_it_was():
     np.testing.assert_allclose(result, model.eval()(torch.tensor(X)).detach(), atol=1e-4)
     for data in (fl.from_arrays({"b": X, "a": X + 1}), fl.from_arrays(X + 1, X)):
         assert (fl.predict(Two(), data)["prediction"] == 1).all()
+    for forward in (lambda _, x, hidden=None: x[0] - x[1], lambda _, a, b=None: a.sub(b)):
+        optional = type("Optional", (torch.nn.Module,), {"forward": forward})()
+        assert (fl.predict(optional, fl.from_arrays(X + 1, X))["prediction"] == 1).all()
     with pytest.raises(TypeError) as caught:
         fl.predict(model, rows())
     assert "not in keep=" in caught.value.__notes__[0]

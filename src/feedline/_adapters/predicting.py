@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, cast
@@ -67,6 +68,9 @@ def predict(
     _refuse_lost_places(plan, step)
     earlier = {name: steps for name in names if (steps := _steps_back_to(plan, name))}
     carried = [name for name in names if name not in earlier]
+    _refuse_lost_fields(plan, carried, step)
+    if _has_targets(plan) and not carried:
+        plan = _without_targets(plan)
     total = passes * plan.length if isinstance(plan.length, int) else 0
     with _caller(model, step) as call, progress_bar("Predicting", total, "batches") as advance:
         one_pass = partial(_one_pass, call, plan, carried, advance, step)
@@ -85,14 +89,26 @@ def predict(
 
 
 def _has_targets(node: Node) -> bool:
-    """Whether a built-in step made the elements `(inputs, targets)`, and no function came after."""
-    while len(node.inputs) == 1 and not node.calls_user_code and isinstance(node.spec, tuple):
-        if (windows := as_windows(node)) is not None and windows.shape.horizon:
-            return True
-        if node.name == "as_supervised":
-            return bool(node.settings()["target"] != "None")
-        node = node.inputs[0]
-    return False
+    """Whether a built-in step made the elements `(inputs, targets)`, and they still are a tuple."""
+    if not isinstance(node.spec, tuple):
+        return False
+    if (windows := as_windows(node)) is not None and windows.shape.horizon:
+        return True
+    if node.name == "as_supervised":
+        return bool(node.settings()["target"] != "None")
+    # A function may change the parts, but zip and enumerate put them into a larger element.
+    count = 0 if node.calls_user_code else len(leaves(node.spec))
+    return bool(node.inputs) and all(
+        _has_targets(source) and count <= len(leaves(source.spec)) for source in node.inputs
+    )
+
+
+def _without_targets(node: Node) -> Node:
+    """The same inputs. The targets of a real forecast are not known yet, and so are not read."""
+    if (windows := as_windows(node)) is not None:
+        return replace(windows, reads_targets=False)
+    is_plain = len(node.inputs) == 1 and node.row_mapping.keeps_fields
+    return node.with_inputs([_without_targets(node.inputs[0])]) if is_plain else node
 
 
 def _steps_back_to(plan: Node, name: Field) -> list[Node]:
@@ -190,6 +206,19 @@ def _refuse_lost_places(plan: Node, step: str) -> None:
             raise PlanError(
                 f"{step} gives one prediction for each row, in order, but {node.label} {fault}.\n"
                 f"  {cure}"
+            )
+
+
+def _refuse_lost_fields(plan: Node, names: list[Field], step: str) -> None:
+    for name in (n for n in names if isinstance(n, str) and not _has_field(plan, n)):
+        tables = [node for node in walk(plan) if node.inputs or not node.spec_is_observed]
+        known = {key: 0 for node in tables if isinstance(node.spec, dict) for key in node.spec}
+        if known:
+            resolve(name, known, f"keep= of {step}")
+            raise PlanError(
+                f"keep= of {step} finds no field {name!r} in the elements, and cannot follow the "
+                "rows back to it through a join of datasets, a stream or a function of batches.\n"
+                "  Keep the field in the elements, or leave it out only after those steps."
             )
 
 
@@ -341,8 +370,16 @@ def _call_torch(model: Any, step: str, inputs: Any) -> Any:
             output = model(**tensors)
         else:
             is_spread = isinstance(tensors, tuple) and _takes(model, *tensors)
-            output = model(*tensors) if is_spread else model(tensors)
+            output = _spread(model, tensors) if is_spread else model(tensors)
     return tuple(output) if isinstance(output, list) else output
+
+
+def _spread(model: Any, tensors: tuple[Any, ...]) -> Any:
+    """forward(inputs, hidden=None) wants the tuple, and forward(past, future=None) its parts."""
+    if _takes(model, tensors):
+        with suppress(Exception):  # A tuple in a tensor's place fails. The reverse may not.
+            return model(tensors)
+    return model(*tensors)
 
 
 def _takes(model: Any, /, *args: Any, **kwargs: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from feedline._core.bases import Locate, RowByRow
@@ -136,6 +137,8 @@ class Encode(ColumnWise):
                 f"{self.label} needs {field_name(rule.path)} to be {needed}, as in training, but "
                 f"it is {spec}.\n  Read both files alike, with schema=train.element_spec, and "
                 "encode only once."
+                + " To predict, leave the target out with select or columns=."
+                * rule.is_target
             )
 
     @property
@@ -214,13 +217,20 @@ def encoded_targets(plan: Node) -> tuple[Any, ...]:
     return tuple(rule.path[0] for rule in _rules_in(plan) if rule.is_target)
 
 
+def filled_fields(plan: Node) -> frozenset[Any]:
+    """The fields in which the encoders of `plan` replace a missing number."""
+    return frozenset(r.path[0] for r in _rules_in(plan) if isinstance(r, Numbers) and r.is_feature)
+
+
 def encoded_ids(plan: Node) -> frozenset[Any]:
     """The fields that the encoders of `plan` know as ids."""
     return frozenset(rule.path[0] for rule in _rules_in(plan) if isinstance(rule, Identifier))
 
 
 def unencoded(plan: Node, field: Any) -> Node:
-    """The same rows, in which a named field has the values that it had before `encode`."""
+    """The same rows, in which named fields have the values that they had before `encode`."""
+    if isinstance(field, (list, tuple)) and 0 < len(field) != plan.length:
+        return reduce(unencoded, field, plan)
     if not isinstance(field, str) or len(plan.inputs) != 1:
         return plan
     if isinstance(plan, Encode):

@@ -163,7 +163,8 @@ class Encoder:
             raise PlanError(
                 f"{step} undoes the encoding of targets, and {field_name(rule.path)} was not "
                 "fitted as one.\n  as_supervised leaves such a target unscaled, so predictions "
-                "need no inverse. To scale it, fit with target= and scale_target=True."
+                "need no inverse. To scale it, or for the targets of windows, fit with target= "
+                "and scale_target=True."
             )
         if array.shape[array.ndim - len(rule.shape) :] != rule.shape:
             raise PlanError(f"{step} needs rows of shape {rule.shape}, but got {array.shape}.")

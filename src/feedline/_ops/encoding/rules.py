@@ -18,7 +18,8 @@ from feedline.errors import DataError
 
 NO_TARGET = (
     "and a target is never filled in.\n"
-    "  Leave out those rows with filter or subset; to predict, leave out the field with select."
+    "  Leave out those rows with filter or subset; to predict, leave out the field with select, "
+    "or give windows to fl.predict with no materialize or cache after encode."
 )
 DTYPE_KINDS = {"number": "biuf", "time": "M", "duration": "m"}
 """What `Numbers.measures` may be, and the dtypes that go with each."""

@@ -19,10 +19,11 @@ from feedline._core.row_mapping import Cover, Footprint, Kind, RowMapping, Serie
 from feedline._core.spec import Spec, reshaped, with_leading_axis
 from feedline._core.stage import Run
 from feedline._core.structure import Index, Path
+from feedline._ops.encoding.encode import filled_fields, unencoded
 from feedline._ops.encoding.supervised import Supervised
 from feedline._ops.field_choice import Field, choose, is_field, resolve, resolve_column
 from feedline._ops.requirements import finite_length, require_rows
-from feedline._ops.row_values import FieldOrValues
+from feedline._ops.row_values import FieldOrValues, row_values
 from feedline._ops.windowing.layout import WindowStarts, lay_out
 from feedline._ops.windowing.order import Order, checked_order
 from feedline.errors import PlanError
@@ -40,7 +41,7 @@ def windows(
     target_offset: int | None = None,
     target: Field | Sequence[Field] | None = None,
     features: Sequence[Field] | None = None,
-    future: Sequence[Field] | None = None,
+    future: Field | Sequence[Field] | None = None,
     groups: FieldOrValues | None = None,
     time: FieldOrValues | Sequence[Field] | None = None,
     max_gap: Any = None,
@@ -59,15 +60,15 @@ def windows(
     `((past, future), targets)`, where `future` is a float32 matrix over the targets' rows.
 
     No window crosses from one of `groups` to the next, a gap in `time`, or a seam left by
-    `concatenate`, `repeat` or a fold. Both are a field, a column or an array; `time` may also be
-    two fields of text, a day and a time of day, or fields of numbers: year, month, day, hour and
-    so on. Named fields are read as they were before `encode`. A gap is a step longer than
-    `max_gap`, which by default is 1.5 times the median step.
+    `concatenate`, `repeat` or a fold. Both are a field, a column or an array. `groups` may also
+    be a list of fields, and `time` two fields of text, a day and a time of day, or fields of
+    numbers: year, month, day, hour and so on. Named fields are read as they were before `encode`.
+    A gap is a step longer than `max_gap`, which by default is 1.5 times the median step.
 
     Without `time`, windows also stop where `subset` left rows out, where a column of dates goes
     back or has a gap, and between files that do not continue each other. `order="as_is"` crosses
-    all of those. `"dates"` sorts the rows by their column of dates, and `"file_numbers"` puts those
-    of part2.csv before those of part10.csv.
+    all of those. `"dates"` sorts the rows by `time` or by their column of dates, and
+    `"file_numbers"` puts those of part2.csv before those of part10.csv.
 
     >>> inputs, targets = fl.range(5).windows(3, horizon=1).to_numpy()
     >>> inputs.tolist(), targets.tolist()
@@ -105,10 +106,11 @@ def windows(
         where=where,
     )
     chosen = _as_target(target, where), _as_features(features, "features", where)
-    known = _as_features(future, "future", where)
+    known = _as_features([future] if is_field(future) else future, "future", where)
     node = Windows(series, shape, layout, *chosen, groups is not None, known)
     if not series.spec_is_observed:
         _ = node.spec  # A wrong target is reported at this line.
+    _refuse_filled_targets(node, where)
     _warn_of_repeated_work(series, (length + horizon) // step, where)
     return self._then(plan.with_inputs([node]) if is_endless else node)
 
@@ -123,6 +125,23 @@ def _series_length(plan: Node, where: str) -> int:
             "  Make the windows first: ds.windows(...).split(...), and then shuffle."
         )
     return count
+
+
+def _refuse_filled_targets(node: "Windows", where: str) -> None:
+    """An encoder that was not told the target would put the mean into its gaps."""
+    shape = node.shape
+    for name in filled_fields(node.input).intersection(node.target_names):
+        if (raw := unencoded(node.input, name)) is node.input or raw.spec_is_observed:
+            continue
+        values = row_values(raw, name, "target", where)
+        gaps = np.flatnonzero((values != values).reshape(len(values), -1).any(axis=1))
+        first = node.layout.starts(np.arange(node.layout.offsets[-1])) + shape.target_offset
+        if (np.searchsorted(gaps, first) < np.searchsorted(gaps, first + shape.horizon)).any():
+            raise PlanError(
+                f"{where} takes its targets from {name!r}, whose missing values the encoder fills "
+                "in, so a model would learn made-up targets.\n"
+                "  Leave out those rows with subset, or fill them yourself before you encode."
+            )
 
 
 def _warn_of_repeated_work(series: Node, uses: int, where: str) -> None:
@@ -193,6 +212,8 @@ class Windows(Unary):
     features: tuple[Field, ...] | None
     grouped: bool
     future: tuple[Field, ...] | None = None
+    reads_targets: bool = True
+    """False to predict, where they may be missing. An empty array then stands in their place."""
 
     name = "windows"
     row_mapping = RowMapping(Kind.GROUP, cuts_windows=True)
@@ -229,6 +250,8 @@ class Windows(Unary):
             return inputs
         if self._future_rows is not None:
             inputs = inputs, with_leading_axis(self._future_rows.spec, self.shape.horizon)
+        if not self.reads_targets:
+            return inputs, Spec((0,), np.float32)
         if isinstance(row, Spec) and self.target is not None:
             columns = self._columns(row)
             row = reshaped(row, (*np.shape(columns), *row.shape[1:]))
@@ -239,6 +262,10 @@ class Windows(Unary):
     @property
     def ragged_fields(self) -> frozenset[Path]:
         return frozenset()  # Such a field is a Ragged in each window already, and stacks as one.
+
+    @property
+    def target_names(self) -> tuple[Any, ...]:
+        return self.target if isinstance(self.target, tuple) else (self.target,)
 
     def _columns(self, row: Spec) -> int | list[int]:
         if isinstance(self.target, tuple):
@@ -270,8 +297,7 @@ class Windows(Unary):
         row = self.input.spec
         key = resolve_column if isinstance(row, Spec) else resolve
         known = {key(name, row, self.label) for name in self.future}
-        names = self.target if isinstance(self.target, tuple) else (self.target,)
-        if self.target is None or known & {key(name, row, self.label) for name in names}:
+        if self.target is None or known & {key(n, row, self.label) for n in self.target_names}:
             raise PlanError(
                 f"{self.label} has a target in future=, so a model would be handed the answer.\n"
                 "  Name the targets in target=, and only what is known in advance in future=."
@@ -280,7 +306,7 @@ class Windows(Unary):
 
     @cached_property
     def _target_rows(self) -> Node:
-        names = self.target if isinstance(self.target, tuple) else (self.target,)
+        names = self.target_names
         by_name = all(isinstance(name, str) for name in names)
         return (self.input.narrowed(frozenset(names)) if by_name else None) or self.input
 
@@ -292,6 +318,8 @@ class Windows(Unary):
         later = at.moved(starts + shape.target_offset)
         if self._future_rows is not None:
             inputs = zipped((inputs, self._future_rows.read_spans(later, shape.horizon, 1, run)))
+        if not self.reads_targets:
+            return zipped((inputs, Columns(np.empty((len(at), 0), np.float32), len(at))))
         targets = self._target_rows.read_spans(later, shape.horizon, 1, run)
         if self.target is not None and isinstance(targets, Columns):
             targets = Columns(self._targets(targets.data, 2), len(at))
