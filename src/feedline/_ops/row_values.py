@@ -28,6 +28,8 @@ _INTERVAL = ("left", "right")
 
 def row_values(plan: Node, given: FieldOrValues, name: str, step: str) -> Array:
     """The values, with a first axis as long as the plan, which is finite and indexed."""
+    if names := _several_names(plan, given):
+        return np.stack([codes_of(row_values(plan, one, name, step)) for one in names], axis=1)
     if is_field(given):
         try:
             field = _locate(plan, given, f"{name}= of {step}")
@@ -50,6 +52,13 @@ def row_values(plan: Node, given: FieldOrValues, name: str, step: str) -> Array:
     if values.dtype == object:
         _require_single_values(values, f"{step} needs {name}=")
     return np.asarray(values[:, 0] if values.shape[1:] == (1,) else values)
+
+
+def _several_names(plan: Node, given: Any) -> list[str]:
+    """As in ["store", "item"]. A list as long as the plan holds the values themselves."""
+    is_list = isinstance(given, (list, tuple)) and 0 < len(given) != plan.length
+    known = plan.spec if is_list and isinstance(plan.spec, dict) else ()
+    return list(given) if known and all(isinstance(n, str) and n in known for n in given) else []
 
 
 def _require_single_values(values: Array, needs: str) -> None:

@@ -135,8 +135,7 @@ def test_expanding_folds_of_one_series(time):
 @pytest.mark.parametrize("layout", ["by shop", "by date", "by month", "newest first", "shuffled"])
 def test_expanding_folds_cut_all_series_at_the_same_times(layout):
     n = (frame := shops(layout, "%d/%m/%Y"))["n"].to_numpy()
-    table, time = fl.from_table(frame), "date" if layout == "shuffled" else None
-    folds = table.select("n").kfold(3, expanding=True, gap=2, time=time and frame[time])
+    folds = fl.from_table(frame).select("n").kfold(3, expanding=True, gap=2)
     for (train, validation), start in zip(folds, (15, 30, 45), strict=True):
         assert_array_equal(days(train), n[n < start - 2])
         assert_array_equal(days(validation), n[(n >= start) & (n < start + 15)])
@@ -167,7 +166,7 @@ def test_of_two_columns_of_dates_neither_is_guessed():
 
 
 def test_expanding_folds_refuse_to_guess():
-    table = fl.from_table(shops("shuffled"))
+    table = fl.from_table(shops("shuffled").assign(date=lambda f: START + f["n"].to_numpy() ** 2))
     for options, message in [
         ({}, "clearly follow"),
         ({"shuffle": True}, "takes no shuffle"),
@@ -205,12 +204,14 @@ def test_expanding_folds_refuse_stacked_series_without_dates(series, steps):
 
 
 def test_expanding_folds_refuse_other_signs_of_disorder(tmp_path):
-    frame = stacked(3, 40)
+    frame = stacked(3, 40).rename(columns={"t": "day"})
+    dated = frame[frame["day"] < 28]["day"] + 20240101
     for store, rows in frame.groupby("store"):
-        rows[["t", "sales"]].to_csv(tmp_path / f"{store}.csv", index=False)
+        rows[["day", "sales"]].to_csv(tmp_path / f"{store}.csv", index=False)
     for rows, message in [
-        (fl.read_csv(tmp_path), "'t' starts again with each new file"),
-        (fl.from_table(frame[39::-1]), "'t' falls"),
+        (fl.read_csv(tmp_path), "'day' starts again with each new file"),
+        (fl.from_table(frame[39::-1]), "'day' falls"),
+        (fl.from_arrays({"when": dated}), "'when' starts again"),
         (fl.from_table(frame).windows(3), "starts again with each new 'store'"),
     ]:
         with pytest.raises(fl.PlanError, match=message):

@@ -12,7 +12,7 @@ TABLE = {"y": np.arange(6), "price": np.arange(6) * 10}
 
 def test_the_future_covers_the_rows_of_the_targets():
     def cut(rows):
-        options = {"features": ["y", "price"], "target": "y", "future": ["price"]}
+        options = {"features": ["y", "price"], "target": "y", "future": "price"}
         return rows.windows(2, horizon=2, target_offset=3, **options)
 
     for rows in (fl.from_arrays(TABLE), fl.from_arrays(TABLE).map(dict)):
@@ -28,7 +28,7 @@ def test_the_future_covers_the_rows_of_the_targets():
         ({"horizon": 1, "target": 1, "future": [-1]}, "handed the answer"),
         ({"horizon": 1, "future": [0]}, "Name the targets"),
         ({"future": [0]}, "without a horizon"),
-        ({"horizon": 1, "target": 1, "future": 0}, "future= to be a list"),
+        ({"horizon": 1, "target": 1, "future": 0.5}, "future= to be a list"),
     ],
 )
 def test_a_target_is_never_known_in_advance(options, message):

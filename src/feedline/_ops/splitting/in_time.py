@@ -17,13 +17,16 @@ from feedline._ops.row_values import codes_of, row_values
 from feedline._ops.splitting.parts import Title, ranges_part
 from feedline._ops.subset import Subset
 from feedline._ops.windowing.time_fields import (
+    NAMES_A_TIME,
+    agreed,
     calendar_fields,
     date_fields,
     given_times,
     is_data,
     ordering_dates,
+    time_order,
 )
-from feedline._ops.windowing.times import time_readings
+from feedline._ops.windowing.times import calendar_times, time_readings
 from feedline._ops.windowing.windows import as_windows
 from feedline._runtime.looking import looked_at
 from feedline.errors import PlanError
@@ -34,9 +37,9 @@ _BY_POSITION = (
     "Say when each row was, with time=. If the rows are one series in the order of time, pass "
     'order="as_is".'
 )
-_TIME = re.compile(r"date|time|year|quarter|month|week|day|hour|minute|period|step|^t$", re.I)
-_COMES_ROUND = re.compile(r"hour|minute|second|day.?of|weekday", re.I)
-_TIME_ALONE = re.compile(r"t|(time_?)?(step|idx|index)?|(day|week|month|period)(_?n[a-z]*)?", re.I)
+_COMES_ROUND = re.compile(r"hour|^hr$|minute|second|day.?of|weekday", re.I)
+_COUNTS_STEPS = re.compile(r"t|step|time_?(step|idx|index)", re.I)
+_TIME_ALONE = re.compile(rf"{_COUNTS_STEPS.pattern}|time|day|week|month|period", re.I)
 _SAMPLED_ROWS, _MOST_COLUMNS, _SHORTEST_SERIES = 4096, 256, 4
 
 
@@ -97,17 +100,6 @@ def readings_of(node: Node, given: Any, step: str, *, numbers_are_dates: bool) -
         if isinstance(order, np.ndarray) and np.shape(given) == order.shape:
             given = row_values(node, given, "time", step)[order]
     return time_readings(given_times(node, given, step), step, numbers_are_dates)
-
-
-def agreed(readings: list[Array], outcome: Callable[[Array], Array], step: str) -> Array:
-    """The first reading, if it makes no difference whether the day or the month comes first."""
-    if any((outcome(readings[0]) != outcome(other)).any() for other in readings[1:]):
-        raise PlanError(
-            f"{step} cannot tell whether the dates have the day or the month first.\n"
-            "  Pass them as an array of numpy.datetime64, such as "
-            'pandas.to_datetime(dates, format="%d/%m/%Y").to_numpy().'
-        )
-    return readings[0]
 
 
 def parts_at(
@@ -173,7 +165,7 @@ def known_spans(plan: Node, total: int, time: Any, step: str) -> Spans | None:
 
     def read(node: Node, given: Any) -> Array:
         readings = readings_of(node, given, step, numbers_are_dates=False)
-        return agreed(readings, lambda times: np.argsort(times, kind="stable"), step)
+        return agreed(readings, time_order, step)
 
     def times_of(node: Node) -> Array:
         if time is not None:
@@ -240,11 +232,14 @@ def _other_orders(source: Node, rows: Index) -> Iterator[str]:
         for name, values in columns.items()
         if values.dtype.kind in "iuf" and not _COMES_ROUND.search(name)
     }
-    for name in filter(_TIME_ALONE.fullmatch, steps):
-        if (steps[name] <= 0).all() and steps[name].any():
+    for name, step in steps.items():
+        is_dated = calendar_times(columns[name]) is not None and columns[name].min() > 1e7
+        if (step <= 0).all() and step.any() and (is_dated or _TIME_ALONE.fullmatch(name)):
             yield f"{name!r} falls"
+        elif (is_dated or _COUNTS_STEPS.fullmatch(name)) and 0 < np.mean(step < 0) <= 0.25:
+            yield f"{name!r} starts again"
     # An hour starts again with each day, so no field that is named as a time tells series apart.
-    keys = {repr(name): values for name, values in columns.items() if not _TIME.search(name)}
+    keys = {repr(name): values for name, values in columns.items() if not NAMES_A_TIME.search(name)}
     if (files := files_of(source)) is not None:
         keys["file"] = files.file_of(rows)
     for key, values in keys.items():

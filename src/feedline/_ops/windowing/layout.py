@@ -18,10 +18,11 @@ from feedline._ops.windowing.order import (
     origin_breaks,
     refuse_disordered_dates,
     refuse_misordered_files,
+    refuse_mixed_series,
     reordered,
 )
-from feedline._ops.windowing.time_fields import given_times
-from feedline._ops.windowing.times import time_breaks
+from feedline._ops.windowing.time_fields import agreed, given_times, time_order, usual_step
+from feedline._ops.windowing.times import time_breaks, time_readings
 from feedline.errors import PlanError
 
 
@@ -66,7 +67,12 @@ def lay_out(
     if groups is not None:
         codes = codes_of(row_values(unencoded(plan, groups), groups, "groups", where))
     times = None if time is None else given_times(plan, time, where)
-    rows = reordered(plan, count, order, where)
+    if order == "dates" and times is not None:
+        rows: Index | None = time_order(
+            agreed(time_readings(times, where, False), time_order, where)
+        )
+    else:
+        rows = reordered(plan, count, order, where)
     if codes is not None:
         in_order = codes if rows is None else codes_of(codes[rows])
         if (np.diff(in_order) < 0).any() and times is None:
@@ -92,13 +98,20 @@ def lay_out(
             raise
         times = gaps.times
         bounds, notes = np.union1d(bounds, gaps.rows), [gaps.note] * bool(gaps.note)
+        loss = None
         if gaps.guess and _loses_most(certain, bounds, span, gaps.is_uneven):
+            loss = _loss(certain, bounds, span, step)
+        elif gaps.guess and (row := _slower_series(times, certain, bounds, span)) is not None:
+            loss = f"gives no window of the series from row {series[row]:,}, whose steps are longer"
+        if loss:
             raise PlanError(
-                f"{where} {_loss(certain, bounds, span, step)}. {gaps.note}\n"
+                f"{where} {loss}. {gaps.note}\n"
                 "  Pass the longest step that a window may cross as max_gap=. The guess was "
                 f"max_gap={gaps.guess}."
             )
     elif order != "as_is" and span > 1:
+        if codes is None:
+            refuse_mixed_series(plan, count, where)
         bounds, notes = _with_origin_breaks(plan, certain, span, step, order, where)
 
     sizes = np.diff(bounds)
@@ -153,6 +166,16 @@ def _loses_most(certain: Index, bounds: Index, span: int, is_uneven: bool) -> bo
     if is_uneven:
         return bool((after - span + 1).sum() < 0.9 * (before - span + 1).sum())
     return bool(2 * after.sum() < before.sum())
+
+
+def _slower_series(times: Array, certain: Index, bounds: Index, span: int) -> int | None:
+    """The first row of an even series of which each step is a gap, as weeks are among days."""
+    sizes = np.diff(certain)
+    is_cut_up = (np.diff(np.searchsorted(bounds, certain)) == sizes) & (sizes >= max(span, 4))
+    for start, size in zip(certain[:-1][is_cut_up], sizes[is_cut_up], strict=True):
+        if span > 1 and usual_step(np.diff(times[start : start + size]).astype(float), 0.75):
+            return int(start)
+    return None
 
 
 def _loss(certain: Index, bounds: Index, span: int, step: int) -> str:

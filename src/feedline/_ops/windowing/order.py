@@ -13,16 +13,25 @@ from feedline._core.arguments import one_of
 from feedline._core.node import Node, files_of, sources_of, walk
 from feedline._core.positions import changes
 from feedline._core.row_mapping import FileRows
+from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._ops.combining.tracing import Traced, neighbours, trace_rows
+from feedline._ops.row_values import codes_of, row_values
 from feedline._ops.subset import Subset
-from feedline._ops.windowing.time_fields import Dates, date_fields, ordering_dates, usual_step
+from feedline._ops.windowing.time_fields import (
+    NAMES_A_TIME,
+    Dates,
+    date_fields,
+    ordering_dates,
+    usual_step,
+)
 from feedline._ops.windowing.times import GAP_OVER_USUAL_STEP
 from feedline.errors import PlanError
 
 _NUMBER = re.compile(r"([0-9]+)")
 _YEAR = re.compile(r"(19|20)[0-9][0-9]")
 _LETTERED = re.compile(r"(?:.*[^a-zA-Z])?x?[a-zA-Z]{1,2}")
+_NAMES_A_SERIES = re.compile(r"(^|_)id$|series|store|shop|item|sensor|station|site|unit", re.I)
 Order = Literal["as_is", "dates", "file_numbers"] | None
 
 AS_IS = 'order="as_is"'
@@ -136,6 +145,34 @@ def refuse_disordered_dates(plan: Node, count: int, step: str) -> None:
             # Rows that were shuffled beforehand are a way to split at random.
             if dates is not None and (dates.is_in_order or dates.falls):
                 _refuse_disorder(traced, dates, step)
+
+
+def refuse_mixed_series(plan: Node, count: int, step: str) -> None:
+    """For windows over a table that has a row for each date and series. It looks at the start."""
+    for source, _, rows, _ in trace_rows(plan, min(count, _SAMPLED)) if _has_dates(plan) else ():
+        dates = ordering_dates(source, rows, np.ones(len(rows) - 1, bool))
+        if dates is None or not dates.is_in_order or np.mean(dates.steps == 0) < 0.4:
+            continue
+        for name in _series_names(source):
+            values = row_values(Subset(source, rows), name, "groups", step)
+            codes, is_clock = codes_of(values), re.match(r"\d\d?[:.h]\d\d", str(values[0]))
+            pairs = np.unique(np.stack([dates.times, codes]), axis=1).shape[1]
+            if pairs == len(rows) and 1 < codes.max() + 1 <= len(rows) / 4 and not is_clock:
+                raise PlanError(
+                    f"{step} would mix several series: {source.label} has a row for each "
+                    f"{dates.field!r} and {name!r}.\n  Pass groups={name!r}, time={dates.field!r}. "
+                    f"If the rows are one series, pass {AS_IS}."
+                )
+
+
+def _series_names(source: Node) -> Iterator[str]:
+    """The fields that may name a series: words, and numbers that are named as ids."""
+    times = date_fields(source)
+    for name, spec in source.spec.items() if isinstance(source.spec, dict) else ():
+        if isinstance(spec, Spec) and not spec.shape and name not in times:
+            is_id = spec.dtype.kind in "iu" and _NAMES_A_SERIES.search(str(name))
+            if (is_id or spec.holds is str) and not NAMES_A_TIME.search(str(name)):
+                yield name
 
 
 def _refuse_disorder(traced: Traced, dates: Dates, step: str) -> None:

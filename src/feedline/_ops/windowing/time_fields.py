@@ -1,6 +1,7 @@
 """The fields that hold each row's time: those that the user names, and those that are found."""
 
 import re
+from collections.abc import Callable
 from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
@@ -24,6 +25,10 @@ _IN_ORDER = "Give the fields as year, month, day, hour, minute, second, as far a
 _NAME_OF_A_TIME = re.compile(r"date_?(time)?|time_?stamp|year", re.IGNORECASE)
 _NO_TIME_OF_THE_ROW = re.compile("birth|born|^dob$|expir", re.IGNORECASE)
 _MAY_BE_A_DATE = re.compile(r"(?=.{5,40}$)(?!\d{1,7}$).*\d\d")
+NAMES_A_TIME = re.compile(
+    r"date|time|year|quarter|month|week|day|hour|minute|period|step|^t$", re.I
+)
+_MAY_NAME_DATES = re.compile(r"date|time|year|month|week|day|period|ymd|^(ds|dt|ts)$", re.I)
 _SAMPLED = 32
 _FEWEST_STEPS = 4
 # A column is ordered if this share of its steps go one way.
@@ -48,6 +53,21 @@ def given_times(plan: Node, time: Any, step: str) -> Array:
         )
     joined = (day and hour and f"{day} {hour}" for day, hour in zip(days, hours, strict=True))
     return np.fromiter(joined, object, len(days))
+
+
+def agreed(readings: list[Array], outcome: Callable[[Array], Array], step: str) -> Array:
+    """The first reading, if it makes no difference whether the day or the month comes first."""
+    if any((outcome(readings[0]) != outcome(other)).any() for other in readings[1:]):
+        raise PlanError(
+            f"{step} cannot tell whether the dates have the day or the month first.\n"
+            "  Pass them as an array of numpy.datetime64, such as "
+            'pandas.to_datetime(dates, format="%d/%m/%Y").to_numpy().'
+        )
+    return readings[0]
+
+
+def time_order(times: Array) -> Array:
+    return np.argsort(times, kind="stable")
 
 
 def calendar_fields(spec: Any) -> list[Any]:
@@ -138,17 +158,21 @@ def ordering_dates(source: Node, rows: Index, continues: Array) -> Dates | None:
                 found.append(Dates(name, times, steps))
     found.sort(key=lambda dates: dates.rising)
     ordered = [d for d in reversed(found) if d.is_in_order] + [d for d in found if d.falls]
-    grids = (d for d in found if usual_step(np.diff(np.sort(d.times)), _ORDERED) is not None)
+    grids = (d for d in found if _is_grid(d.times))
     return next(chain(ordered, grids), None)
+
+
+def _is_grid(times: Array) -> bool:
+    """Whether they are evenly spaced once sorted. Several series each have the same ones."""
+    steps = np.diff(np.unique(times))
+    return len(steps) >= _FEWEST_STEPS and usual_step(steps, _ORDERED) is not None
 
 
 def _may_hold_dates(name: Any, spec: Spec) -> bool:
     if _NO_TIME_OF_THE_ROW.search(str(name)):
         return False
-    is_named = re.search("date|time|year|month|day|period", str(name), re.IGNORECASE)
-    return (
-        spec.dtype.kind == "M" or spec.holds is str or bool(spec.dtype.kind in "iuf" and is_named)
-    )
+    is_named = spec.dtype.kind in "iuf" and _MAY_NAME_DATES.search(str(name))
+    return spec.dtype.kind == "M" or spec.holds is str or bool(is_named)
 
 
 def _readings(name: Any, values: Array) -> list[Array]:
