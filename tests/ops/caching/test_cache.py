@@ -1,5 +1,6 @@
 """What `cache` and `materialize` give, in memory and on disk, cold and warm."""
 
+import json
 import pickle
 import warnings
 from collections import namedtuple
@@ -272,12 +273,57 @@ def test_a_stored_cache_is_still_read(layout, version):
     assert list(map(plain, stored.take(np.arange(len(stored))))) == list(map(plain, wanted))
 
 
+JSON_VALUES = [
+    [{"role": "user", "text": "é\udc80"}, {}],
+    {"a": "b"},
+    {},
+    [],
+    2**70,
+    1,
+    0.5,
+    True,
+    None,
+]
+
+
+def chats(folder, values=JSON_VALUES):
+    lines = (json.dumps({"n": n, "messages": value}) for n, value in enumerate(values))
+    (file := folder / "chats.jsonl").write_text("\n".join(lines))
+    return fl.read_jsonl(file, types={"messages": object})
+
+
+def with_types(rows):
+    return [(type(row["messages"]), repr(row["messages"])) for row in rows]
+
+
+@pytest.mark.usefixtures("_pieces")
+@pytest.mark.parametrize("values", [JSON_VALUES * 5, [1, 2] * 20, [{"a": "b"}] * 40])
+def test_json_values_come_back_as_they_were(path, kind, tmp_path, values):
+    rows = kind(chats(tmp_path, values))
+    for data in (rows, rows.batch(4)):
+        cached = data.cache(path)
+        for again in (cached, cached, data.cache(path)):
+            assert with_types(again) == with_types(data)
+
+
+def test_stored_json_values_are_still_read(tmp_path):
+    stored = open_rows(SAMPLES / "json-2")
+    assert with_types(stored.take(np.arange(len(stored)))) == with_types(chats(tmp_path))
+
+
+@pytest.mark.parametrize(("added", "words"), [((1, 2), "tuple within"), ({1: 2}, "the key 1")])
+def test_what_json_would_change_is_refused(tmp_path, added, words):
+    rows = chats(tmp_path).take(1).map(lambda row: row["messages"].append(added) or row)
+    with pytest.raises(fl.DataError, match=f"field 'messages' holds a .*{words}"):
+        list(rows.cache(tmp_path / "cache"))
+
+
 @pytest.mark.parametrize("step", ["cache", "materialize"])
 def test_bad_input(step, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     for dataset, arguments, message in [
-        (fl.range(3).repeat(), {}, r"never be full: repeat\(\) at test_cache.py"),
-        (fl.mix([fl.range(3)], stop="never"), {}, "never be full: mix"),
+        (fl.range(3).repeat(), {}, r"repeat\(\) at test_cache.py.* endless"),
+        (fl.mix([fl.range(3)], stop="never"), {}, "mix.* endless"),
         (fl.range(3), {"path": tmp_path / "notes.txt"}, "notes.txt is a file"),
         (fl.range(3), {"path": "s3://bucket/cache"}, "local folder"),
         (fl.range(3), {"path": 3}, "local folder"),

@@ -205,7 +205,7 @@ class CacheBuilder:
                 )
             elif isinstance(error, UnfitValue):
                 self.failure = DataError(
-                    f"{self.node.label} stores arrays, text and bytes, but {error}.\n"
+                    f"{self.node.label} stores arrays, text, bytes and JSON values, but {error}.\n"
                     "  Convert it before the cache, or cache in memory, without a path."
                 )
             else:

@@ -26,7 +26,15 @@ import numpy as np
 from feedline._core.blocks import Block, Columns, Items
 from feedline._core.positions import offsets_of
 from feedline._core.ragged import Ragged, trusted_ragged
-from feedline._core.structure import Array, Index, field_name, leaves, map_leaves
+from feedline._core.structure import (
+    Array,
+    Index,
+    WholeDict,
+    WholeList,
+    field_name,
+    leaves,
+    map_leaves,
+)
 from feedline._core.structure import Path as FieldPath
 from feedline._core.values import UnfitValue
 from feedline._ops.caching.fingerprint import Dependencies
@@ -158,7 +166,7 @@ class StoredRows:
 
     def take(self, rows: Index) -> Block:
         data = map_leaves(lambda column: column.take(rows), self.store.columns)
-        return Columns(data, len(rows)) if self.by_column else Items(decode_records(*data))
+        return Columns(data, len(rows)) if self.by_column else Items(_decode_records(*data))
 
 
 def open_rows(folder: Path) -> StoredRows:
@@ -245,7 +253,7 @@ def encode_records(elements: Iterable[Any]) -> tuple[Array, Ragged]:
     return np.array(descriptions, object), trusted_ragged(lines, offsets)
 
 
-def decode_records(descriptions: Array, lines: Ragged) -> list[Any]:
+def _decode_records(descriptions: Array, lines: Ragged) -> list[Any]:
     """The elements. Their arrays are views of `lines`."""
     return [_reader(text)(own.reshape(-1)) for text, own in zip(descriptions, lines, strict=True)]
 
@@ -260,14 +268,14 @@ def _write(value: Any, path: FieldPath, content: bytearray, start: int) -> Any:
         data = value if isinstance(value, bytes) else value.encode("utf-8", "surrogatepass")
         content += data
         return [type(value).__name__, len(content) - len(data) - start, len(data)]
+    if type(value) in (WholeList, WholeDict, int, float, bool):
+        _require_json(value, path)
+        return ["json", inner(json.dumps(value, separators=(",", ":")))]
     if isinstance(value, tuple):
         items, kind = [inner(item, i) for i, item in enumerate(value)], type(value)
-        names = getattr(value, "_fields", None)
-        return (
-            ["named", kind.__module__, kind.__qualname__, names, items]
-            if names
-            else ["tuple", items]
-        )
+        if names := getattr(value, "_fields", None):
+            return ["named", kind.__module__, kind.__qualname__, names, items]
+        return ["tuple", items]
     if isinstance(value, dict):
         if odd := [key for key in value if type(key) not in (str, int)]:
             raise UnfitValue(f"the key {odd[0]!r} is neither a str nor an int")
@@ -277,8 +285,7 @@ def _write(value: Any, path: FieldPath, content: bytearray, start: int) -> Any:
     if isinstance(value, np.ndarray) and value.dtype == object:
         return ["objects", value.shape, [inner(item) for item in value.flat]]
     if not isinstance(value, (np.ndarray, np.generic)) or value.dtype.hasobject:
-        name = field_name(path) if path else "the element"
-        raise UnfitValue(f"{name} holds a {type(value).__name__}")
+        raise _unstorable(path, type(value).__name__)
     try:
         descr = dtype_to_json(value.dtype)
     except TypeError:
@@ -287,6 +294,23 @@ def _write(value: Any, path: FieldPath, content: bytearray, start: int) -> Any:
     place = len(content) - start
     content += value.tobytes()
     return ["array", place, descr, value.shape]
+
+
+def _require_json(value: Any, path: FieldPath) -> None:
+    """`json` would make a list of a tuple, and text of a key, in silence."""
+    if type(value) in (dict, WholeDict):
+        if odd := [key for key in value if type(key) is not str]:
+            raise _unstorable(path, f"dict with the key {odd[0]!r}")
+        value = list(value.values())
+    if type(value) in (list, WholeList):
+        for item in value:
+            _require_json(item, path)
+    elif type(value) not in (str, int, float, bool, type(None)):
+        raise _unstorable(path, f"{type(value).__name__} within a list or a dict")
+
+
+def _unstorable(path: FieldPath, kind: str) -> UnfitValue:
+    return UnfitValue(f"{field_name(path) if path else 'the element'} holds a {kind}")
 
 
 @lru_cache(maxsize=2048)
@@ -306,6 +330,8 @@ def _reader_of(description: list[Any]) -> _Reader:
             return lambda data: str(data[place : place + size].data, "utf-8", "surrogatepass")
         case ["bytes", place, size]:
             return lambda data: data[place : place + size].tobytes()
+        case ["json", text]:
+            return _group([text], lambda texts: _whole(json.loads(*texts)))
         case ["none"]:
             return lambda _: None
         case ["ragged", *parts]:
@@ -325,6 +351,12 @@ def _reader_of(description: list[Any]) -> _Reader:
 def _group(descriptions: Iterable[Any], make: Callable[[list[Any]], Any]) -> _Reader:
     readers = list(map(_reader_of, descriptions))
     return lambda data: make([read(data) for read in readers])
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, list):
+        return WholeList(value)
+    return WholeDict(value) if isinstance(value, dict) else value
 
 
 def _named_tuple(module: str, name: str, names: tuple[str, ...]) -> Any:

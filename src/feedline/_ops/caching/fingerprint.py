@@ -20,7 +20,7 @@ from feedline._runtime.run import Iteration
 from feedline._storage.cache_folder import cache_root
 from feedline.errors import PlanError
 
-NATIVE_READERS = frozenset(
+_NATIVE_READERS = frozenset(
     {"imread", "imreadmulti", "VideoCapture", "VideoReader", "read_image", "decode_image"}
     | {"h5py", "netCDF4", "open_dataset", "safe_open", "load_file", "from_file", "read_file"}
     | {"read_table", "read_parquet", "read_feather", "ParquetFile", "polars", "memory_map"}
@@ -32,7 +32,7 @@ NATIVE_READERS = frozenset(
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 
 
-def named_files(texts: Iterable[str], *, with_folders: bool) -> list[str]:
+def _named_files(texts: Iterable[str], *, with_folders: bool) -> list[str]:
     """The files that these texts name; and `with_folders`, those whose names they may begin."""
     texts = {text for text in texts if "://" not in text and not text.startswith(_SYSTEM)}
     files = [text for text in texts if stamp_of(text)]
@@ -66,7 +66,7 @@ class Dependencies:
 
     def manifest(self) -> tuple[dict[str, list[str]], str]:
         """What is stored with the cache, and a digest of the files as the filling found them."""
-        written = {_key(path) for files in self._opened for path in list(files.written)}
+        written = self._written()
         read = self._read(written)
         manifest = {"read": sorted(read), "written": sorted(written)}
         return manifest, self._digest(read, written)
@@ -77,9 +77,12 @@ class Dependencies:
         return self._digest(read, set(manifest["written"]))
 
     def have_changed(self) -> bool:
-        written = {_key(path) for files in self._opened for path in list(files.written)}
+        written = self._written()
         states = {**self._named, **self._read(written)}.items()
         return any(state_of(path) != state and _key(path) not in written for path, state in states)
+
+    def _written(self) -> set[str]:
+        return {_key(path) for files in self._opened for path in list(files.written)}
 
     def _read(self, written: set[str]) -> dict[str, str]:
         elsewhere = (*_SYSTEM, os.path.join(cache_root(), ""))
@@ -116,7 +119,7 @@ def fingerprint(
     stamps = [stamp for node in sources for stamp in _stamps_of_listed_files(node, thorough)]
     hasher.add(np.array(stamps, np.int64))
     for node in dict.fromkeys(walk(plan)) if thorough else ():
-        if isinstance(node, LoadsFiles):
+        if node.inputs and isinstance(node, LoadsFiles):
             hasher.add(digest(*map(repr, node.file_versions())))
     result = hasher.hexdigest()
     if not stamps and (reader := _reader_in_function(hasher)):
@@ -126,8 +129,8 @@ def fingerprint(
             f"{step} could not tell when its cache is out of date: {hasher.unknown[0]}.\n"
             "  Pass version='1', and change it whenever that changes. All else is still checked."
         )
-    is_unseen = bool(hasher.words & NATIVE_READERS)
-    return result, named_files(hasher.texts(), with_folders=is_unseen) if thorough else []
+    is_unseen = bool(hasher.words & _NATIVE_READERS)
+    return result, _named_files(hasher.texts(), with_folders=is_unseen) if thorough else []
 
 
 def _reader_in_function(hasher: Hasher) -> str | None:
