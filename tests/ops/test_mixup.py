@@ -69,6 +69,26 @@ def test_the_forms_of_labels():
     assert np.allclose(mixed(numbers, classes=1), shares @ numbers, atol=1e-5)
 
 
+@pytest.mark.parametrize("weights", [np.arange(ROWS) % 3, np.linspace(0, 1, ROWS)[:, None]])
+@pytest.mark.parametrize("cutmix", [0, 9])
+def test_each_label_counts_by_the_weight_of_its_own_row(weights, cutmix):
+    x, y = flat((6, 6)).to_numpy()
+    options = {"alpha": 9 - cutmix, "cutmix": cutmix, "classes": ROWS, "seed": 0}
+    plain_x, shares = fl.from_arrays(x, y).batch(ROWS).mixup(**options).peek()
+    mixed = fl.from_arrays(x, y, weights).batch(ROWS).mixup(**options)
+    x, y, mixed_weights = batch = mixed.peek()
+    assert [part.dtype for part in batch] == [spec.dtype for spec in mixed.element_spec]
+    assert (np.array_equal(x, plain_x), mixed_weights.shape) == (True, weights.shape)
+    assert np.allclose(y * mixed_weights.reshape(-1, 1), shares * weights.ravel())
+    assert np.allclose(y.sum(axis=1), 1)
+
+
+def test_a_third_field_that_is_no_weight():
+    for third in (np.ones((4, 2)), list("abcd")):
+        with pytest.raises(fl.PlanError, match="third field for weights"):
+            fl.from_arrays(np.ones((4, 2)), np.ones(4), third).batch(2).mixup()
+
+
 def test_a_lone_row_and_no_mixing_give_one_hot_labels():
     *_, (x, y) = flat((4,)).batch(5).mixup(classes=ROWS)
     assert (x.tolist(), y.tolist()) == ([[200] * 4], [[0] * 10 + [1]])

@@ -11,7 +11,7 @@ from feedline._core.bases import Locate, RowByRow
 from feedline._core.blocks import Block, mapped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
-from feedline._core.node import sources_of, unit_of
+from feedline._core.node import class_names_of, unit_of
 from feedline._core.origin import here
 from feedline._core.positions import Positions
 from feedline._core.randomness import draw_keys, generator_for
@@ -40,7 +40,8 @@ def mixup(
     batch gets one of them. With neither, as for validation, only the labels' form changes.
 
     `x` keeps its dtype. Class numbers become float32 rows of `classes` shares, which by default
-    are as many as `class_names`. One-hot and soft labels keep their shape.
+    are as many as `class_names`. One-hot and soft labels keep their shape. In `(x, y, weight)`,
+    the weights are blended too, and each label counts by its own row's weight.
 
     >>> batches = fl.from_arrays(np.float32([[0], [1]]), [0, 1]).batch(2)
     >>> x, y = batches.mixup(1.0, classes=2, seed=0).peek()
@@ -85,28 +86,30 @@ class Mixup(RowByRow):
 
     @cached_property
     def spec(self) -> Any:
-        given = self.input.spec
         try:
-            labels = self._labels(given)
+            return self._result(self.input.spec)
         except UnfitValue as unfit:
             raise PlanError(f"{self.label} {unfit.reason}") from None
-        return like(given, [given[0], labels])
 
     @cached_property
     def _named_classes(self) -> int | None:
-        counts = {len(node.class_names) for node in sources_of(self) if node.class_names}
-        return counts.pop() if len(counts) == 1 else None
+        return len(class_names_of(self) or ()) or None
 
-    def _labels(self, batch: Any) -> Spec:
-        """The spec of the mixed labels, given that of a batch."""
-        is_pair = isinstance(batch, tuple) and [type(part) for part in batch] == [Spec, Spec]
-        if not is_pair or not batch[0].shape or not batch[1].shape or self.input.ragged_fields:
+    def _result(self, batch: Any) -> Any:
+        """The spec of a mixed batch, given that of a batch."""
+        parts = batch if isinstance(batch, tuple) and not self.input.ragged_fields else ()
+        if len(parts) not in (2, 3) or not all(isinstance(p, Spec) and p.shape for p in parts):
             raise UnfitValue(
-                f"needs (x, y), two arrays with rows of one size, but got {render(batch)}.\n"
-                '  Make them with as_supervised("label", features="image"). Put mixup before '
-                'distribute(remainder="pad").'
+                "needs (x, y) or (x, y, weight), arrays with rows of one size, but got "
+                f'{render(batch)}.\n  Make them with as_supervised("label", features="image"). '
+                'Put mixup before distribute(remainder="pad").'
             )
-        x, y = batch
+        x, y, *weights = parts
+        if any(kind_of(w.dtype) not in "biuf" or w.shape[1:] not in ((), (1,)) for w in weights):
+            raise UnfitValue(
+                f"takes a third field for weights, one number a row, but it is {weights[0]}.\n"
+                "  Leave it out."
+            )
         # Wider integers are ids far more often than levels.
         if kind_of(x.dtype) != "f" and not (x.dtype.kind in "iu" and x.dtype.itemsize <= 2):
             raise UnfitValue(
@@ -115,20 +118,22 @@ class Mixup(RowByRow):
             )
         if self.cutmix and len(x.shape) < 3:
             raise UnfitValue(f"needs images for cutmix=, but x is {x}.\n  Leave cutmix= out.")
+        return like(batch, [x, self._labels(y), *map(_as_floats, weights)])
+
+    def _labels(self, y: Spec) -> Spec:
         if kind_of(y.dtype) not in "biuf" or len(y.shape) > 2:
             raise UnfitValue(
                 f"needs y to be class numbers, or one-hot or soft labels, not {y}.\n"
                 "  Number text labels with fl.Encoder. Masks and boxes cannot be mixed."
             )
-        dtype = y.dtype if kind_of(y.dtype) == "f" else np.float32
         if y.shape[1:] not in ((), (1,)):
             if self.classes is not None and y.shape[1] not in (None, self.classes):
                 raise UnfitValue(f"has classes={self.classes}, but y is {y}.\n  Leave it out.")
-            return Spec(y.shape, dtype)
+            return _as_floats(y)
         classes = self.classes or (self._named_classes if y.dtype.kind in "iu" else 1)
         if classes is None:
             raise UnfitValue(f"needs to know what y, {y}, counts up to.\n  {_SAY_CLASSES}")
-        return Spec(y.shape, dtype) if classes == 1 else Spec((y.shape[0], classes), np.float32)
+        return _as_floats(y) if classes == 1 else Spec((y.shape[0], classes), np.float32)
 
     def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
         keys = draw_keys(self, at).tolist() if self.seed else [0] * len(at)
@@ -143,12 +148,14 @@ class Mixup(RowByRow):
         return mapped(block, mixed)
 
     def _mixed(self, batch: Any, rng: Any) -> Any:
-        labels = self._labels(spec_of(batch))
-        x, y = batch[0], self._soft(batch[1], labels)
-        if len(x) != len(y):
-            raise UnfitValue(f"got {len(x):,} rows of x, and {len(y):,} of y.")
+        wanted = self._result(spec_of(batch))
+        x, y = batch[0], self._soft(batch[1], wanted[1])
+        weights = [batch[2].astype(wanted[2].dtype)] if len(batch) > 2 else []
+        for name, part in zip(("y", "weights"), (y, *weights), strict=False):
+            if len(x) != len(part):
+                raise UnfitValue(f"got {len(x):,} rows of x, and {len(part):,} of {name}.")
         if len(x) < 2 or self.seed is None:
-            return like(batch, [x, y])
+            return like(batch, [x, y, *weights])
         partners = np.roll(np.arange(len(x)), rng.integers(1, len(x)))
         if self.cutmix and (not self.alpha or rng.random() < 0.5):
             window = _rectangle(x.shape, rng.beta(self.cutmix, self.cutmix), rng)
@@ -158,6 +165,8 @@ class Mixup(RowByRow):
         else:
             share = rng.beta(self.alpha, self.alpha)
             x = _blended(x, partners, share)
+        if weights:
+            return like(batch, [x, *_weighted(y, weights[0], partners, share)])
         return like(batch, [x, _blended(y, partners, share)])
 
     def _soft(self, y: Array, wanted: Spec) -> Array:
@@ -180,6 +189,10 @@ class Mixup(RowByRow):
         return one_hot.astype(wanted.dtype)
 
 
+def _as_floats(spec: Spec) -> Spec:
+    return spec if kind_of(spec.dtype) == "f" else Spec(spec.shape, np.float32)
+
+
 def _rectangle(shape: tuple[int, ...], share: float, rng: Any) -> tuple[Any, ...]:
     """An index of all rows and channels. Its centre is anywhere, so an edge may cut it."""
     has_channels_last = shape[-1] <= shape[1] if len(shape) == 4 else len(shape) > 4 >= shape[-1]
@@ -188,6 +201,19 @@ def _rectangle(shape: tuple[int, ...], share: float, rng: Any) -> tuple[Any, ...
         centre, half = rng.random() * size, math.sqrt(share) * size / 2
         sides.append(slice(max(0, round(centre - half)), round(centre + half)))
     return (..., *sides, slice(None)) if has_channels_last else (..., *sides)
+
+
+def _weighted(y: Array, weights: Array, partners: Index, share: float) -> tuple[Array, Array]:
+    """Labels and weights whose cross-entropy is the blend of the two rows' weighted ones.
+
+    A plain blend of the labels would teach a label whose weight is 0.
+    """
+    own = weights.astype(np.float64).reshape(len(y), *[1] * (y.ndim - 1))
+    theirs = share * own[partners]
+    total = (1 - share) * own + theirs
+    shares = np.divide(theirs, total, out=np.full_like(total, share), where=total != 0)
+    labels = (1 - shares) * y + shares * y[partners]
+    return labels.astype(y.dtype), total.astype(weights.dtype).reshape(weights.shape)
 
 
 def _blended(values: Array, partners: Index, share: float) -> Array:
