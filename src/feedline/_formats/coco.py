@@ -4,6 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,10 @@ from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
 from feedline._dataset import Dataset
 from feedline._formats.arrays import columns_of
-from feedline._formats.class_folders import composed
 from feedline._formats.file_rows import FileContents, FilePaths, RowPerFile
 from feedline._storage.column_store import InMemory, PackedRagged
 from feedline._storage.compression import open_unpacked
+from feedline._storage.file_names import composed
 from feedline._storage.files import listed
 from feedline._storage.listing import Listing, list_folder, reading
 from feedline._storage.paths import resolve_paths
@@ -56,12 +57,13 @@ def read_coco(
     try:
         images, categories = _listed(document, "images"), _listed(document, "categories")
         by_id = _by_id(categories, "category")
-        classes = tuple(str(_value(by_id[key], "name", "category")) for key in sorted(by_id))
+        order = sorted(by_id, key=int if all(str(key).isdecimal() for key in by_id) else None)
+        classes = tuple(str(_value(by_id[key], "name", "category")) for key in order)
         ids = list(_by_id(images, "image"))
         names = [str(_value(image, "file_name", "image")) for image in images]
         # A test set has none.
         annotations = _listed(document, "annotations") if "annotations" in document else []
-        offsets, per_box = _boxes(annotations, ids, sorted(by_id))
+        offsets, per_box = _boxes(annotations, ids, order)
     except UnfitValue as unfit:
         raise DataError(f"{file.path} is not a COCO file of boxes: {unfit.reason}.") from None
     if not images:
@@ -80,7 +82,14 @@ def read_coco(
 
 def _without_unused(record: dict[str, Any]) -> dict[str, Any]:
     """Outlines are most of a file, so they go as soon as they are parsed."""
-    return record if "images" in record else {key: record[key] for key in _USED & record.keys()}
+    if "images" in record:
+        return record
+    return {key: _whole(record[key]) for key in _USED & record.keys()}
+
+
+def _whole(value: Any) -> Any:
+    """Ids that have been through a data frame may be written as 7.0."""
+    return int(value) if type(value) is float and value.is_integer() and value < 2**53 else value
 
 
 def _listed(document: Any, key: str) -> list[dict[str, Any]]:
@@ -110,24 +119,28 @@ def _boxes(
 ) -> tuple[Array, dict[str, Array]]:
     """Each image's first box, and the columns of all boxes, image by image."""
     rows = _numbers(annotations, "image_id", image_ids)
-    boxes = np.zeros((len(annotations), 4), np.float32)
-    for number, annotation in enumerate(annotations):
-        box = _value(annotation, "bbox", "annotation")
-        is_four = isinstance(box, list) and len(box) == 4 and {*map(type, box)} <= {int, float}
-        if not is_four or not all(abs(side) < 1e30 for side in box):
-            raise UnfitValue(
-                f"the annotation with the id {annotation.get('id')!r} has the bbox "
-                f"{repr(box)[:80]}, where x, y, width and height are needed"
-            )
-        boxes[number] = box
     columns = {
-        "boxes": boxes,
+        "boxes": np.fromiter(map(_box, annotations), np.dtype((np.float32, 4)), len(annotations)),
         "labels": _numbers(annotations, "category_id", category_ids),
         "crowd": np.array([a.get("iscrowd") in (1, "1") for a in annotations], bool),
     }
     order = np.argsort(rows, kind="stable")
     offsets = offsets_of(np.bincount(rows, minlength=len(image_ids)))
     return offsets, {key: values[order] for key, values in columns.items()}
+
+
+def _box(annotation: dict[str, Any]) -> list[float]:
+    """Converters from XML may leave the numbers as text."""
+    box = _value(annotation, "bbox", "annotation")
+    with suppress(ValueError, OverflowError):
+        if isinstance(box, list) and len(box) == 4 and {*map(type, box)} <= {int, float, str}:
+            sides = list(map(float, box))
+            if all(abs(side) < 1e30 for side in sides):
+                return sides
+    raise UnfitValue(
+        f"the annotation with the id {annotation.get('id')!r} has the bbox "
+        f"{repr(box)[:80]}, where x, y, width and height are needed"
+    )
 
 
 def _numbers(annotations: list[dict[str, Any]], key: str, ids: list[Any]) -> Array:

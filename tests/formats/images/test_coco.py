@@ -63,6 +63,17 @@ def test_boxes_stay_on_their_objects_up_to_the_batch(read):
     assert (*bright.min(axis=0), *bright.max(axis=0) + 1) == (y, x, y + height, x + width)
 
 
+@pytest.mark.parametrize("spelt", [str, float])
+def test_numbers_as_text_or_with_a_point_give_the_same(read, spelt):
+    clean = document()
+    clean["categories"][2]["id"] = 100
+    other = json.loads(json.dumps(clean), parse_int=spelt, parse_float=spelt)
+    assert read(other).class_names == read(clean).class_names == ["car", "cup", "x"]
+    for ours, theirs in zip(read(other), read(clean), strict=True):
+        assert str(ours["image_id"]) == str(theirs["image_id"])
+        assert all(np.array_equal(ours[key], theirs[key]) for key in ("boxes", "labels", "crowd"))
+
+
 def test_a_test_set_has_no_annotations(read):
     content = document()
     del content["annotations"]

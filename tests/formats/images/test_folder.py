@@ -90,8 +90,8 @@ def test_names_in_any_spelling(tmp_path):
 
 def test_only_what_is_used_is_read(folder, monkeypatch):
     fill(folder, ["emu/2.png"])
-    read, content_of = [], file_rows.local_content
-    monkeypatch.setattr(file_rows, "local_content", lambda *a: read.append(a) or content_of(*a))
+    read, content_of = [], file_rows.read_local
+    monkeypatch.setattr(file_rows, "read_local", lambda *a: read.append(a) or content_of(*a))
     files = fl.read_image_folder(folder)
     for ds in (files, files.decode_image("image", size=4)):
         train, test = ds.split(test=3, stratify="label")
