@@ -14,7 +14,7 @@ from feedline._core.node import Node, sources_of
 from feedline._core.positions import no_length_reason
 from feedline._core.structure import Index
 from feedline._cursor import Cursor, Positioned
-from feedline._inspect import preview, profile, rows, tables
+from feedline._inspect import preview, profile, rows
 from feedline._inspect.explain import explain, summary
 from feedline._ops import (
     batch,
@@ -199,7 +199,7 @@ class Dataset(Positioned):
         2 of 3 rows
         """
         count = whole_number(n, "n", "head", least=0)
-        return tables.head(self._cursor.prepared()[1], self._cursor.next_epoch, count)
+        return rows.head(self._cursor.prepared()[1], self._cursor.next_epoch, count)
 
     def describe(self) -> dict[str, list[Any]]:
         """Each field's type, missing values, range and commonest values, as a table like `head`'s.
@@ -213,7 +213,7 @@ class Dataset(Positioned):
         age    int64  0        19   41   3
         3 rows
         """
-        return tables.describe(self._cursor.prepared()[1], self._cursor.next_epoch)
+        return rows.describe(self._cursor.prepared()[1], self._cursor.next_epoch)
 
     def row_numbers(self) -> Index:
         """For each row of the next epoch, its row in the source. It reads no data.

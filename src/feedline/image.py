@@ -1,12 +1,13 @@
 """Transforms for `Dataset.augment`. Each can also be called on one image: `flip(image, rng)`."""
 
-from feedline._ops.images.finishing import ChannelsFirst, RandomErasing
 from feedline._ops.images.rand_augment import RandAugment
 from feedline._ops.images.transforms import (
     CenterCrop,
+    ChannelsFirst,
     ColorJitter,
     Normalize,
     RandomCrop,
+    RandomErasing,
     RandomFlip,
     RandomResizedCrop,
     RandomRotation,

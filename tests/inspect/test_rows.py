@@ -149,3 +149,25 @@ def test_users_text_stays_text():
         assert "<b>" not in page
         assert "\x1b" not in page + repr(table)
         assert len(repr(table).splitlines()) <= 4
+
+
+def test_a_password_stays_hidden_where_a_cell_is_cut_short():
+    data = fl.from_arrays({"url": [f"https://me:{'secret' * 9}@example.com/a.png"] * 2})
+    for shown in (data.head(), data.describe(), data.preview()):
+        assert "me:***@" in repr(shown)
+        assert "secret" not in repr(shown) + shown._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "span"),
+    [
+        ("2024-03-01", "2023-12-31", ["2023-12-31", "2024-03-01"]),
+        ("01/02/2024", "13/01/2024", ["2024-01-13", "2024-02-01"]),
+        ("01/02/2024", "03/04/2024", ["None", "None"]),
+        ("2024-03-01", "soon", ["None", "None"]),
+        ("1999", "2024", ["None", "None"]),
+    ],
+)
+def test_text_has_a_range_if_it_is_surely_dates(first, last, span):
+    rows = fl.from_arrays([first] * 20_000 + [None, last])
+    assert list(map(str, described(rows)["value"][2:4])) == span

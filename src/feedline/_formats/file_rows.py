@@ -21,7 +21,7 @@ from feedline._core.row_mapping import FileRows
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._formats.arrays import Arrays
-from feedline._ops.decoding.unread import UnreadFile
+from feedline._ops.decoding.decoder import UnreadFile
 from feedline._storage.column_store import PackedText, Stored
 from feedline._storage.file_names import composed
 from feedline._storage.files import File, Unavailable, listed

@@ -1,1 +1,1 @@
-"""Shows a pipeline to its user: `explain`, `profile` and `preview`."""
+"""Shows a pipeline to its user: `explain`, `profile`, `preview`, `head` and `describe`."""

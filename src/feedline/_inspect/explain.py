@@ -1,6 +1,7 @@
 """Describes a plan in words."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from feedline._core.node import Node, call_of, unit_of, walk
 from feedline._core.positions import length_text
@@ -10,6 +11,7 @@ from feedline._runtime.placement import places
 from feedline.errors import printable
 
 _WIDEST_SPEC = 72
+_one_line = partial(printable, one_line=True)
 
 
 def explain(plan: Node) -> str:
@@ -31,10 +33,6 @@ def explain(plan: Node) -> str:
         notes += [f"{number}: {note}" for note in (*drawn, *node.notes(), *spec_note)]
     kernels = "native" if has_native() else "NumPy twins (the native module is absent or off)"
     return "\n".join([*table(rows), *map(_one_line, notes), f"Kernels: {kernels}."])
-
-
-def _one_line(text: str) -> str:
-    return printable(text, one_line=True)
 
 
 def table(rows: Sequence[tuple[str, ...]]) -> list[str]:

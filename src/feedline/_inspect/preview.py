@@ -8,34 +8,35 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path as FilePath
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from feedline._core.arguments import one_of, whole_number
-from feedline._core.node import Node, sources_of
+from feedline._core.node import class_names_of
 from feedline._core.origin import here
 from feedline._core.ragged import Ragged
 from feedline._core.spec import describe
 from feedline._core.structure import Array, Path, fields, leaves, transpose
 from feedline._core.values import UnfitValue
-from feedline._inspect.drawing import Drawing, as_png, as_svg
-from feedline._inspect.panels import (
+from feedline._inspect.drawing import (
+    Drawing,
     ImagePanels,
     Row,
     SeriesPanels,
     as_image,
+    as_png,
+    as_svg,
     cells,
     draw_table,
     is_sound_by_channel,
-    name_of,
-    shortened,
     table_text,
 )
+from feedline._inspect.rows import name_of, shortened
 from feedline._ops.extras import require
-from feedline._ops.images.annotations import checked_format, to_corners
 from feedline._ops.images.any_format import Target, decode_mask, decode_pixels
 from feedline._ops.images.decode import MAX_PIXELS
+from feedline._ops.images.geometry import checked_format, to_corners
 from feedline._ops.images.headers import format_of
 from feedline._ops.named_fields import Place, checked_place, resolved
 from feedline._runtime.run import blocks_left
@@ -45,13 +46,6 @@ _MOST_PANELS = 4
 # Fewer numbers than this in a line are more likely separate features than a picture or a series.
 _LONG = 16
 _ENDINGS = (".png", ".svg", ".html")
-
-
-class _Previewable(Protocol):
-    """A dataset, as far as `preview` needs it."""
-
-    @property
-    def _cursor(self) -> Any: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,7 +63,7 @@ class Preview:
 
 
 def preview(
-    self: _Previewable,
+    self: Any,
     path: str | os.PathLike[str] | None = None,
     *,
     count: int = 10,
@@ -101,7 +95,7 @@ def preview(
         taken = list(islice((r for e in elements for r in _rows(e, plan.batch_depth)), count))
     if not taken:
         raise PlanError(f"{step} found no element to show.\n  See ds.explain().")
-    rows = [_with_class_name(dict(fields(row)), plan) for row in taken]
+    rows = [_with_class_name(dict(fields(row)), class_names_of(plan) or ()) for row in taken]
     title = shortened(f"{len(rows)} row{'s' * (len(rows) > 1)} of {describe(taken[0])}", 125)
     columns, drawing = cells(rows), Drawing()
     drawing.write(title, 0, 0)
@@ -147,9 +141,7 @@ def _rows(element: Any, depth: int) -> Iterator[Any]:
         yield from _rows(row, depth - 1)
 
 
-def _with_class_name(row: Row, plan: Node) -> Row:
-    known = {node.class_names for node in sources_of(plan) if node.class_names}
-    names = known.pop() if len(known) == 1 else ()
+def _with_class_name(row: Row, names: tuple[str, ...]) -> Row:
     for path in (("label",), (1,)) if len(row) == 2 else (("label",),):
         label: Any = row.get(path)
         if isinstance(label, np.integer) and 0 <= label < len(names):

@@ -24,6 +24,7 @@ from feedline._core.positions import Length, Positions, Unknown
 from feedline._core.ragged import Column, Ragged, column_bytes, ragged_from_rows
 from feedline._core.randomness import draw_keys, generator_for
 from feedline._core.row_mapping import PER_ROW, Kind, RowMapping
+from feedline._core.seeds import Purpose
 from feedline._core.spec import Spec, describe, reshaped
 from feedline._core.stacking import stack
 from feedline._core.stage import Chunk, Run, Stage, State, resumed
@@ -79,6 +80,14 @@ class FieldStep(RowByRow):
     @property
     def row_mapping(self) -> RowMapping:
         return PER_ROW if self.seed is None else super().row_mapping
+
+    @property
+    def purpose(self) -> Purpose | None:  # type: ignore[override]
+        return Purpose.DRAWS if self.seed else None
+
+    @property
+    def decides_order(self) -> bool:  # type: ignore[override]
+        return self.seed is not None
 
     def checked(self) -> Self:
         """Raises now what is already known to be wrong."""
@@ -181,7 +190,7 @@ class SkipsUnfitRows(FieldStep):
 
     indexed = False
     passes = None
-    decides_order: ClassVar[bool] = True
+    decides_order = True
 
     @property
     def row_mapping(self) -> RowMapping:

@@ -1,5 +1,6 @@
 import io
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -133,6 +134,68 @@ def test_an_mp3_without_its_length_is_read_to_the_end():
     whole = all_samples(content)
     assert len(whole) < soundfile.info(io.BytesIO(content)).frames
     np.testing.assert_allclose(decoded(content), whole, atol=1e-6)
+
+
+def written(samples, rate=16_000, **options):
+    soundfile.write(file := io.BytesIO(), samples, rate, **options)
+    return file.getvalue()
+
+
+def loud_then_silent(rate=16_000):
+    return np.pad(np.random.default_rng(0).uniform(-0.5, 0.5, rate // 2), (0, rate))
+
+
+def without_length(content):
+    """As an encoder writes it to a pipe."""
+    if content.startswith(b"fLaC"):
+        return content[:21] + bytes([content[21] & 0xF0, 0, 0, 0, 0]) + content[26:]
+    return content[content.index(content[:2], content.index(b"LAME") + 36) :]
+
+
+@pytest.mark.parametrize("rate", [8000, 22_050, 44_100])
+@pytest.mark.parametrize("format", ["FLAC", "MP3"])
+def test_a_file_that_does_not_tell_its_length_is_read_whole(format, rate):
+    """libsndfile guesses an MP3's length from its first frame, which here is a large one."""
+    content = without_length(written(loud_then_silent(rate), rate, format=format))
+    samples = decoded(content)
+    assert 1.5 * rate <= len(samples) < 1.5 * rate + 2400
+    start = (len(samples) - rate) // 2
+    centre = decoded(content, duration=1, crop="center")
+    np.testing.assert_allclose(centre, samples[start : start + rate], atol=1e-6)
+    with pytest.raises(fl.DataError, match="max_seconds"):
+        decoded(content, max_seconds=1)
+    if format == "MP3":
+        tag = b"ID3\4\0\0\0\0\1\0" + b"Info".ljust(128, b"\0")
+        assert np.array_equal(decoded(tag + content + b"TAG".ljust(128)), samples)
+
+
+@pytest.mark.parametrize("kind", ["flac", "vorbis", "opus", "mp3", "piped flac", "piped mp3"])
+def test_no_cut_gives_a_short_or_padded_clip(kind):
+    content = written(loud_then_silent()[::-1], **FORMATS[kind.removeprefix("piped ")])
+    content = without_length(content) if "piped" in kind else content
+    for asked in ({}, {"duration": 2, "pad": True}, {"duration": 0.1, "crop": "center"}):
+        whole = decoded(content, **asked)
+        for size in (len(content) * 3 // 5, len(content) * 9 // 10, len(content) - 9):
+            try:
+                clip = decoded(content[:size], **asked)
+            except fl.DataError:
+                continue
+            assert "crop" in asked
+            assert np.array_equal(clip, whole)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_clip_is_taken_from_a_file_without_reading_it_all(tmp_path, named):
+    files = in_folder(tmp_path, a=(content := sound(60)))
+    files = files.select("path").load_files("path") if named else files
+    field = "path" if named else "data"
+    clips = files.decode_audio(field, sample_rate=16_000, duration=0.1, crop="center")
+    assert np.array_equal(clips.peek()[field], all_samples(content)[479_200:480_800])
+    tracemalloc.start()
+    list(clips)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < len(content) / 4
 
 
 def test_bad_files_are_named_or_counted(tmp_path):

@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from functools import partial
 
 import cv2
 import numpy as np
@@ -213,3 +214,41 @@ def test_a_mask_of_many_classes_can_be_decoded_on_its_own():
     both = rows.decode_image(0).decode_image(1, channels=1, dtype="uint16")
     small = both.augment(0, fl.image.Resize((16, 24)), mask=1).peek()[1]
     assert np.array_equal(small[..., 0], instances[1::2, 1::2])
+
+
+def pages(*pictures, format="TIFF", **options):
+    first, *more = map(Image.fromarray, pictures)
+    return encoded(first, format, save_all=True, append_images=more, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"big_tiff": True}, {"compression": "tiff_lzw"}])
+@pytest.mark.parametrize("later", [[(32, 48)], [(48, 31)], [(8, 12), (32, 48)], [(64, 96)]])
+def test_a_tiff_stack_does_not_pass_for_its_first_page(later, options):
+    stack = pages(CLASSES, *(np.ones(shape, np.uint8) for shape in later), **options)
+    for read in (lambda **more: decoded(stack, **more)[..., 0], partial(mask_of, stack)):
+        with pytest.raises(fl.DataError, match="(?s)several pages.*first_page=True"):
+            read()
+        assert np.array_equal(read(first_page=True), CLASSES)
+
+
+def test_pyramids_thumbnails_and_animations_are_one_picture():
+    picture = noise(33, 47)
+    contents = [
+        pages(picture, picture[::2, ::2], picture[::4, ::4]),
+        pages(picture, picture[:30], tiffinfo={254: 1}),
+        pages(picture, 255 - picture, format="PNG"),
+        pages(picture, 255 - picture, format="WEBP", lossless=True),
+    ]
+    for content in contents:
+        assert np.array_equal(decoded(content), picture)
+
+
+def test_a_tiff_whose_pages_are_cut_off_or_go_round():
+    content = bytearray(encoded(CLASSES, "TIFF"))
+    link = 10 + 12 * content[8]
+    content[link : link + 4] = content[4:8]
+    assert np.array_equal(decoded(bytes(content))[..., 0], CLASSES)
+    content[link : link + 4] = struct.pack("<I", len(content) + 8)
+    with pytest.raises(fl.DataError, match="(?s)ends before one of its pages.*first_page=True"):
+        decoded(bytes(content))
+    assert np.array_equal(decoded(bytes(content), first_page=True)[..., 0], CLASSES)

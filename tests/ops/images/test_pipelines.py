@@ -12,7 +12,7 @@ import pytest
 import feedline as fl
 from feedline import image as im
 from feedline._ops import field_step
-from feedline._ops.images.jpeg import decode_jpeg
+from feedline._ops.images.decode import decode_jpeg
 from feedline._runtime import fan_out, read_ahead
 from tests.contract.checks import check_contract, epoch_of, plain
 from tests.ops.images.pictures import decoded, encoded, noise, smooth

@@ -6,7 +6,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 import feedline as fl
 from feedline import image as im
-from feedline._ops.images.annotations import AnnotatedImage
+from feedline._ops.images.geometry import AnnotatedImage
 from feedline._ops.images.rand_augment import OPERATIONS
 from tests.checks.asking import only
 

@@ -21,6 +21,7 @@ from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
 from feedline._ops.decoding.decoder import (
     Decoder,
+    UnreadFile,
     clip_start,
     crop_seed,
     one_field,
@@ -31,6 +32,8 @@ from feedline._ops.field_step import NeverSkipped, SkipsUnfitRows
 from feedline._ops.named_fields import Place
 from feedline.errors import PlanError
 
+_File = io.FileIO | io.BytesIO
+
 _spare_files: dict[int, list[int]] = {}
 _MOST_COPIED = 4 << 20
 _MOST_VALUES = 1 << 30
@@ -40,9 +43,16 @@ _MP3_LEAD_IN = 16_384
 """An MP3 frame may keep its bits in earlier frames."""
 # libsndfile plays what is left of a cut file, and tells of the rest only in its log.
 _CUT_CHUNK = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) +: (\d+) \(should be (\d+)\)")
-_CUT_OGG = re.compile(r"lacks an end-of-stream bit.*Junk after", re.DOTALL)
 _UNKNOWN_SIZES = range(0x7FFF_0000, 0x1_0000_0000)
 """What programs that write to a pipe put in a header."""
+_UNKNOWN_FRAMES = 2**63 - 1
+_LARGEST_OGG_PAGE = 65_307
+_MPEG_FRAME = re.compile(rb"\xff[\xe2-\xe5\xf2-\xf5\xfa-\xfd][\x10-\xef]")
+_KILOBITS = {
+    "MPEG-1, layer 2": (0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
+    "MPEG-1, layer 3": (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
+    "MPEG-2": (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160),
+}
 
 
 def decode_audio(
@@ -137,7 +147,7 @@ class DecodeAudio(Decoder):
         if self.sample_rate is not None:
             return self.sample_rate
         for content in self.sampled_contents():
-            with suppress(UnfitValue), _opened(content) as sound:
+            with suppress(UnfitValue), _opened(io.BytesIO(content)) as sound:
                 return int(sound.samplerate)
         raise NeverSkipped("is no sound in the first rows, so its rate is unknown.\n" + _RATE)
 
@@ -148,23 +158,41 @@ class DecodeAudio(Decoder):
     def decoded_spec(self) -> Spec:
         return Spec((self._clip_size, *[self.channels] * (self.channels > 1)), np.float32)
 
+    def compute(self, values: list[Any], rng: Any) -> list[Any]:
+        def clip_of(descriptor: int, _: int) -> Array:
+            return self._decoded(io.FileIO(descriptor, closefd=False), rng)
+
+        if isinstance(values[0], UnreadFile):  # Only the clip's part of it is read.
+            return [values[0].read(clip_of)]
+        return super().compute(values, rng)
+
     def decode(self, content: bytes, rng: Any) -> Array:
-        with _opened(content) as sound:
+        with _as_file(content) as file:
+            return self._decoded(file, rng)
+
+    def _decoded(self, file: _File, rng: Any) -> Array:
+        with _opened(file) as sound:
             self._check_format(sound)
-            frames = sound.frames
-            if sound.format == "MP3" and b"Xing" not in content and b"Info" not in content:
-                frames = self._frames_of_unheaded_mp3(sound)
-            if frames == 0:
-                raise UnfitValue("holds no samples: it is empty, or cut short.")
-            total = max(1, int(frames * self.rate / sound.samplerate + 0.5))
-            count = self._clip_size or total
-            if count > total and not self.pad:
-                raise UnfitValue(
-                    f"lasts {frames / sound.samplerate:.6g} seconds, and duration is "
-                    f"{self.duration:g}.\n  Pass pad=True to add silence, or on_error='skip'."
-                )
-            start = clip_start(total - count, self.crop, rng)
-            samples = self._resampled(sound, frames, start, min(count, total))
+            whole = _unheaded_mp3(_peek(file), sound) if sound.format == "MP3" else None
+            if whole is None:
+                is_told = sound.frames != _UNKNOWN_FRAMES
+                return self._clip(sound, sound.frames if is_told else self._counted(sound), rng)
+        content, frames = whole
+        with _opened(io.BytesIO(content)) as sound:
+            return self._clip(sound, frames, rng)
+
+    def _clip(self, sound: Any, frames: int, rng: Any) -> Array:
+        if frames == 0:
+            raise UnfitValue("holds no samples: it is empty, or cut short.")
+        total = max(1, int(frames * self.rate / sound.samplerate + 0.5))
+        count = self._clip_size or total
+        if count > total and not self.pad:
+            raise UnfitValue(
+                f"lasts {frames / sound.samplerate:.6g} seconds, and duration is "
+                f"{self.duration:g}.\n  Pass pad=True to add silence, or on_error='skip'."
+            )
+        start = clip_start(total - count, self.crop, rng)
+        samples = self._resampled(sound, frames, start, min(count, total))
         if len(samples) < count:
             samples = np.pad(samples, ((0, count - len(samples)), (0, 0)))
         if self.channels == 1:
@@ -182,17 +210,20 @@ class DecodeAudio(Decoder):
                 f"has {sound.channels} channels, not {self.channels}.\n  channels=1 averages them."
             )
 
-    def _frames_of_unheaded_mp3(self, sound: Any) -> int:
-        """Without the header, libsndfile's count is an estimate from the file's size."""
-        self._check_amount(sound, sound.frames)
+    def _counted(self, sound: Any) -> int:
+        """A FLAC file that was written to a pipe does not tell its length."""
         frames = 0
         while more := len(sound.read(1 << 16, dtype="float32")):
-            frames += more
+            if (frames := frames + more) > self.max_seconds * sound.samplerate:
+                raise UnfitValue(
+                    f"does not tell its length, which is over max_seconds={self.max_seconds:g}.\n"
+                    "  Convert it into a file, not a pipe, or raise max_seconds=."
+                )
         return frames
 
     def _check_amount(self, sound: Any, frames: int) -> None:
         seconds = frames / sound.samplerate
-        if seconds > self.max_seconds and (self.duration is None or frames == sound.frames):
+        if seconds > self.max_seconds and self.duration is None:
             raise UnfitValue(
                 f"lasts {seconds:,.0f} seconds, and max_seconds is {self.max_seconds:g}.\n"
                 "  Take a clip with duration=, or raise max_seconds=."
@@ -239,8 +270,8 @@ def _sound_file() -> Any:
 
 
 @contextmanager
-def _as_file(content: bytes) -> Iterator[Any]:
-    """A descriptor where there are files in memory, since reading a `BytesIO` takes the GIL."""
+def _as_file(content: bytes) -> Iterator[_File]:
+    """A real file where there are files in memory, since reading a `BytesIO` takes the GIL."""
     if not hasattr(os, "memfd_create") or len(content) > _MOST_COPIED:
         yield io.BytesIO(content)
         return
@@ -255,29 +286,84 @@ def _as_file(content: bytes) -> Iterator[Any]:
             raise MemoryError
         os.ftruncate(file, len(content))
         os.lseek(file, 0, os.SEEK_SET)
-        yield file
+        yield io.FileIO(file, closefd=False)
     finally:
         spare.append(file)
 
 
+def _peek(file: _File, last: int | None = None) -> bytes:
+    """The content, or its `last` bytes. The position stays, for libsndfile goes on from it."""
+    position, size = file.tell(), file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - (last or size)))
+    content = file.read()
+    file.seek(position)
+    return content
+
+
 @contextmanager
-def _opened(content: bytes) -> Iterator[Any]:
-    soundfile = library("soundfile")
+def _opened(file: _File) -> Iterator[Any]:
+    if not (head := file.read(8)):
+        raise UnfitValue("is empty.")
+    if head[4:] == b"ftyp":
+        raise UnfitValue("is M4A or MP4, which is not read.\n  Convert it to FLAC.")
+    file.seek(0)
+    # On Windows, libsndfile need not share Python's descriptors.
+    source = file.fileno() if isinstance(file, io.FileIO) and os.name == "posix" else file
     try:
-        with _as_file(content) as file, _sound_file()(file, closefd=False) as sound:
-            log = sound.extra_info
-            sizes = [(int(told), int(found)) for told, found in _CUT_CHUNK.findall(log)]
-            # Some programs count the header as data.
-            is_cut = any(told > found + 64 and told not in _UNKNOWN_SIZES for told, found in sizes)
-            if is_cut or _CUT_OGG.search(log):
+        with _sound_file()(source, closefd=False) as sound:
+            if _is_cut_ogg(file) if sound.format == "OGG" else _has_cut_chunk(sound.extra_info):
                 raise UnfitValue("is cut short.")
             yield sound
-    except soundfile.LibsndfileError as error:
-        if content[4:8] == b"ftyp":
-            raise UnfitValue("is M4A or MP4, which is not read.\n  Convert it to FLAC.") from None
-        raise UnfitValue(
-            f"is damaged, or no sound that can be read: {error.error_string}"
-        ) from None
+    except library("soundfile").LibsndfileError as error:
+        reason = error.error_string
+        raise UnfitValue(f"is damaged, or no sound that can be read: {reason}") from None
+
+
+def _has_cut_chunk(log: str) -> bool:
+    sizes = [(int(told), int(found)) for told, found in _CUT_CHUNK.findall(log)]
+    # Some programs count the header as data.
+    return any(told > found + 64 and told not in _UNKNOWN_SIZES for told, found in sizes)
+
+
+def _is_cut_ogg(file: _File) -> bool:
+    """Whether it ends within a page. Many recorders never mark their last page as the last."""
+    page = _peek(file, _LARGEST_OGG_PAGE).rpartition(b"OggS\0")[2]
+    if len(page) < 22:  # The rest of a page's header, which ends with its number of segments.
+        return True
+    after = len(page) - 22 - page[21] - sum(page[22 : 22 + page[21]])
+    return after < 0 or (0 < after < 5 and b"OggS".startswith(page[-after:]))
+
+
+def _unheaded_mp3(content: bytes, sound: Any) -> tuple[bytes, int] | None:
+    """For an MP3 with no header that tells its length: a copy that is read whole, and that length.
+
+    libsndfile guesses the length from the sizes of the file and of its first frame, and reads no
+    further. An empty tag in front makes the guess large enough.
+    """
+    start = 0
+    while content.startswith(b"ID3", start):
+        start += 10 + sum(n << 7 * i for i, n in enumerate(content[start + 9 : start + 5 : -1]))
+    layer, is_first_version = 2 + sound.subtype.endswith("III"), sound.samplerate >= 32_000
+    kilobits = _KILOBITS[f"MPEG-1, layer {layer}" if is_first_version else "MPEG-2"]
+    samples = 1152 if is_first_version or layer == 2 else 576
+    sizes, end, at = list[int](), start, start
+    while frame := _MPEG_FRAME.search(content, at):
+        begin, flags = frame.start(), frame[0][2]
+        size = samples * 125 * kilobits[flags >> 4] // sound.samplerate + (flags >> 1 & 1)
+        if not sizes and re.search(b"Xing|Info", content[begin : begin + 42]):
+            return None
+        # A frame has a neighbour. In a tag's picture, its first bytes may be there by chance.
+        if begin == end or content.startswith(frame[0][:2], begin + size):
+            sizes.append(size)
+            end = begin + size
+        at = max(end, begin + 1)
+    if end > len(content) or (0 < len(content) - end < 3 and content[end] == 0xFF):
+        raise UnfitValue("is cut short.\n  If the recording was stopped there, convert it to FLAC.")
+    if not sizes:
+        return None
+    room = (len(sizes) + 1) * max(sizes) - sum(sizes)
+    tag = b"ID3\4\0\0" + bytes(room >> shift & 127 for shift in (21, 14, 7, 0)) + bytes(room)
+    return tag + content[start:], len(sizes) * samples
 
 
 class _DecodeOrSkip(SkipsUnfitRows, DecodeAudio):

@@ -1,24 +1,47 @@
 """What the steps share that turn one field's bytes into an array."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from feedline._core.arguments import one_of
-from feedline._core.node import Node
+from feedline._core.node import LoadsFiles, Node
 from feedline._core.origin import here
-from feedline._core.seeds import Purpose, Seed
+from feedline._core.seeds import Seed
 from feedline._core.spec import Spec
 from feedline._core.structure import Path
 from feedline._core.values import UnfitValue
-from feedline._ops.decoding.unread import UnreadFile, with_unread
 from feedline._ops.field_step import FieldStep
 from feedline._ops.named_fields import NamedFields, checked_place, values_at
 from feedline._runtime.looking import sample
+from feedline._storage.whole_files import Read, read_all
 from feedline.errors import PlanError
 
 _Step = TypeVar("_Step")
+
+
+@dataclass(frozen=True, slots=True)
+class UnreadFile:
+    """Stands for a local file's bytes, between the step that names it and the decoder.
+
+    A block then never holds its files, which may be far larger than their clips.
+    """
+
+    read: Callable[[Read[Any]], Any]
+    """Opens the file, and gives what its argument makes of it."""
+
+
+def _with_unread(plan: Node, key: Any) -> Node | None:
+    """The plan with an `UnreadFile` in that field, if no step in it would see the difference."""
+    if isinstance(plan, LoadsFiles):
+        return plan.leaving_unread(key)
+    mapping = plan.row_mapping
+    selects = isinstance(key, str) and key in mapping.selected
+    if not (selects or mapping.keeps_fields) or mapping.passes_through:
+        return None
+    inputs = [unread for node in plan.inputs if (unread := _with_unread(node, key)) is not None]
+    return plan.with_inputs(inputs) if inputs and len(inputs) == len(plan.inputs) else None
 
 
 def one_field(place: Any, step: str, content: str) -> NamedFields:
@@ -42,7 +65,7 @@ def raising_or_skipping(
 def encoded(value: Any, field: Path = ()) -> bytes:
     """The value, if it is a file's content."""
     if isinstance(value, UnreadFile):
-        return value.read()
+        value = value.read(read_all)
     if value is None:
         raise UnfitValue("is missing.", field=field)
     if not isinstance(value, bytes):
@@ -89,17 +112,9 @@ class Decoder(FieldStep):
     def decoded_spec(self) -> Spec:
         raise NotImplementedError
 
-    @property
-    def purpose(self) -> Purpose | None:  # type: ignore[override]
-        return Purpose.DRAWS if self.seed else None
-
-    @property
-    def decides_order(self) -> bool:  # type: ignore[override]
-        return self.seed is not None
-
     def pushed_down(self) -> Node:
         place = self.fields.places[0]
-        unread = with_unread(self.input, place[0]) if len(place) == 1 else None
+        unread = _with_unread(self.input, place[0]) if len(place) == 1 else None
         return self if unread is None else self.with_inputs([unread])
 
     def row_specs(self, specs: list[Spec]) -> list[Spec]:

@@ -21,8 +21,7 @@ from feedline._core.positions import Positions
 from feedline._core.spec import Spec
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.values import UnfitValue
-from feedline._ops.decoding.decoder import one_field, raising_or_skipping
-from feedline._ops.decoding.unread import UnreadFile
+from feedline._ops.decoding.decoder import UnreadFile, one_field, raising_or_skipping
 from feedline._ops.field_step import FieldStep, NeverSkipped, SkipsUnfitRows
 from feedline._ops.named_fields import Place, values_at
 from feedline._runtime.looking import large_blocks
@@ -30,7 +29,7 @@ from feedline._runtime.run import Iteration, iteration_of
 from feedline._storage.files import File, Unavailable
 from feedline._storage.listing import URL, local_path
 from feedline._storage.paths import remote_file
-from feedline._storage.whole_files import local_content, remote_content
+from feedline._storage.whole_files import Read, read_all, read_local, remote_content
 from feedline.errors import PlanError, printable, redacted
 
 _MOST_NOTED = 4096
@@ -71,7 +70,7 @@ def load_files(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LoadFiles(FieldStep):
-    """Reads the file that each row names. It is a `LoadsFiles` and a `ReadsFiles`."""
+    """Reads the file that each row names. It is a `LoadsFiles`."""
 
     shown_root: str = field(metadata={"affects_results": False})
     root: str = field(metadata={"affects_results": False})
@@ -97,11 +96,11 @@ class LoadFiles(FieldStep):
             return [UnreadFile(partial(self._content, name, NeverSkipped))]
         return [self._content(name, UnfitValue)]
 
-    def _content(self, name: str, refusal: type[UnfitValue]) -> bytes:
+    def _content(self, name: str, refusal: type[UnfitValue], read: Read[Any] = read_all) -> Any:
         try:
             if URL.match(location := self._location(name)):
                 return remote_content(self._remote(location))
-            return local_content(location)[0]
+            return read_local(location, read)[0]
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             advice = self._advice(name) if isinstance(error, FileNotFoundError) else ""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.arguments import flag, one_of, whole_number
+from feedline._core.arguments import flag, whole_number
 from feedline._core.chainable import D
 from feedline._core.origin import here
 from feedline._core.spec import Spec
@@ -25,9 +25,8 @@ from feedline._ops.decoding.decoder import (
 )
 from feedline._ops.extras import library, require
 from feedline._ops.field_step import SkipsUnfitRows
-from feedline._ops.images.resizing import Size, checked_size
+from feedline._ops.images.geometry import Size, optional_size
 from feedline._ops.named_fields import Place
-from feedline.errors import PlanError
 
 _this_thread = threading.local()
 _MOST_PIXELS = 8192 * 4352
@@ -67,14 +66,12 @@ def decode_video(
     """
     name, plan = "decode_video", self._plan
     require(here(name), "av")
-    if one_of(fit, "fit", name, "stretch", "crop") != "stretch" and size is None:
-        raise PlanError(f"{here(name)} needs a size for fit={fit!r}.")
     node = raising_or_skipping(plan, on_error, name, DecodeVideo, _DecodeOrSkip)(
         plan,
         one_field(field, name, "a video"),
         whole_number(frames, "frames", name, most=_MOST_COUNTED),
         whole_number(stride, "stride", name, most=_MOST_COUNTED),
-        None if size is None else checked_size(size, name),
+        optional_size(size, fit, name, "stretch", "crop"),
         fit,
         crop,
         flag(pad, "pad", name),
@@ -135,9 +132,7 @@ class DecodeVideo(Decoder):
                 f"{span:,}.\n  Pass pad=True to repeat its last frame, or on_error='skip'."
             )
         start = clip_start(count - span, self.crop, rng)
-        return sorted(
-            {min(number, count - 1) for number in range(start, start + span, self.stride)}
-        )
+        return sorted({min(n, count - 1) for n in range(start, start + span, self.stride)})
 
     def _clip(self, frames: Iterator[Any], count: int) -> Array | None:
         """From `count` frames, of which the last fills the rest. None if fewer come."""
@@ -191,9 +186,7 @@ class _Video:
         codec.options = {"max_pixels": str(_MOST_PIXELS)}
         # Only Matroska's length must be compared with all of its streams.
         is_matroska = container.format.name.startswith("matroska")
-        packets = [
-            p for p in (container.demux() if is_matroska else container.demux(stream)) if p.size
-        ]
+        packets = [p for p in container.demux(*([] if is_matroska else [stream])) if p.size]
         self.packets = [packet for packet in packets if packet.stream_index == stream.index]
         self._times_rise = False
         if _is_cut(container, stream, packets):

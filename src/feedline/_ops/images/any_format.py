@@ -15,7 +15,8 @@ from feedline._core.values import UnfitValue
 from feedline._ops.extras import library
 from feedline._ops.images import headers
 
-IN_A_MAP = "Decode it in a map, with a library that reads it."
+_IN_A_MAP = "Decode it in a map, with a library that reads it."
+_PAGES = "Pass first_page=True to take the first page alone. For all, use tifffile in a map."
 _PLAIN_MODES = ("L", "LA", "RGB", "RGBA")
 _INVERTED, _GREY, _RGB = 0, 1, 2  # What a TIFF's channels stand for.
 LUMA = np.array([0.299, 0.587, 0.114])
@@ -40,27 +41,18 @@ def check_pixels(height: int, width: int, most: int) -> None:
         )
 
 
-def decode_colours(content: bytes, max_pixels: int, exact: bool) -> Decoded:
-    """With `exact` the values are the stored ones. Otherwise they may be stretched to 255."""
-    return _decoded(content, max_pixels, partial(_colours, exact=exact))
-
-
-def decode_indices(content: bytes, max_pixels: int, exact: bool) -> Decoded:
+def _indices(name: str, content: bytes, image: Any, exact: bool) -> Decoded:
     """The stored values, and of a palette its indices. `exact` refuses what a writer may alter."""
-
-    def indices(name: str, content: bytes, image: Any) -> Decoded:
-        if exact and headers.is_lossy(name, content, image):
-            raise UnfitValue(
-                f"is {name} with lossy compression, which makes up classes along every edge.\n"
-                "  Save masks as PNG. To take it as it decodes, pass exact_masks=False."
-            )
-        if image.mode not in ("P", "PA"):
-            return _colours(name, content, image, exact=True)
-        if exact and name == "GIF":
-            _check_numbering(image)
-        return Decoded(np.atleast_3d(np.array(image)))
-
-    return _decoded(content, max_pixels, indices)
+    if exact and headers.is_lossy(name, content, image):
+        raise UnfitValue(
+            f"is {name} with lossy compression, which makes up classes along every edge.\n"
+            "  Save masks as PNG. To take it as it decodes, pass exact_masks=False."
+        )
+    if image.mode not in ("P", "PA"):
+        return _colours(name, content, image, exact=True)
+    if exact and name == "GIF":
+        _check_numbering(image)
+    return Decoded(np.atleast_3d(np.array(image)))
 
 
 def _check_numbering(image: Any) -> None:
@@ -78,6 +70,16 @@ def _check_numbering(image: Any) -> None:
         )
 
 
+def require_one_page(content: bytes) -> None:
+    """The pages of a TIFF are slices, channels or sheets, for which the first does not stand."""
+    try:
+        is_stack = headers.format_of(content) == "TIFF" and headers.is_tiff_stack(content)
+    except Exception as error:  # Pillow's parser raises nearly every kind.
+        raise UnfitValue(f"is a cut or damaged TIFF: {error}.\n  {_PAGES}") from None
+    if is_stack:
+        raise UnfitValue(f"is a TIFF of several pages, and an image is one.\n  {_PAGES}")
+
+
 class _Content(io.BytesIO):
     """Notes whether a decoder has asked for bytes beyond the end."""
 
@@ -89,12 +91,10 @@ class _Content(io.BytesIO):
         return piece
 
 
-def _decoded(
-    content: bytes, max_pixels: int, convert: Callable[[str, bytes, Any], Decoded]
-) -> Decoded:
+def _decoded(content: bytes, max_pixels: int, convert: Callable[..., Decoded]) -> Decoded:
     name, pillow = headers.format_of(content), library("PIL.Image")
     if name is None:
-        found = f"it begins with {content[:16]!r}.\n  Convert it to PNG. Or: {IN_A_MAP}"
+        found = f"it begins with {content[:16]!r}.\n  Convert it to PNG. Or: {_IN_A_MAP}"
         raise UnfitValue(
             f"is no image of a known format ({', '.join(headers.SIGNATURES)}): "
             f"{found if content else 'it is empty.'}"
@@ -123,16 +123,17 @@ def _decoded(
         ) from None
     except Exception as error:  # Pillow's decoders raise nearly every kind.
         cause = "its header cannot be read" if "cannot identify" in str(error) else error
-        other = f"\n  Or it is a rare kind of TIFF. {IN_A_MAP}" * (name == "TIFF")
+        other = f"\n  Or it is a rare kind of TIFF. {_IN_A_MAP}" * (name == "TIFF")
         raise UnfitValue(f"is a cut or damaged {name}: {cause}.{other}") from None
     orientation = headers.orientation_in(exif) if isinstance(exif, bytes) else 1
     return Decoded(np.atleast_3d(headers.upright(pixels, orientation)), white)
 
 
 def _colours(name: str, content: bytes, image: Any, exact: bool) -> Decoded:
+    """With `exact` the values are the stored ones. Otherwise they may be stretched to 255."""
     white = 255 if image.mode in ("P", "PA") else headers.largest_value(name, content, image)
     if exact and name == "JPEG2000" and headers.is_signed_jpeg2000(content):
-        raise UnfitValue(f"is a JPEG2000 of signed values, which would be shifted.\n  {IN_A_MAP}")
+        raise UnfitValue(f"is a JPEG2000 of signed values, which would be shifted.\n  {_IN_A_MAP}")
     if name == "BMP" and image.mode == "1" and (right := _through_opencv(content)) is not None:
         # Pillow takes any black and white palette for one bit a pixel, whatever the depth.
         image = library("PIL.Image").fromarray(right[..., 0] > 0)
@@ -144,7 +145,7 @@ def _colours(name: str, content: bytes, image: Any, exact: bool) -> Decoded:
         pixels = None if name == "TIFF" else _through_opencv(content)
         if pixels is None or pixels.dtype != np.uint16:
             raise UnfitValue(
-                f"is a {name} of {white.bit_length()} bits in an odd layout.\n  {IN_A_MAP}"
+                f"is a {name} of {white.bit_length()} bits in an odd layout.\n  {_IN_A_MAP}"
             )
         return Decoded(pixels, white)
     is_inverted = name == "TIFF" and image.tag_v2.get(headers.PHOTOMETRIC) == _INVERTED
@@ -162,10 +163,10 @@ def _colours(name: str, content: bytes, image: Any, exact: bool) -> Decoded:
 
 def _deep_tiff(content: bytes, max_pixels: int) -> Decoded | None:
     """None for a layout that Pillow keeps whole, and for the rare ones that only Pillow reads."""
-    tags = headers.tiff_tags(content)
+    tags = next(headers.tiff_pages(content))
     if tags.get(headers.KIND) == 1 and headers.SUB_IMAGES in tags:
         raise UnfitValue(
-            f"is a camera's raw file, of which only a thumbnail would show.\n  {IN_A_MAP}"
+            f"is a camera's raw file, of which only a thumbnail would show.\n  {_IN_A_MAP}"
         )
     bits, samples = max(tags.get(headers.BITS, (1,))), tags.get(headers.SAMPLES, 1)
     kind = " uif"[min(tags.get(headers.SAMPLE_FORMAT, (1,))[0], 3)]
@@ -183,10 +184,10 @@ def _deep_tiff(content: bytes, max_pixels: int) -> Decoded | None:
     # OpenCV mixes up the values of other layouts, and does not say so.
     is_read = samples == 1 or (meaning == _RGB and samples < 5 and tags.get(headers.PLANAR) != 2)
     if not (is_read and is_plain and bits in (8, 16, 32, 64)):
-        raise UnfitValue(f"is a TIFF of {layout}, in a layout that is not read.\n  {IN_A_MAP}")
+        raise UnfitValue(f"is a TIFF of {layout}, in a layout that is not read.\n  {_IN_A_MAP}")
     pixels = _through_opencv(content)
     if pixels is None or (pixels.dtype.kind, pixels.itemsize * 8) != (kind, bits):
-        raise UnfitValue(f"is a TIFF of {layout} that is damaged, or packed oddly.\n  {IN_A_MAP}")
+        raise UnfitValue(f"is a TIFF of {layout} that is damaged, or packed oddly.\n  {_IN_A_MAP}")
     return Decoded(pixels, (1 << bits) - 1)
 
 
@@ -208,8 +209,8 @@ class Target(NamedTuple):
 
 
 def decode_pixels(content: bytes, max_pixels: int, target: Target) -> Array:
-    decoded = decode_colours(content, max_pixels, exact=target.dtype not in (None, "uint8"))
-    return converted(decoded, target)
+    colours = partial(_colours, exact=target.dtype not in (None, "uint8"))
+    return converted(_decoded(content, max_pixels, colours), target)
 
 
 def converted(decoded: Decoded, target: Target) -> Array:
@@ -305,12 +306,8 @@ def _is_grey(colours: Array) -> bool:
 
 def decode_mask(content: bytes, max_pixels: int, exact: bool) -> Array:
     """The stored numbers: a palette's indices, not its colours."""
-    pixels = decode_indices(content, max_pixels, exact).pixels
-    if not exact and headers.format_of(content) in (
-        "JPEG",
-        "WEBP",
-        "AVIF",
-    ):  # These tint what was grey.
+    pixels = _decoded(content, max_pixels, partial(_indices, exact=exact)).pixels
+    if not exact and headers.format_of(content) in ("JPEG", "WEBP", "AVIF"):  # These tint grey.
         pixels = _with_channels(pixels, 1, 255)
     colours = _without_alpha(pixels)
     values = colours[..., 0]
@@ -318,10 +315,7 @@ def decode_mask(content: bytes, max_pixels: int, exact: bool) -> Array:
         found, options = "colours", "channels=3"
     elif exact and _is_all_in_alpha(pixels):
         found, options = "its picture in the alpha channel", "channels=4"
-    elif (
-        values.dtype == np.uint8
-        or ((values >= 0) & (values <= 255) & (values // 1 == values)).all()
-    ):
+    elif values.dtype == np.uint8 or np.array_equal(values, values.clip(0, 255) // 1):
         return np.ascontiguousarray(values, np.uint8)
     else:
         found, options = "other numbers", f"channels=1, dtype={_holding(pixels)!r}"

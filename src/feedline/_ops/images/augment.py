@@ -1,17 +1,95 @@
-"""`augment`."""
+"""`augment`, and the base that it shares with `decode_image`, so that masks and boxes follow."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from feedline._core.chainable import D
+from feedline._core.node import Node
 from feedline._core.origin import here
-from feedline._core.seeds import Purpose, Seed
+from feedline._core.seeds import Seed
 from feedline._core.spec import Spec, reshaped
-from feedline._ops.images.annotations import AnnotatedImage, check_image
-from feedline._ops.images.step import ImageFields, ImageStep, with_followers_checked
-from feedline._ops.images.transforms import Transform
-from feedline._ops.named_fields import Place
+from feedline._core.structure import Path, field_name
+from feedline._ops.encoding.supervised import Supervised
+from feedline._ops.field_step import FieldStep
+from feedline._ops.images.geometry import check_image, checked_format
+from feedline._ops.images.transforms import Transform, transformed
+from feedline._ops.named_fields import NamedFields, Place, checked_place, resolved
 from feedline.errors import PlanError
+
+
+@dataclass(frozen=True)
+class ImageFields(NamedFields):
+    """The places of an image, then of its masks, then of its boxes if there is a `box_format`."""
+
+    box_format: str
+    unchanged: tuple[Path, ...] = field(default=(), compare=False)
+    """Masks and boxes that the user leaves as they are."""
+    unnamed: tuple[tuple[Path, str], ...] = field(default=(), metadata={"affects_results": False})
+    """Places that an element must not have, each with the reason."""
+
+    @classmethod
+    def of(
+        cls, image: Any, mask: Any, boxes: Any, box_format: Any, unchanged: Any, step: str
+    ) -> ImageFields:
+        moved = [image, *_listed(mask), *([] if boxes is None else [boxes])]
+        places = tuple(checked_place(p, step, "an image") for p in moved + _listed(unchanged))
+        box_format = checked_format(box_format, boxes is not None, step)
+        return cls(places[: len(moved)], box_format, places[len(moved) :])
+
+    @property
+    def resized(self) -> int:
+        return len(self.places) - bool(self.box_format)
+
+    @property
+    def masks(self) -> range:
+        """Their positions in `places`."""
+        return range(1, self.resized)
+
+    @property
+    def followers(self) -> dict[Path, str]:
+        """The places of the masks and the boxes, each with the argument that names it."""
+        later = enumerate(self.places[1:], 1)
+        return {place: "mask" if number in self.masks else "boxes" for number, place in later}
+
+    def names(self, place: Path) -> bool:
+        return place in self.places or place in self.unchanged
+
+    def paths(self, holder: Any, step: str) -> list[Path]:
+        paths = super().paths(holder, step)
+        for place, reason in self.unnamed:
+            try:
+                path = resolved(place, holder, step)
+            except PlanError:
+                continue
+            if path not in paths:
+                raise PlanError(f"{step} {reason}")
+        return paths
+
+
+def _listed(places: Any) -> list[Any]:
+    return places if isinstance(places, list) else [] if places is None else [places]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ImageStep(FieldStep):
+    """A step whose values are an image, its masks and its boxes."""
+
+    fields: ImageFields
+
+    @property
+    def moves_pixels(self) -> bool:
+        return self.fixes_size
+
+    @property
+    def moves_channels(self) -> bool:
+        return False
+
+    def displaces(self, argument: str, box_format: str) -> bool:
+        """Whether a "mask" or "boxes" that it is not given are sure to be wrong afterwards."""
+        return self.moves_pixels
 
 
 def augment(
@@ -54,10 +132,9 @@ def augment(
     transforms = tuple(sorted(transforms, key=lambda transform: transform._moves_channels))
     if sum(transform._moves_channels for transform in transforms) > 1:
         raise PlanError(f"{here('augment')} has ChannelsFirst twice.")
-    node = Augment(self._plan, fields, transforms)
-    if any(transform._random for transform in transforms):
-        node = _RandomAugment(self._plan, fields, transforms, seed=drawn)
-    return self._then(with_followers_checked(node).checked())
+    draws = any(transform._random for transform in transforms)
+    node = Augment(self._plan, fields, transforms, seed=drawn if draws else None)
+    return self._then(_with_followers_checked(node).checked())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,14 +172,66 @@ class Augment(ImageStep):
         return [image, *masks, *specs[pictures:]]
 
     def compute(self, values: list[Any], rng: Any) -> list[Any]:
-        annotated = AnnotatedImage.of(values, self.fields.box_format)
-        for transform in self.transforms:
-            annotated = transform._apply(annotated, rng)
-        return annotated.values(values, self.fields.box_format)
+        return transformed(self.transforms, values, self.fields.box_format, rng)
 
 
-class _RandomAugment(Augment):
-    """Applies transforms, with a generator for each image and epoch."""
+def _with_followers_checked(step: ImageStep) -> ImageStep:
+    """The step, ready to refuse elements that still hold a mask or boxes which it does not move.
 
-    purpose: ClassVar[Purpose] = Purpose.DRAWS
-    decides_order: ClassVar[bool] = True
+    Whether they do is not known here, for a user's function may have dropped the field.
+    """
+    ours, unnamed = step.fields, {}
+    for earlier, theirs, is_direct in _earlier_steps(step):
+        if earlier.moves_channels and is_direct:
+            raise PlanError(
+                f"{step.label} needs channels last, but {earlier.label} has put them first.\n"
+                "  Move ChannelsFirst to the last augment."
+            )
+        for place, argument in theirs.followers.items():
+            if step.moves_pixels and not ours.names(place):
+                unnamed[place] = (
+                    f"moves the image's pixels, but not {field_name(place)}, which "
+                    f"{earlier.label} names in {argument}=.\n  Name it in {argument}= here too, or "
+                    "in unchanged= if it must stay as it is."
+                )
+        for place, argument in ours.followers.items():
+            left_behind = earlier.displaces(argument, ours.box_format) and not theirs.names(place)
+            # Elsewhere the field may have been made, or put right, in between.
+            if left_behind and is_direct:
+                raise PlanError(
+                    f"{step.label} takes {field_name(place)} to match the image, but "
+                    f"{earlier.label} has moved the pixels without it.\n  Name it there too: in "
+                    f"{argument}=, or in unchanged= if it fits that step's result already."
+                )
+    return replace(step, fields=replace(ours, unnamed=tuple(unnamed.items())))
+
+
+def _earlier_steps(step: ImageStep) -> Iterator[tuple[ImageStep, ImageFields, bool]]:
+    """Each on the same image, its fields where they are now, and if no function or join follows."""
+    waiting: list[tuple[Node, tuple[Supervised, ...], bool]] = [(step.input, (), True)]
+    seen: set[Node] = set()
+    while waiting:
+        node, supervised, is_direct = waiting.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, Supervised):
+            supervised = (node, *supervised)
+        is_direct = is_direct and len(node.inputs) == 1 and not node.calls_user_code
+        waiting += [(earlier, supervised, is_direct) for earlier in node.inputs]
+        if isinstance(node, ImageStep):
+            fields = node.fields
+            for later in supervised:
+                places = tuple(_after(later, place, fields) for place in fields.places)
+                unchanged = tuple(_after(later, place, fields) for place in fields.unchanged)
+                fields = replace(fields, places=places, unchanged=unchanged)
+            if fields.places[0] == step.fields.places[0]:
+                yield node, fields, is_direct
+
+
+def _after(step: Supervised, place: Path, fields: ImageFields) -> Path:
+    """Where `as_supervised` puts a field. One that it drops gets a place that no element has."""
+    if place[:1] == (step.target,):
+        return (1, *place[1:])
+    is_x = place == fields.places[0] if step.features is None else place[:1] == (step.features,)
+    return (0, *place[1:]) if is_x else (2, *place)

@@ -1,8 +1,11 @@
-"""`decode_image`."""
+"""`decode_image`, and its fast way with JPEG."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -12,19 +15,43 @@ from feedline._core.arguments import flag, one_of, whole_number
 from feedline._core.chainable import D
 from feedline._core.origin import here
 from feedline._core.spec import Spec
+from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
 from feedline._ops.decoding.decoder import encoded, raising_or_skipping, require_encoded
-from feedline._ops.extras import require
+from feedline._ops.extras import library, require
 from feedline._ops.field_step import SkipsUnfitRows
-from feedline._ops.images.annotations import DTYPES, FITS, AnnotatedImage, Fill
-from feedline._ops.images.any_format import Decoded, Target, converted, decode_mask, decode_pixels
-from feedline._ops.images.jpeg import decode_jpeg
-from feedline._ops.images.resizing import Size, checked_size, pixels_of, resize_image
-from feedline._ops.images.step import ImageFields, ImageStep
+from feedline._ops.images.any_format import (
+    Decoded,
+    Target,
+    check_pixels,
+    converted,
+    decode_mask,
+    decode_pixels,
+    require_one_page,
+)
+from feedline._ops.images.augment import ImageFields, ImageStep
+from feedline._ops.images.geometry import (
+    DTYPES,
+    FITS,
+    AnnotatedImage,
+    Fill,
+    Picture,
+    Size,
+    optional_size,
+    pixels_of,
+    resize_image,
+    scaled_size,
+)
+from feedline._ops.images.headers import JpegHeader, jpeg_header, turned, upright
 from feedline._ops.named_fields import Place
 from feedline.errors import PlanError
 
 MAX_PIXELS = 80_000_000
+# The decoder has every eighth, but the others are no faster than the next of these, and alias.
+_DIVISORS = (8, 4, 2)
+# Some cameras bend the standard in these ways, none of which touches a pixel.
+_QUIRKS = re.compile(r"Invalid SOS parameters|unknown JFIF revision|Adobe color transform")
+_PADDING = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
 
 
 def decode_image(
@@ -42,6 +69,7 @@ def decode_image(
     boxes: Place = None,
     box_format: str | None = None,
     unchanged: Place | list[Place] = None,
+    first_page: bool = False,
     max_pixels: int = MAX_PIXELS,
     on_error: str = "raise",
 ) -> D:
@@ -54,7 +82,7 @@ def decode_image(
 
     `channels` is 1 for grey, 3, or 4 with alpha. A `dtype` of uint16, float32 or float64 keeps the
     stored values. An image that the defaults would leave black or flat is an error, unless
-    `channels` or `dtype` is given.
+    `channels` or `dtype` is given. So is a TIFF of several pages, unless `first_page=True`.
 
     A cut or undecodable image, or one of more than `max_pixels`, is a `DataError`.
     `on_error="skip"` leaves its row out, counts it in `ds.skipped`, and makes a stream.
@@ -66,18 +94,17 @@ def decode_image(
     name, plan = "decode_image", self._plan
     require(here(name), "simplejpeg", "cv2", "PIL.Image", "PIL.ImageFile", "PIL.TiffImagePlugin")
     kind = raising_or_skipping(plan, on_error, name, DecodeImage, _DecodeOrSkip)
-    if one_of(fit, "fit", name, *FITS) != "stretch" and size is None:
-        raise PlanError(f"{here(name)} needs a size for fit={fit!r}.")
     fills = {"fill": fill, "mask_fill": mask_fill}
     node = kind(
         plan,
         ImageFields.of(field, mask, boxes, box_format, unchanged, name),
-        None if size is None else checked_size(size, name),
+        optional_size(size, fit, name, *FITS),
         fit,
         Fill(*(whole_number(value, key, name, least=0, most=255) for key, value in fills.items())),
         whole_number(max_pixels, "max_pixels", name),
         _checked_target(channels, dtype, name),
         flag(exact_masks, "exact_masks", name),
+        flag(first_page, "first_page", name),
     )
     return self._then(node.checked())
 
@@ -102,6 +129,7 @@ class DecodeImage(ImageStep):
     max_pixels: int
     target: Target
     exact_masks: bool
+    first_page: bool = False
 
     name = "decode_image"
 
@@ -134,6 +162,7 @@ class DecodeImage(ImageStep):
                 image = converted(Decoded(pixels_of(image)), self.target)
         else:
             image = decode_pixels(content, self.max_pixels, self.target)
+            self._check_pages(content)
             size = (image.shape[0], image.shape[1])
         if len(values) == 1 and self.fit == "stretch":  # The usual case, without the bookkeeping.
             return [resize_image(image, self.size or size)]
@@ -142,6 +171,7 @@ class DecodeImage(ImageStep):
             try:
                 mask = encoded(values[position])
                 values[position] = decode_mask(mask, self.max_pixels, self.exact_masks)
+                self._check_pages(mask)
             except UnfitValue as unfit:
                 raise UnfitValue(unfit.reason, field=(position,)) from None
         annotated = AnnotatedImage.of(values, box_format, size)
@@ -149,9 +179,75 @@ class DecodeImage(ImageStep):
             return values
         return annotated.fitted(self.size, self.fit, self.fill).values(values, box_format)
 
+    def _check_pages(self, content: bytes) -> None:
+        if not self.first_page:
+            require_one_page(content)
+
 
 class _DecodeOrSkip(SkipsUnfitRows, DecodeImage):
     """`decode_image` with `on_error="skip"`."""
 
     def settings(self) -> dict[str, Any]:
         return {"max_pixels": self.max_pixels}
+
+
+def decode_jpeg(
+    content: bytes, max_pixels: int, want: Size | None, fit: str
+) -> tuple[Picture, Size]:
+    """Upright RGB, and its full size. It is decoded at no larger a scale than `want` needs."""
+    header, simplejpeg = jpeg_header(content), library("simplejpeg")
+    if header is None:
+        return _through_pillow(content, max_pixels)
+    check_pixels(header.height, header.width, max_pixels)
+    size, wanted, reduced = _scaling(header, want, fit)
+    try:
+        # Strictly, because the decoder would otherwise fill what is missing with grey.
+        if header.components == 4:
+            simplejpeg.decode_jpeg(content, "CMYK", min_height=1, min_width=1)
+            return _through_pillow(content, max_pixels)
+        high, wide = reduced or (0, 0)
+        picture = simplejpeg.decode_jpeg(content, min_height=ceil(high), min_width=ceil(wide))
+    except ValueError as error:
+        if _knows_header(content) and not _is_harmless(str(error), content):
+            raise UnfitValue(f"is a cut or damaged JPEG: {error}.") from None
+        return _through_pillow(content, max_pixels)
+    if reduced:
+        picture = resize_image(picture, wanted, reduced)
+    if header.orientation != 1:
+        picture = upright(pixels_of(picture), header.orientation)
+    return picture, size
+
+
+@lru_cache(maxsize=256)
+def _scaling(
+    header: JpegHeader, want: Size | None, fit: str
+) -> tuple[Size, Size, tuple[float, float] | None]:
+    """The upright size; then, as stored, the size to reach and any reduced one to decode at."""
+    height, width, _, orientation = header
+    size = turned((height, width), orientation)
+    wanted = turned(size if want is None else scaled_size(size, want, fit), orientation)
+    for divisor in _DIVISORS:
+        if height >= divisor * wanted[0] and width >= divisor * wanted[1]:
+            return size, wanted, (height / divisor, width / divisor)
+    return size, wanted, None
+
+
+def _knows_header(content: bytes) -> bool:
+    try:
+        library("simplejpeg").decode_jpeg_header(content)
+    except (ValueError, KeyError):  # Unusual subsampling, if it is not damage.
+        return False
+    return True
+
+
+def _through_pillow(content: bytes, max_pixels: int) -> tuple[Array, Size]:
+    pixels = decode_pixels(content, max_pixels, Target())
+    return pixels, (pixels.shape[0], pixels.shape[1])
+
+
+def _is_harmless(complaint: str, content: bytes) -> bool:
+    """Bytes left over after the last row are padding if all alike, and else a sign of damage."""
+    if padding := _PADDING.search(complaint):
+        end = content.rfind(b"\xff\xd9")
+        return len(set(content[end - int(padding[1]) : end])) == 1
+    return bool(_QUIRKS.search(complaint))

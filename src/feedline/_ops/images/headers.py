@@ -4,9 +4,9 @@ import io
 import re
 import struct
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline._core.structure import Array
 from feedline._ops.extras import library
@@ -33,22 +33,49 @@ _LONGEST_EXIF = 1 << 20
 _PNM_TOP = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*+)++(\d+)){3}")
 _CODESTREAM, _DATA = b"\xff\x4f\xff\x51", b"\xff\x93"  # Markers in JPEG 2000.
 _LOSSY_IN_TIFF = frozenset((6, 7, 34892))  # Three kinds of JPEG.
+_APP1, _START_OF_SCAN = 0xE1, 0xDA
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_WITH_LENGTH = frozenset([*range(0xC0, 0xD0), *range(0xDB, 0xFF)])
+_REDUCED_OR_MASK = 0b101  # Bits of KIND.
 _ORIENTATION_TAG = 0x0112
 _SHORT, _LONG = 3, 4
 # OpenCV's code for the flip that each orientation needs. From 5 on it follows a transposition.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
-@cache
-def _signatures() -> re.Pattern[bytes]:
-    groups = (b"(?P<%s>%s)" % (name.encode(), start) for name, start in SIGNATURES.items())
-    return re.compile(b"|".join(groups), re.DOTALL)
-
-
 def format_of(content: bytes) -> str | None:
     """The format, from the first 16 bytes."""
-    match = _signatures().match(content)
-    return match.lastgroup if match else None
+    return next((name for name, at in SIGNATURES.items() if re.match(at, content, re.S)), None)
+
+
+class JpegHeader(NamedTuple):
+    """What a JPEG says of its picture, before the pixels."""
+
+    height: int
+    width: int
+    components: int
+    orientation: int
+
+
+def jpeg_header(content: bytes) -> JpegHeader | None:
+    """None unless it is regular. The decoder's reader skips EXIF, and would give up the GIL."""
+    at, last, frame, orientation = 2, len(content) - 10, None, 0
+    while at <= last and content[at] == 0xFF:
+        marker = content[at + 1]
+        if marker == 0xFF:  # A fill byte.
+            at += 1
+            continue
+        if marker == _START_OF_SCAN and frame and 0 not in frame:
+            return JpegHeader._make((*frame, orientation or 1))
+        if marker not in _WITH_LENGTH:
+            break
+        end = at + 2 + (content[at + 2] << 8 | content[at + 3])
+        if marker in _FRAMES:
+            frame = frame or struct.unpack_from(">HHB", content, at + 5)
+        elif marker == _APP1 and not orientation and content.startswith(b"Exif\0", at + 4):
+            orientation = orientation_in(content[at + 10 : end])
+        at = end
+    return None
 
 
 def bare_png(content: bytes) -> tuple[bytes, bytes]:
@@ -87,13 +114,29 @@ def _exif_in_text(kind: bytes, text: bytes) -> bytes:
     return b""
 
 
-def tiff_tags(content: bytes) -> Any:
-    """Those of the first page, also where Pillow has no mode for its pixels."""
-    header = content[: 16 if b"+" in content[:4] else 8]
-    tags, stream = library("PIL.TiffImagePlugin").ImageFileDirectory_v2(header), io.BytesIO(content)
-    stream.seek(tags.next)
-    tags.load(stream)
-    return tags
+def tiff_pages(content: bytes) -> Iterator[Any]:
+    """The tags of each page, also where Pillow has no mode for its pixels."""
+    directory = library("PIL.TiffImagePlugin").ImageFileDirectory_v2
+    header, stream, seen = content[: 16 if b"+" in content[:4] else 8], io.BytesIO(content), {0}
+    start = directory(header).next
+    while start not in seen:
+        seen.add(stream.seek(start))
+        if start + 2 > len(content):
+            raise EOFError("it ends before one of its pages")
+        (tags := directory(header)).load(stream)
+        yield tags
+        start = tags.next
+
+
+def is_tiff_stack(content: bytes) -> bool:
+    """Whether a later page is a picture of its own, and no thumbnail, pyramid level or mask."""
+    pages = tiff_pages(content)
+    first = next(pages)
+    half = first[HEIGHT] * first[WIDTH] / 2  # Many writers do not mark their reduced copies.
+    return any(
+        not page.get(KIND, 0) & _REDUCED_OR_MASK and page.get(HEIGHT, 0) * page.get(WIDTH, 0) > half
+        for page in pages
+    )
 
 
 def largest_value(name: str, content: bytes, image: Any) -> int:

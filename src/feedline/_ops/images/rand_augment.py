@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from feedline._core.arguments import whole_number
-from feedline._core.spec import Spec
 from feedline._core.structure import Array
 from feedline._ops.extras import library
-from feedline._ops.images.annotations import AnnotatedImage, turning
-from feedline._ops.images.resizing import Size, with_channels_of
+from feedline._ops.images.geometry import AnnotatedImage, Size, turning, with_channels_of
 from feedline._ops.images.transforms import OnLevels, checked_fill
 
 _LEVELS = np.arange(256)
@@ -25,7 +23,6 @@ class RandAugment(OnLevels):
     to `num_magnitude_bins - 1`. Masks and boxes follow, and the corners show `fill`.
     """
 
-    _channels = (1, 3)
     _moves_pixels = True
 
     def __init__(
@@ -43,18 +40,13 @@ class RandAugment(OnLevels):
         self._strength = whole_number(magnitude, "magnitude", self._name, least=0, most=most) / most
         self._fill = checked_fill(fill, mask_fill, self._name)
 
-    def _result(self, image: Spec) -> Spec:
-        self._check(image)
-        return image
-
     def _apply(self, annotated: AnnotatedImage, rng: Any) -> AnnotatedImage:
         annotated = annotated.showing(annotated.pixels)
         self._check(annotated.pixels)
         for choice, sign in rng.random((self._count, 2)).tolist():
             strength = self._strength if sign < 0.5 else -self._strength
-            annotated = self._operate(
-                annotated, OPERATIONS[int(choice * len(OPERATIONS))], strength
-            )
+            operation = OPERATIONS[int(choice * len(OPERATIONS))]
+            annotated = self._operate(annotated, operation, strength)
         return annotated
 
     def _operate(self, annotated: AnnotatedImage, name: str, strength: float) -> AnnotatedImage:
@@ -120,9 +112,8 @@ def _solarised(image: Array, strength: float) -> Any:
 def _by_histogram(image: Array, table_of: Any) -> Any:
     channels = range(image.shape[2] if image.ndim == 3 else 1)
     counts = (library("cv2").calcHist([image], [c], None, [256], [0, 256]) for c in channels)
-    return _looked_up(
-        image, np.column_stack([table_of(c.ravel().astype(np.int64)) for c in counts])
-    )
+    tables = [table_of(c.ravel().astype(np.int64)) for c in counts]
+    return _looked_up(image, np.column_stack(tables))
 
 
 def _stretching(counts: Array) -> Array:

@@ -15,17 +15,20 @@ from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
 from feedline._ops.extras import library, require
 from feedline._ops.field_step import owned
-from feedline._ops.images.annotations import (
+from feedline._ops.images.any_format import LUMA
+from feedline._ops.images.geometry import (
     BOXES,
     FITS,
     AnnotatedImage,
     Fill,
+    Size,
     checked_format,
+    checked_size,
+    filler,
     scaled_size,
     turning,
+    with_channels_of,
 )
-from feedline._ops.images.any_format import LUMA
-from feedline._ops.images.resizing import Size, checked_size, with_channels_of
 from feedline.errors import DataError, PlanError
 
 _TRIES = 10
@@ -78,19 +81,26 @@ class Transform:
         masks = mask if isinstance(mask, list) else [] if mask is None else [mask]
         given = [image, *masks, *([] if boxes is None else [boxes])]
         try:
-            values = self._apply(AnnotatedImage.of(given, box_format), rng).values(
-                given, box_format
-            )
+            values = transformed([self], given, box_format, rng)
         except UnfitValue as unfit:
             part = {(): "image", BOXES: "boxes"}.get(unfit.field, "mask")
             raise DataError(f"{here(self._name)}: the argument {part} {unfit.reason}") from None
-        results = tuple(
-            new.copy() if new is old else owned(new) for new, old in zip(values, given, strict=True)
-        )
+        pairs = zip(values, given, strict=True)
+        results = tuple(new.copy() if new is old else owned(new) for new, old in pairs)
         return results if len(results) > 1 else results[0]
 
 
-def interval(value: Any, name: str, step: str, least: float, most: float) -> tuple[float, float]:
+def transformed(
+    transforms: Sequence[Transform], values: list[Any], box_format: str, rng: Any
+) -> list[Any]:
+    """An image, its masks and its boxes, after each transform in turn."""
+    annotated = AnnotatedImage.of(values, box_format)
+    for transform in transforms:
+        annotated = transform._apply(annotated, rng)
+    return annotated.values(values, box_format)
+
+
+def _interval(value: Any, name: str, step: str, least: float, most: float) -> tuple[float, float]:
     if isinstance(value, (tuple, list)) and len(value) == 2:
         low, high = (number(end, name, step, least, most) for end in value)
         if low <= high:
@@ -219,18 +229,18 @@ class RandomResizedCrop(Transform):
     ) -> None:
         super().__init__(size)
         self._size = checked_size(size, self._name)
-        self._scale = interval(scale, "scale", self._name, 0, 1)
-        self._ratio = interval(ratio, "ratio", self._name, 0.001, 1000)
+        self._scale = _interval(scale, "scale", self._name, 0, 1)
+        self._ratio = _interval(ratio, "ratio", self._name, 0.001, 1000)
 
     def _apply(self, annotated: AnnotatedImage, rng: Any) -> AnnotatedImage:
-        if window := random_window(annotated.size, self._scale, self._ratio, rng):
+        if window := _random_window(annotated.size, self._scale, self._ratio, rng):
             return annotated.cropped(*window).resized(self._size)
         (height, width), (narrowest, widest) = annotated.size, self._ratio
         shape = (10**6, round(10**6 * min(max(width / height, narrowest), widest)))
         return annotated.centred(scaled_size(shape, annotated.size, "pad")).resized(self._size)
 
 
-def random_window(
+def _random_window(
     size: Size, scale: tuple[float, float], ratios: tuple[float, float], rng: Any
 ) -> tuple[int, int, Size] | None:
     """Its top, its left and its size. None if no draw fits."""
@@ -258,7 +268,7 @@ class RandomRotation(Transform):
         if not isinstance(degrees, (tuple, list)):
             most = number(degrees, "degrees", self._name, 0, 360)
             degrees = (-most, most)
-        self._degrees = interval(degrees, "degrees", self._name, -360, 360)
+        self._degrees = _interval(degrees, "degrees", self._name, -360, 360)
         self._fill = checked_fill(fill, mask_fill, self._name)
 
     def _apply(self, annotated: AnnotatedImage, rng: Any) -> AnnotatedImage:
@@ -269,7 +279,11 @@ class OnLevels(Transform):
     """Changes values. For uint8 alone: a float image's range is unknown."""
 
     _moves_pixels: ClassVar[bool] = False
-    _channels: Sequence[int]
+    _channels: Sequence[int] = (1, 3)
+
+    def _result(self, image: Spec) -> Spec:
+        self._check(image)
+        return image
 
     def _check(self, image: Array | Spec) -> None:
         channels = image.shape[2] if len(image.shape) == 3 else 1
@@ -289,8 +303,6 @@ class ColorJitter(OnLevels):
     than the argument. `hue` is the largest share of a full turn, either way, up to 0.5.
     """
 
-    _channels = (1, 3)
-
     def __init__(
         self, *, brightness: float = 0, contrast: float = 0, saturation: float = 0, hue: float = 0
     ) -> None:
@@ -303,10 +315,6 @@ class ColorJitter(OnLevels):
                 f"{here(self._name)} would change nothing.\n"
                 "  Give it an amount, as in ColorJitter(brightness=0.2, contrast=0.2)."
             )
-
-    def _result(self, image: Spec) -> Spec:
-        self._check(image)
-        return image
 
     def _apply(self, annotated: AnnotatedImage, rng: Any) -> AnnotatedImage:
         cv2, image = library("cv2"), annotated.pixels
@@ -369,3 +377,68 @@ class Normalize(OnLevels):
     def _apply(self, annotated: AnnotatedImage, rng: Any) -> AnnotatedImage:
         self._check(image := annotated.pixels)
         return annotated.showing(with_channels_of(library("cv2").LUT(image, self._table), image))
+
+
+class RandomErasing(Transform):
+    """With this `probability`, covers a random rectangle. Masks and boxes stay as they are.
+
+    The rectangle has a share of the area within `scale`, and its width over its height is within
+    `ratio`. `fill` is a number, or `"random"` for noise: standard normal in a float image, and any
+    level in another. If ten draws do not fit, nothing is covered.
+    """
+
+    _moves_pixels: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        *,
+        probability: float = 0.5,
+        scale: tuple[float, float] = (0.02, 0.33),
+        ratio: tuple[float, float] = (0.3, 3.3),
+        fill: float | str = 0,
+    ) -> None:
+        super().__init__()
+        self._probability = number(probability, "probability", self._name, 0, 1)
+        self._scale = _interval(scale, "scale", self._name, 0, 1)
+        self._ratio = _interval(ratio, "ratio", self._name, 0.001, 1000)
+        is_noise = isinstance(fill, str) and one_of(fill, "fill", self._name, "random")
+        self._fill = None if is_noise else number(fill, "fill", self._name)
+
+    def _apply(self, annotated: AnnotatedImage, rng: Any) -> AnnotatedImage:
+        if rng.random() >= self._probability:
+            return annotated
+        if (window := _random_window(annotated.size, self._scale, self._ratio, rng)) is None:
+            return annotated
+        top, left, (high, wide) = window
+        image = annotated.pixels.copy()
+        covered = image[top : top + high, left : left + wide]
+        if self._fill is not None:
+            covered[...] = filler(self._fill, image, ())
+        elif image.dtype.kind == "f":
+            covered[...] = rng.standard_normal(covered.shape, image.dtype)
+        else:
+            covered[...] = rng.integers(256**image.itemsize, size=covered.shape, dtype=image.dtype)
+        return annotated.showing(image)
+
+
+class ChannelsFirst(Transform):
+    """Gives (channels, height, width), as PyTorch wants it. Masks and boxes stay as they are.
+
+    `augment` applies it after its other transforms, wherever it stands among them.
+
+    >>> fl.image.ChannelsFirst()(np.zeros((48, 64, 3), np.uint8)).shape
+    (3, 48, 64)
+    """
+
+    _random: ClassVar[bool] = False
+    _moves_pixels: ClassVar[bool] = False
+    _moves_channels: ClassVar[bool] = True
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def _result(self, image: Spec) -> Spec:
+        return Spec((*(image.shape[2:] or (1,)), *image.shape[:2]), image.dtype)
+
+    def _apply(self, annotated: AnnotatedImage, rng: Any) -> AnnotatedImage:
+        return annotated.showing(np.atleast_3d(annotated.pixels).transpose(2, 0, 1))

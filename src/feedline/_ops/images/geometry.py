@@ -1,30 +1,31 @@
-"""An image's masks and bounding boxes, which follow it through each change of geometry."""
+"""Resizes, crops, flips and warps an image, together with its masks and bounding boxes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import lru_cache
+from math import ceil
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from feedline._core.arguments import one_of
+from feedline._core.arguments import one_of, whole_number
 from feedline._core.origin import here
 from feedline._core.spec import describe
 from feedline._core.structure import Array, Path
 from feedline._core.values import UnfitValue
+from feedline._kernels.resample import WHOLE, Taps, resample
 from feedline._ops.extras import library
-from feedline._ops.images.resizing import (
-    Picture,
-    Resampled,
-    Size,
-    pixels_of,
-    resize_image,
-    resize_mask,
-    with_channels_of,
-)
+from feedline._ops.field_step import LazyArray, owned
 from feedline.errors import PlanError
 
+Size = tuple[int, int]
+"""Height, then width."""
+
+# Beyond this ratio the weights of one pass would be too coarse.
+_MOST_SHRINKING = 16
 _ORDERS = ("xyxy", "yxyx", "xywh", "center_xywh")
 _FORMATS = (*_ORDERS, *(f"rel_{order}" for order in _ORDERS))
 BOXES = (-1,)
@@ -35,7 +36,123 @@ DTYPES = ("uint8", "uint16", "float32", "float64")
 _DTYPES = frozenset(map(np.dtype, DTYPES))
 
 
-def kind_of(value: Any) -> str:
+@dataclass(slots=True)
+class Resampled(LazyArray):
+    """A resized picture whose pixels are not made yet.
+
+    Flips and crops only choose among its taps, and the one pass can write straight into a batch.
+    The pixels are the same as if each of those had been done in turn.
+    """
+
+    source: Array
+    rows: Taps
+    columns: Taps
+
+    dtype: ClassVar[np.dtype[Any]] = np.dtype(np.uint8)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.rows), len(self.columns), self.source.shape[2]
+
+    def __getitem__(self, window: tuple[slice, slice]) -> Resampled:
+        return Resampled(self.source, self.rows[window[0]], self.columns[window[1]])
+
+    def write_to(self, out: Array) -> None:
+        if out.size:
+            resample(self.source, self.rows, self.columns, out)
+
+
+Picture = Array | Resampled
+
+
+def pixels_of(picture: Picture) -> Array:
+    pixels: Array = owned(picture) if isinstance(picture, Resampled) else picture
+    return pixels
+
+
+def checked_size(size: Any, step: str) -> Size:
+    pair = tuple(size) if isinstance(size, (tuple, list, np.ndarray)) else (size, size)
+    if len(pair) != 2:
+        raise PlanError(f"{here(step)} needs size to be (height, width), not {size!r}.")
+    height, width = (whole_number(side, "size", step, most=32_000) for side in pair)
+    return height, width
+
+
+def optional_size(size: Any, fit: Any, step: str, *fits: str) -> Size | None:
+    """Checks a decoder's `size` together with its `fit`."""
+    if one_of(fit, "fit", step, *fits) != "stretch" and size is None:
+        raise PlanError(f"{here(step)} needs a size for fit={fit!r}.")
+    return None if size is None else checked_size(size, step)
+
+
+def with_channels_of(result: Any, image: Array) -> Array:
+    """OpenCV drops a last axis of size 1."""
+    restored: Array = result if result.ndim == image.ndim else result[..., None]
+    return restored
+
+
+def resize_image(image: Picture, size: Size, used: tuple[float, float] | None = None) -> Picture:
+    """Bilinear, widened where the image shrinks, as in Pillow. It may return `image` itself.
+
+    `used` is the exact size of a uint8 picture that fills its last row or column only in part.
+    """
+    height, width = image.shape[:2]
+    if (height, width) == size:
+        return image
+    image = pixels_of(image)
+    if image.dtype != np.uint8:
+        return _resize_deep(image, size)
+    if image.ndim == 2:
+        return pixels_of(resize_image(image[..., None], size, used))[..., 0]
+    high, wide = used or (height, width)
+    rows, columns = _triangles(height, high, size[0]), _triangles(width, wide, size[1])
+    resized = Resampled(image, rows, columns)
+    return resized if (len(rows), len(columns)) == size else resize_image(resized, size)
+
+
+@lru_cache(maxsize=2048)
+def _triangles(length: int, used: float, wanted: int) -> Taps:
+    """For `wanted` new lines; or, if that is too far, for as many as a first pass leaves."""
+    if length > _MOST_SHRINKING * wanted:
+        wanted = max(4 * wanted, ceil(length / _MOST_SHRINKING))
+    radius = max(used / wanted, 1)
+    count = min(ceil(2 * radius), length)
+    centres = (np.arange(wanted) + 0.5) * (used / wanted) - 0.5
+    starts = (np.floor(centres - radius) + 1).clip(0, length - count)
+    distances = np.abs((starts - centres)[:, None] + np.arange(count))
+    # Rounding the running sums keeps the total exact, so that a flat area stays as it is.
+    running = np.maximum(radius - distances, 0).cumsum(axis=1)
+    weights = np.diff(np.rint(running * (WHOLE / running[:, -1:])), prepend=0)
+    return np.column_stack([starts, weights]).astype(np.int32)
+
+
+def _resize_deep(image: Array, size: Size) -> Array:
+    """For uint16 and floats. OpenCV's INTER_AREA alone is slow at fractional ratios."""
+    cv2, (height, width), work = library("cv2"), size, image
+    if work.shape[0] > 2 * height or work.shape[1] > 2 * width:
+        between = (min(work.shape[1], 2 * width), min(work.shape[0], 2 * height))
+        work = cv2.resize(work, between, interpolation=cv2.INTER_AREA)
+    down, across = work.shape[0] / height, work.shape[1] / width
+    if max(down, across) > 1:
+        work = cv2.sepFilter2D(work, -1, _low_pass(across), _low_pass(down))
+    return with_channels_of(cv2.resize(work, (width, height)), image)
+
+
+def _low_pass(ratio: float) -> Array:
+    """With bilinear sampling, it spreads as a triangle of radius `ratio` does, up to 2."""
+    variance = max(ratio * ratio - 1, 0) / 6
+    return np.array([variance / 2, 1 - variance, variance / 2])
+
+
+def _resize_mask(mask: Array, size: Size) -> Array:
+    """The value under each new pixel's centre. NumPy does it, so that any dtype will do."""
+    for axis, wanted in enumerate(size):
+        if mask.shape[axis] != wanted:
+            mask = mask.take((2 * np.arange(wanted) + 1) * mask.shape[axis] // (2 * wanted), axis)
+    return mask
+
+
+def _described(value: Any) -> str:
     has_spec = hasattr(value, "dtype") or isinstance(value, (tuple, dict))
     return describe(value) if has_spec else "None" if value is None else type(value).__name__
 
@@ -58,7 +175,7 @@ def to_corners(boxes: Any, box_format: str, size: Size) -> Array:
         and (boxes.shape[-1:] == (4,) or boxes.shape == (0,))
     ):
         raise UnfitValue(
-            f"is {kind_of(boxes)}, where four numbers for each box are needed.", field=BOXES
+            f"is {_described(boxes)}, where four numbers for each box are needed.", field=BOXES
         )
     given = boxes.reshape(-1, 4)
     corners = given.astype(np.float64)
@@ -89,14 +206,14 @@ def to_corners(boxes: Any, box_format: str, size: Size) -> Array:
             "before it begins.\n  Check box_format.",
             field=BOXES,
         )
-    return corners * extent(size) if box_format.startswith("rel_") else corners
+    return corners * _extent(size) if box_format.startswith("rel_") else corners
 
 
-def from_corners(corners: Array, box_format: str, size: Size, like: Array) -> Array:
+def _from_corners(corners: Array, box_format: str, size: Size, like: Array) -> Array:
     """In the shape and dtype of `like`, with its padding. A box that is gone becomes zeros."""
     if like.dtype.kind != "f":
         corners = np.rint(corners)
-    boxes = corners / (extent(size) if box_format.startswith("rel_") else 1)
+    boxes = corners / (_extent(size) if box_format.startswith("rel_") else 1)
     if box_format.endswith("xywh"):
         boxes[:, 2:] -= boxes[:, :2]
     if box_format.endswith("center_xywh"):
@@ -118,13 +235,13 @@ def _is_padding(boxes: Array) -> Array:
     return np.asarray(alike | (boxes != boxes).any(axis=1))
 
 
-def extent(size: Size) -> Array:
+def _extent(size: Size) -> Array:
     return np.array([size[1], size[0]] * 2, np.float64)
 
 
-def clipped(corners: Array, size: Size) -> Array:
+def _clipped(corners: Array, size: Size) -> Array:
     """The part of each box that is in view, or NaN, which every later step passes on."""
-    limits = extent(size)
+    limits = _extent(size)
     beyond = (corners[:, 2:] <= 0) | (corners[:, :2] >= limits[:2])
     return np.where(beyond.any(axis=1, keepdims=True), np.nan, corners.clip(0, limits))
 
@@ -167,14 +284,14 @@ class AnnotatedImage(NamedTuple):
         image, masks = values[0], values[1 : -1 if box_format else None]
         if isinstance(image, np.ndarray):
             if image.shape[2:] != (3,) or image.dtype != np.uint8 or not image.size:
-                check_image(image.shape, image.dtype, kind_of(image))
+                check_image(image.shape, image.dtype, _described(image))
         elif not isinstance(image, Resampled):
-            check_image((), np.dtype(object), kind_of(image))
+            check_image((), np.dtype(object), _described(image))
         size = size or image.shape[:2]
         for number, mask in enumerate(masks, 1):
             if not isinstance(mask, np.ndarray) or mask.shape[:2] != size:
                 raise UnfitValue(
-                    f"is {kind_of(mask)}, but its image is {size[0]} high and {size[1]} wide.\n"
+                    f"is {_described(mask)}, but its image is {size[0]} high and {size[1]} wide.\n"
                     "  A mask has its image's height and width as its first two axes.",
                     field=(number,),
                 )
@@ -185,7 +302,7 @@ class AnnotatedImage(NamedTuple):
         """The reverse of `of(given, box_format)`."""
         if self.corners is None:
             return [self.image, *self.masks]
-        boxes = from_corners(self.corners, box_format, self.size, given[-1])
+        boxes = _from_corners(self.corners, box_format, self.size, given[-1])
         return [self.image, *self.masks, boxes]
 
     @property
@@ -204,13 +321,14 @@ class AnnotatedImage(NamedTuple):
         if corners is not None:
             low, high, corners = 1 - axis, 3 - axis, corners.copy()
             corners[:, [low, high]] = self.size[axis] - corners[:, [high, low]]
-        return AnnotatedImage(
-            image, self.size, [np.flip(mask, axis) for mask in self.masks], corners
-        )
+        masks = [np.flip(mask, axis) for mask in self.masks]
+        return AnnotatedImage(image, self.size, masks, corners)
 
     def resized(self, size: Size) -> AnnotatedImage:
-        corners = None if self.corners is None else self.corners * extent(size) / extent(self.size)
-        masks = [resize_mask(mask, size) for mask in self.masks]
+        corners = (
+            None if self.corners is None else self.corners * _extent(size) / _extent(self.size)
+        )
+        masks = [_resize_mask(mask, size) for mask in self.masks]
         return AnnotatedImage(resize_image(self.image, size), size, masks, corners)
 
     def cropped(self, top: int, left: int, size: Size, fill: Fill = Fill()) -> AnnotatedImage:  # noqa: B008
@@ -220,7 +338,7 @@ class AnnotatedImage(NamedTuple):
             pixels_of(_window(mask, top, left, size, fill.mask, (number,)))
             for number, mask in enumerate(self.masks, 1)
         ]
-        corners = None if self.corners is None else clipped(self.corners - [left, top] * 2, size)
+        corners = None if self.corners is None else _clipped(self.corners - [left, top] * 2, size)
         return AnnotatedImage(image, size, masks, corners)
 
     def centred(self, size: Size, fill: Fill = Fill()) -> AnnotatedImage:  # noqa: B008
@@ -250,7 +368,7 @@ class AnnotatedImage(NamedTuple):
         if corners is not None:
             points = corners[:, [0, 1, 2, 1, 0, 3, 2, 3]].reshape(-1, 4, 2)
             points = (points - 0.5 - source[:, 2]) @ np.linalg.inv(source[:, :2]).T + 0.5
-            corners = clipped(np.hstack([points.min(axis=1), points.max(axis=1)]), self.size)
+            corners = _clipped(np.hstack([points.min(axis=1), points.max(axis=1)]), self.size)
         masks = _warped_masks(self.masks, source, fill.mask) if self.masks else ()
         return AnnotatedImage(with_channels_of(image, pixels), self.size, masks, corners)
 
