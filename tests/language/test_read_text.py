@@ -6,6 +6,7 @@ import pytest
 
 import feedline as fl
 from feedline._formats import text
+from feedline._formats.ranged import RangedFiles
 from tests.contract.checks import check_contract
 from tests.storage.web_server import web_server
 
@@ -76,7 +77,13 @@ def test_remote_files_are_read_by_ranges(tmp_path, monkeypatch, unit):
     local = fl.read_text([path, other], unit=unit)
     with web_server() as web:
         remote = fl.read_text(web.put_files([path, other]), unit=unit)
-        assert isinstance(remote._plan, text.RemoteText)
+        assert isinstance(remote._plan, RangedFiles)
         assert remote.state_dict() == local.state_dict()
         here, there = (rows.shuffle_chunks(4 << 20, seed=0) for rows in (local, remote))
         assert list(here) == list(there)
+
+
+def test_a_folder_gives_no_side_file_that_is_named_after_a_text(tmp_path):
+    for name in ("a.txt", "a.txt.1", "a.txt.json", "a.txt.csv", "a.txt.idx"):
+        (tmp_path / name).write_text(name)
+    assert list(fl.read_text(tmp_path)) == ["a.txt", "a.txt.1"]

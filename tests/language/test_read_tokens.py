@@ -69,6 +69,34 @@ def test_runs_stay_within_their_files(tmp_path, step):
     assert list(map(values, rows)) == 2 * runs(TOKENS, 5, step or 5)
 
 
+@pytest.mark.parametrize("pattern", ["", "*"])
+@pytest.mark.parametrize(
+    ("data", "others"),
+    [
+        ("a.tokens b.tokens", ""),
+        ("part.000 part.001", ""),
+        ("a.bin b.npy", "meta.pkl tokenizer.model vocab.bpe gpt2_tokenizer.bin a.bin.json"),
+        ("a.ds", "a.ds.index a.ds.metadata a.ds.loss"),
+    ],
+)
+def test_a_folder_gives_tokens_of_any_name_and_no_side_file(tmp_path, data, others, pattern):
+    for name in f"{data} {others}".split():
+        bare(tmp_path / name)
+    rows = fl.read_tokens(tmp_path / pattern, dtype="uint16", length=len(TOKENS))
+    assert len(rows) == len(data.split())
+    assert ("Left out, as not data" in rows.explain()) == bool(others)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"), [("a.bin b.dat", "a.bin beside b.dat"), ("a.pt", "holds only a.pt")]
+)
+def test_files_that_may_be_no_tokens_are_read_only_as_a_list(tmp_path, names, message):
+    paths, options = [bare(tmp_path / n) for n in names.split()], {"dtype": "u2", "length": 23}
+    with pytest.raises(fl.PlanError, match=f"(?s){message}.*pass the files as a list"):
+        fl.read_tokens(tmp_path, **options)
+    assert len(fl.read_tokens(paths, **options)) == len(paths)
+
+
 def test_wide_tokens_and_compression(tmp_path):
     wide = TOKENS.astype("<u4") + 100_000
     content = llm_c(tmp_path / "a.bin", wide, (20240801, 7)).read_bytes()

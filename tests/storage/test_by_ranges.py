@@ -13,7 +13,7 @@ import pytest
 import feedline as fl
 from feedline._core.structure import map_leaves
 from feedline._formats import ranged, reader_arguments
-from feedline._formats.runs import rows_in_a_run
+from feedline._formats.file_stream import rows_in_a_run
 from tests.storage.samples import ids_in, tar_bytes
 
 ROWS, BUFFER = 4000, 1 << 20

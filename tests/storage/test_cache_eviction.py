@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._storage import cache_eviction
-from feedline._storage.cache_folder import Entry, cached_folder
+from feedline._storage import cache_folder
+from feedline._storage.cache_folder import Entry
 from feedline._storage.paths import resolve_paths
 from tests.storage.samples import python
 
@@ -24,7 +24,10 @@ def use(cache, tmp_path, monkeypatch):
         if not (source := tmp_path / name).exists():
             source.write_text(name)
         files = resolve_paths(source, "read")
-        cached_folder(files, "test", (), lambda folder: (folder / name).write_bytes(bytes(1000)))
+        with Entry(files, "test", ()) as entry:
+            if not entry.is_whole():
+                (entry.start() / name).write_bytes(bytes(1000))
+                entry.publish()
         return files
 
     return use
@@ -56,10 +59,11 @@ def test_another_process_keeps_its_entry_until_it_is_killed(cache, use, tmp_path
     use("a")
     code = """
         import sys
-        from feedline._storage.cache_folder import cached_folder
+        from feedline._storage.cache_folder import Entry
         from feedline._storage.paths import resolve_paths
 
-        cached_folder(files := resolve_paths(sys.argv[1], "read"), "test", (), None)
+        with Entry(files := resolve_paths(sys.argv[1], "read"), "test", ()) as entry:
+            assert entry.is_whole()
         print(flush=True)
         input()
     """
@@ -75,7 +79,7 @@ def test_another_process_keeps_its_entry_until_it_is_killed(cache, use, tmp_path
 
 def test_a_reader_that_comes_during_a_removal_keeps_its_entry(cache, use, monkeypatch):
     use_in_turn(use, "abc")
-    is_leased, held = cache_eviction.is_leased, []
+    is_leased, held = cache_folder.is_leased, []
 
     def is_leased_and_then_used(folder):
         answer = is_leased(folder)
@@ -84,7 +88,7 @@ def test_a_reader_that_comes_during_a_removal_keeps_its_entry(cache, use, monkey
             held.append(use("a"))
         return answer
 
-    monkeypatch.setattr(cache_eviction, "is_leased", is_leased_and_then_used)
+    monkeypatch.setattr(cache_folder, "is_leased", is_leased_and_then_used)
     use("d")
     assert "a" in kept(cache)
     assert len(kept(cache)) == 3

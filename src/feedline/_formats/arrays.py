@@ -190,9 +190,15 @@ class Arrays(Source):
         return Chunks.even(len(columns[0]), sum(widths), size, max(chunked, default=(0, 1))[1])
 
     def narrowed(self, keys: frozenset[str]) -> Node | None:
-        if not isinstance(self.columns, dict) or not keys <= self.columns.keys():
-            return None
-        return replace(self, columns={k: v for k, v in self.columns.items() if k in keys})
+        columns = only_keys(self.columns, keys)
+        return None if columns is None else replace(self, columns=columns)
+
+
+def only_keys(structure: Any, keys: frozenset[str]) -> dict[str, Any] | None:
+    """For `narrowed`: a dict with just these keys, or None unless it is a dict with them all."""
+    if not isinstance(structure, dict) or not keys <= structure.keys():
+        return None
+    return {key: value for key, value in structure.items() if key in keys}
 
 
 def _row_bytes(column: Stored) -> int:

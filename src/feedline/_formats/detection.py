@@ -15,11 +15,10 @@ from numpy.lib.format import MAGIC_PREFIX
 
 from feedline._dataset import Dataset
 from feedline._formats import media_files
+from feedline._formats.array_files import is_idx, read_idx, read_numpy
 from feedline._formats.coco import read_coco
 from feedline._formats.files import read_files
-from feedline._formats.idx import is_idx, read_idx
 from feedline._formats.image_folder import read_image_folder
-from feedline._formats.npy import read_numpy
 from feedline._formats.tables import read_jsonl, read_parquet
 from feedline._formats.tar_samples import is_tar
 from feedline._formats.text_tables.csv import read_csv, read_matrix

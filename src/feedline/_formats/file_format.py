@@ -2,60 +2,64 @@
 
 A format subclasses `FileFormat` with a scan of one file and a `SchemaAccumulator`, and its reader
 returns `dataset_of(format, files, streaming, on_error)`. Sampling, skipping, progress, the cache
-folder and resuming are then done here.
+folder, byte ranges and resuming are then done here.
 
 A format that is not stored as columns in one pass builds its own source from the parts:
-`scan_files` for the loop, and `IndexedFiles`, `FileColumns` or `FileStream` for the node.
+`scan_files` for the loop, and `IndexedFiles`, `RangedFiles` or `FileStream` for the node.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
-from feedline._core.blocks import Block
-from feedline._core.cached import cached_property
-from feedline._core.chunks import Chunks
-from feedline._core.node import Source
+from feedline._core.blocks import Block, Columns, joined
 from feedline._core.origin import here, warn
-from feedline._core.positions import Length, Positions, offsets_of
-from feedline._core.row_mapping import FileRows
-from feedline._core.spec import spec_text
-from feedline._core.stage import Run
-from feedline._core.structure import Index, Path
+from feedline._core.structure import Index, leaves
 from feedline._dataset import Dataset
-from feedline._formats.arrays import Arrays
 from feedline._formats.file_stream import (
     Damage,
+    FileColumns,
     FileStream,
     Piece,
     are_counts,
-    ragged_paths,
+    evenly_spread,
+    scan_files,
     until_damage,
 )
-from feedline._formats.reader_arguments import reads_in_order
-from feedline._formats.runs import chunks_of_runs
+from feedline._formats.ranged import (
+    NotByRanges,
+    RangedColumns,
+    Runs,
+    RunWriter,
+    best_source,
+    fetch_runs,
+    index_of_runs,
+    spec_from_json,
+    spec_to_json,
+)
+from feedline._formats.reader_arguments import is_stream
 from feedline._storage.cached_reads import cached_columns
 from feedline._storage.column_groups import (
-    Gatherer,
     grouped_rows,
     grouped_spec,
     groups_of,
     named_columns,
 )
+from feedline._storage.column_store import Store
 from feedline._storage.column_writer import ColumnWriter
-from feedline._storage.files import File, Files, in_turn
+from feedline._storage.files import File, Files
 from feedline._storage.limits import memory_budget
-from feedline._storage.progress import Advance, ignore, progress_bar
+from feedline._storage.progress import Advance, ignore
 from feedline.errors import DataError
+
+__all__ = ["FileColumns", "evenly_spread", "scan_files"]
 
 _SAMPLED_FILES, _SAMPLED_PARTS = 4, 4
 _BYTES_PER_PART = 4096  # What holding a part costs, besides its rows.
@@ -81,9 +85,18 @@ class Schema(NamedTuple):
     warnings: Sequence[str] = ()
     """Each goes on from the reader's call: "finds no ..."."""
     details: Any = None
-    """Whatever else `convert` needs."""
+    """Whatever else `convert` needs. For reading by ranges: specs in dicts, or None."""
     rows: int = 0
     """How many the parts had, if they were counted."""
+
+
+class Places(NamedTuple):
+    """Where the rows of a part lie in the stored file."""
+
+    offsets: Index
+    lines: Index
+    stop: int | None = None
+    """Where the last one ends, if other bytes may follow it at the file's end."""
 
 
 class SchemaAccumulator(ABC, Generic[P]):
@@ -131,10 +144,15 @@ class FileFormat(ABC, Generic[P]):
 
     def stored(self, part: P, file: File, schema: Schema) -> Iterable[Any]:
         """As `convert`, for a `ColumnWriter`. Raises for the first row that is unfit."""
-        for item in self.convert(part, file, schema):
-            if isinstance(item, Damage):
-                raise item.error
-            yield item.data
+        return (piece.data for piece in _undamaged(self.convert(part, file, schema)))
+
+    def places(self, part: P) -> Places | None:
+        """With `scan_runs`, it lets remote files be read by ranges. None has them downloaded."""
+        return None
+
+    def scan_runs(self, runs: Runs) -> Iterable[P | Damage]:
+        """The parts in bytes that were fetched from one row's start to another's."""
+        raise NotImplementedError
 
     def sample(self, file: File) -> Iterator[P | Damage]:
         """The start of a file, from which a stream takes its types."""
@@ -156,14 +174,14 @@ class FileFormat(ABC, Generic[P]):
 def dataset_of(
     form: FileFormat[Any], files: Files, streaming: bool | None, on_error: str
 ) -> Dataset:
-    """A stream with the types of a sample, or stored columns with the types of every record."""
-    if not reads_in_order(files, streaming, on_error, form.name):
-        return Dataset(stored_source(form, files))
+    """A stream with the types of a sample, or an indexed source with those of every record."""
+    if not is_stream(streaming, on_error, form.name):
+        by_ranges, at_hand = partial(_by_ranges, form, files), partial(stored_source, form, files)
+        return Dataset(best_source(form.name, files, streaming, by_ranges, at_hand))
     schema = _sampled_schema(form, files)
     warn_of(form, schema.warnings)
-    remarks = tuple(schema.remarks)
     return Dataset(
-        FormatStream(files, schema.spec, form, schema, on_error=on_error, remarks=remarks)
+        FormatStream(files, schema.spec, form, schema, on_error=on_error, remarks=schema.remarks)
     )
 
 
@@ -180,34 +198,11 @@ def warn_of(form: FileFormat[Any], warnings: Iterable[str]) -> None:
         warn(f"{here(form.name)} {warning}")
 
 
-def scan_files(
-    files: Sequence[File],
-    scan: Callable[[File, Advance], Iterable[T | Damage]],
-    title: str | None = None,
-    on_damage: Callable[[DataError], object] | None = None,
-    *,
-    from_start: bool = True,
-) -> Generator[tuple[int, T], None, None]:
-    """What `scan` yields for each file, with the file's number. With a `title`, it shows progress.
-
-    Damage is raised, or given to `on_damage` and stepped over. `Unavailable` is always raised.
-    If `scan` reads `from_start`, the starts of remote files are fetched ahead of it.
-    """
-    total = sum(file.size for file in files) if title else 0
-    with progress_bar(title or "", total) as advance, closing(in_turn(files, from_start)) as each:
-        for number, file in enumerate(each):
-            for item in until_damage(file, partial(scan, file, advance)):
-                if not isinstance(item, Damage):
-                    yield number, item
-                elif on_damage is None:
-                    raise item.error
-                else:
-                    on_damage(item.error)
-
-
-def evenly_spread(count: int, most: int) -> list[int]:
-    """The numbers of some files to sample, with the first and the last."""
-    return sorted(set(np.linspace(0, count - 1, most, dtype=int).tolist()))
+def _undamaged(items: Iterable[T | Damage]) -> Iterator[T]:
+    for item in items:
+        if isinstance(item, Damage):
+            raise item.error
+        yield item
 
 
 def _sampled_schema(form: FileFormat[Any], files: Files) -> Schema:
@@ -254,6 +249,58 @@ def _fill(form: FileFormat[P], files: Files, writer: ColumnWriter) -> list[Any]:
     return [rows, schema.remarks, schema.warnings, groups and [groups, list(schema.spec)]]
 
 
+def _by_ranges(form: FileFormat[P], files: Files) -> FormatRuns:
+    def scan(runs: RunWriter) -> dict[str, Any]:
+        accumulator = form.accumulator(files)
+        with closing(form.scan_all(files, "Indexing")) as parts:
+            for number, part in parts:
+                if (places := form.places(part)) is None:
+                    raise NotByRanges
+                accumulator.add(part, files[number])
+                runs.add(number, places.offsets, places.lines)
+                runs.stop = places.stop
+        schema = accumulator.finish(is_sample=False)
+        types = spec_to_json({"spec": schema.spec, "details": schema.details})
+        return {"types": types, "remarks": schema.remarks, "warnings": schema.warnings}
+
+    index = index_of_runs(files, f"{form.cache_kind}_runs2", form.cache_key(), scan)
+    facts, types = index.metadata, spec_from_json(index.metadata["types"])
+    warn_of(form, facts["warnings"])
+    return FormatRuns(
+        form.name,
+        files,
+        facts["rows"],
+        facts["remarks"],
+        form.settings(),
+        form.row_word,
+        schema=types["spec"],
+        download=partial(stored_source, form, files, warns=False),
+        form=form,
+        index=index,
+        details=types["details"],
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FormatRuns(RangedColumns):
+    """Reads runs of a `FileFormat`'s rows by ranges, where an index says."""
+
+    form: FileFormat[Any]
+    index: Store = field(metadata={"affects_results": False})
+    details: Any = field(metadata={"affects_results": False})
+
+    def rows_of(self, number: int, start: int, stop: int) -> Block:
+        runs = fetch_runs(self.index, self.files[number], number, start, stop)
+        schema = Schema(self.schema, details=self.details)
+        blocks: list[Block] = [
+            Columns(piece.data, len(leaves(piece.data)[0]))
+            for part in _undamaged(self.form.scan_runs(runs))
+            for piece in _undamaged(self.form.convert(part, runs.file, schema))
+        ]
+        runs.check_rows(sum(map(len, blocks)))
+        return joined(blocks).slice(start - runs.first_row, stop - runs.first_row)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class FormatStream(FileStream):
     """The stream of a `FileFormat`."""
@@ -280,81 +327,3 @@ class FormatStream(FileStream):
         schema = self.sampled._replace(spec=self.schema)
         for item in self.form.scan(file, token, ignore):
             yield from [item] if isinstance(item, Damage) else self.form.convert(item, file, schema)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class IndexedFiles(Source):
-    """The base of every indexed source of files. A subclass gives `spec` and `read`."""
-
-    reader: str
-    """The function that the user called."""
-    files: Files
-    rows_per_file: Sequence[int]
-    remarks: Sequence[str] = ()
-    """For `explain`: what was guessed, and what was left out."""
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """JSON values that must be the same when a state is loaded, besides schema and content."""
-    row_word: str = "row"
-    unpacked_sizes: Sequence[int] = field(
-        default=(), kw_only=True, metadata={"affects_results": False}
-    )
-    """Of the files, if some are compressed and this is known."""
-
-    @property
-    def name(self) -> str:
-        return self.reader
-
-    def arguments(self) -> str:
-        return self.files.arguments()
-
-    def notes(self) -> list[str]:
-        return [*self.files.notes(), *self.remarks]
-
-    def settings(self) -> dict[str, Any]:
-        return {**self.files.settings(), "schema": spec_text(self.spec), **self.options}
-
-    @cached_property
-    def length(self) -> Length:
-        return sum(self.rows_per_file)
-
-    @cached_property
-    def ragged_fields(self) -> frozenset[Path]:
-        return ragged_paths(self.spec)
-
-    @property
-    def file_rows(self) -> FileRows:
-        files = self.files
-        return FileRows(
-            lambda: [file.path for file in files],
-            lambda: [file.location for file in files],
-            offsets_of(np.array(self.rows_per_file, np.int64)),
-            getattr(files, "is_listed", False),
-        )
-
-    def chunks(self, size: int) -> Chunks:
-        sizes = self.unpacked_sizes or [file.size for file in self.files]
-        return chunks_of_runs(self.rows_per_file, sizes, self.spec, size)
-
-    def row_name(self, row: int) -> str:
-        files = self.file_rows
-        (number,) = files.file_of(np.array([row]))
-        return f"{self.row_word} {row - files.offsets[number]:,} of {self.files[number].path}"
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class FileColumns(IndexedFiles, Arrays):  # type: ignore[override]
-    """The indexed source of every reader that can give its rows as stored columns."""
-
-    def settings(self) -> dict[str, Any]:
-        return {**self.files.listing, **self.options, **Arrays.settings(self)}
-
-    @cached_property
-    def _gatherer(self) -> Gatherer:
-        return Gatherer(self.columns)
-
-    def _take(self, rows: Index) -> Any:
-        return self._gatherer.take(rows)
-
-    def read_spans(self, at: Positions, size: int, stride: int, run: Run) -> Block:
-        base = Source if self._gatherer.has_matrices else Arrays
-        return base.read_spans(self, at, size, stride, run)

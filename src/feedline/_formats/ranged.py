@@ -3,6 +3,8 @@
 `shuffle_chunks` asks for whole chunks, which are fetched and not kept. Any other step may ask for
 any rows. A look at a few is served by ranges too. For more, small data is downloaded once, and
 large data is read by ranges if the rows come in order.
+
+A format whose records vary in size is scanned once, for an index of where each run of rows starts.
 """
 
 from __future__ import annotations
@@ -10,7 +12,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from contextvars import Context
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,20 +26,24 @@ from feedline._core.chunks import Chunks
 from feedline._core.digest import digest, sample_rows
 from feedline._core.node import Node
 from feedline._core.positions import Positions
-from feedline._core.spec import spec_text
+from feedline._core.ragged import Ragged
+from feedline._core.spec import Spec, spec_text
 from feedline._core.stage import Run
 from feedline._core.structure import Index
-from feedline._formats import reader_arguments
-from feedline._formats.file_format import IndexedFiles, evenly_spread
-from feedline._formats.runs import NotByRanges
+from feedline._formats.arrays import only_keys
+from feedline._formats.file_stream import IndexedFiles, evenly_spread, rows_in_a_run
+from feedline._formats.reader_arguments import is_large_download, refuse_large_download
 from feedline._runtime.run import iteration_of
-from feedline._storage.files import File, Files
+from feedline._storage.cached_reads import cached_columns
+from feedline._storage.column_store import Store, dtype_from_json, dtype_to_json
+from feedline._storage.column_writer import ColumnWriter
+from feedline._storage.compression import compression_of
+from feedline._storage.files import File, Files, at_once
 from feedline._storage.limits import memory_budget
 from feedline._storage.random_access import by_file
-from feedline._storage.spool import Spool
-from feedline._storage.stores import Fetcher, is_concurrent
+from feedline._storage.stores import Fetcher, Spool, is_concurrent
 from feedline._storage.tasks import AT_ONCE, concurrently
-from feedline.errors import PlanError
+from feedline.errors import DataError, PlanError
 
 T = TypeVar("T")
 
@@ -48,6 +54,17 @@ _LONGEST_STEP = 8
 _CHUNK_BYTES = 1 << 20
 _LOOKED_AT, _LEAST_USED = 1 / 16, 1 / 8
 """The share of small data that is fetched before all is, and of a chunk that is worth fetching."""
+
+
+class NotByRanges(Exception):
+    """The files cannot be read from the middle, as compressed ones cannot."""
+
+
+def check_plain(files: Files, compression: Callable[[File], str | None] = compression_of) -> None:
+    """Raises `NotByRanges` for a compressed file. Before a scan, which would be in vain."""
+    with closing(concurrently(compression, files, at_once(files, 4 * AT_ONCE))) as found:
+        if any(found):
+            raise NotByRanges
 
 
 def offers_ranges(files: Files, streaming: bool | None) -> bool:
@@ -75,12 +92,12 @@ def best_source(
 ) -> Node:
     """`by_ranges()` where the files allow it. `at_hand()` reads local files, or downloads."""
     if files.size >= SMALLEST_BY_RANGES and offers_ranges(files, streaming):
-        is_large = reader_arguments.is_large_download(files)
+        is_large = is_large_download(files)
         with suppress(NotByRanges), nullcontext() if is_large else _spool_of(files).recording():
             if (source := by_ranges()).length:
                 return source
         _spool_of(files).clear()
-    reader_arguments.refuse_large_download(files, streaming, reader)
+    refuse_large_download(files, streaming, reader)
     return at_hand()
 
 
@@ -167,9 +184,8 @@ class RangedFiles(IndexedFiles):
         return self.schema
 
     def narrowed(self, keys: frozenset[str]) -> Node | None:
-        if not isinstance(self.schema, dict) or not keys <= self.schema.keys():
-            return None
-        return replace(self, schema={k: v for k, v in self.schema.items() if k in keys})
+        schema = only_keys(self.schema, keys)
+        return None if schema is None else replace(self, schema=schema)
 
     def read_chunk(self, start: int, stop: int, run: Run) -> Block:
         if start < stop and self.at_hand() is None:
@@ -180,10 +196,10 @@ class RangedFiles(IndexedFiles):
 
     def between(self, start: int, stop: int) -> Block:
         """These rows, which are at least one, by ranges."""
-        first, last = np.searchsorted(self._first_rows, [start, stop - 1], "right") - 1
+        first, last = self.locate(np.array([start, stop - 1]))[0]
         parts = []
         for number in range(first, last + 1):
-            low, high = self._first_rows[number : number + 2].tolist()
+            low, high = self.first_rows[number : number + 2].tolist()
             if low < high:
                 parts.append(self.rows_of(number, max(start, low) - low, min(stop, high) - low))
         return joined(parts)
@@ -191,10 +207,6 @@ class RangedFiles(IndexedFiles):
     @cached_property
     def _spool(self) -> Spool:
         return _spool_of(self.files)
-
-    @cached_property
-    def _first_rows(self) -> Index:
-        return self.file_rows.offsets
 
     @cached_property
     def _own_chunks(self) -> Chunks:
@@ -248,7 +260,7 @@ class RangedFiles(IndexedFiles):
 
     def _needs_download(self, which: Index, needed: Index) -> bool:
         """`which` has the chunk of each row that is asked for, and `needed` each of them once."""
-        if not reader_arguments.is_large_download(self.files):
+        if not is_large_download(self.files):
             sizes = self._own_chunks.sizes
             new = [n for n in needed.tolist() if self._key(n) not in self.fetched.chunks.entries]
             total = max(1, int(sizes.sum()))
@@ -283,3 +295,112 @@ class RangedColumns(RangedFiles):
         sample = joined(list(parts))
         assert isinstance(sample, Columns)
         return digest(sample.data)
+
+
+class RunWriter:
+    """Is told where each record starts, file by file, and keeps the starts of the runs."""
+
+    def __init__(self, files: Files, writer: ColumnWriter) -> None:
+        self.files, self.writer = files, writer
+        self.rows: list[int] = []
+        """Of each file that is finished."""
+        writer.declare({"places": Spec((None, 2), "int64"), "head": Spec((), bytes)})
+        self._start_file()
+
+    def _start_file(self) -> None:
+        self._places, self._count, self._step = [np.empty((0, 2), np.int64)], 0, 1
+        self.stop: int | None = None
+        """Where the last record ends, if not at the file's end."""
+        self.head = b""
+        """What else is needed to parse a run of this file."""
+
+    def turn_to(self, number: int) -> None:
+        """Finishes the files before this one."""
+        while len(self.rows) < number:
+            stop = self.files[len(self.rows)].size if self.stop is None else self.stop
+            places = np.concatenate([*self._places, np.array([[stop, 0]], np.int64)])
+            column = Ragged(places, np.array([0, len(places)], np.int64))
+            self.writer.append({"places": column, "head": np.array([self.head], object)})
+            self.rows.append(self._count)
+            self._start_file()
+
+    def add(self, number: int, offsets: Index, lines: Index | None = None) -> None:
+        """The next records of a file."""
+        self.turn_to(number)
+        places = np.stack([offsets, np.zeros_like(offsets) if lines is None else lines], 1)
+        self._places.append(places[-self._count % self._step :: self._step].astype(np.int64))
+        self._count += len(offsets)
+        step = rows_in_a_run(self._count, self.files[number].size)
+        if step > self._step:
+            self._places = [np.concatenate(self._places)[:: step // self._step].copy()]
+            self._step = step
+
+    def finish(self) -> list[int]:
+        """Returns the number of rows in each file."""
+        self.turn_to(len(self.files))
+        return self.rows
+
+
+def index_of_runs(
+    files: Files,
+    kind: str,
+    options: Any,
+    scan: Callable[[RunWriter], dict[str, Any]],
+    compression: Callable[[File], str | None] = compression_of,
+) -> Store:
+    """From the cache folder, or by `scan`. Its metadata has what `scan` returns, and "rows"."""
+
+    def fill(writer: ColumnWriter) -> dict[str, Any]:
+        check_plain(files, compression)
+        runs = RunWriter(files, writer)
+        return {**scan(runs), "rows": runs.finish()}
+
+    return cached_columns(files, kind, options, fill, keep=True)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Consecutive runs of a file, as they were fetched."""
+
+    file: File
+    content: bytes
+    first_row: int
+    rows: int
+    first_line: int
+
+    def check_rows(self, found: int) -> None:
+        if found != self.rows:
+            raise DataError(
+                f"{self.file.path} has {found:,} rows from row {self.first_row:,} on where its "
+                f"index has {self.rows:,}.\n  Has it been rewritten with the same size and time? "
+                "Then empty the cache folder."
+            )
+
+
+def fetch_runs(index: Store, file: File, number: int, start: int, stop: int) -> Runs:
+    """Those that hold rows `start` to `stop` of a file, by the index of a `RunWriter`."""
+    rows = index.metadata["rows"][number]
+    step = rows_in_a_run(rows, file.size)
+    first, last = start // step, -(-stop // step)
+    places = index.columns["places"].take(np.array([number])).values
+    (content,) = file.read_ranges([(int(places[first, 0]), int(places[last, 0]))])
+    count = min(last * step, rows) - first * step
+    return Runs(file, content, first * step, count, int(places[first, 1]))
+
+
+def spec_to_json(spec: Any) -> Any:
+    """Of a `Spec` or None, or of nested dicts of them."""
+    if isinstance(spec, dict):
+        return {name: spec_to_json(inner) for name, inner in spec.items()}
+    if spec is None:
+        return None
+    return [spec.shape, spec.holds.__name__ if spec.holds else dtype_to_json(spec.dtype)]
+
+
+def spec_from_json(saved: Any) -> Any:
+    if isinstance(saved, dict):
+        return {name: spec_from_json(inner) for name, inner in saved.items()}
+    if saved is None:
+        return None
+    shape, kind = saved
+    return Spec(tuple(shape), kind if kind in ("str", "bytes") else dtype_from_json(kind))

@@ -22,13 +22,6 @@ CLOSE_NAMES = 0.75
 """How alike two names must be for one to pass for a misspelling of the other."""
 
 
-def reads_in_order(files: Files, streaming: bool | None, on_error: str, reader: str) -> bool:
-    """As `is_stream`, for a reader that must download remote files to index them."""
-    if not (in_order := is_stream(streaming, on_error, reader)):
-        refuse_large_download(files, streaming, reader)
-    return in_order
-
-
 def is_stream(streaming: bool | None, on_error: str, reader: str) -> bool:
     """Whether the source is a stream. Checks both arguments."""
     skips = one_of(on_error, "on_error", reader, "raise", "skip") == "skip"

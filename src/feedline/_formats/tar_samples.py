@@ -12,8 +12,8 @@ import numpy as np
 
 from feedline._core.spec import Spec
 from feedline._storage.compression import read_up_to, skip_to
-from feedline._storage.files import Unavailable, listed
-from feedline._storage.paths import is_litter
+from feedline._storage.file_names import is_litter
+from feedline._storage.files import Unavailable, broken_file, listed, other_format
 from feedline.errors import DataError, PlanError
 
 LARGEST_MEMBER = 2 << 30
@@ -68,7 +68,7 @@ def samples_in(
     path: str,
     key_ends: str | None,
     load: Callable[[str], bool],
-    left_out: Callable[[str], object],
+    left_out: Callable[[str], object] = lambda name: None,
 ) -> Iterator[Sample]:
     """The samples from the stream's position on, with the content of the fields to `load`."""
     sample: Sample | None = None
@@ -149,9 +149,9 @@ def _headers(stream: BinaryIO, path: str) -> Iterator[tuple[int, str, int, int]]
     if not closed or header.strip(b"\0"):
         if name is None and position == 0:
             raise _bad_header(path, 0, None, header, None)
-        raise DataError(
+        raise broken_file(
             f"{path} is cut short: it ends in or after {name}, without the mark that closes a tar "
-            "archive.\n  Copy or download the file again."
+            "archive"
         )
 
 
@@ -159,10 +159,7 @@ def _bad_header(
     path: str, position: int, last: str | None, header: bytes, why: object
 ) -> DataError:
     if position == 0 and header[257:262] != b"ustar":
-        found = f"starts with {header[:8]!r}" if header else "is empty"
-        return DataError(
-            f"{path} is not a tar archive: it {found}.\n  `feedline inspect` tells a file's format."
-        )
+        return other_format(path, "a tar archive", header)
     after, why = f", after {last}," if last else "", why or "it is cut short"
     return DataError(f"The tar header at byte {position:,} of {path}{after} is damaged: {why}.")
 

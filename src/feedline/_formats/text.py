@@ -2,33 +2,22 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline._core.arguments import one_of
-from feedline._core.blocks import Block, Columns
 from feedline._core.origin import here
 from feedline._core.spec import Spec
-from feedline._core.structure import Array, Index
 from feedline._dataset import Dataset
-from feedline._formats.file_format import (
-    FileFormat,
-    Schema,
-    SchemaAccumulator,
-    dataset_of,
-)
+from feedline._formats.file_format import FileFormat, Places, Schema, SchemaAccumulator, dataset_of
 from feedline._formats.file_stream import Piece, are_counts
-from feedline._formats.ranged import RangedColumns, best_source
-from feedline._formats.reader_arguments import is_stream
-from feedline._formats.runs import NotByRanges, RunWriter, cached_index, check_plain, fetch_runs
+from feedline._formats.ranged import Runs
 from feedline._formats.text_tables.encoding import Decoder
 from feedline._formats.text_tables.options import Options, checked_options
 from feedline._kernels.text import line_count
-from feedline._storage.column_store import Store
-from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.compression import open_unpacked, skip_to
 from feedline._storage.files import File, Files
 from feedline._storage.paths import Paths, resolve_paths
@@ -36,7 +25,6 @@ from feedline._storage.progress import Advance
 from feedline.errors import DataError
 
 PIECE_BYTES = 4 << 20
-_SPEC = Spec((), str)
 _LINE_END = rb"(?:\n|\r(?=[^\n]))"
 _CUTS = {"line": re.compile(_LINE_END), "paragraph": re.compile(_LINE_END + rb"(?=[ \t]*[\r\n])")}
 """After a match, the text can be cut between two rows."""
@@ -68,14 +56,7 @@ def read_text(
     unit = one_of(unit, "unit", "read_text", "line", "paragraph", "file")
     form = Text(unit, checked_options("read_text", encoding=encoding).encoding)
     files = resolve_paths(paths, here("read_text"), kind="text", storage_options=storage_options)
-    if is_stream(streaming, "raise", form.name):
-        return dataset_of(form, files, True, "raise")
-
-    def at_hand() -> Any:
-        return dataset_of(form, files, False, "raise")._plan
-
-    by_ranges = partial(_by_ranges, form, files, at_hand)
-    return Dataset(best_source(form.name, files, streaming, by_ranges, at_hand))
+    return dataset_of(form, files, streaming, "raise")
 
 
 class _Part(NamedTuple):
@@ -103,7 +84,7 @@ class _AlwaysText(SchemaAccumulator[_Part]):
         return False
 
     def finish(self, *, is_sample: bool) -> Schema:
-        return Schema(_SPEC)
+        return Schema(Spec((), str))
 
 
 class _TextDecoder(Decoder):
@@ -158,17 +139,16 @@ class Text(FileFormat[_Part]):
         # DOS programs end a file with Ctrl-Z.
         yield b"".join(held).removesuffix(b"\x1a")
 
-    def convert(self, part: _Part, file: File, schema: Schema) -> Iterator[Piece]:
-        if len(rows := self.rows(part.data, file, part.line)):
-            yield Piece(rows, None if part.offset is None else part[1:])
+    def scan_runs(self, runs: Runs) -> list[_Part]:
+        return [_Part(runs.content, None, runs.first_line, None)]
 
-    def rows(self, data: bytes, file: File, line: int) -> Array:
+    def convert(self, part: _Part, file: File, schema: Schema) -> Iterator[Piece]:
         try:
-            text = data.decode()
+            text = part.data.decode()
         except UnicodeDecodeError as error:
             raise DataError(
-                f"Line {line + line_count(data[: error.start]):,} of {file.path} is not "
-                f"UTF-8: it has the bytes {data[error.start : error.end]!r}.\n"
+                f"Line {part.line + line_count(part.data[: error.start]):,} of {file.path} is not "
+                f"UTF-8: it has the bytes {part.data[error.start : error.end]!r}.\n"
                 "  If the file is whole, name its encoding with encoding=."
             ) from None
         if "\r" in text:
@@ -177,54 +157,18 @@ class Text(FileFormat[_Part]):
             rows = text.removesuffix("\n").split("\n") if text else []
         else:
             rows = re.findall(_PARAGRAPH, text) if self.unit == "paragraph" else [text]
-        return np.fromiter(rows, object, len(rows))
+        if rows:
+            token = None if part.offset is None else part[1:]
+            yield Piece(np.fromiter(rows, object, len(rows)), token)
 
-    def starts(self, data: bytes) -> tuple[Index, Index]:
-        """Where each row starts in `data`, and how many lines precede it."""
-        plain = data.replace(b"\r\n", b" \n").replace(b"\r", b"\n")
+    def places(self, part: _Part) -> Places | None:
+        if part.offset is None:
+            return None
+        plain = part.data.replace(b"\r\n", b" \n").replace(b"\r", b"\n")
         lines = np.append(0, np.flatnonzero(np.frombuffer(plain, np.uint8) == ord("\n")) + 1)
-        starts = lines[lines < len(data)] if self.unit == "line" else lines[:1]
+        starts = lines[lines < len(plain)] if self.unit == "line" else lines[:1]
         if self.unit == "paragraph":
-            starts = np.array(
-                [m.start() for m in re.finditer(_PARAGRAPH.encode(), plain)], np.int64
-            )
-        return starts, np.searchsorted(lines, starts)
-
-
-def _by_ranges(form: Text, files: Files, download: Any) -> "RemoteText":
-    def fill(writer: ColumnWriter) -> Any:
-        check_plain(files)
-        runs = RunWriter(files, writer)
-        for number, part in form.scan_all(files, "Indexing"):
-            if part.offset is None:
-                raise NotByRanges
-            starts, lines = form.starts(part.data)
-            runs.add(number, part.offset + starts, part.line + lines)
-            runs.stop = part.offset + len(part.data)
-        return {"rows": runs.finish()}
-
-    index = cached_index(files, f"{form.cache_kind}_runs1", form, fill)
-    return RemoteText(
-        form.name,
-        files,
-        index.metadata["rows"],
-        options=form.settings(),
-        schema=_SPEC,
-        download=download,
-        form=form,
-        index=index,
-    )
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class RemoteText(RangedColumns):
-    """Reads runs of rows by ranges, where an index says."""
-
-    form: Text
-    index: Store = field(metadata={"affects_results": False})
-
-    def rows_of(self, number: int, start: int, stop: int) -> Block:
-        runs = fetch_runs(self.index, self.files[number], number, start, stop)
-        rows = self.form.rows(runs.content, runs.file, runs.first_line)
-        runs.check_rows(len(rows))
-        return Columns(rows, len(rows)).slice(start - runs.first_row, stop - runs.first_row)
+            matches = re.finditer(_PARAGRAPH.encode(), plain)
+            starts = np.array([match.start() for match in matches], np.int64)
+        numbers = part.line + np.searchsorted(lines, starts)
+        return Places(part.offset + starts, numbers, part.offset + len(plain))

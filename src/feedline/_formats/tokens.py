@@ -1,11 +1,16 @@
-"""`read_tokens`."""
+"""`read_tokens`: the files of Megatron, llm.c and NumPy, and files without a header."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.format import MAGIC_PREFIX
 from numpy.typing import DTypeLike
 
 from feedline._core.arguments import flag, whole_number
@@ -13,26 +18,41 @@ from feedline._core.blocks import Block, Columns, claim_bytes, claim_files, inte
 from feedline._core.cached import cached_property
 from feedline._core.chunks import Chunks
 from feedline._core.origin import here
-from feedline._core.positions import Positions, offsets_of
+from feedline._core.positions import Positions, expand_runs, offsets_of
 from feedline._core.ragged import Column, trusted_ragged
 from feedline._core.row_mapping import Cover, Footprint, Series
 from feedline._core.spec import Spec
 from feedline._core.stage import Run
 from feedline._core.structure import Array, Index
 from feedline._dataset import Dataset
-from feedline._formats.file_format import IndexedFiles
-from feedline._formats.ranged import RangedFiles, best_source
-from feedline._formats.runs import check_plain
-from feedline._formats.token_files import TokenFile, index_beside, token_file
+from feedline._formats.array_files import read_header
+from feedline._formats.file_stream import IndexedFiles
+from feedline._formats.ranged import RangedFiles, best_source, check_plain
 from feedline._storage.cached_reads import local_copies
 from feedline._storage.column_store import InMemory
 from feedline._storage.compression import compression_of
 from feedline._storage.file_names import is_packed
-from feedline._storage.files import File, Files, at_once
+from feedline._storage.files import File, Files, at_once, broken_file
 from feedline._storage.paths import Paths, resolve_paths
 from feedline._storage.random_access import by_file, mapped
 from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError
+
+_LLM_C: dict[tuple[int, int], np.dtype[Any]] = {
+    (20240520, 1): np.dtype("<u2"),
+    (20240801, 7): np.dtype("<u4"),
+}
+"""The dtype for each magic number and version."""
+_LLM_C_HEADER_BYTES = 1024
+_MEGATRON = b"MMIDIDX\0\0"
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_NOT_TOKENS = {
+    _MEGATRON: "Megatron's index. Pass the .bin beside it",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
+    struct.pack("<i", 20240522): "one of llm.c's files of evaluation records",
+}
+_BIN = re.compile(r"\.bin(\.(gz|bz2|xz|zst))?(?=$|\?|::)")
 
 
 def read_tokens(
@@ -76,8 +96,8 @@ def read_tokens(
 
     def arguments(readable: Files) -> dict[str, Any]:
         def layout(pair: tuple[File, File]) -> TokenFile:
-            find_index = partial(index_beside, pair[0], where, storage_options)
-            return token_file(pair[1], given, where, find_index)
+            find_index = partial(_index_beside, pair[0], where, storage_options)
+            return _token_file(pair[1], given, where, find_index)
 
         pairs = zip(files, readable, strict=True)
         parts = list(concurrently(layout, pairs, at_once(files, AT_ONCE)))
@@ -108,6 +128,141 @@ def _integer_dtype(dtype: Any, where: str) -> np.dtype[Any]:
 def _compression(file: File) -> str | None:
     """Bare tokens may start with any bytes, so the name must say that they are compressed."""
     return compression_of(file) if is_packed(file.name) else None
+
+
+@dataclass(frozen=True)
+class MegatronIndex:
+    """An `.idx`: each sequence's length and offset in bytes, and each document's first sequence."""
+
+    file: File
+    dtype: np.dtype[Any]
+    sequences: int
+    documents: int
+
+    @classmethod
+    def of(cls, file: File) -> MegatronIndex:
+        (file,) = local_copies([file], compression=None)
+        head = file.head(_MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\xff")
+        magic, version, code, sequences, bounds = _MEGATRON_HEADER.unpack(head)
+        if (magic, version) != (_MEGATRON, 1) or code not in _MEGATRON_DTYPES or not bounds:
+            raise DataError(
+                f"{file.path} is not Megatron's index of integer tokens, in version 1: it starts "
+                f"with {file.head(18)!r}.\n  To read the tokens without it, move it away and pass "
+                "dtype= and length=."
+            )
+        needed = _MEGATRON_HEADER.size + 12 * sequences + 8 * bounds
+        if file.size < needed:
+            raise broken_file(
+                f"{file.path} is cut short: its header promises {needed:,} bytes, and it has "
+                f"{file.size:,}"
+            )
+        return cls(file, np.dtype(_MEGATRON_DTYPES[code]), sequences, bounds - 1)
+
+    def _tables(self, content: Array) -> tuple[Array, Array, Array]:
+        first, count = _MEGATRON_HEADER.size, self.sequences
+        return (
+            np.ndarray(count, "<i4", content, first),
+            np.ndarray(count, "<i8", content, first + 4 * count),
+            np.ndarray(self.documents + 1, "<i8", content, first + 12 * count),
+        )
+
+    def tokens(self) -> int:
+        """How many the `.bin` must hold."""
+        with mapped(self.file) as content:
+            sizes, offsets, bounds = self._tables(content)
+            self._require((bounds[0], bounds[-1]) == (0, self.sequences))
+            return int(offsets[-1]) // self.dtype.itemsize + int(sizes[-1]) if len(sizes) else 0
+
+    def runs(self, documents: Index, tokens: int) -> tuple[Index, Index, Index]:
+        """The start and size of their sequences, and each one's offset once those are joined."""
+        with mapped(self.file) as content:
+            sizes, offsets, bounds = self._tables(content)
+            first, stop = bounds[documents], bounds[documents + 1]
+            self._require(((first >= 0) & (first <= stop) & (stop <= self.sequences)).all())
+            chosen = expand_runs(first, stop - first)
+            starts, odd = np.divmod(offsets[chosen], self.dtype.itemsize)
+            sizes = sizes[chosen].astype(np.int64)
+        self._require(
+            ((odd == 0) & (starts >= 0) & (sizes >= 0) & (starts <= tokens - sizes)).all()
+        )
+        return starts, sizes, offsets_of(sizes)[offsets_of(stop - first)]
+
+    def _require(self, is_sound: Any) -> None:
+        if not is_sound:
+            raise broken_file(
+                f"{self.file.path} is damaged: its documents and sequences do not fit together"
+            )
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    """`count` tokens, from byte `start` of an unpacked file."""
+
+    file: File
+    start: int
+    dtype: np.dtype[Any]
+    count: int
+    index: MegatronIndex | None
+
+
+def _index_beside(
+    file: File, step: str, storage_options: Mapping[str, Any] | None
+) -> MegatronIndex | None:
+    path, is_bin = _BIN.subn(".idx", file.url or file.path, count=1)
+    try:
+        found = resolve_paths(path, step, storage_options=storage_options) if is_bin else ()
+    except PlanError:
+        return None
+    return MegatronIndex.of(found[0]) if len(found) == 1 else None
+
+
+def _token_file(
+    file: File,
+    dtype: np.dtype[Any] | None,
+    step: str,
+    find_index: Callable[[], MegatronIndex | None],
+) -> TokenFile:
+    """What the header or the index says, held against the file's size and the given `dtype`."""
+    head = file.head(32)
+    for magic, what in _NOT_TOKENS.items():
+        if head.startswith(magic):
+            raise DataError(f"{file.path} is not a file of tokens: it is {what}.")
+    magic_number, version, count = struct.unpack_from("<3I", head.ljust(12, b"\xff"))
+    start, index, told_by = 0, None, "its header"
+    if any(magic_number == known for known, _ in _LLM_C):
+        if (found := _LLM_C.get((magic_number, version))) is None:
+            raise DataError(f"{file.path} has llm.c's header, in the unknown version {version}.")
+        start = _LLM_C_HEADER_BYTES
+    elif head.startswith(MAGIC_PREFIX):
+        array = read_header(file, None, None)
+        if len(array.shape) != 1 or array.dtype.kind not in "iu":
+            raise DataError(
+                f"{file.path} is not one sequence of tokens: it holds {array.dtype} in the shape "
+                f"{array.shape}.\n  Use fl.read_numpy."
+            )
+        start, found, count = array.start, array.dtype, array.shape[0]
+    elif index := find_index():
+        found, count, told_by = index.dtype, index.tokens(), index.file.path
+    elif dtype is not None:  # A cut shows only if it falls within a token.
+        found, count, told_by = dtype, -(-file.size // dtype.itemsize), "its last token"
+    else:
+        raise PlanError(
+            f"{step} cannot tell the type of the tokens in {file.path}, which has no header and no "
+            '.idx beside it.\n  Pass dtype=: "uint16" is usual for up to 65,536 tokens, as in '
+            'GPT-2, and "uint32" for more.'
+        )
+    if dtype is not None and dtype != found:
+        raise PlanError(
+            f"{step} got dtype={dtype}, but {file.path} holds {found}, as {told_by} says.\n"
+            "  Leave out dtype=."
+        )
+    if (needed := start + count * found.itemsize) != file.size:
+        fault = "cut short" if file.size < needed else "too long"
+        raise broken_file(
+            f"{file.path} is {fault}: {told_by} needs {needed:,} bytes, for {count:,} tokens of "
+            f"{found}, and it has {file.size:,}"
+        )
+    return TokenFile(file, start, found, count, index)
 
 
 def _count_rows(parts: list[TokenFile], length: int | None, step: int, where: str) -> list[int]:
@@ -178,19 +333,10 @@ class _OfTokens(IndexedFiles):
         return Series(footprints=(Footprint(self.label, self._cover, True, False),))
 
     def _cover(self, index: Index) -> Cover:
-        number, within = self._locate(index)
+        number, within = self.locate(index)
         counts = np.array([part.count for part in self.parts], np.int64)
         first = offsets_of(counts)[number] + within * self.step
         return Cover(first, first + (self.size or 1) - 1, np.zeros_like(first))
-
-    @cached_property
-    def _offsets(self) -> Index:
-        return self.file_rows.offsets
-
-    def _locate(self, rows: Index) -> tuple[Index, Index]:
-        """Each row's file, and its number there."""
-        number = np.searchsorted(self._offsets, rows, "right") - 1
-        return number, rows - self._offsets[number]
 
     def _runs(self, part: TokenFile, rows: Index) -> tuple[Index, Index, Index | None]:
         """The start and size of each run of tokens, and for documents the rows' offsets."""
@@ -213,7 +359,7 @@ class MappedTokens(_OfTokens):
     def read(self, at: Positions, run: Run) -> Block:
         if len(self.parts) == 1 or not len(at):
             return self._rows(max(self.parts, key=lambda part: part.count), at.index)
-        numbers, within = self._locate(at.index)
+        numbers, within = self.locate(at.index)
         blocks = [self._rows(self.parts[n], within[chosen]) for n, chosen in by_file(numbers)]
         claim_files(len(blocks))
         return interleaved(blocks, np.unique(numbers, return_inverse=True)[1])

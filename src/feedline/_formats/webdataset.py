@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
@@ -22,11 +22,15 @@ from feedline._core.ragged import Column, Ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._dataset import Dataset
-from feedline._formats.file_format import FileColumns, scan_files
-from feedline._formats.file_stream import Damage, FileStream, Piece
-from feedline._formats.ranged import RangedColumns, best_source
+from feedline._formats.file_stream import Damage, FileColumns, FileStream, Piece, scan_files
+from feedline._formats.ranged import (
+    RangedColumns,
+    RunWriter,
+    best_source,
+    fetch_runs,
+    index_of_runs,
+)
 from feedline._formats.reader_arguments import checked_schema, is_stream, likely_meant
-from feedline._formats.runs import RunWriter, cached_index, check_plain, fetch_runs
 from feedline._formats.tar_samples import (
     END_MARK,
     KEY,
@@ -39,7 +43,7 @@ from feedline._formats.tar_samples import (
     samples_in,
     value_of,
 )
-from feedline._storage.cached_reads import cached_columns, local_copies
+from feedline._storage.cached_reads import index_of_copies, local_copies
 from feedline._storage.column_store import Store, Stored
 from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.compression import open_unpacked, skip_to
@@ -53,6 +57,8 @@ _READER = "read_webdataset"
 PIECE_BYTES = 4 << 20
 _SAMPLED, _SAMPLED_BYTES = 1000, 64 << 20
 _INDEXED_AT_ONCE = 8192
+_INDEX = {"key": Spec((), str), "file": Spec((), "int32"), "members": Spec((None, 3), "int64")}
+"""Of local shards. Each member has the number of its field, its start and its size."""
 
 
 def read_webdataset(
@@ -86,41 +92,144 @@ def read_webdataset(
     elif any("." in name for name in given or ()):
         key_ends = "first_dot"
     files = resolve_paths(paths, step, kind="tar", storage_options=storage_options)
-    if not is_stream(streaming, on_error, _READER):
-        call = (files, given, needed, key_ends, step)
-        by_ranges, at_hand = partial(_by_ranges, *call), partial(_at_hand, *call)
-        return Dataset(best_source(_READER, files, streaming, by_ranges, at_hand))
-    stats, is_whole = _sampled(files, key_ends, on_error == "skip")
-    _refuse_doubt(stats, key_ends, step)
-    found = _specs(stats.types())
-    if given is None:
-        remarks = (
-            f"The fields are those of the first {stats.samples:,} samples.",
-            *stats.remarks(),
+    reading = _Reading(files, given, needed, key_ends, step)
+    if is_stream(streaming, on_error, _READER):
+        return Dataset(reading.stream(on_error))
+    return Dataset(best_source(_READER, files, streaming, reading.by_ranges, reading.at_hand))
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """The arguments of one call, and the three sources that it may give."""
+
+    files: Files
+    given: dict[str, Spec] | None
+    needed: list[str]
+    """The members that some sample must have."""
+    key_ends: str | None
+    step: str
+
+    def stream(self, on_error: str) -> TarStream:
+        stats, is_whole = self._sampled(skips=on_error == "skip")
+        self._refuse_doubt(stats)
+        found, first = _specs(stats.types()), f"the first {stats.samples:,} samples"
+        stream = partial(TarStream, self.files, key_ends=self.key_ends, on_error=on_error)
+        if (given := self.given) is None:
+            remarks = (f"The fields are those of {first}.", *stats.remarks())
+            return stream(found, frozenset(found), remarks=remarks)
+        others = [name for name in found if name not in given]
+        for name in self.needed if stats.samples else ():
+            # A member may be too rare for a sample, unless it stands for another or for all.
+            is_mistaken = likely_meant(name, others) or not given.keys() & found.keys() - {KEY}
+            if name not in found and (is_whole or is_mistaken):
+                raise self._no_member(name, first, found)
+        return stream(given, None)
+
+    def at_hand(self) -> FileColumns:
+        copies = local_copies(self.files)
+
+        def fill(writer: ColumnWriter) -> dict[str, Any]:
+            writer.declare(_INDEX)
+            return self._scanned(copies, lambda *part: writer.append(_index_rows(*part)))
+
+        index = index_of_copies(self.files, copies, "tar2", self.key_ends, fill)
+        numbers = {name: number for number, name in enumerate(index.metadata["types"], -1)}
+        columns: dict[str, Stored] = {}
+        for name, spec in self._fields(index.metadata).items():
+            column = _Members(copies, index.columns, numbers.get(name, -1), name, spec)
+            columns[name] = index.columns["key"] if name == KEY else column
+        rows, remarks = index.metadata["rows"], index.metadata["remarks"]
+        sizes = [copy.size for copy in copies]
+        return FileColumns(
+            columns, _READER, self.files, rows, remarks, row_word="sample", unpacked_sizes=sizes
         )
-        stream = TarStream(
-            files, found, frozenset(found), key_ends, on_error=on_error, remarks=remarks
+
+    def by_ranges(self) -> RemoteSamples:
+        def scan(runs: RunWriter) -> dict[str, Any]:
+            def add(samples: list[Sample], number: int, _: SampleStats) -> None:
+                runs.add(number, np.array([sample.offset for sample in samples], np.int64))
+
+            return self._scanned(self.files, add)
+
+        index = index_of_runs(self.files, "tar_runs1", self.key_ends, scan)
+        return RemoteSamples(
+            _READER,
+            self.files,
+            index.metadata["rows"],
+            index.metadata["remarks"],
+            row_word="sample",
+            schema=self._fields(index.metadata),
+            download=self.at_hand,
+            index=index,
+            key_ends=self.key_ends,
         )
-        return Dataset(stream)
-    others = [name for name in found if name not in given]
-    for name in needed if stats.samples else ():
-        # A member may be too rare for the first samples, unless it stands for another or for all.
-        is_mistaken = likely_meant(name, others) or not given.keys() & found.keys() - {KEY}
-        if name not in found and (is_whole or is_mistaken):
-            raise _no_member(name, f"the first {stats.samples:,} samples", list(found)[1:], step)
-    return Dataset(TarStream(files, given, None, key_ends, on_error=on_error))
 
+    def _sampled(self, *, skips: bool) -> tuple[SampleStats, bool]:
+        """Of the first samples, and whether they are all."""
+        stats, failures = SampleStats(), list[DataError]()
 
-def _refuse_doubt(stats: SampleStats, key_ends: str | None, step: str) -> None:
-    if key_ends is None and (doubt := stats.doubt()):
-        raise PlanError(f"{step} {doubt}")
+        def scan(file: File, advance: Advance) -> Iterator[Sample]:
+            with open_unpacked(file) as stream:
+                yield from self._samples(stream, file, stats)
 
+        on_damage = failures.append if skips else None
+        with closing(scan_files(self.files, scan, on_damage=on_damage)) as samples:
+            for _, sample in samples:
+                stats.add(sample)
+                if stats.samples == _SAMPLED or sample.offset > _SAMPLED_BYTES:
+                    return stats, False
+        if failures and not stats.samples:
+            raise failures[0]
+        return stats, not failures
 
-def _no_member(name: str, where: str, found: list[str], step: str) -> PlanError:
-    return PlanError(
-        f"{step} found no member {name!r} in {where}. There are {listed(found, 20)}.\n"
-        "  If these shards just lack it, pass allow_missing=True."
-    )
+    def _scanned(
+        self, plain: Files, add: Callable[[list[Sample], int, SampleStats], object]
+    ) -> dict[str, Any]:
+        """What the shards hold. `add` is given their samples, with the number of their file."""
+        stats, rows = SampleStats(), [0] * len(plain)
+
+        def scan(file: File, advance: Advance) -> Iterator[Sample]:
+            done = 0
+            with file.open() as stream:
+                for sample in self._samples(stream, file, stats):
+                    _check_whole(sample, file)
+                    advance(sample.offset - done)
+                    done = sample.offset
+                    yield sample
+            advance(file.size - done)
+
+        for number, of_file in groupby(scan_files(plain, scan, "Indexing"), itemgetter(0)):
+            while samples := [sample for _, sample in islice(of_file, _INDEXED_AT_ONCE)]:
+                for sample in samples:
+                    stats.add(sample)
+                if stats.samples >= _SAMPLED:  # Better now than after every shard.
+                    self._refuse_doubt(stats)
+                add(samples, number, stats)
+                rows[number] += len(samples)
+        self._refuse_doubt(stats)
+        return {"rows": rows, "types": stats.types(), "remarks": stats.remarks()}
+
+    def _samples(self, stream: BinaryIO, file: File, stats: SampleStats) -> Iterator[Sample]:
+        return samples_in(stream, file.path, self.key_ends, is_label, stats.left_out.append)
+
+    def _fields(self, facts: dict[str, Any]) -> dict[str, Spec]:
+        """Those to give, by what `_scanned` found."""
+        found = _specs(facts["types"])
+        for name in self.needed if any(facts["rows"]) else ():
+            if name not in found:
+                raise self._no_member(name, "any sample", found)
+        return self.given or found
+
+    def _refuse_doubt(self, stats: SampleStats) -> None:
+        if self.key_ends is None and (doubt := stats.doubt()):
+            raise PlanError(f"{self.step} {doubt}")
+
+    def _no_member(self, name: str, where: str, found: dict[str, Spec]) -> PlanError:
+        members = listed([other for other in found if other != KEY], 20)
+        return PlanError(
+            f"{self.step} found no member {name!r} in {where}. There are {members}.\n"
+            "  If these shards just lack it, pass allow_missing=True."
+        )
 
 
 def _specs(types: dict[str, str]) -> dict[str, Spec]:
@@ -136,104 +245,6 @@ def _check_whole(sample: Sample, file: File) -> None:
         raise DataError(f"{_where(sample.key, file)} {sample.flaw}.")
 
 
-def _column(values: list[Any], spec: Spec) -> Array:
-    return np.fromiter(values, spec.dtype, len(values))
-
-
-def _at_hand(
-    files: Files, given: dict[str, Spec] | None, needed: list[str], key_ends: str | None, step: str
-) -> FileColumns:
-    copies = local_copies(files)
-
-    def fill(writer: ColumnWriter) -> dict[str, Any]:
-        """For each sample: its key, its file, and each member's field number, start and size."""
-        writer.declare(
-            {"key": Spec((), str), "file": Spec((), "int32"), "members": Spec((None, 3), "int64")}
-        )
-        return _scanned(copies, key_ends, step, lambda *part: writer.append(_index_rows(*part)))
-
-    store = cached_columns(files, "tar2", key_ends, fill)
-    names = list(store.metadata["types"])[1:]
-    columns: dict[str, Stored] = {}
-    for name, spec in _chosen(store.metadata, given, needed, step).items():
-        number = names.index(name) if name in names else -1
-        column = _Members(copies, store.columns, number, name, spec)
-        columns[name] = store.columns["key"] if name == KEY else column
-    rows, remarks = store.metadata["rows"], store.metadata["remarks"]
-    sizes = [copy.size for copy in copies]
-    return FileColumns(
-        columns, _READER, files, rows, remarks, row_word="sample", unpacked_sizes=sizes
-    )
-
-
-def _by_ranges(
-    files: Files, given: dict[str, Spec] | None, needed: list[str], key_ends: str | None, step: str
-) -> RemoteSamples:
-    def fill(writer: ColumnWriter) -> dict[str, Any]:
-        check_plain(files)
-        runs = RunWriter(files, writer)
-
-        def add(samples: list[Sample], number: int, _: SampleStats) -> None:
-            runs.add(number, np.array([sample.offset for sample in samples], np.int64))
-
-        return _scanned(files, key_ends, step, add) | {"rows": runs.finish()}
-
-    index = cached_index(files, "tar_runs1", key_ends, fill)
-    return RemoteSamples(
-        _READER,
-        files,
-        index.metadata["rows"],
-        index.metadata["remarks"],
-        row_word="sample",
-        schema=_chosen(index.metadata, given, needed, step),
-        download=partial(_at_hand, files, given, needed, key_ends, step),
-        index=index,
-        key_ends=key_ends,
-    )
-
-
-def _chosen(
-    facts: dict[str, Any], given: dict[str, Spec] | None, needed: list[str], step: str
-) -> dict[str, Spec]:
-    """The fields to give, by what `_scanned` found."""
-    found = _specs(facts["types"])
-    for name in needed if any(facts["rows"]) else ():
-        if name not in found:
-            raise _no_member(name, "any sample", list(found)[1:], step)
-    return given or found
-
-
-def _scanned(
-    files: Files,
-    key_ends: str | None,
-    step: str,
-    add: Callable[[list[Sample], int, SampleStats], object],
-) -> dict[str, Any]:
-    """What plain shards hold. `add` is given their samples, with the number of their file."""
-    stats, rows = SampleStats(), [0] * len(files)
-
-    def scan(file: File, advance: Advance) -> Iterator[Sample]:
-        done = 0
-        with file.open() as stream:
-            for sample in samples_in(stream, file.path, key_ends, is_label, stats.left_out.append):
-                _check_whole(sample, file)
-                advance(sample.offset - done)
-                done = sample.offset
-                yield sample
-        advance(file.size - done)
-
-    for number, of_file in groupby(scan_files(files, scan, "Indexing"), itemgetter(0)):
-        while samples := [sample for _, sample in islice(of_file, _INDEXED_AT_ONCE)]:
-            for sample in samples:
-                stats.add(sample)
-            if stats.samples >= _SAMPLED:  # Better now than after every shard.
-                _refuse_doubt(stats, key_ends, step)
-            add(samples, number, stats)
-            rows[number] += len(samples)
-    _refuse_doubt(stats, key_ends, step)
-    return {"rows": rows, "types": stats.types(), "remarks": stats.remarks()}
-
-
 def _values(sample: Sample, file: File, schema: dict[str, Spec]) -> list[Any]:
     where = _where(sample.key, file)
     contents = {name: member.content for name, member in sample.members.items()}
@@ -245,7 +256,7 @@ def _values(sample: Sample, file: File, schema: dict[str, Spec]) -> list[Any]:
 
 def _columns(rows: list[list[Any]], schema: dict[str, Spec]) -> dict[str, Array]:
     columns = zip(schema.items(), zip(*rows, strict=True), strict=True)
-    return {name: _column(list(values), spec) for (name, spec), values in columns}
+    return {name: np.fromiter(values, spec.dtype, len(rows)) for (name, spec), values in columns}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -259,7 +270,7 @@ class RemoteSamples(RangedColumns):
         file = self.files[number]
         runs = fetch_runs(self.index, file, number, start, stop)
         archive = io.BytesIO(runs.content + END_MARK)
-        samples = list(samples_in(archive, file.path, self.key_ends, self.schema.__contains__, len))
+        samples = list(samples_in(archive, file.path, self.key_ends, self.schema.__contains__))
         runs.check_rows(len(samples))
         wanted = samples[start - runs.first_row : stop - runs.first_row]
         rows = [_values(sample, file, self.schema) for sample in wanted]
@@ -308,25 +319,7 @@ class _Members(Stored):
         values = [
             value_of(c, self.name, self.spec, at) for c, at in zip(contents, places, strict=True)
         ]
-        return _column(values, self.spec)
-
-
-def _sampled(files: Files, key_ends: str | None, skips: bool) -> tuple[SampleStats, bool]:
-    """Of the first samples, and whether they are all."""
-    stats, failures = SampleStats(), list[DataError]()
-
-    def scan(file: File, advance: Advance) -> Iterator[Sample]:
-        with open_unpacked(file) as stream:
-            yield from samples_in(stream, file.path, key_ends, is_label, stats.left_out.append)
-
-    with closing(scan_files(files, scan, on_damage=failures.append if skips else None)) as samples:
-        for _, sample in samples:
-            stats.add(sample)
-            if stats.samples == _SAMPLED or sample.offset > _SAMPLED_BYTES:
-                return stats, False
-    if failures and not stats.samples:
-        raise failures[0]
-    return stats, not failures
+        return np.fromiter(values, self.spec.dtype, len(rows))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -341,43 +334,31 @@ class TarStream(FileStream):
     row_word: ClassVar[str] = "sample"
 
     def read_file(self, file: File, token: Any) -> Iterator[Piece | Damage]:
-        rows: list[list[Any]] = []
-        first = 0
-        with closing(self._rows(file, token or 0)) as results:
-            try:
-                for offset, row in results:
-                    if rows and (isinstance(row, Damage) or offset - first >= PIECE_BYTES):
-                        yield self._piece(rows, first)
-                    if isinstance(row, Damage):
-                        yield row
-                    else:
-                        first = first if rows else offset
-                        rows.append(row)
-            except DataError:
-                if rows:
-                    yield self._piece(rows, first)
-                raise
-        if rows:
-            yield self._piece(rows, first)
+        rows: list[tuple[int, list[Any]]] = []
 
-    def _piece(self, rows: list[list[Any]], offset: int) -> Piece:
-        """Empties `rows`."""
-        data = _columns(rows, self.schema)
-        rows.clear()
-        return Piece(data, offset)
+        def flushed() -> Iterator[Piece]:
+            if rows:
+                piece = Piece(_columns([values for _, values in rows], self.schema), rows[0][0])
+                rows.clear()
+                yield piece
 
-    def _rows(
-        self, file: File, start: int
-    ) -> Generator[tuple[int, list[Any] | Damage], None, None]:
-        with open_unpacked(file) as stream:
-            skip_to(stream, start)
-            wanted = self.schema.__contains__
-            for sample in samples_in(stream, file.path, self.key_ends, wanted, len):
-                try:
-                    row: list[Any] | Damage = self._row(sample, file)
-                except DataError as error:
-                    row = Damage.of(error)
-                yield sample.offset, row
+        try:
+            with open_unpacked(file) as stream:
+                skip_to(stream, token or 0)
+                for sample in samples_in(
+                    stream, file.path, self.key_ends, self.schema.__contains__
+                ):
+                    if rows and sample.offset - rows[0][0] >= PIECE_BYTES:
+                        yield from flushed()
+                    try:
+                        rows.append((sample.offset, self._row(sample, file)))
+                    except DataError as error:
+                        yield from flushed()
+                        yield Damage.of(error)
+        except DataError:
+            yield from flushed()
+            raise
+        yield from flushed()
 
     def _has_dotted_key(self, sample: Sample) -> bool:
         fields = self.known or self.schema

@@ -27,7 +27,7 @@ from feedline._core.digest import digest
 LEASE_FILE = re.compile(r"[0-9a-f]{16}-\d+-[0-9a-f]{8}(\.lock|\.[0-9a-f]{8}\.lease)")
 DAY = 24 * 60 * 60
 _KEPT_UNVERIFIED = 14 * DAY
-_shared_locks: dict[tuple[int, Path], _OwnerLock] = {}
+_shared_locks: dict[tuple[int, str], _OwnerLock] = {}
 
 Remove = Callable[[Path], object]
 """Deletes a folder, and raises nothing if it cannot."""
@@ -87,7 +87,7 @@ class Lease:
 
     def __init__(self, *, lock_inside: bool = False) -> None:
         self._lock_inside, self._process = lock_inside, os.getpid()
-        self._locks, self._paths = list[_OwnerLock](), set[Path]()
+        self._locks, self._paths = list[_OwnerLock](), set[str]()
         self._random = os.urandom(4).hex()
 
     def put_in(self, folder: Path) -> None:
@@ -98,10 +98,10 @@ class Lease:
             if self._lock_inside:
                 self._locks.append(lock := _OwnerLock(folder))
             else:
-                lock = _shared_lock(folder.parent)
+                lock = _shared_lock(os.path.dirname(folder))
             # The lock is held by now, so nobody can find the lease and take it for a dead one.
-            self._paths.add(path := folder / f"{lock.path.stem}.{self._random}.lease")
-            path.touch()
+            self._paths.add(path := f"{folder}/{lock.name}.{self._random}.lease")
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
 
     def tie_to(self, holder: object) -> None:
         """Releases it once `holder` is no longer referred to, or at exit."""
@@ -112,7 +112,7 @@ class Lease:
             return
         while self._paths:
             with suppress(OSError):
-                self._paths.pop().unlink()
+                os.unlink(self._paths.pop())
         while self._locks:
             self._locks.pop().release()
 
@@ -145,7 +145,8 @@ class _OwnerLock:
     """A lock that shows that this process lives. Without file locks, it is only a file."""
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / f"{host()}-{os.getpid()}-{os.urandom(4).hex()}.lock"
+        self.name = f"{host()}-{os.getpid()}-{os.urandom(4).hex()}"
+        self.path = folder / f"{self.name}.lock"
         self._lock, self._process = acquired(self.path, wait=False), os.getpid()
         self.path.touch()
 
@@ -157,10 +158,10 @@ class _OwnerLock:
                 self.path.unlink()
 
 
-def _shared_lock(home: Path) -> _OwnerLock:
+def _shared_lock(home: str) -> _OwnerLock:
     lock = _shared_locks.get((os.getpid(), home))
     if lock is None or not lock.path.exists():
-        lock = _shared_locks[os.getpid(), home] = _OwnerLock(home)
+        lock = _shared_locks[os.getpid(), home] = _OwnerLock(Path(home))
         weakref.finalize(_shared_lock, lock.release)  # At exit.
     return lock
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -47,8 +48,8 @@ def cached_columns(
             except DataError:
                 entry.discard()
 
-        def folder() -> Path:
-            if (started := entry.start()) is None:
+        def folder(expected_bytes: int = 0) -> Path:
+            if (started := entry.start(expected_bytes)) is None:
                 raise _BuiltMeanwhile
             return started
 
@@ -70,7 +71,7 @@ def _index_writer(start: Callable[[], Path]) -> ColumnWriter:
         folder = start()
     except DataError:  # A job may have no folder to write to, and needs none.
         return ColumnWriter()
-    return ColumnWriter(lambda: folder)
+    return ColumnWriter(lambda *_: folder)
 
 
 def local_copies(
@@ -93,6 +94,14 @@ def local_copies(
                 copies.append(local_copy(file, packing, None, budget, advance))
                 budget -= len(copies[-1].content or b"")
     return Files(copies)
+
+
+def index_of_copies(
+    files: Files, copies: Files, kind: str, options: Any, fill: Callable[[ColumnWriter], Any]
+) -> Store:
+    """An index is small, so the size of the data decides whether it is worth keeping."""
+    is_large = copies.size > memory_budget()
+    return cached_columns(files, kind if is_large else None, options, fill, keep=True)
 
 
 def local_copy(
@@ -124,4 +133,4 @@ def local_copy(
                         copy.writelines(start)
                         shutil.copyfileobj(stream, copy, 1 << 20)
                     entry.publish()
-        return local_file(file.path, file.name, str(entry.folder / "content"))
+        return local_file(file.path, file.name, os.path.join(entry.folder, "content"))

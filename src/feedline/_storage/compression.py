@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, BinaryIO, cast
 
 from feedline._storage.file_names import is_litter
-from feedline._storage.files import File, Unavailable, listed
+from feedline._storage.files import File, Unavailable, broken_file, listed
 from feedline._storage.limits import MOST_DECLARED, UNPACK_ALLOWANCE, most_unpack_ratio
 from feedline._storage.progress import Advance, ignore
 from feedline.errors import DataError
 
-_HEAD_BYTES = 4096
+HEAD_BYTES = 4096
 _PACKED_AT_ONCE = 64 << 10
 _UNPACKED_AT_ONCE = 1 << 20
 _MOST_XZ_MEMORY = 1 << 30
@@ -31,11 +31,14 @@ Pieces = Generator[bytes, None, None]
 
 
 def compression_of(file: File) -> str | None:
+    return compression_in(file.head(HEAD_BYTES))
+
+
+def compression_in(head: bytes) -> str | None:
     """One of "gzip", "zlib", "bz2", "xz", "zstd" and "zip", or None.
 
     A format that can start with any bytes, as TFRecord can, should check for itself first.
     """
-    head = file.head(_HEAD_BYTES)
     for signature, name in _SIGNATURES.items():
         if head.startswith(signature):
             return name
@@ -55,7 +58,7 @@ def _is_zlib(head: bytes) -> bool:
     except zlib.error:
         return False
     # A table may start with "x^2".
-    return head[1] != 0x5E or unpacker.eof or len(head) == _HEAD_BYTES
+    return head[1] != 0x5E or unpacker.eof or len(head) == HEAD_BYTES
 
 
 def open_unpacked(
@@ -186,9 +189,9 @@ class _Unpacked(io.RawIOBase):
                 raise
             cut = isinstance(error, EOFError) or "Truncated" in str(error)
             what = "is cut short" if cut else f"is damaged ({error})"
-            self.damage = DataError(
+            self.damage = broken_file(
                 f"{self.file.path} {what}: its {self.compression} data breaks off after "
-                f"{self.position:,} unpacked bytes.\n  Copy or download the file again."
+                f"{self.position:,} unpacked bytes"
             )
         raise self.damage
 

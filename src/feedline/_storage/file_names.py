@@ -44,6 +44,7 @@ _NOT_DATA = re.compile(
     r"|md5|sha\d*|sig|dvc|aria2|index|tfindex|tfrecord_idx|pbtxt|pkl|pickle|pth?|h5|arrow|feather"
     r"|db|sqlite|jpe?g|png|gif|bmp|tiff?|webp|svg|wav|mp[34]|flac)$"
 )
+_BESIDE_TOKENS = re.compile(r"\.(model|bpe|vocab|tiktoken|metadata|loss)$|tokeni[sz]er\.bin$")
 _TEXT = re.compile(r"\.(txt|json|xml|log|out|err)$")
 _RARELY_DATA = re.compile(
     r"\.(log(\.\d+)?|xml)$|^(slurm-.*|nohup)\.out$|^(notes?|description|info|requirements)\.txt$"
@@ -126,7 +127,9 @@ def _may_be(name: str, kind: Kind | None, in_folder: bool) -> bool:
         return True
     if _NOT_DATA.search(plain):
         return False
-    if kind in _SHARED_SUFFIXES and has_suffix(name, kind):
+    if kind == "tokens" and _BESIDE_TOKENS.search(plain):
+        return False
+    if kind in _SHARED_SUFFIXES and _HAS_SUFFIX[kind].fullmatch(suffix_of(name)):
         return True
     if suffix := _ANY_SUFFIX.search(plain):
         return suffix.groupdict().get(kind) is not None
@@ -136,6 +139,14 @@ def _may_be(name: str, kind: Kind | None, in_folder: bool) -> bool:
         # Hive writes Parquet files without a suffix.
         return has_suffix(name, kind) or (kind == "parquet" and "." not in name.rpartition("/")[2])
     return True
+
+
+def unlike_tokens(names: Sequence[str]) -> list[str]:
+    """Two names whose suffixes differ by more than a number. Any bytes would pass for tokens."""
+    kinds = {
+        has_suffix(name, "tokens") or suffix_of(name).rstrip(".0123456789"): name for name in names
+    }
+    return sorted(kinds.values())[:2] if len(kinds) > 1 else []
 
 
 def likely_copies(names: Sequence[str]) -> Iterator[tuple[str, str, bool]]:

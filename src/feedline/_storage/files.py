@@ -16,8 +16,7 @@ from feedline._core.digest import digest
 from feedline._core.positions import length_text
 from feedline._storage.file_names import is_litter
 from feedline._storage.ranges import Held, Range, RangeStream, fetched, held_from
-from feedline._storage.spool import Spool
-from feedline._storage.stores import is_concurrent, read_at
+from feedline._storage.stores import Spool, is_concurrent, read_at
 from feedline._storage.tasks import concurrently, status_of
 from feedline.errors import DataError, redacted
 
@@ -37,6 +36,18 @@ _OLD_SIGNED_NAME = re.compile(r"[?&][\w.-]+=|%3D|:[^/]*@|\?[\w%+-]{12}")
 
 class Unavailable(DataError):
     """A file that is gone, changed or forbidden. It is not damage, so it is never skipped."""
+
+
+def broken_file(problem: str) -> DataError:
+    return DataError(f"{problem}.\n  Copy or download the file again.")
+
+
+def other_format(path: str, wanted: str, head: bytes, needed: str = "") -> DataError:
+    """For a file whose first bytes are not those of the `wanted` format."""
+    found = f"starts with {head[:8]!r}" if head else "is empty"
+    return DataError(
+        f"{path} is not {wanted}: it {found}{needed}.\n  `feedline inspect` tells a file's format."
+    )
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from feedline._storage.file_names import (
     shard_problem,
     suffix_of,
     two_splits,
+    unlike_tokens,
 )
 from feedline._storage.files import File, Files, listed, local_file
 from feedline._storage.listing import (
@@ -39,12 +40,9 @@ from feedline._storage.listing import (
     reading,
     walk,
 )
-from feedline._storage.spool import Spool
-from feedline._storage.stores import remote_stamp
+from feedline._storage.stores import Spool, remote_stamp
 from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError, redacted
-
-__all__ = ["Paths", "is_litter", "place_of", "remote_file", "resolve_paths"]
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -287,6 +285,7 @@ class _Search:
             raise PlanError(
                 f"{self.step} found no data files in {listing.shown}, which holds "
                 + (f"only {listed(others)}." if others else "nothing.")
+                + f"\n  To read any of those files, {_AS_A_LIST}." * bool(found)
                 + advice * bool(listing.folders)
             )
         if not self.recursive:
@@ -347,6 +346,12 @@ class _Search:
                     f"{pair[1]}, and would join them.\n  Pass a pattern or a folder for one "
                     f"split. To join them, {_AS_A_LIST}, or a list of one pattern for each split."
                 )
+            if self.kind == "tokens" and (pair := unlike_tokens(names)):
+                raise PlanError(
+                    f"{self.step} found {pair[0]} beside {pair[1]} in {self.given}, and cannot "
+                    "tell whether both hold tokens.\n  Pass a pattern that matches only the data. "
+                    f"To read both, {_AS_A_LIST}."
+                )
         self.left_out += sorted({*listing.files, *listing.special, *listing.litter} - {*names})
         return [self._file(listing, name) for name in names]
 
@@ -382,7 +387,12 @@ class _Search:
             root = os.path.realpath(listing.root)
             places = {os.path.join(root, name): name for name in names}
             for place, name in places.items():
-                if (target := os.path.realpath(place)) != place and target in places:
+                may_be_linked = "/" in name or os.path.islink(place)
+                if (
+                    may_be_linked
+                    and (target := os.path.realpath(place)) != place
+                    and target in places
+                ):
                     copies.add(name)
         budget = _MOST_COMPARED
         for name, original, is_sure in likely_copies([n for n in names if n not in copies]):

@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 import pickle
 import re
+import tempfile
 import threading
 import weakref
+from bisect import bisect_right, insort
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from feedline._core.parallelism import stop_if_abandoned
-from feedline._storage.spool import TemporaryBytes
 from feedline._storage.tasks import POLL_SECONDS, retried, status_of
 
 if TYPE_CHECKING:
@@ -25,17 +26,10 @@ T = TypeVar("T")
 Write = Callable[[bytes], object]
 
 _STAMPS = (
-    "ETag",
-    "etag",
-    "CRC",
-    "blob_id",
-    "generation",
-    "Last-Modified",
-    "mtime",
-    "LastModified",
-    "last_modified",
-    "created",
+    *("ETag", "etag", "CRC", "blob_id", "generation"),
+    *("Last-Modified", "mtime", "LastModified", "last_modified", "created"),
 )
+"""What stores call a version, and failing that, a time."""
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
 _ONE_POSITION = {"memory", "ftp", "sftp", "smb"}
 _CONNECTIONS, _SILENT_SECONDS = 100, 30
@@ -122,6 +116,72 @@ def heads_of(filesystem: Any, paths: Sequence[str], sizes: Sequence[int | None])
     for content, path, start, size in zip(contents, paths, starts, sizes, strict=True):
         has_failed = isinstance(content, Exception)
         yield bytes(retried(partial(again, path, start, size)) if has_failed else content)
+
+
+class _TemporaryBytes:
+    """A file without a name, which is closed with this object."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        # Without a last flush, which would fail again on a full disk.
+        weakref.finalize(self, self.file.raw.close)
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Of what has been flushed. Safe on any thread, and in a forked child."""
+        return os.pread(self.file.fileno(), stop - start, start)
+
+
+class Spool:
+    """Keeps what a scan has fetched in a temporary file, in case a download of the same follows.
+
+    The files of one call of a reader share it. It is not sent to other processes.
+    """
+
+    def __init__(self) -> None:
+        self._is_recording, self._lock = False, threading.Lock()
+        self._content: _TemporaryBytes | None = None
+        self._pieces: dict[Hashable, list[tuple[int, int, int]]] = {}
+        """For each file, in order: a start and a stop in it, and the start in the content."""
+
+    def __reduce__(self) -> Any:
+        return Spool, ()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        self._is_recording = hasattr(os, "pread")
+        try:
+            yield
+        finally:
+            self._is_recording = False
+
+    def clear(self) -> None:
+        self._is_recording, self._content = False, None
+
+    def put(self, file: Hashable, start: int, piece: bytes) -> None:
+        if not self._is_recording:
+            return
+        with self._lock:
+            try:
+                content = self._content = self._content or _TemporaryBytes()
+                place = content.file.tell()
+                content.file.write(piece)
+                content.file.flush()
+            except OSError:  # Without room, the bytes are fetched again if they are needed.
+                self.clear()
+            else:
+                insort(self._pieces.setdefault(file, []), (start, start + len(piece), place))
+
+    def get(self, file: Hashable, start: int, stop: int) -> bytes:
+        """The bytes from `start` on, as far as it has them."""
+        content, pieces, parts = self._content, self._pieces.get(file, [])[:], []
+        while content is not None and start < stop:
+            earlier = reversed(pieces[: bisect_right(pieces, start, key=lambda piece: piece[0])])
+            if (piece := next((p for p in earlier if p[1] > start), None)) is None:
+                break
+            shift, end = piece[2] - piece[0], min(piece[1], stop)
+            parts.append(content.read(start + shift, end + shift))
+            start = end
+        return b"".join(parts)
 
 
 class _NoRanges(Exception):
@@ -317,7 +377,7 @@ class _Download:
     """All of a file from a server without ranges, in a temporary file, while it is in use."""
 
     def __init__(self) -> None:
-        self._copy, self._lock, self._is_whole = TemporaryBytes(), threading.Lock(), False
+        self._copy, self._lock, self._is_whole = _TemporaryBytes(), threading.Lock(), False
 
     def read(self, file: File, start: int, stop: int) -> bytes:
         with self._lock:

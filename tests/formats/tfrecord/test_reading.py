@@ -66,7 +66,7 @@ def test_a_large_source_keeps_its_index_in_the_cache(shards, monkeypatch):
     small = values(fl.read_tfrecord(shards).to_numpy())
     monkeypatch.setenv("FEEDLINE_MEMORY_BYTES", "0")
     assert values(fl.read_tfrecord(shards).to_numpy()) == small
-    monkeypatch.setattr(reader, "_write_index", None)
+    monkeypatch.setattr(reader, "_verified", None)
     again = fl.read_tfrecord(shards)
     assert values(again.to_numpy()) == small
     assert values(fl.Dataset(pickle.loads(pickle.dumps(again._plan))).to_numpy()) == small

@@ -16,10 +16,11 @@ from feedline._core.positions import offsets_of
 from feedline._core.ragged import Column, trusted_ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
+from feedline._formats.arrays import only_keys
 from feedline._formats.tfrecord.feature import Feature, checked_cast
 from feedline._kernels.copying import Memory, join_spans, spans_as_bytes
 from feedline._kernels.examples import ANY, Failure, Field, Kind, Parsed, Verdict, parse_examples
-from feedline._kernels.framing import intact
+from feedline._kernels.framing import FRAME, HEADER, intact
 from feedline.errors import PlanError
 
 KIND_NAMES: dict[int, str] = {Kind.BYTES: "bytes", Kind.FLOAT: "float", Kind.INT: "int64"}
@@ -281,6 +282,11 @@ class Records(NamedTuple):
     starts: Index
     sizes: Index
 
+    @classmethod
+    def framed(cls, buffer: Memory, bounds: Index) -> Records:
+        """From where each record starts, and where the last one ends."""
+        return cls(buffer, bounds[:-1] + HEADER, np.diff(bounds) - FRAME)
+
     def pick(self, which: Any) -> Records:
         return Records(self.buffer, self.starts[which], self.sizes[which])
 
@@ -330,9 +336,8 @@ class ExampleDecoder:
         return {"schema's options": digest(repr(specs))} if specs else {}
 
     def narrowed(self, keys: frozenset[str]) -> ExampleDecoder | None:
-        if not keys <= self.decoders.keys():
+        if (kept := only_keys(self.decoders, keys)) is None:
             return None
-        kept = {key: decoder for key, decoder in self.decoders.items() if key in keys}
         # Only a closed schema needs the dropped names, which must not count as new ones.
         dropped = [decoder.field for key, decoder in self.decoders.items() if key not in keys]
         known = [field._replace(kind=Kind.UNSET) for field in dropped if self.closed]

@@ -1,14 +1,13 @@
-"""`read_tfrecord`, and its two sources: one with an index, and one that reads in order."""
+"""`read_tfrecord`, and its sources: of mapped files, of byte ranges, and in order."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from pathlib import Path as Folder
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,11 +22,16 @@ from feedline._core.spec import Spec
 from feedline._core.stage import MOST_AT_ONCE, Run
 from feedline._core.structure import Index, leaves
 from feedline._dataset import Dataset
-from feedline._formats.file_format import IndexedFiles, scan_files
-from feedline._formats.file_stream import Damage, FileStream, Piece, are_counts
-from feedline._formats.ranged import RangedFiles, best_source
+from feedline._formats.file_stream import (
+    Damage,
+    FileStream,
+    IndexedFiles,
+    Piece,
+    are_counts,
+    scan_files,
+)
+from feedline._formats.ranged import RangedFiles, RunWriter, best_source, fetch_runs, index_of_runs
 from feedline._formats.reader_arguments import checked_schema, is_stream
-from feedline._formats.runs import RunWriter, cached_index, check_plain, fetch_runs
 from feedline._formats.tfrecord.decode import READ_RAW, Decoder, PayloadDecoder, Records
 from feedline._formats.tfrecord.feature import Feature
 from feedline._formats.tfrecord.scan import (
@@ -47,19 +51,16 @@ from feedline._formats.tfrecord.schema import (
     stats_for_stream,
 )
 from feedline._kernels.copying import Scattered
-from feedline._kernels.framing import FRAME, HEADER, intact, record_bounds
-from feedline._storage.cache_folder import cached_folder
-from feedline._storage.cached_reads import local_copies
-from feedline._storage.column_store import Store, open_store
+from feedline._kernels.framing import HEADER, intact, record_bounds
+from feedline._storage.cached_reads import index_of_copies, local_copies
+from feedline._storage.column_store import Store
 from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.files import File, Files, Unavailable
-from feedline._storage.limits import memory_budget
 from feedline._storage.paths import Paths, resolve_paths
 from feedline._storage.random_access import mapped
 from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError
 
-_ENTRY_KIND = "tfrecord1"  # The number is the version of the index and of the statistics beside it.
 _CHECKED_AT_ONCE = 16 << 20
 
 _Schema = Callable[[RecordStats], ChosenSchema]
@@ -112,7 +113,16 @@ def read_tfrecord(
 
 def _at_hand(files: Files, schema: _Schema | None, parse: bool) -> Node:
     copies = _unpacked(files)
-    index = _index(files, copies, parse)
+
+    def fill(writer: ColumnWriter) -> dict[str, Any]:
+        writer.declare(Spec((2,), "<i8"))
+        stats, rows, bases = RecordStats(files), [0] * len(files), _bases(copies)
+        for number, (records, offset, _) in _verified(copies, stats, parse):
+            writer.append(np.stack([records.starts + bases[number] + offset, records.sizes], 1))
+            rows[number] += len(records.starts)
+        return {"rows": rows, "census": stats.to_json()}
+
+    index = index_of_copies(files, copies, "tfrecord1", parse, fill)
     decoder, notes, is_doubtful = _decoder(files, index, schema, parse)
     source = IndexedRecords(
         _READER,
@@ -131,14 +141,13 @@ def _at_hand(files: Files, schema: _Schema | None, parse: bool) -> Node:
 
 
 def _by_ranges(files: Files, schema: _Schema | None, parse: bool) -> Node:
-    def fill(writer: ColumnWriter) -> dict[str, Any]:
-        check_plain(files, records_compression)
-        runs, stats = RunWriter(files, writer), RecordStats(files)
-        for number, chunk in _verified(files, stats, parse):
-            runs.add(number, chunk.offset + chunk.records.starts - HEADER)
-        return {"rows": runs.finish(), "census": stats.to_json()}
+    def scan_all(runs: RunWriter) -> dict[str, Any]:
+        stats = RecordStats(files)
+        for number, (records, offset, _) in _verified(files, stats, parse):
+            runs.add(number, offset + records.starts - HEADER)
+        return {"census": stats.to_json()}
 
-    index = cached_index(files, "tfrecord_runs1", parse, fill)
+    index = index_of_runs(files, "tfrecord_runs1", parse, scan_all, records_compression)
     decoder, notes, is_doubtful = _decoder(files, index, schema, parse)
     source = RemoteRecords(
         _READER,
@@ -183,18 +192,7 @@ def _stream(
         decoder, notes = inferred_schema(stats, streams=True, skips=on_error == "skip")
     else:
         decoder, notes = schema(stats)
-    return StreamedRecords(files, decoder.spec, decoder, on_error=on_error, remarks=tuple(notes))
-
-
-def _index(files: Files, copies: Files, parse: bool) -> Store:
-    """Reads and verifies every record, unless the cache folder has the result."""
-    if copies.size <= memory_budget():
-        return _write_index(files, copies, parse, ColumnWriter())
-
-    def build(folder: Folder) -> None:
-        _write_index(files, copies, parse, ColumnWriter(lambda: folder))
-
-    return open_store(cached_folder(files, _ENTRY_KIND, parse, build))
+    return StreamedRecords(files, decoder.spec, decoder, on_error=on_error, remarks=notes)
 
 
 def _unpacked(files: Files) -> Files:
@@ -211,16 +209,6 @@ def _unpacked(files: Files) -> Files:
         if file.path in str(failure):
             deque(scan(file), 0)
     raise failure
-
-
-def _write_index(files: Files, copies: Files, parse: bool, writer: ColumnWriter) -> Store:
-    writer.declare(Spec((2,), "<i8"))
-    stats, rows, bases = RecordStats(files), [0] * len(files), _bases(copies)
-    for number, chunk in _verified(copies, stats, parse):
-        records = chunk.records
-        writer.append(np.stack([records.starts + bases[number] + chunk.offset, records.sizes], 1))
-        rows[number] += len(records.starts)
-    return writer.finish({"rows": rows, "census": stats.to_json()})
 
 
 def _verified(files: Files, stats: RecordStats, parse: bool) -> Iterator[tuple[int, RecordChunk]]:
@@ -258,47 +246,36 @@ class IndexedRecords(IndexedFiles):
         return self.decoder.spec
 
     @cached_property
-    def _first_rows(self) -> Index:
-        return self.file_rows.offsets
-
-    @cached_property
     def _first_bytes(self) -> Index:
         return _bases(self.copies)
 
     def read(self, at: Positions, run: Run) -> Block:
-        return Columns(self._columns(at.index), len(at))
+        return self._read(at.index)
 
-    @contextmanager
-    def _records(self, rows: Index) -> Iterator[Records]:
-        """They lie in the mapped files, and last as long as the `with` block."""
+    def _read(self, rows: Index) -> Block:
         starts, sizes = self.index.columns.take(rows).T.copy()
         claim_bytes(int(sizes.sum()))
         if len(rows) >= 64 * len(self.copies):  # Checking every file is then the quicker way.
-            used = np.flatnonzero(np.diff(self._first_rows))
+            used = np.flatnonzero(self.rows_per_file)
         else:
-            used = np.unique(np.searchsorted(self._first_rows, rows, "right") - 1)
+            used = np.unique(self.locate(rows)[0])
         claim_files(len(used))
         with ExitStack() as maps:
             parts = [maps.enter_context(mapped(self.copies[file])) for file in used.tolist()]
-            yield Records(Scattered(parts, self._first_bytes[used].tolist()), starts, sizes)
-
-    def _columns(self, rows: Index) -> Any:
-        with self._records(rows) as records:
-            columns, problems = self.decoder.decode(records)
+            memory = Scattered(parts, self._first_bytes[used].tolist())
+            columns, problems = self.decoder.decode(Records(memory, starts, sizes))
         if problems:
-            name = self.row_name(int(rows[min(problems)])).removeprefix("record")
-            raise DataError(f"Record{name} {problems[min(problems)]}")
-        return columns
+            (number,), (within,) = self.locate(rows[[min(problems)]])
+            raise record_error(self.files[number], within, problems[min(problems)])
+        return Columns(columns, len(rows))
 
     def check_every_record(self) -> None:
         """Raises for the first that cannot be read."""
         start, count = 0, len(self.index)
         while start < count:
             rows = np.arange(start, min(start + MOST_AT_ONCE, count), dtype=np.int64)
-            with self._records(rows) as records:
-                fitting = int(np.searchsorted(records.sizes.cumsum(), _CHECKED_AT_ONCE))
-            self._columns(rows[: fitting + 1])
-            start += fitting + 1 if fitting < len(rows) else fitting
+            ends = self.index.columns.take(rows)[:, 1].cumsum()
+            start += len(self._read(rows[: np.searchsorted(ends, _CHECKED_AT_ONCE) + 1]))
 
     def narrowed(self, keys: frozenset[str]) -> Node | None:
         decoder = self.decoder.narrowed(keys)
@@ -319,11 +296,10 @@ class RemoteRecords(RangedFiles):
     def rows_of(self, number: int, start: int, stop: int) -> Block:
         runs = fetch_runs(self.index, self.files[number], number, start, stop)
         buffer = np.frombuffer(runs.content, np.uint8)
-        bounds = record_bounds(buffer, LONGEST_RECORD)[0]
-        runs.check_rows(len(bounds) - 1)
-        bounds = bounds[start - runs.first_row : stop - runs.first_row + 1]
-        records = Records(buffer, bounds[:-1] + HEADER, np.diff(bounds) - FRAME)
-        columns, problems = self.decoder.decode(records)
+        records = Records.framed(buffer, record_bounds(buffer, LONGEST_RECORD)[0])
+        runs.check_rows(len(records.starts))
+        wanted = records.pick(slice(start - runs.first_row, stop - runs.first_row))
+        columns, problems = self.decoder.decode(wanted)
         if problems:
             raise record_error(runs.file, start + min(problems), problems[min(problems)])
         return Columns(columns, stop - start)

@@ -15,7 +15,13 @@ from feedline._formats.tfrecord.decode import SKIP, UNREADABLE, Records
 from feedline._kernels.copying import Buffer
 from feedline._kernels.examples import Verdict
 from feedline._kernels.framing import FOOTER, FRAME, HEADER, LENGTH, Stop, intact, record_bounds
-from feedline._storage.compression import UntilDamage, compression_of, open_unpacked, skip_to
+from feedline._storage.compression import (
+    HEAD_BYTES,
+    UntilDamage,
+    compression_in,
+    open_unpacked,
+    skip_to,
+)
 from feedline._storage.files import File
 from feedline._storage.progress import Advance, ignore
 from feedline.errors import DataError
@@ -25,7 +31,6 @@ LONGEST_RECORD = 2**31 - 1
 
 _FIRST_READ, _LARGEST_READ = 64 << 10, 2 << 20
 _LONGEST_MENDED = 32 << 20
-_HEAD_BYTES = 1024
 
 
 class RecordChunk(NamedTuple):
@@ -54,12 +59,12 @@ def is_tfrecord(head: bytes) -> bool:
 
 def records_compression(file: File) -> str | None:
     """A plain file may begin like a compressed one, so its first checksum has the first word."""
-    if is_tfrecord(head := file.head(_HEAD_BYTES)):
+    if is_tfrecord(head := file.head(HEAD_BYTES)):
         return None
     with suppress(zlib.error):  # TensorFlow takes any window size, each with a header of its own.
         if is_tfrecord(zlib.decompressobj().decompress(head, HEADER)):
             return "zlib"
-    return compression_of(file)
+    return compression_in(head)
 
 
 def scan(
@@ -88,8 +93,7 @@ def scan(
             buffer = np.frombuffer(held, np.uint8)
             bounds, stop = record_bounds(buffer, LONGEST_RECORD)
             if len(bounds) > 1:
-                records = Records(buffer, bounds[:-1] + HEADER, np.diff(bounds) - FRAME)
-                yield RecordChunk(records, offset, number)
+                yield RecordChunk(Records.framed(buffer, bounds), offset, number)
             used = int(bounds[-1])
             held, offset, number = held[used:], offset + used, number + len(bounds) - 1
             claimed = int.from_bytes(held[:LENGTH], "little")
