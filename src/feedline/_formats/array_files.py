@@ -364,7 +364,6 @@ def _by_ranges(reader: str, files: Files, arrays_in: Callable[[File], Any]) -> R
     (first,) = _headers(Files(files[:1]), arrays_in)
 
     def fill(writer: ColumnWriter) -> list[Any]:
-        writer.declare(Spec((), bool))  # The index has no columns.
         contents = _headers(files, arrays_in)
         return [
             [leaves(arrays)[0].shape[0], {repr(p): _place_of(a) for p, a in fields(arrays)}]

@@ -302,9 +302,14 @@ class RunWriter:
 
     def __init__(self, files: Files, writer: ColumnWriter) -> None:
         self.files, self.writer = files, writer
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets every record, for a scan that must start again."""
         self.rows: list[int] = []
         """Of each file that is finished."""
-        writer.declare({"places": Spec((None, 2), "int64"), "head": Spec((), bytes)})
+        self.writer.clear()
+        self.writer.declare({"places": Spec((None, 2), "int64"), "head": Spec((), bytes)})
         self._start_file()
 
     def _start_file(self) -> None:

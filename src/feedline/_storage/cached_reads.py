@@ -48,13 +48,15 @@ def cached_columns(
             except DataError:
                 entry.discard()
 
-        def folder(expected_bytes: int = 0) -> Path:
-            if (started := entry.start(expected_bytes)) is None:
+        def folder() -> Path:
+            if (started := entry.start(writer.expected_bytes)) is None:
                 raise _BuiltMeanwhile
             return started
 
+        writer = ColumnWriter(folder, memory_budget())
         with suppress(_BuiltMeanwhile):
-            writer = _index_writer(folder) if keep else ColumnWriter(folder, memory_budget())
+            if keep:
+                writer = _index_writer(folder)
             store = writer.finish(fill(writer))
             if store.folder is None:
                 for file in files:
@@ -71,7 +73,7 @@ def _index_writer(start: Callable[[], Path]) -> ColumnWriter:
         folder = start()
     except DataError:  # A job may have no folder to write to, and needs none.
         return ColumnWriter()
-    return ColumnWriter(lambda *_: folder)
+    return ColumnWriter(lambda: folder)
 
 
 def local_copies(
