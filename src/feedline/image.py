@@ -1,11 +1,11 @@
 """Transforms for `Dataset.augment`. Each can also be called on one image: `flip(image, rng)`."""
 
-from feedline._ops.images.rand_augment import RandAugment
 from feedline._ops.images.transforms import (
     CenterCrop,
     ChannelsFirst,
     ColorJitter,
     Normalize,
+    RandAugment,
     RandomCrop,
     RandomErasing,
     RandomFlip,

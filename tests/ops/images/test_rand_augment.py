@@ -7,7 +7,7 @@ from PIL import Image, ImageEnhance, ImageOps
 import feedline as fl
 from feedline import image as im
 from feedline._ops.images.geometry import AnnotatedImage
-from feedline._ops.images.rand_augment import OPERATIONS
+from feedline._ops.images.transforms import OPERATIONS
 from tests.checks.asking import only
 
 PIXELS = np.random.default_rng(0).integers(30, 200, (61, 83, 3), np.uint8)
