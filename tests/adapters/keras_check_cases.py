@@ -99,6 +99,7 @@ CLASHES = {
     "one-hot": (lambda: dense(3, SPARSE, "softmax"), (X, np.eye(3)[LABELS]), "one-hot"),
     "a softmax of one": (lambda: dense(1, "bce", "softmax"), (X, Y > 0), "always 1"),
     "three classes as two": (lambda: dense(1, "bce", "sigmoid"), (X, LABELS), "field 1"),
+    "logits": (lambda: dense(3, SPARSE), (X, LABELS), "from_logits=True"),
     "ids": (lambda: embedding(2), (np.c_[LABELS, LABELS], Y), "the id 2"),
     "no targets": (dense, (X,), "needs targets"),
     "a second head": (two_heads, ({"a": X, "b": Y}, {"z": LABELS, "size": X}), "'size'"),
@@ -141,6 +142,11 @@ def test_a_dataset_without_to_keras_is_told_so():
     for method in (model.fit, model.evaluate, model.predict):
         with pytest.raises(fl.PlanError, match=rf"model.{method.__name__}\(.*to_keras\(\)\)"):
             method(ds)
+    inputs, targets = fl.from_arrays(X), fl.from_arrays(Y)  # They have a length and take an index.
+    for given in [(inputs, targets), (inputs, Y), ([inputs], Y)]:
+        with pytest.raises(fl.PlanError, match=r"to_keras\(\)"):
+            model.fit(*given)
+    assert ds.epoch == inputs.epoch == targets.epoch == 0
     assert not hasattr(ds, "__array__")
     assert not hasattr(ds.to_keras(), "__array__")
 
@@ -185,6 +191,10 @@ def quantiles(targets, outputs):
     return keras.ops.mean(keras.ops.maximum(0.1 * (targets - outputs), outputs - targets), -1)
 
 
+def ending_in(last):
+    return compiled(keras.Sequential([keras.Input((4,)), layers.Dense(3), last]), SPARSE)
+
+
 def ignoring():
     return dense(3, keras.losses.SparseCategoricalCrossentropy(True, ignore_class=255))
 
@@ -193,6 +203,8 @@ CORRECT = {
     "a last axis left out": (dense, (X, Y[:, 0])),
     "doubles": (dense, (X.astype("f8"), LABELS)),
     "class numbers": (lambda: dense(3, SPARSE, "softmax"), (X, LABELS[:, None])),
+    "logits": (lambda: dense(3, keras.losses.SparseCategoricalCrossentropy(True)), (X, LABELS)),
+    "a softmax layer": (lambda: ending_in(layers.Softmax()), (X, LABELS)),
     "soft labels": (lambda: dense(4, "bce", "sigmoid"), (X, abs(X) / 9)),
     "an ignored label": (ignoring, (X, np.where(LABELS, LABELS, 255))),
     "weights": (lambda: dense(3, SPARSE, "softmax"), (X, LABELS, np.ones(24, "f4"))),
@@ -213,6 +225,14 @@ def test_a_correct_program_starts_without_a_word_or_a_trial(kind, monkeypatch):
     build, fields = CORRECT[kind]
     with pytest.raises(Started):
         start(build(), batches(*fields).to_keras(), validation_data=batches(*fields).to_keras())
+
+
+def test_a_linear_last_layer_that_gives_probabilities_is_left_alone():
+    mixing = layers.Dense(3, use_bias=False, kernel_initializer="identity", trainable=False)
+    model = ending_in(layers.Softmax())
+    model.add(mixing)
+    with pytest.raises(Started):
+        start(compiled(model, SPARSE), batches(X, LABELS).to_keras())
 
 
 def test_kerass_warning_about_shuffle_is_muted_for_our_data_alone():

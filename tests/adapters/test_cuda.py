@@ -39,7 +39,7 @@ class Stream:
 def stand_in(monkeypatch):
     import torch
 
-    from feedline._adapters.torch import cuda
+    from feedline._adapters.torch import tensors
 
     gpu = SimpleNamespace(current=0, free=1 << 30, asked=[], copies=[], main=Stream(0))
     local, empty, to = threading.local(), torch.empty, torch.Tensor.to
@@ -85,9 +85,9 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(torch, "empty", pinned)
     monkeypatch.setattr(torch.Tensor, "to", copied)
     monkeypatch.setattr(torch.Tensor, "record_stream", record_stream)
-    cuda._side_stream.cache_clear()
+    tensors._side_stream.cache_clear()
     yield gpu
-    cuda._side_stream.cache_clear()
+    tensors._side_stream.cache_clear()
 
 
 @pytest.fixture

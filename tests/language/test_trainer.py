@@ -75,8 +75,39 @@ def test_a_checkpoint_without_a_position(tmp_path):
 def test_a_checkpoint_of_another_batch_size(tmp_path):
     trainer_for("padded", tmp_path, max_steps=1).train()
     other = fl.from_sequence(ROWS).shuffle(seed=0).padded_batch(5).as_causal_lm(learn="answer")
-    with pytest.raises(fl.StateError, match=r"(?s)batch_size.*always loads strictly"):
-        Trainer(tiny_model("gpt2"), arguments(tmp_path), train_dataset=other).train(True)
+
+    def train(model, checkpoint, **options):
+        options = arguments(tmp_path, max_steps=2, save_strategy="no", **options)
+        return Trainer(model, options, train_dataset=other).train(checkpoint).global_step
+
+    said = r"batch_size was 4 and is now 5.*\n.*cannot resume with another batch size"
+    with pytest.raises(fl.StateError, match=said) as caught:
+        train(tiny_model("gpt2"), True)
+    assert "strict=False" not in str(caught.value)
+    assert train(tiny_model("gpt2"), True, ignore_data_skip=True) == 2
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-1")
+    assert train(saved, None) == 2
+
+
+def counting_trainer(how, folder):
+    rows = fl.from_sequence([np.arange(n, n + 2 + n % 7) for n in range(30)]).shuffle(seed=0)
+    options = arguments(folder, max_steps=3, gradient_accumulation_steps=1)
+    return Trainer(tiny_model("gpt2"), options, train_dataset=BATCHINGS[how](rows).as_causal_lm())
+
+
+@pytest.mark.parametrize("how", BATCHINGS)
+def test_a_stored_position_of_version_1_resumes(tmp_path, how):
+    """The samples are from the first step. Never rewrite them."""
+    whole, resumed = counting_trainer(how, tmp_path), counting_trainer(how, tmp_path)
+    whole.train()
+    sample = (Path(__file__).parent / f"stored/trainer-1/{how}.json").read_text()
+    file = tmp_path / "checkpoint-1/feedline_state.json"
+    file.write_text(sample)
+    resumed.train(str(file.parent))
+    assert trainer_runs.weights(resumed) == trainer_runs.weights(whole)
+    file.write_text(json.dumps(json.loads(sample) | {"version": 99}))
+    with pytest.raises(fl.StateError, match="version"):
+        resumed.train(str(file.parent))
 
 
 def test_a_loader_is_taken_as_its_dataset(tmp_path):

@@ -96,7 +96,11 @@ MISTAKES = {
         "runs-out-of-data",
         "x[:320], y[:320], validation_data=for_ever(320), validation_steps=10, epochs=2",
     ),
-    "for_ever(), steps_per_epoch=640 / 32": ("runs-out-of-data", None),
+    "for_ever(), steps_per_epoch=640 / 32": (
+        "runs-out-of-data",
+        "for_ever(), steps_per_epoch=640 // 32",
+    ),
+    "x.astype(object), y": ("dtype-mismatch", "x.astype(object).astype('float32'), y"),
     "np.array([[1.5, True]] * 640, object), y": ("dtype-mismatch", None),
     SLICES: ("shape-mismatch", f"{SLICES}.batch(32)"),
 }

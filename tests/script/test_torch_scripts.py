@@ -75,6 +75,57 @@ def test_what_the_loop_does_counts(with_torch, loss):
     with_torch(loop(cured)).assert_clean()
 
 
+BINARY = """loader = DataLoader(TensorDataset(X, (Y[:, None] > 0).float()), 32, True)
+def by_hand(p, y): return -(y * p.log() + (1 - y) * (1 - p).log()).mean()
+def focal(z, y):
+    each = F.binary_cross_entropy_with_logits(z, y, reduction="none")
+    return ((y - z.sigmoid()) ** 2 * each).mean()
+"""
+UNREDUCED = "F.cross_entropy(model(x){}, y, reduction='none').mean()"
+
+
+@pytest.mark.parametrize(
+    ("before", "wrong", "code", "said", "right"),
+    [
+        (
+            BINARY,
+            "by_hand(line(x).sigmoid().sigmoid(), y)",
+            "wrong-activation",
+            "a sigmoid is applied twice",
+            ["by_hand(line(x).sigmoid(), y)", "focal(line(x), y)"],
+        ),
+        (
+            "",
+            UNREDUCED.format(".softmax(1)"),
+            "wrong-activation",
+            "Remove the softmax",
+            [UNREDUCED.format(""), UNREDUCED.format(".softmax(1).log()")],
+        ),
+        (
+            BINARY,
+            "F.binary_cross_entropy(y, line(x).sigmoid())",
+            "degenerate-loss",
+            "field 1 is the first argument of binary_cross_entropy",
+            ["F.binary_cross_entropy(line(x).sigmoid(), y)", "F.mse_loss(y, line(x))"],
+        ),
+        (
+            "loader = DataLoader(TensorDataset(X, X[:, :3].sin().softmax(1)), 32, True)",
+            "F.kl_div(y, model(x).log_softmax(1), reduction='batchmean')",
+            "degenerate-loss",
+            "Swap them",
+            ["F.kl_div(y.log(), model(x).softmax(1), reduction='batchmean')"],
+        ),
+    ],
+    ids=["sigmoid twice", "unreduced", "swapped", "swapped divergence"],
+)
+def test_what_comes_between_the_model_and_the_loss(with_torch, before, wrong, code, said, right):
+    found = with_torch(loop(wrong, before))
+    assert found.codes == [code]
+    assert said in found.text_of(code)
+    for loss in right:
+        with_torch(loop(loss, before)).assert_clean()
+
+
 LOADERS = {
     "val_loader = DataLoader(rows, 50)": "split-leak",
     "testloader = DataLoader(TensorDataset(X + 0.01, Y), 50, True)": "shuffled-test",

@@ -34,6 +34,15 @@ def _nearest(modules: str | tuple[str, ...], *functions: str) -> FrameType | Non
     return None
 
 
+def called_within(modules: str | tuple[str, ...]) -> bool:
+    """Whether any call in progress is in a module whose name begins so."""
+    return _nearest(modules) is not None
+
+
+def is_keras_own(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("keras.")
+
+
 def called_from(modules: str | tuple[str, ...]) -> bool:
     """Whether its caller is in a module whose name begins so."""
     return _module_of(sys._getframe(2)).startswith(modules)
@@ -81,7 +90,7 @@ def keras_is_building() -> bool:
 
 def keras_is_reading() -> bool:
     """Whether Keras is reading an epoch's batches, perhaps through a user's own `PyDataset`."""
-    return _nearest("keras.src.trainers.") is not None and not keras_is_building()
+    return called_within("keras.src.trainers.") and not keras_is_building()
 
 
 def keras_is_evaluating() -> bool:
@@ -99,8 +108,7 @@ def keras_steps_one_by_one() -> bool:
         return False
     model = running.f_locals["self"]
     makers = (getattr(model, f"make_{kind}_function") for kind in ("train", "test", "predict"))
-    is_own = all(str(getattr(maker, "__module__", "")).startswith("keras.") for maker in makers)
-    return is_own and model.steps_per_execution == 1
+    return all(map(is_keras_own, makers)) and model.steps_per_execution == 1
 
 
 def keras_fits_with_ddp() -> bool:

@@ -16,9 +16,9 @@ from accelerate.utils import gather_object, recursively_apply
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import get_last_checkpoint
 
-from feedline._adapters.loader import Loader
-from feedline._adapters.probes.packs import PAD_INSTEAD, attends_across, small_packs
+from feedline._adapters.entry import Loader
 from feedline._adapters.probes.probe import no_side_effects
+from feedline._adapters.probes.trial import PAD_INSTEAD, attends_across, small_packs
 from feedline._core.node import unit_of
 from feedline._core.padded import Padded
 from feedline._core.positions import Unknown
@@ -234,10 +234,13 @@ def _load_position(data: Any, folder: Path) -> None:
     try:
         data.load_state_dict(json.loads((folder / STATE_FILE).read_text("utf-8")))
     except (OSError, ValueError, StateError) as error:
+        cause = str(error).partition("\n")[0]  # Its own cures are not open to Trainer's users.
         raise StateError(
-            f"Trainer cannot load the data's position in {folder}: {error}\n  Trainer counts "
-            "steps, so it always loads strictly. Resume with the same data or from another "
-            "checkpoint, or start the data afresh with ignore_data_skip=True."
+            f"Trainer cannot load the data's position in {folder}: {cause}\n  Trainer counts "
+            "steps, so it cannot resume with another batch size, other mix weights or other data. "
+            "Build the dataset as it was.\n  To change it, load the model from that folder with "
+            "from_pretrained, and start a new run. To keep the optimizer and the count of steps, "
+            "and start the data afresh, set ignore_data_skip=True."
         ) from None
 
 
@@ -284,7 +287,7 @@ class _Batches:
         if real is not None and not real.all():
             batch = _real_rows(batch, int(real.sum()))
         if "use_cache" in batch:
-            batch["use_cache"] = bool(batch["use_cache"])
+            batch["use_cache"] = bool(torch.as_tensor(batch["use_cache"]).any())
             if self.uses_flash and "position_ids" in batch:
                 batch.update(_flash_bounds(batch["position_ids"]))
         return batch

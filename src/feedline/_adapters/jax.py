@@ -13,7 +13,7 @@ from feedline._adapters.conversion import (
     in_32_bits,
     no_such_dtype,
 )
-from feedline._adapters.loader import Loader, next_epoch, one_ahead
+from feedline._adapters.entry import Loader, next_epoch, one_ahead
 from feedline._adapters.ranks import is_shared_out
 from feedline._core.structure import Array
 from feedline._core.values import UnfitValue

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops.map_op import _MapDataset
 
 from feedline._adapters.conversion import DROP_IT, by_element, no_such_dtype
-from feedline._adapters.loader import next_epoch
+from feedline._adapters.entry import next_epoch
 from feedline._core.node import Node, walk
 from feedline._core.positions import Endless, Length
 from feedline._core.ragged import Ragged, column_bytes

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from feedline._checks.stand_ins import with_tuples
 from feedline._core.structure import Path, fields
-from feedline._script.frames import is_checking, script_line
+from feedline._script.hooks import is_checking, script_line
 
 _numbers = count()
 _ARRAYS = (torch.Tensor, np.ndarray)

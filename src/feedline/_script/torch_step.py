@@ -19,6 +19,7 @@ from feedline._core.values import is_instance, own
 from feedline._runtime.looking import observed_spec, sample
 from feedline._script.recording import Batch, Call, Replay, Value, calls_behind
 
+_SQUASHING = ("sigmoid", "softmax")
 _LOSS_NAMES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 
 
@@ -189,8 +190,10 @@ def _loss_of(call: Call) -> Any:
 
 
 def _own_loss(calls: list[Call], model: Call, rows: int) -> tuple[Any, Any, Any]:
-    """All that happens to the last module's output is then the loss."""
+    """All that happens to the model's output is then the loss."""
     later = [call for call in calls if call.number > model.number and call.is_learnt]
+    activation = _activation_after(model, later, rows)
+    later = [call for call in later if call not in activation]
     outputs = [v for call in later for v in call.operands if v.is_learnt and v.call not in later]
     outputs, targets = list(dict.fromkeys(outputs)), _data_of(later, rows)
     # A mask that is made from the targets belongs to the loss.
@@ -205,6 +208,23 @@ def _own_loss(calls: list[Call], model: Call, rows: int) -> tuple[Any, Any, Any]
 
     loss.__name__ = f"the loss at {last.line}"
     return outputs[0] if len(outputs) == 1 else tuple(outputs), targets[0], loss
+
+
+def _activation_after(model: Call, later: list[Call], rows: int) -> list[Call]:
+    """The calls up to the last sigmoid or softmax that the whole of the model's output passes.
+
+    They count as the model's, since the bounds of an output show a fault that a loss's do not.
+    """
+    chain, end = [model], 1
+    while len(users := [call for call in later if {*call.operands} & {*chain[-1].results}]) == 1:
+        (call,) = users
+        if len(call.operands) > 1 or not call.results:
+            break
+        chain.append(call)
+        name = getattr(call.function, "__name__", type(call.function).__name__)
+        if name.lower().rstrip("_") in _SQUASHING and call.results[0].shape[:1] == (rows,):
+            end = len(chain)
+    return chain[1:end]
 
 
 def _data_of(calls: Iterable[Call], rows: int) -> list[Value]:

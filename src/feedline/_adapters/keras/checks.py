@@ -1,19 +1,29 @@
-"""The checks that run unasked when Keras starts on `to_keras()`: the certain and cheap ones."""
+"""The checks that run unasked when Keras starts on `to_keras()`: the certain and cheap ones.
 
-from collections.abc import Iterator
+Running a model takes seconds, on JAX even a small one. So it is first traced, which Keras does next
+anyway, and which builds what Keras would build. A suspicion from that only leads to a real trial.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 import keras
+import numpy as np
 
 from feedline._adapters import callers
-from feedline._adapters.entry import without_to_keras
+from feedline._adapters.entry import Loader, batch_settings, without_to_keras
 from feedline._adapters.keras.feed import Feed
-from feedline._adapters.keras.screen import may_clash
-from feedline._adapters.loader import Loader
-from feedline._adapters.makers import maker_of
-from feedline._adapters.probes.probe import no_side_effects, probe_for
+from feedline._adapters.probes.clash import difference, maker_of
+from feedline._adapters.probes.keras import kind_of, layers_in
+from feedline._adapters.probes.probe import (
+    LossKind,
+    no_side_effects,
+    probe_for,
+    torch_random_state_kept,
+)
 from feedline._adapters.probes.trial import try_batch
 from feedline._core.emptiness import rows_before_batching
 from feedline._core.node import Node, walk
@@ -26,6 +36,7 @@ from feedline._ops.splitting.cuts import refuse_leaking_cuts
 from feedline._runtime.looking import first_elements
 from feedline.errors import PlanError
 
+_GRAPHS = (keras.Sequential, keras.Function)
 _KEEP = "Leave out drop_remainder."
 _ESCAPE = "To go on without these checks, pass to_keras(check=False)."
 
@@ -43,35 +54,33 @@ class Checks:
         given, plan = call.arguments, self._feed.cursor.written
         if call.method != "fit":
             self._refuse_no_end(call.method, "steps", given["steps"])
-            for message in (
-                _misaligned_rows(plan, given["steps"]) if call.method == "predict" else ()
-            ):
-                call.warn(message)
+            if call.method == "predict":
+                for message in _misaligned_rows(plan, given["steps"]):
+                    call.warn(message)
         elif given["x"] is not data:  # Only its validation data is ours.
             self._refuse_no_end("Validation", "validation_steps", given["validation_steps"])
         else:
-            self._check_fit(call)
+            self._check_fit(call.model, given)
 
-    def _check_fit(self, call: callers.KerasCall) -> None:
-        steps, validation = call.arguments["steps_per_epoch"], call.arguments["validation_data"]
+    def _check_fit(self, model: Any, given: dict[str, Any]) -> None:
+        steps, validation = given["steps_per_epoch"], given["validation_data"]
         if isinstance(validation, (Positioned, Loader)):
             raise without_to_keras("fit", validation)
         held: Checks | None = getattr(validation, "_feedline_checks", None)
         if held is not None:
             refuse_leaking_cuts(self._feed.cursor.written, held._feed.cursor.written)
-            held._refuse_no_end(
-                "Validation", "validation_steps", call.arguments["validation_steps"]
-            )
+            held._refuse_no_end("Validation", "validation_steps", given["validation_steps"])
         self._refuse_no_end("An epoch of fit", "steps_per_epoch", steps)
         self._refuse_too_many_steps(steps)
-        self._refuse_clash(call.model, "the training data", training=True)
+        self._refuse_clash(model, "the training data", training=True)
         if held is not None:
-            held._refuse_clash(call.model, "the validation data", training=False)
+            held._refuse_clash(model, "the validation data", training=False)
 
     def _refuse_no_end(self, what: str, argument: str, steps: int | None) -> None:
         length = self._feed.cursor.written.length
-        is_limited = steps or self._feed.steps or _steps_cap()
-        if isinstance(length, Endless) and not is_limited:
+        # What `KERAS_MAX_STEPS_PER_EPOCH` sets, in the releases that have it.
+        most = getattr(keras.config, "max_steps_per_epoch", lambda: None)()
+        if isinstance(length, Endless) and not (steps or self._feed.steps or most):
             _refuse(
                 f"{what} would never end: {length.step} makes the data of {self._feed.step} "
                 f"endless.\n  Leave out repeat(), since each pass is an epoch already, or pass "
@@ -129,24 +138,16 @@ def _refuse(message: str) -> NoReturn:
 
 def _with_rows(plan: Node, field: Spec) -> Spec:
     """A model may compute with the size of a batch, which a step would know."""
-    size = next(
-        (step.settings().get("batch_size") for step in walk(plan) if step.batch_depth), None
-    )
+    size = batch_settings(plan).get("batch_size")
     return Spec((field.shape[0] or size, *field.shape[1:]), field.dtype)
-
-
-def _steps_cap() -> int | None:
-    """What `KERAS_MAX_STEPS_PER_EPOCH` sets, in the releases that have it."""
-    return getattr(keras.config, "max_steps_per_epoch", lambda: None)()
 
 
 def _is_ordinary(model: Any) -> bool:
     """Whether a step is known to hand the inputs to the model, and its outputs to the loss."""
     steps = (getattr(model, name) for name in ("train_step", "test_step", "compute_loss"))
-    if not all(str(getattr(step, "__module__", "")).startswith("keras.") for step in steps):
-        return False
     # Code that must run eagerly cannot be traced.
-    return not model.run_eagerly or isinstance(model, (keras.Sequential, keras.Function))
+    is_traceable = not model.run_eagerly or isinstance(model, _GRAPHS)
+    return is_traceable and all(map(callers.is_keras_own, steps))
 
 
 def _misaligned_rows(plan: Node, steps: int | None) -> Iterator[str]:
@@ -182,3 +183,126 @@ def _reordering_step(node: Node, is_cut: bool = False) -> Node | None:
         return None
     is_cut = is_cut or mapping.keeps in ("first", "last")
     return next(filter(None, (_reordering_step(source, is_cut) for source in node.inputs)), None)
+
+
+class _Traced(keras.Operation):
+    """`compute_output_spec` of any function. It computes nothing, and changes no variable."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(name="feedline_trace")
+        self._function = function
+
+    def call(self, *tensors: Any) -> Any:
+        return self._function(*tensors)
+
+
+def may_clash(model: Any, form: Any, batch: Any, *, training: bool) -> bool:
+    """`form` has the shapes and dtypes that Keras will trace with. `batch` may be None."""
+    strategy = getattr(model, "_distribute_strategy", None)
+    try:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(map_leaves(_symbolic, form))
+        with (
+            nullcontext() if strategy is None else strategy.scope(),
+            # Where PyTorch cannot trace a layer, Keras runs it.
+            torch_random_state_kept() if model.built else nullcontext(),
+        ):
+            outputs = _outputs(model, x, training)
+        if model.loss:
+            _Traced(_loss_of(model)).compute_output_spec(x, y, outputs, weights)
+    except Exception:
+        return True
+    inputs, targets, _ = keras.utils.unpack_x_y_sample_weight(batch)
+    with suppress(Exception):  # A structure that only Keras itself can pair up.
+        if _has_unknown_ids(model, inputs) or any(map(_is_softmax_of_one, model.layers[-1:])):
+            return True
+        # A weight of 0, or a mask, may hide a label that is no class.
+        is_masked = weights is not None or any(map(_makes_masks, layers_in(model)))
+        labels = None if is_masked else targets
+        return any(_is_accepted_wrongly(*head) for head in _heads(model, outputs, y, labels))
+    return False
+
+
+def _loss_of(model: Any) -> Any:
+    """On a model of its own. Were the real one built, `fit` would skip a draw of PyTorch's."""
+    holder = keras.Model(name="feedline_trace")
+    holder.output_names = getattr(model, "output_names", None)
+    holder.compile(optimizer=None, loss=model.loss, jit_compile=False)
+    return holder.compute_loss
+
+
+def _symbolic(field: Any) -> Any:
+    return keras.KerasTensor(field.shape, "string" if field.dtype == object else field.dtype.name)
+
+
+def _outputs(model: Any, x: Any, training: bool) -> Any:
+    """A graph of layers knows its outputs, which saves tracing a large one."""
+
+    def resized(tensors: Any, rows: int | None) -> Any:
+        return keras.tree.map_structure(
+            lambda tensor: keras.KerasTensor((rows, *tensor.shape[1:]), tensor.dtype), tensors
+        )
+
+    with suppress(Exception):
+        graph = model
+        if isinstance(model, keras.Sequential):
+            graph = keras.Function(model.inputs[0], model.outputs[0], name="feedline_trace")
+        if isinstance(graph, keras.Function):
+            outputs = graph.compute_output_spec(resized(x, None))
+            return resized(outputs, keras.tree.flatten(x)[0].shape[0])
+    return _Traced(partial(model, training=training)).compute_output_spec(x)
+
+
+def _has_unknown_ids(model: Any, inputs: Any) -> bool:
+    first = next(layer for layer in model.layers if not isinstance(layer, keras.layers.InputLayer))
+    is_lookup = isinstance(model, _GRAPHS) and isinstance(first, keras.layers.Embedding)
+    return is_lookup and isinstance(inputs, np.ndarray) and bool(inputs.max() >= first.input_dim)
+
+
+def _makes_masks(layer: Any) -> bool:
+    return isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False)
+
+
+def _is_softmax_of_one(layer: Any) -> bool:
+    is_softmax = getattr(layer, "activation", None) is keras.activations.softmax
+    return is_softmax and getattr(layer, "units", None) == 1
+
+
+def _heads(model: Any, outputs: Any, targets: Any, labels: Any) -> Iterator[tuple[Any, ...]]:
+    """Each output with its loss, its targets and, where known, their values and its last layer."""
+    count = len(keras.tree.flatten(outputs))
+
+    def listed(parts: Any) -> list[Any]:
+        if isinstance(parts, dict):
+            names = sorted(outputs) if isinstance(outputs, dict) else model.output_names
+            return [parts.get(name) for name in names]
+        flat: list[Any] = keras.tree.flatten(parts)
+        return flat * count if len(flat) == 1 else flat
+
+    known = getattr(model, "outputs", ()) if isinstance(model, _GRAPHS) else ()
+    lasts = [output._keras_history.operation for output in known]
+    return zip(*map(listed, (outputs, model.loss, targets, labels, lasts or None)), strict=True)
+
+
+def _is_accepted_wrongly(output: Any, loss: Any, target: Any, labels: Any, last: Any) -> bool:
+    if loss is None:
+        return False
+    loss = keras.losses.get(loss)
+    owner, kind = loss if hasattr(loss, "__name__") else type(loss), kind_of(loss)
+    has, wanted = tuple(target.shape[1:]), tuple(output.shape[1:])
+    lacks_last_axis = (*has, 1) == wanted or (*wanted, 1) == has
+    if not callers.is_keras_own(owner):
+        # Keras aligns that axis for a function, but not for a class.
+        return lacks_last_axis and isinstance(loss, keras.Loss)
+    config = loss.get_config() if isinstance(loss, keras.Loss) else {}
+    gives_logits = type(last) is keras.layers.Dense and last.activation is keras.activations.linear
+    is_categorical = kind in (LossKind.CLASSES, LossKind.DISTRIBUTION)
+    if is_categorical and (wanted[-1] == 1 or (gives_logits and not config.get("from_logits"))):
+        return True
+    if kind is LossKind.CLASSES:
+        classes, ignored = output.shape[config.get("axis", -1)], config.get("ignore_class")
+        return labels is not None and bool(((labels >= classes) & (labels != ignored)).any())
+    # Scaling or resizing may leave a value a little above 1.
+    if kind is LossKind.BINARY and labels is not None and labels.max() >= 2:
+        return True
+    is_ctc = owner.__name__.lower() == "ctc"
+    return difference(has, wanted) is not None and not (lacks_last_axis or is_ctc)

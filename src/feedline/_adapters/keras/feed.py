@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from feedline._adapters.callers import keras_is_evaluating, keras_is_in_batch_hook
 from feedline._adapters.conversion import Finish
-from feedline._adapters.loader import next_epoch
+from feedline._adapters.entry import next_epoch
 from feedline._adapters.ranks import Elements
 from feedline._core.emptiness import empty_error
 from feedline._core.node import walk

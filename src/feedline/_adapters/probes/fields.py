@@ -68,9 +68,8 @@ def few_rows(batch: Any) -> Any:
     rows = rows_in(batch)
     if not rows:
         return batch
-    return first_rows(
-        batch, max(2, _TRIED_VALUES * rows // max(1, sum(map(np.size, leaves(batch)))))
-    )
+    values = max(1, sum(map(np.size, leaves(batch))))
+    return first_rows(batch, max(2, _TRIED_VALUES * rows // values))
 
 
 @dataclass

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import keras
@@ -11,11 +12,19 @@ import numpy as np
 from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
+from feedline._adapters.callers import is_keras_own
 from feedline._adapters.conversion import dense_numbers
 from feedline._adapters.probes.fields import inputs_and_targets
-from feedline._adapters.probes.keras_copy import layers_in, unbuilt_copy
-from feedline._adapters.probes.layers import Call, Calls, Role
-from feedline._adapters.probes.probe import Head, LossKind, Probe, Weights, torch_random_state_kept
+from feedline._adapters.probes.probe import (
+    Call,
+    Calls,
+    Head,
+    LossKind,
+    Probe,
+    Role,
+    Weights,
+    torch_random_state_kept,
+)
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, Path, leaves, map_leaves
@@ -40,10 +49,10 @@ class KerasProbe(Probe):
     def __init__(self, model: Any, loss: Any) -> None:
         super().__init__(model, getattr(model, "loss", None) if loss is None else loss)
         for name in ("train_step", "compute_loss"):
-            if loss is None and not _is_keras_own(getattr(model, name, keras.Model)):
+            if loss is None and not is_keras_own(getattr(model, name, keras.Model)):
                 self.unusable = f"the model has a {name} of its own; pass loss= to try it anyway"
         try:
-            self.model = unbuilt_copy(model)
+            self.model = _unbuilt_copy(model)
         except Exception as error:
             self.unusable = f"trying the model would build it, and it cannot be copied ({error})"
 
@@ -60,8 +69,7 @@ class KerasProbe(Probe):
             from feedline._adapters.jax import for_jax
 
             value = for_jax(value)
-        array = dense_numbers(value)
-        return keras.ops.convert_to_tensor(array)
+        return keras.ops.convert_to_tensor(dense_numbers(value))
 
     def to_numpy(self, value: Any) -> Any:
         if not keras.ops.is_tensor(value):
@@ -126,16 +134,15 @@ class KerasProbe(Probe):
                 del vars(layer)["call"]
 
     def _call_layer(self, layer: Any, call: Any, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
-        is_own = _is_keras_own(call) and not isinstance(layer, keras.Model)
+        is_own = is_keras_own(call) and not isinstance(layer, keras.Model)
         if is_own and "training" in kwargs and not isinstance(layer, keras.layers.Dropout):
             kwargs["training"] = False
         role = _role(layer, is_own)
         first: Any = next(iter(keras.tree.flatten([args, kwargs])), None)
         if role is not None and _is_concrete(first):
             trained = [v for v in layer.trainable_variables if v.constraint is None]
-            found = Call(
-                f"{type(layer).__name__} {layer.name!r}", role, tuple(first.shape), trained
-            )
+            title = f"{type(layer).__name__} {layer.name!r}"
+            found = Call(title, role, tuple(first.shape), trained)
             found.table_size = layer.input_dim if role is Role.EMBEDDING else 0
             if role is Role.BATCH_NORM:
                 found.channel_axis, found.is_frozen = layer.axis, not layer.trainable
@@ -168,7 +175,7 @@ class KerasProbe(Probe):
         config = loss.get_config() if isinstance(loss, keras.Loss) else {}
         return replace(
             super()._head(path, output, target, loss),
-            kind=_kind_of(loss),
+            kind=kind_of(loss),
             class_axis=config.get("axis", -1),
             ignored=config.get("ignore_class"),
         )
@@ -183,18 +190,13 @@ class KerasProbe(Probe):
 
     @property
     def may_mask_targets(self) -> bool:
-        losses: Any = self.loss if isinstance(self.loss, (list, tuple, dict)) else [self.loss]
-        losses = losses.values() if isinstance(losses, dict) else losses
-        return any(loss and _kind_of(keras.losses.get(loss)) is LossKind.OTHER for loss in losses)
+        losses = keras.tree.flatten(self.loss)
+        return any(loss and kind_of(keras.losses.get(loss)) is LossKind.OTHER for loss in losses)
 
 
 def _aligned(tensor: Any, other: Any) -> Any:
     lacks_axis = len(tensor.shape) == 1 and len(other.shape) == 2 and other.shape[-1] == 1
     return keras.ops.expand_dims(tensor, -1) if lacks_axis else tensor
-
-
-def _is_keras_own(code: Any) -> bool:
-    return str(getattr(code, "__module__", "")).startswith("keras.")
 
 
 @contextmanager
@@ -231,11 +233,62 @@ def _role(layer: Any, is_own: bool) -> Role | None:
     return Role.OTHER if any(id(v) not in inner for v in layer.trainable_variables) else None
 
 
-def _kind_of(loss: Any) -> LossKind:
+def kind_of(loss: Any) -> LossKind:
     owner = loss if hasattr(loss, "__name__") else type(loss)
-    if not _is_keras_own(owner):
+    if not is_keras_own(owner):
         return LossKind.OTHER
     name = owner.__name__.lower().replace("_", "")
-    return next(
-        (kind for kind, starts in _KINDS.items() if name.startswith(starts)), LossKind.OTHER
-    )
+    kinds = (kind for kind, starts in _KINDS.items() if name.startswith(starts))
+    return next(kinds, LossKind.OTHER)
+
+
+def layers_in(layer: Any) -> list[Any]:
+    """It and all within it, each once."""
+    return list(layer._flatten_layers())
+
+
+def _unbuilt_copy(model: Any) -> Any:
+    """A copy that can be built in its place, and shares what weights it has; itself if built.
+
+    Keras's own ways to copy go through `get_config`, which most subclassed models lack.
+    """
+    if _is_graph(model) or all(layer.built for layer in layers_in(model)):
+        return model
+    return _copied(model, {})
+
+
+def _is_graph(layer: Any) -> bool:
+    """Whether it runs the very layers that it was made of, which are built already."""
+    return isinstance(getattr(layer, "_functional", layer), keras.Function)
+
+
+def _copied(value: Any, copies: dict[int, Any], copies_layers: bool = True) -> Any:
+    if isinstance(value, keras.Layer) and copies_layers:
+        return copies[id(value)] if id(value) in copies else _copied_layer(value, copies)
+    if isinstance(value, MethodType) and isinstance(value.__self__, keras.Layer):
+        return MethodType(value.__func__, _copied(value.__self__, copies, copies_layers))
+    if isinstance(value, dict):
+        return {key: _copied(item, copies, copies_layers) for key, item in value.items()}
+    for kind in (list, tuple, set):
+        if isinstance(value, kind) and not hasattr(value, "_fields"):
+            return kind(_copied(item, copies, copies_layers) for item in value)
+    return value
+
+
+def _copied_layer(layer: Any, copies: dict[int, Any]) -> Any:
+    # `__new__` binds `build` to the new layer, and a tracker lists that layer's own weights.
+    twin = copies[id(layer)] = layer.__new__(type(layer))
+    vars(twin).pop("_tracker", None)
+    twin._initialize_tracker()
+    stores = {id(store) for _, store in layer._tracker.config.values()}
+    copies_layers = not _is_graph(layer)
+    for name, value in vars(layer).items():
+        if name not in ("build", "_tracker", "_torch_params") and id(value) not in stores:
+            copy = _copied(value, copies, copies_layers)
+            vars(twin)[name] = twin._tracker.track(copy) if hasattr(value, "tracker") else copy
+    vars(twin).get("_modules", {}).pop("_torch_params", None)
+    for name, (_, store) in layer._tracker.config.items():
+        for item in _copied(store, copies, copies_layers):
+            if not twin._tracker.is_in_store(name, item):
+                twin._tracker.add_to_store(name, item)
+    return twin

@@ -1,4 +1,4 @@
-"""A model and its loss, tried on NumPy arrays."""
+"""A model and its loss, tried on NumPy arrays, and what their layers are given meanwhile."""
 
 import random
 import re
@@ -6,16 +6,17 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from feedline._adapters.conversion import dense_numbers
+from feedline._adapters.probes.clash import Clash
 from feedline._adapters.probes.fields import inputs_and_targets, targets_path
-from feedline._adapters.probes.layers import Calls
 from feedline._core.arguments import function_name
 from feedline._core.origin import here
 from feedline._core.spec import Spec
@@ -23,8 +24,81 @@ from feedline._core.structure import Array, Path, map_leaves
 from feedline._core.values import is_instance, own
 from feedline.errors import FeedlineWarning, PlanError
 
+# The data meets its first weights early, and later activations can be large.
+_CALLS_KEPT, _MOST_VALUES = 48, 1 << 22
 Weights = list[tuple[Any, Array]]
 """Variables of a model, each with the values that stand in for its own."""
+
+
+class Role(Enum):
+    """What a layer does with its input."""
+
+    WEIGHTS = auto()
+    EMBEDDING = auto()
+    NORM = auto()
+    BATCH_NORM = auto()
+    OTHER = auto()
+    """Any other use of variables, such as a learnt scale."""
+
+
+@dataclass
+class Call:
+    """One call of a layer."""
+
+    name: str
+    role: Role
+    shape: tuple[int, ...]
+    """Of its input."""
+    trained: list[Any]
+    """The framework's own variables, of those that training would change."""
+    table_size: int = 0
+    """How many ids an embedding has."""
+    channel_axis: int | None = None
+    """Of a convolution or a batch normalisation."""
+    is_time_first: bool = False
+    """Whether it takes axis 0 for the steps of a sequence."""
+    is_frozen: bool = False
+    """Whether a batch normalisation keeps its statistics in training too."""
+    values: Array | None = None
+
+
+class BeyondEmbedding(BaseException):
+    """Not an `Exception`, so that no model catches it and no framework rewords it."""
+
+    def __init__(self, call: Call, found: float) -> None:
+        self.call, self.found = call, found
+
+
+@dataclass
+class Calls:
+    """The calls of one forward pass, in order."""
+
+    keeps_values: bool = False
+    made: list[Call] = field(default_factory=list)
+
+    def add(self, call: Call, values: Callable[[], Array]) -> None:
+        """Comes before the layer runs: JAX looks up a bad id in silence, and CUDA breaks on it."""
+        is_early = len(self.made) < _CALLS_KEPT and prod(call.shape) <= _MOST_VALUES
+        if call.role is Role.EMBEDDING or (self.keeps_values and is_early):
+            call.values = np.array(values())
+        self.made.append(call)
+        if call.role is Role.EMBEDDING and call.values is not None and call.values.size:
+            least, greatest = call.values.min(), call.values.max()
+            if greatest >= call.table_size or least <= -1:
+                raise BeyondEmbedding(call, greatest if greatest >= call.table_size else least)
+
+    def given(self, value: float) -> list[Call]:
+        """The calls whose input holds this value of the data, as it was."""
+        return [
+            call
+            for call in self.made
+            if call.values is not None and np.isclose(call.values, value, 1e-6, 0).any()
+        ]
+
+    def is_normalised(self, call: Call) -> bool:
+        """Whether a normalisation comes straight after it."""
+        at = next(i for i, other in enumerate(self.made) if other is call)
+        return any(c.role in (Role.NORM, Role.BATCH_NORM) for c in self.made[at + 1 : at + 2])
 
 
 class LossKind(Enum):
@@ -59,6 +133,8 @@ class Head:
     """Whether the loss was given weights, or leaves its values unreduced for some to follow."""
     is_inner: bool = False
     """Whether it is a framework's loss that the loss of another head calls."""
+    is_swapped: bool = False
+    """Whether the loss was given the targets in place of the output, and the other way round."""
 
     @property
     def is_dense(self) -> bool:
@@ -78,6 +154,12 @@ class Head:
         rest = output.shape[:axis] + output.shape[axis + 1 :]
         is_sparse = self.kind is LossKind.CLASSES or target.dtype.kind in "iu"
         return self.units if is_sparse and target.shape in (rest, (*rest, 1)) else None
+
+    def clash(self, code: str, is_certain: bool, problem: str, fix: str) -> Clash:
+        """`problem` is a sentence without its subject, which is the targets."""
+        if self.path is None:
+            problem = f"The target that the model hands to its loss {problem}"
+        return Clash(code, is_certain, self.path, problem, fix)
 
     def score(self, output: Array, target: Array) -> float:
         """The mean loss on other values. NaN if it fails on them, or if there is no loss."""
@@ -135,12 +217,12 @@ class Probe:
         return self._as_numpy(self._call(self.model, map_leaves(self.convert, inputs)))
 
     def advice(self, error: Exception) -> str:
-        """What else may be behind an error of `forward`."""
+        """A line on what else may be behind an error of `forward`, or nothing."""
         if not self.given or not re.search(r"(?i)ndarray|numpy|tensor|jax|ArrayImpl", str(error)):
             return ""
         return (
-            f"A plain function as model= gets {self.given}. For PyTorch, pass a torch.nn.Module, "
-            "which gets tensors."
+            f"\n  A plain function as model= gets {self.given}. For PyTorch, pass a "
+            "torch.nn.Module, which gets tensors."
         )
 
     def excuse(self, error: Exception) -> str | None:
@@ -151,10 +233,8 @@ class Probe:
         """Several inputs may be meant as several arguments, or as one."""
         if not isinstance(inputs, (tuple, dict)):
             return model(inputs)
-        calls = [partial(model, inputs)]
-        calls.insert(
-            0, partial(model, *inputs) if isinstance(inputs, tuple) else partial(model, **inputs)
-        )
+        spread = partial(model, *inputs) if isinstance(inputs, tuple) else partial(model, **inputs)
+        calls = [spread, partial(model, inputs)]
         if len(inputs) == 1 and isinstance(inputs, dict):
             calls.append(partial(model, *inputs.values()))
         errors = []
@@ -196,9 +276,8 @@ class Probe:
     def _head(self, path: Path | None, output: Any, target: Any, loss: Any) -> Head:
         if loss is None:
             return Head(path, output, target)
-        return Head(
-            path, output, target, partial(self._run, loss), function_name(loss), LossKind.OTHER
-        )
+        run = partial(self._run, loss)
+        return Head(path, output, target, run, function_name(loss), LossKind.OTHER)
 
     def _run(self, loss: Any, output: Any, target: Any) -> Array:
         return np.asarray(loss(map_leaves(self.convert, output), map_leaves(self.convert, target)))

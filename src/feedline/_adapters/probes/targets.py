@@ -7,16 +7,16 @@ from math import isclose
 
 import numpy as np
 
-from feedline._adapters.probes.activations import output_clash
 from feedline._adapters.probes.clash import Clash, code_for, difference, quoted
 from feedline._adapters.probes.fields import ValueRange
 from feedline._adapters.probes.losses import ignores
-from feedline._adapters.probes.outputs import OutputRange
+from feedline._adapters.probes.outputs import OutputRange, output_clash
 from feedline._adapters.probes.probe import CLASS_LOSSES, Head, LossKind, Probe
 from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
 
 _MANY_VALUES = 12
+_USELESS = "so nothing can be learnt"
 
 
 @dataclass
@@ -34,7 +34,8 @@ class HeadTrial:
         if not self.head.is_dense:
             return self._loss_fails()
         return (
-            self._quantity()
+            self._swapped()
+            or self._quantity()
             or self._degenerate()
             or self._not_probabilities()
             or self._labels_outside()
@@ -44,17 +45,21 @@ class HeadTrial:
             or self._shapes_differ()
         )
 
-    def _clash(self, code: str, is_certain: bool, problem: str, fix: str) -> Clash:
-        if self.head.path is None:
-            problem = f"The target that the model hands to its loss {problem}"
-        return Clash(code, is_certain, self.head.path, problem, fix)
-
     @property
     def _regress(self) -> str:
         loss = self.probe.cure("squared error", keras='loss="mse"', torch="MSELoss")
         fix = f"use a regression loss such as {loss}, on one output for each value, without an "
         is_transformer = self.probe.config is not None
         return "set num_labels=1 for regression." if is_transformer else f"{fix}activation."
+
+    def _swapped(self) -> Clash | None:
+        """Fixed logits against learnt probabilities are no mistake, as in a reverse divergence."""
+        head, target = self.head, self.head.target
+        if not head.is_swapped or (target.dtype.kind == "f" and (abs(target - 0.5) > 0.5).any()):
+            return None
+        problem = f"is the first argument of {head.name}, and the model's output the second."
+        fix = "Swap them: PyTorch's losses take the output first, and then the targets."
+        return head.clash("degenerate-loss", bool((target % 1 == 0).all()), problem, fix)
 
     def _quantity(self) -> Clash | None:
         """Targets with many values that no class loss could take."""
@@ -79,7 +84,7 @@ class HeadTrial:
             fix = f"Scale such targets to between 0 and 1, as with y / 255. Or {self._regress}"
         elif seen.fraction is None:
             fix += " For classes, give the model one output for each, and number them from 0."
-        return self._clash("label-range", True, problem, fix)
+        return head.clash("label-range", True, problem, fix)
 
     def _degenerate(self) -> Clash | None:
         head = self.head
@@ -89,7 +94,7 @@ class HeadTrial:
         one_unit = head.output.ndim > 1 and head.units == 1
         message = None
         if one_unit and head.kind in (LossKind.CLASSES, LossKind.DISTRIBUTION):
-            message = f"{head.name} over one unit is always 0, so nothing can be learnt."
+            message = f"{head.name} over one unit is always 0, {_USELESS}."
         elif one_unit and self._is_always_one():
             message = "The model's one output is always 1, as a softmax over one unit is."
             if head.kind is LossKind.ELEMENTWISE:
@@ -100,15 +105,12 @@ class HeadTrial:
                 target = np.zeros_like(target)  # The only class number that one unit has.
             values = [head.score(_random_like(head.output, n) * n, target) for n in (1, 2, 3)]
             if np.allclose(values, values[0], 0, 1e-6) and not self._is_masked(target):
-                message = (
-                    f"{head.name} is the same whatever the model gives, so nothing can be learnt."
-                )
+                message = f"{head.name} is the same whatever the model gives, {_USELESS}."
                 fix = fix if one_unit else "Check the loss on two different outputs."
         if message is None:
             return None
-        return Clash(
-            "degenerate-loss", True, None, f"{message} The output is {head.output.shape}.", fix
-        )
+        message += f" The output is {head.output.shape}."
+        return Clash("degenerate-loss", True, None, message, fix)
 
     def _is_masked(self, target: Array) -> bool:
         """Whether this batch merely has no target that counts."""
@@ -141,25 +143,20 @@ class HeadTrial:
             fix = "Scale or clip the targets to between 0 and 1."
         # Counts of several labels make a sound multinomial loss.
         is_certain = head.kind is LossKind.BINARY or seen.least < 0
-        return self._clash("label-range", is_certain, problem, fix)
+        return head.clash("label-range", is_certain, problem, fix)
 
     def _labels_outside(self) -> Clash | None:
         head, seen, classes = self.head, self.seen, self.head.classes
-        if seen is None or classes is None:
-            return None
-        if not (head.kind is LossKind.CLASSES or self._indexes(classes)):
+        is_known = head.kind is LossKind.CLASSES
+        if seen is None or classes is None or not (is_known or self._indexes(classes)):
             return None
         if seen.fraction is not None:
             problem = f"holds {seen.fraction:g}, and {head.name} takes whole class numbers."
             fix = "Were the labels scaled with the inputs? For a quantity, use a regression loss."
-            return self._clash("label-range", True, problem, fix)
+            return head.clash("label-range", True, problem, fix)
         large = {seen.greatest, *np.unique(seen.sample)[-2:].tolist()}
         outside = sorted((value for value in large if value >= classes), reverse=True)
-        outside += [
-            value
-            for value in sorted(seen.negatives)
-            if head.kind is LossKind.CLASSES or self._wraps(value, classes)
-        ]
+        outside += [n for n in sorted(seen.negatives) if is_known or self._wraps(n, classes)]
         if not (outside := [value for value in outside if not ignores(head, value)]):
             return None
         problem = (
@@ -167,7 +164,7 @@ class HeadTrial:
             f"{classes - 1}."
         )
         fix = self._cure_for_label(int(outside[0]), seen)
-        return self._clash("label-range", head.kind is not LossKind.OTHER, problem, fix)
+        return head.clash("label-range", head.kind is not LossKind.OTHER, problem, fix)
 
     def _cure_for_label(self, label: int, seen: ValueRange) -> str:
         config = self.probe.config
@@ -195,10 +192,9 @@ class HeadTrial:
         # Swapping two classes in the output and in the labels alike then changes nothing.
         output, zeros = _random_like(head.output, 0), np.zeros_like(head.target)
         swapped = np.take(output, [1, 0, *range(2, classes)], head.class_axis)
-        one = head.score(output, zeros)
-        return _agree(one, head.score(swapped, zeros + 1)) and not _agree(
-            one, head.score(swapped, zeros)
-        )
+        plain = head.score(output, zeros)
+        both, output_alone = head.score(swapped, zeros + 1), head.score(swapped, zeros)
+        return _agree(plain, both) and not _agree(plain, output_alone)
 
     def _wraps(self, label: float, classes: int) -> bool:
         """Whether the loss counts a negative label from the end, rather than masking it."""
@@ -227,7 +223,7 @@ class HeadTrial:
             if code == "dtype-mismatch" and head.is_dense and head.kind is not LossKind.OTHER:
                 wanted = "int64" if head.kind is LossKind.CLASSES else head.output.dtype
                 fix = f"Convert the targets to {wanted}{', numbered from 0' * is_text}."
-            return self._clash(code, True, f"makes {head.name} fail.{cause}", fix)
+            return head.clash(code, True, f"makes {head.name} fail.{cause}", fix)
         return None
 
     def _spread(self) -> Clash | None:
@@ -249,19 +245,18 @@ class HeadTrial:
             is_wrong = head.kind in (LossKind.ELEMENTWISE, LossKind.BINARY, LossKind.DISTRIBUTION)
         if not is_wrong:
             return None
-        other_cure = ", or use a loss for class numbers"
-        if target.size > output.size:
+        fix = "Give both one shape, as with y[:, None]."
+        if target.size < output.size:
+            fix = "Give the model one output for each target, or use a loss for class numbers."
+        elif target.size > output.size:
             is_series = self.probe.framework == "keras" and target.ndim == 3
-            other_cure = ", as a recurrent layer does with return_sequences=True" * is_series
-        return self._clash(
-            "silent-broadcast",
-            True,
+            how = ", as a recurrent layer does with return_sequences=True" * is_series
+            fix = f"Give the model one output for each target{how}."
+        problem = (
             f"is {target.shape} and the output is {output.shape}, so {head.name} silently "
-            f"spreads them to {spread} and compares values that do not belong together.",
-            "Give both one shape, as with y[:, None]."
-            if output.size == target.size
-            else f"Give the model one output for each target{other_cure}.",
+            f"spreads them to {spread} and compares values that do not belong together."
         )
+        return head.clash("silent-broadcast", True, problem, fix)
 
     def _shapes_differ(self, cause: str = "") -> Clash | None:
         """Without `cause` the loss has accepted them, or there is none to ask."""
@@ -284,7 +279,7 @@ class HeadTrial:
         other = "the model's output has" if output == head.output.shape else f"{head.name} takes"
         problem = f"has {sizes[0]}, where {other} {sizes[1]}: {shapes}.{cause}"
         is_certain = bool(cause) or (len(target) == len(output) and target[:-1] != output[:-1])
-        return self._clash("shape-mismatch", is_certain, problem, fix)
+        return head.clash("shape-mismatch", is_certain, problem, fix)
 
     def _cure_for_shapes(self, is_aligned: bool) -> str:
         head = self.head
@@ -304,9 +299,8 @@ class HeadTrial:
             return f"Give both one shape, as with y[..., {index}]."
         if len(output) == 3 and output[::2] == (*target, 1)[:2]:
             how = self.probe.cure("output[:, -1]", keras="return_sequences=False")
-            return (
-                f"The model gives an output for each step. Keep the last, as with {how}, or pool."
-            )
+            fix = f"Keep the last, as with {how}, or pool."
+            return f"The model gives an output for each step. {fix}"
         return "Make the model and that step agree. Cropping or padding would only hide the cause."
 
 

@@ -11,23 +11,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from feedline._adapters.probes.clash import code_for, quoted
 from feedline._adapters.probes.fields import inputs_and_targets, target_fields, targets_path
-from feedline._adapters.probes.layers import Calls
 from feedline._adapters.probes.probe import (
+    Call,
+    Calls,
     Head,
     LossKind,
     Probe,
+    Role,
     Weights,
     torch_random_state_kept,
-)
-from feedline._adapters.probes.torch_calls import (
-    LossReached,
-    NoteCalls,
-    OnCpu,
-    StopAtLoss,
-    title_of,
 )
 from feedline._adapters.torch.tensors import as_tensor, moved
 from feedline._core.structure import Array, Path, map_leaves
@@ -38,6 +35,22 @@ _KINDS = {
     LossKind.BINARY: ("bce", "bcewithlogits", "binarycrossentropy", "binarycrossentropywithlogits"),
     LossKind.ELEMENTWISE: ("mse", "l1", "smoothl1", "huber"),
 }
+_LOSSES = (
+    *("cross_entropy", "nll_loss", "kl_div"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
+)
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "addmm", "einsum", "lstm_cell", "gru_cell")
+
+
+class _LossReached(BaseException):
+    """Ends a user's code at the first of PyTorch's losses, before anything is logged or updated."""
+
+    def __init__(self, loss: Any, first: Any, second: Any) -> None:
+        is_learnt = [getattr(given, "requires_grad", False) for given in (first, second)]
+        self.loss, self.is_swapped = loss, is_learnt == [False, True]
+        self.output, self.target = (second, first) if self.is_swapped else (first, second)
 
 
 class TorchProbe(Probe):
@@ -55,7 +68,7 @@ class TorchProbe(Probe):
         tensors = chain(model.parameters(), model.buffers())
         self.device = next((tensor.device for tensor in tensors), torch.device("cpu"))
         modules = model.named_modules() if model.training else ()
-        self._frozen = {title_of(name, module) for name, module in modules if not module.training}
+        self.frozen = {_title_of(name, module) for name, module in modules if not module.training}
         config = getattr(model, "config", None)
         self.config = config if hasattr(config, "is_encoder_decoder") else None
         self.has_training_step = loss is None and any(
@@ -98,15 +111,15 @@ class TorchProbe(Probe):
         self, batch: Any, calls: Calls | None = None, weights: Weights | None = None
     ) -> Any:
         step = self._own_step(batch)
-        watch = NoteCalls(self.model, self._frozen, calls or Calls(), self.to_numpy)
+        watch = _NoteCalls(self, calls or Calls())
         training = nullcontext() if weights is None else self._training_with(weights)
         try:
             with torch.enable_grad(), torch_random_state_kept(), training, watch:
                 if step is None:
                     return super().forward(batch)
-                with StopAtLoss():
+                with _StopAtLoss():
                     return self._as_numpy(step())
-        except LossReached as reached:
+        except _LossReached as reached:
             return self._own_head(reached, batch)
 
     @contextmanager
@@ -150,7 +163,7 @@ class TorchProbe(Probe):
         takes_number = len(inspect.signature(model.training_step).parameters) > 1
         model.training_step(tensors, *[0] * takes_number)
 
-    def _own_head(self, reached: LossReached, batch: Any) -> Head:
+    def _own_head(self, reached: _LossReached, batch: Any) -> Head:
         output, target = self.to_numpy(reached.output), self.to_numpy(reached.target)
         # transformers shifts the labels of a causal model, and leaves their values alone.
         paths = (
@@ -158,7 +171,10 @@ class TorchProbe(Probe):
             for path, values in target_fields(batch)
             if self.config is not None or np.array_equal(np.ravel(values), target.ravel())
         )
-        return self._head(next(paths, None), output, target, reached.loss)
+        head = self._head(next(paths, None), output, target, reached.loss)
+        if reached.is_swapped and head.kind is not LossKind.ELEMENTWISE:  # Those are symmetric.
+            return Head(head.path, output, target, name=head.name, is_swapped=True)
+        return head
 
     def heads(self, outputs: Any, batch: Any) -> list[Head]:
         if isinstance(outputs, Head):
@@ -166,10 +182,10 @@ class TorchProbe(Probe):
         heads = [] if self._own_step(batch) else super().heads(outputs, batch)
         for head in list(heads):
             try:
-                with suppress(Exception), StopAtLoss():
+                with suppress(Exception), _StopAtLoss():
                     if head.kind is LossKind.OTHER and head.loss is not None:
                         head.loss(head.output, head.target)
-            except LossReached as reached:
+            except _LossReached as reached:
                 heads.append(replace(self._own_head(reached, batch), is_inner=True))
         return heads
 
@@ -197,7 +213,7 @@ class TorchProbe(Probe):
             return tensor.clone().requires_grad_() if is_float else tensor
 
         outputs = map_leaves(learnable, output)
-        with torch.enable_grad(), OnCpu():
+        with torch.enable_grad(), _OnCpu():
             value = loss(outputs, map_leaves(as_tensor, target))
             # Some mismatches of dtype fail only on the way back.
             if getattr(outputs, "requires_grad", False) and getattr(value, "requires_grad", False):
@@ -223,3 +239,70 @@ def _kind_of(loss: Any) -> LossKind:
     if not str(owner.__module__).startswith("torch."):
         return LossKind.OTHER
     return next((kind for kind, names in _KINDS.items() if name in names), LossKind.OTHER)
+
+
+class _StopAtLoss(TorchFunctionMode):
+    """Raises `_LossReached`. A loss that is not reduced may yet be masked, so that one runs."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _LOSSES and len(args) == 2 and kwargs.get("reduction") != "none":
+            raise _LossReached(partial(func, **kwargs), *args)
+        return func(*args, **kwargs)
+
+
+class _NoteCalls(TorchFunctionMode):
+    """Notes each function that takes weights or normalises, however the modules are arranged."""
+
+    def __init__(self, probe: TorchProbe, calls: Calls) -> None:
+        super().__init__()
+        self.probe, self.calls = probe, calls
+        self.owners = {
+            id(tensor): _title_of(name, module)
+            for name, module in probe.model.named_modules()
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        data = next((tensor for tensor in tensors if id(tensor) not in self.owners), None)
+        held = [tensor for tensor in tensors if id(tensor) in self.owners]
+        if data is not None and not data.is_nested and (role := _role(name, held)) is not None:
+            title = self.owners[id(held[0])] if held else name
+            call = Call(title, role, tuple(data.shape), [t for t in held if t.requires_grad])
+            call.is_frozen = title in self.probe.frozen
+            if role is Role.EMBEDDING:
+                call.table_size = len(held[0])
+            if name.startswith("conv") or role is Role.BATCH_NORM:
+                call.channel_axis = 1
+            # The last argument of these is batch_first, and a packed sequence has two axes.
+            is_sequence = name == "multi_head_attention_forward" or name in _RECURRENT
+            call.is_time_first = is_sequence and data.ndim == 3 and args[-1] is not True
+            self.calls.add(call, partial(self.probe.to_numpy, data))
+        return func(*args, **kwargs)
+
+
+def _title_of(name: str, module: Any) -> str:
+    return f"{type(module).__name__} {name!r}" if name else type(module).__name__
+
+
+def _role(name: str, held: list[Any]) -> Role | None:
+    if name == "batch_norm":
+        return Role.BATCH_NORM
+    if name in ("layer_norm", "group_norm", "instance_norm", "rms_norm"):
+        return Role.NORM
+    if name in ("embedding", "embedding_bag") and held:
+        return Role.EMBEDDING
+    if not any(isinstance(tensor, torch.nn.Parameter) for tensor in held):
+        return None
+    is_product = name in (*_PRODUCTS, *_RECURRENT) or name.startswith(("conv", "multi_head"))
+    return Role.WEIGHTS if is_product else Role.OTHER
+
+
+class _OnCpu(TorchFunctionMode):
+    """On a GPU, a loss that refuses its values leaves the device unusable."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs or {}))
+        return func(*args, **kwargs)

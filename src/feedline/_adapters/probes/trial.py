@@ -1,6 +1,6 @@
 """Tries a batch on the model, and its output on the loss. Both are run, and nothing is assumed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -19,13 +19,22 @@ from feedline._adapters.probes.fields import (
     rows_in,
     with_fields,
 )
-from feedline._adapters.probes.layers import BeyondEmbedding, Calls, Role
 from feedline._adapters.probes.outputs import OutputRange, output_ranges, range_of
-from feedline._adapters.probes.probe import Head, Probe
+from feedline._adapters.probes.probe import BeyondEmbedding, Calls, Head, Probe, Role
 from feedline._adapters.probes.targets import HeadTrial
 from feedline._core.spec import describe
-from feedline._core.structure import Array, Path, map_leaves
+from feedline._core.structure import Array, Path, leaves, map_leaves
 from feedline._core.values import UnfitValue
+
+_EXAMPLE = 4
+"""The length of each of the two examples that are tried in a pack."""
+_LEAST_EFFECT = 1e-4
+"""On the second example, as a part of the effect on the first."""
+
+PAD_INSTEAD = (
+    "Use padded_batch or bucket_by_sequence_length in place of pack, or a model that takes a "
+    "restart of position_ids for a new example, as Llama and GPT-2 do."
+)
 
 
 @dataclass
@@ -81,18 +90,12 @@ def _forward(probe: Probe, batch: Any, calls: Calls) -> Trial:
     except Exception as error:
         trial.error, inputs = error, describe(inputs_and_targets(batch)[0])
         problem = f"makes the model fail. Its inputs are {inputs}.\n  {quoted(error)}"
-        fix = (
-            f"Compare the inputs with what the model's first layer takes.\n  {probe.advice(error)}"
-        )
-        clash = Clash(code_for(error), True, input_fields(batch)[0][0], problem, fix.strip())
+        fix = "Compare the inputs with what the model's first layer takes." + probe.advice(error)
+        clash = Clash(code_for(error), True, input_fields(batch)[0][0], problem, fix)
         trial.clashes.append(_too_long(probe, batch) or clash)
     else:
         trial.is_taken, trial.heads = True, probe.heads(outputs, batch)
     return trial
-
-
-def takes(probe: Probe, batch: Any) -> bool:
-    return _forward(probe, batch, Calls()).is_taken
 
 
 def id_clash(probe: Probe, batch: Any) -> Clash | None:
@@ -154,9 +157,8 @@ def _beyond_embedding(probe: Probe, batch: Any, beyond: BeyondEmbedding) -> Clas
             f"model.resize_token_embeddings({found + 1})."
         )
     problem = f"the id {found:,}, beyond the embedding: {call.name} has 0 to {size - 1:,}."
-    if holders:
-        return Clash("id-range", True, holders[0], f"holds {problem}", fix)
-    return Clash("id-range", True, None, f"The model looks up {problem}", fix)
+    path, subject = (holders[0], "holds") if holders else (None, "The model looks up")
+    return Clash("id-range", True, path, f"{subject} {problem}", fix)
 
 
 def _too_long(probe: Probe, batch: Any, positions: int | None = None) -> Clash | None:
@@ -203,8 +205,8 @@ def _with_cure(probe: Probe, trial: Trial, clash: Clash) -> Clash:
     if clash.code not in ("shape-mismatch", "dtype-mismatch", "model-failed"):
         return clash
     batch = few_rows(trial.batch)
-    for path, changed, fix in _changes(probe, batch, trial):
-        tried = _forward(probe, with_fields(batch, changed), Calls())
+    for changed, fix in _changes(probe, batch, trial):
+        path, tried = next(iter(changed)), _forward(probe, with_fields(batch, changed), Calls())
         is_converted = changed[path].dtype != dict(input_fields(batch))[path].dtype
         if tried.is_taken and (is_converted or all(_fits(probe, head) for head in tried.heads)):
             code = "dtype-mismatch" if is_converted else "shape-mismatch"
@@ -217,9 +219,8 @@ def _fits(probe: Probe, head: Head) -> bool:
     return clash is None or head.loss is None or clash.code != "shape-mismatch"
 
 
-def _changes(
-    probe: Probe, batch: Any, trial: Trial
-) -> Iterator[tuple[Path, dict[Path, Array], str]]:
+def _changes(probe: Probe, batch: Any, trial: Trial) -> Iterator[tuple[dict[Path, Array], str]]:
+    """Fields with other values, and the advice that leads to them."""
     named = [(path, x) for path, x in input_fields(batch) if is_numeric(x)]
     is_lookup = any(call.role is Role.EMBEDDING for call in trial.calls.made[-1:])
     dtype, method = ("int64", "long") if is_lookup else ("float32", "float")
@@ -228,15 +229,14 @@ def _changes(
         for path, x in named
         if x.dtype != dtype and (not is_lookup or (x == x.astype(dtype)).all())
     }
-    fix = f'Convert it with astype("{dtype}")' + probe.cure(
-        ".", torch=f", or {method}() on a tensor."
-    )
-    if trial.error is not None:
-        for changed in [*({path: x} for path, x in unlike.items()), unlike][: len(unlike) + 1]:
-            yield from ((path, changed, fix) for path in list(changed)[:1])
+    ending = probe.cure(".", torch=f", or {method}() on a tensor.")
+    fix = f'Convert it with astype("{dtype}"){ending}'
+    if trial.error is not None and unlike:
+        yield from (({path: x}, fix) for path, x in unlike.items())
+        yield unlike, fix
     for path, x in named if rows_in(batch) else ():
         for code, moved, why in _other_layouts(x, probe.cure("transpose", torch="permute")):
-            yield path, {path: moved}, f"{why} The model takes {code}."
+            yield {path: moved}, f"{why} The model takes {code}."
 
 
 def _other_layouts(x: Array, method: str) -> Iterator[tuple[str, Array, str]]:
@@ -251,3 +251,52 @@ def _other_layouts(x: Array, method: str) -> Iterator[tuple[str, Array, str]]:
         yield "x[..., None]", x[..., None], "It lacks an axis, as for one channel."
     if x.ndim > 2:
         yield "x.reshape(len(x), -1)", x.reshape(len(x), -1), "Its rows are not flat."
+
+
+def small_packs(batch: Any) -> dict[str, Any] | None:
+    """Up to two rows of two short examples, in the form of `batch`. None unless it is packed."""
+    if not isinstance(batch, dict) or _tokens_key(batch) is None:
+        return None
+    width, positions = batch[_tokens_key(batch)].shape[1], batch.get("position_ids", ())
+    restarts = np.ndim(positions) == 2 and ((positions == 1).sum(axis=1) > 1).any()
+    is_packed = restarts or {"use_cache", "position_ids"} <= set(batch)
+    if not (is_packed or {"segment_ids", "positions"} <= set(batch)) or width < 2:
+        return None
+    if any(np.ndim(value) > 2 for value in batch.values()):  # Such as a mask of the user's own.
+        return None
+    number, position = np.divmod(np.arange(min(width, 2 * _EXAMPLE)), min(width // 2, _EXAMPLE))
+    remade = {"position_ids": position, "positions": position, "segment_ids": number + 1}
+    small = {key: value for key, value in batch.items() if key != "labels"}
+    for key, value in small.items():
+        if np.ndim(value):
+            small[key] = value[(slice(2), slice(len(number)))[: value.ndim]].copy()
+            small[key][...] = remade.get(key, small[key])
+    return small
+
+
+def _tokens_key(batch: dict[str, Any]) -> str | None:
+    return next((key for key in ("input_ids", "tokens") if np.ndim(batch.get(key, ())) == 2), None)
+
+
+def attends_across(forward: Callable[[Any], Any], packs: dict[str, Any]) -> bool | None:
+    """Whether changing the first example of `small_packs` changes the outputs for the second.
+
+    `forward` gives NumPy arrays. None if that cannot be told, as of a model that is not causal.
+    """
+    key: Any = _tokens_key(packs)
+    tokens = packs[key]
+    is_first = np.arange(tokens.shape[1]) < min(tokens.shape[1] // 2, _EXAMPLE)
+
+    def outputs(changed: Any) -> Any:
+        given = np.where(changed, np.where(tokens > 0, tokens - 1, 1), tokens).astype(tokens.dtype)
+        found = leaves(forward({**packs, key: given}))
+        return next((a for a in found if getattr(a, "shape", ())[:2] == tokens.shape), None)
+
+    if (plain := outputs(False)) is None:
+        return None
+    of_first, of_second = (np.abs(outputs(changed) - plain) for changed in (is_first, ~is_first))
+    own, across = of_first[:, is_first].max(), of_first[:, ~is_first].max()
+    if own > 0 and across <= _LEAST_EFFECT * own:
+        return False
+    # A causal model's earlier outputs change by rounding alone, as where experts share tokens.
+    return True if across > 10 * of_second[:, is_first].max() else None

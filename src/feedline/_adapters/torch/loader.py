@@ -12,13 +12,17 @@ import torch
 
 from feedline._adapters import callers
 from feedline._adapters.conversion import Converted, Finish, by_element, convert_fields
-from feedline._adapters.entry import refuse_copies_in_workers
-from feedline._adapters.loader import Loader, next_epoch, one_ahead
+from feedline._adapters.entry import (
+    Loader,
+    batch_settings,
+    next_epoch,
+    one_ahead,
+    refuse_copies_in_workers,
+)
 from feedline._adapters.ranks import Elements, Exchange, expect_own_rows
-from feedline._adapters.torch.cuda import CudaCopier
 from feedline._adapters.torch.resident import ResidentRows
-from feedline._adapters.torch.tensors import Arrival, as_tensor, on_device, sent
-from feedline._core.node import Node, walk
+from feedline._adapters.torch.tensors import Arrival, CudaCopier, as_tensor, on_device, sent
+from feedline._core.node import Node
 from feedline._core.row_mapping import Kind
 from feedline._cursor import Cursor, Positioned
 from feedline._runtime.run import Progress
@@ -34,7 +38,7 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
         super().__init__(dataset, step)
         self._lightning = _LightningLoops(self._cursor)
         self.sampler = _Sampler(dataset, self._lightning)
-        settings = next((n.settings() for n in walk(dataset._plan) if n.batch_depth), {})
+        settings = batch_settings(dataset._plan)
         self.batch_size: int | None = settings.get("batch_size")
         self.drop_last: bool = settings.get("drop_remainder", False)
         if self.batch_size is not None and (world := dataset._plan.world) is not None:

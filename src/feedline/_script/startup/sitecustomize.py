@@ -12,14 +12,14 @@ from types import ModuleType
 from typing import Any
 
 _HOOKS = {
-    "jax": "other_loops.watch_jax",
-    "keras": "keras_fit.watch_keras",
-    "lightning.pytorch.trainer.trainer": "trainers.watch_lightning",
-    "pytorch_lightning.trainer.trainer": "trainers.watch_lightning",
-    "tensorflow": "other_loops.watch_tensorflow",
-    "torch": "torch_loop.watch_torch",
-    "transformers.modeling_utils": "trainers.watch_pretrained",
-    "transformers.trainer": "trainers.watch_transformers",
+    "jax": "keras_hooks.watch_jax",
+    "keras": "keras_hooks.watch_keras",
+    "lightning.pytorch.trainer.trainer": "torch_hooks.watch_lightning",
+    "pytorch_lightning.trainer.trainer": "torch_hooks.watch_lightning",
+    "tensorflow": "keras_hooks.watch_tensorflow",
+    "torch": "torch_hooks.watch_torch",
+    "transformers.modeling_utils": "torch_hooks.watch_pretrained",
+    "transformers.trainer": "torch_hooks.watch_transformers",
 }
 
 

@@ -1,10 +1,15 @@
-"""Follows a PyTorch script from a loader's batch to its first `backward`, and stops it there."""
+"""Follows a PyTorch script from a loader's batch to its first `backward`, and stops it there.
 
+The trainers of Lightning and transformers get there without their side effects.
+"""
+
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
+from importlib import import_module
 from typing import Any, NoReturn
 
 import torch
@@ -22,17 +27,19 @@ from feedline._core.values import own
 from feedline._cursor import Cursor
 from feedline._dataset import Dataset
 from feedline._runtime.looking import first_elements
-from feedline._script.frames import is_checking, script_line, script_variables
-from feedline._script.recording import Batch, Call, Recorder
-from feedline._script.stop import (
+from feedline._script.hooks import (
     Job,
     check_and_stop,
+    is_checking,
     note_line,
     protect_files,
+    script_line,
+    script_variables,
     stop_at,
     stop_unchecked,
     wrap,
 )
+from feedline._script.recording import Batch, Call, Recorder
 from feedline._script.torch_step import Prepared, Unclear, data_alone, is_loss, step_behind
 
 _HELD_OUT = {
@@ -237,3 +244,46 @@ def _is_loader(value: Any) -> bool:
     if isinstance(value, Chainable):
         return bool(value._plan.batch_depth)
     return isinstance(value, DataLoader) or "_feedline_cursor" in getattr(value, "__dict__", ())
+
+
+def watch_lightning(module: Any) -> None:
+    package = module.__name__.removesuffix(".trainer.trainer")
+
+    def fit(original: Any, trainer: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        # Loggers make folders and start remote runs, and callbacks write checkpoints.
+        trainer.loggers = [import_module(f"{package}.loggers.logger").DummyLogger()]
+        trainer.callbacks, trainer.num_sanity_val_steps = [], 0
+        held_out["validation"] = lambda: _validation_of(trainer)
+        call = inspect.signature(original).bind(trainer, *arguments, **keywords)
+        call.arguments.pop("ckpt_path", None)  # A finished run would take no step.
+        return original(*call.args, **call.kwargs)
+
+    wrap(module.Trainer, "fit", fit)
+
+
+def _validation_of(trainer: Any) -> Any:
+    trainer.fit_loop.epoch_loop.val_loop.setup_data()
+    loaders = trainer.val_dataloaders
+    if isinstance(loaders, (dict, list, tuple)):
+        return next(iter(loaders.values() if isinstance(loaders, dict) else loaders), None)
+    return loaders
+
+
+def watch_pretrained(module: Any) -> None:
+    protect_files(module.PreTrainedModel, "save_pretrained", 1, "save_directory", writes=True)
+
+
+def watch_transformers(module: Any) -> None:
+    wrap(module.Trainer, "train", _train)
+
+
+def _train(_: Any, trainer: Any, /, *arguments: Any, **keywords: Any) -> None:
+    """Its own `train` would first call the callbacks, which start remote runs."""
+    if (validation := trainer.eval_dataset) is not None:
+        name = next(iter(validation)) if isinstance(validation, dict) else None
+        held_out["validation"] = lambda: trainer.get_eval_dataloader(name)
+    for batch in trainer.get_train_dataloader():
+        with trainer.compute_loss_context_manager():
+            loss = trainer.compute_loss(trainer.model.train(), trainer._prepare_inputs(batch))
+        loss.backward()
+    stop_unchecked("has a Trainer whose train_dataset gives no batch")

@@ -1,7 +1,8 @@
-"""Takes the data and the model from a call of Keras's `fit`, on any backend."""
+"""Takes the data and the model from Keras's `fit`, and stops other loops of TensorFlow and JAX."""
 
 import inspect
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -16,8 +17,18 @@ from feedline._core.positions import Endless
 from feedline._core.structure import field_name, fields, leaves, map_leaves
 from feedline._core.values import is_instance, own
 from feedline._dataset import Dataset
-from feedline._script.frames import script_line
-from feedline._script.stop import Job, check_and_stop, note_line, protect_files, stop_at, wrap
+from feedline._script.hooks import (
+    Job,
+    check_and_stop,
+    function_called,
+    is_checking,
+    note_line,
+    protect_files,
+    script_line,
+    stop_at,
+    stop_unchecked,
+    wrap,
+)
 from feedline.errors import PlanError
 
 _DEFAULT_BATCH_SIZE = 32
@@ -181,3 +192,31 @@ def _take_for_batches(part: Part, job: Job) -> None:
     else:
         plans: Any = (part.plan, part.one_pass)
         part.plan, part.one_pass = (plan and replace(plan, depth=1) for plan in plans)
+
+
+def watch_tensorflow(tf: Any) -> None:
+    wrap(tf.GradientTape, "gradient", _stop_at_gradients)
+    wrap(tf.compat.v1.train.Optimizer, "compute_gradients", _stop_at_gradients)
+    wrap(sys.modules["tensorflow.python.data.ops.dataset_ops"].DatasetV2, "__init__", _note_call)
+
+
+def watch_jax(jax: Any) -> None:
+    def stop_when_called(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        gradient = original(*arguments, **keywords)
+        return lambda *given, **named: _stop_at_gradients(gradient, *given, **named)
+
+    wrap(jax, "grad", stop_when_called)
+    wrap(jax, "value_and_grad", stop_when_called)
+
+
+def _stop_at_gradients(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    if not is_checking():
+        stop_unchecked("takes gradients in a loop that feedline check does not know")
+    return original(*arguments, **keywords)
+
+
+def _note_call(original: Any, dataset: Any, /, *arguments: Any, **keywords: Any) -> None:
+    """One call of the script's, such as `image_dataset_from_directory`, may make many steps."""
+    original(dataset, *arguments, **keywords)
+    called = function_called().removesuffix("V2")
+    vars(dataset).update(_feedline_line=script_line(), _feedline_call=called)

@@ -1,33 +1,39 @@
-"""What every hook needs: wrapping a function, checking a job, and ending the script.
+"""What every hook needs: wrapping a function, finding the script's line, checking, and stopping.
 
 The script is killed and not unwound, so that no `except`, `finally` or exit handler of its own can
 go on to train or to save a checkpoint.
 """
 
 import functools
+import inspect
 import json
 import os
 import signal
+import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
+from feedline._adapters.callers import called_within
 from feedline._adapters.probes.probe import no_side_effects, probe_for
 from feedline._checks.check import examine
 from feedline._checks.context import Context, Part
 from feedline._checks.findings import Finding, Report, ReportBuilder
 from feedline._checks.guarded import Clock
 from feedline._checks.registry import CODES
+from feedline._checks.stand_ins import is_users_file
 from feedline._script.command import SETTINGS
-from feedline._script.frames import script_line
 from feedline.errors import FeedlineError, printable
 
 _set_aside: dict[str, str] = {}
 """For each file that the script would have overwritten: where it was saved instead."""
+_DECORATORS = ("error_handler", "new_func", "wrapper")
 
 
 @dataclass
@@ -105,9 +111,8 @@ def check_and_stop(describe: Callable[[], Job]) -> NoReturn:
         answer["problem"] = f"The data of {script_line()} cannot be checked.\n  {error}"
     except Exception as error:
         traceback.print_exc()
-        answer["problem"] = (
-            f"Checking {script_line()} failed with the {type(error).__name__} above."
-        )
+        kind = type(error).__name__
+        answer["problem"] = f"Checking {script_line()} failed with the {kind} above."
     finally:
         _stop(answer)
 
@@ -178,3 +183,43 @@ def _stop(answer: dict[str, Any]) -> NoReturn:
             with suppress(OSError):
                 os.killpg(group, signal.SIGKILL)
         os._exit(1)
+
+
+def _frames() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def _is_users(frame: FrameType) -> bool:
+    path = frame.f_code.co_filename
+    return is_users_file(path) or path == getattr(sys.modules["__main__"], "__file__", None)
+
+
+def script_line() -> str:
+    """The innermost line in the user's own files."""
+    frame = next(filter(_is_users, _frames()), None)
+    if frame is None:
+        return os.path.basename(sys.argv[0])
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def function_called() -> str:
+    """The library's function or class that this line has called."""
+    codes = (frame.f_code for frame in takewhile(lambda frame: not _is_users(frame), _frames()))
+    outermost = [code for code in codes if code.co_name not in _DECORATORS][-1]
+    return outermost.co_qualname.removesuffix(".__init__").rpartition(".")[2]
+
+
+def script_variables() -> Iterator[tuple[str, Any]]:
+    """Innermost first, with the members of its dicts and of its own objects."""
+    for frame in filter(_is_users, _frames()):
+        for name, value in [*frame.f_locals.items(), *frame.f_globals.items()]:
+            yield name, value
+            is_own = type(value).__module__ == frame.f_globals.get("__name__")
+            members = getattr(value, "__dict__", None) if is_own else value
+            if type(members) is dict:
+                yield from ((key, item) for key, item in members.items() if isinstance(key, str))
+
+
+def is_checking() -> bool:
+    """Whether a check is calling, ours or the script's own `fl.check`, and so no training."""
+    return called_within(("feedline._checks.", "feedline._script.torch_step"))
