@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -54,7 +53,7 @@ def cached_columns(
             return started
 
         writer = ColumnWriter(folder, memory_budget())
-        with suppress(_BuiltMeanwhile):
+        try:
             if keep:
                 writer = _index_writer(folder)
             store = writer.finish(fill(writer))
@@ -63,6 +62,10 @@ def cached_columns(
                     file.check_unchanged()
                 return store
             entry.publish()
+        except _BuiltMeanwhile:
+            pass
+        finally:
+            del writer  # With `folder` it forms a cycle, which would keep the entry leased.
         release_freed_memory()
         return open_store(entry.folder)
 

@@ -186,10 +186,6 @@ def read_all(descriptor: int, size: int) -> bytes:
     return content
 
 
-def local_content(path: str) -> tuple[bytes, os.stat_result]:
-    return read_local(path, read_all)
-
-
 def read_local(path: str, read: Read[T]) -> tuple[T, os.stat_result]:
     """What `read` makes of a regular file, and the file's status after that."""
     # Without a file object, which costs as much as reading a small image.

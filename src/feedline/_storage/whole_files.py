@@ -2,11 +2,10 @@
 
 from feedline._storage.random_access import (
     Read,
-    local_content,
     read_all,
     read_local,
     remote_content,
     remote_contents,
 )
 
-__all__ = ["Read", "local_content", "read_all", "read_local", "remote_content", "remote_contents"]
+__all__ = ["Read", "read_all", "read_local", "remote_content", "remote_contents"]
