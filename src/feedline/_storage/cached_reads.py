@@ -48,7 +48,7 @@ def cached_columns(
                 entry.discard()
 
         def folder() -> Path:
-            if (started := entry.start(writer.expected_bytes)) is None:
+            if (started := entry.start(writer.expected_bytes)) is None:  # noqa: F821
                 raise _BuiltMeanwhile
             return started
 
