@@ -121,7 +121,7 @@ def test_overlapping_windows_in_the_plan():
         "overlapping-rows", "error", fixed.skip(500), fixed.take(500)
     )
     assert only("overlapping-rows", "warning", windows.take(2000), windows.skip(2000)).startswith(
-        "24 of"
+        "4 of"
     )
     assert_clean(windows.take(2000), windows.skip(2024))
     series = fl.from_arrays(SERIES)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._checks import guarded, reading
+from feedline._checks import reading
 from tests.checks.asking import SORTED, X, assert_clean, report, rows
 
 
@@ -78,8 +78,7 @@ def test_a_one_shot_iterator_is_not_eaten():
 def test_slow_or_endless_code_is_left_when_time_is_up(monkeypatch, kind):
     """Each call takes a second of a clock of the test's own."""
     calls = []
-    for module in (guarded, reading):
-        monkeypatch.setattr(module, "monotonic", lambda: float(len(calls)))
+    monkeypatch.setattr(reading, "monotonic", lambda: float(len(calls)))
 
     def slow(value):
         calls.append(value)

@@ -43,9 +43,17 @@ def test_loaders_over_one_dataset(data):
     text = only("split-leak", "error", loader(0, 450), loader(400, 600))
     assert "50 of validation's 200 rows" in text
     assert "random_split" in text
-    assert "shuffle=False" in only(
-        "shuffled-test", "warning", loader(0, 400), test=loader(400, 600)
-    )
+    assert_clean(loader(0, 400), loader(400, 500), loader(500, 600))
+    shuffled = data.DataLoader(data.Subset(shared, range(400, 600)), 32, shuffle=True)
+    assert "shuffle=False" in only("shuffled-test", "warning", loader(0, 400), test=shuffled)
+
+    def collated(start, stop):
+        sampler = data.SubsetRandomSampler(range(start, stop))
+        return data.DataLoader(
+            shared, 32, sampler=sampler, collate_fn=lambda r: data.default_collate(r)
+        )
+
+    assert_clean(collated(0, 400), collated(400, 500), collated(500, 600))
     in_order = data.DataLoader(tensors(data, X, SORTED), 30)
     assert "shuffle=True" in only("weak-shuffle", "warning", in_order)
 

@@ -117,13 +117,13 @@ def test_what_was_not_seen_is_not_called_proved():
 
 
 def test_windows_of_two_slices_that_touch_overlap():
-    parts = (fl.from_arrays(series).windows(30, horizon=30) for series in (X[:400], X[380:]))
+    parts = (fl.from_arrays(series).windows(30, horizon=30) for series in (X[:400], X[350:]))
     only("overlapping-rows", "warning", *parts)
 
 
 def test_one_border_is_a_warning_however_few_windows_are_held_out():
-    windows = np.lib.stride_tricks.sliding_window_view(X[:, 0], 61)
-    parts = ((some[:, :60], some[:, 60]) for some in (windows[:-80], windows[-80:]))
+    windows = np.lib.stride_tricks.sliding_window_view(X[:, 0], 90)
+    parts = ((some[:, :60], some[:, 60:]) for some in (windows[:-80], windows[-80:]))
     assert "It comes from the validation data" in only("overlapping-rows", "warning", *parts)
 
 

@@ -93,7 +93,26 @@ def test_order_and_steps():
     assert "steps_per_epoch=20." in only("steps-in-rows", "warning", uncounted, steps_per_epoch=600)
 
 
+def opaque(dataset):
+    """A step of another library, which cannot be built again."""
+    from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset
+
+    class Plugin(UnaryUnchangedStructureDataset):
+        def __init__(self, source):
+            super().__init__(source, tf.data.experimental.to_variant(source))
+
+    return Plugin(dataset)
+
+
 CHAINS = {
+    "opaque": lambda ds: opaque(ds.batch(32)),
+    "ragged": lambda ds: (
+        ds.map(lambda x, y: (x[: 2 + y], y)).ragged_batch(32).map(lambda x, y: (x.to_tensor(), y))
+    ),
+    "within a function": lambda ds: tf.data.Dataset.range(1).flat_map(lambda _: ds).batch(32),
+    "sampled": lambda ds: tf.data.Dataset.sample_from_datasets(
+        [ds, slices(X + 1)], seed=1, rerandomize_each_iteration=True
+    ).batch(32),
     "batch": lambda ds: ds.batch(32, num_parallel_calls=2).prefetch(1),
     "cache": lambda ds: ds.cache().shuffle(600, seed=2).batch(32),
     "map": lambda ds: ds.map(lambda x, y: {"x": x, "y": y}).map(lambda row: row, 2).batch(32),
@@ -109,7 +128,7 @@ CHAINS = {
 @pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
 def test_later_epochs_are_those_of_a_dataset_that_was_not_checked(chain):
     checked, untouched = (chain(slices().shuffle(600, seed=1)) for _ in range(2))
-    assert not [line for line in assert_clean(checked).sampled if "moved" in line]
+    assert_clean(checked)
     for _ in range(2):
         assert digest(*checked.as_numpy_iterator()) == digest(*untouched.as_numpy_iterator())
 
@@ -130,15 +149,8 @@ def test_a_function_is_not_traced_again():
     assert_clean(chain)
 
 
-def test_a_chain_that_cannot_be_copied_says_so(tmp_path):
-    from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset
-
-    class Plugin(UnaryUnchangedStructureDataset):
-        def __init__(self, source):
-            super().__init__(source, tf.data.experimental.to_variant(source))
-
-    opaque = Plugin(slices().shuffle(600).batch(50))
-    assert any("moved its shuffle on" in line for line in report(opaque).sampled)
-    found = report(opaque.cache(str(tmp_path / "rows")))
-    assert any("would write its cache" in line for line in found.not_checked)
+def test_a_chain_that_cannot_be_copied_is_not_read(tmp_path):
+    shuffled = slices().shuffle(600)
+    for cached in (opaque(shuffled).cache(str(tmp_path / "rows")), opaque(shuffled.cache())):
+        assert any("would write its cache" in line for line in report(cached).not_checked)
     assert not list(tmp_path.iterdir())

@@ -1,1 +1,1 @@
-"""`fl.check`. A file holds a family of checks, and check.py lists them all."""
+"""`fl.check`. A file holds a family of checks, and registry.py lists them all."""

@@ -10,8 +10,8 @@ import numpy as np
 
 from feedline._checks.context import Context, Part, declare, each_part, once
 from feedline._checks.findings import ReportBuilder
-from feedline._checks.guarded import OutOfTime
 from feedline._checks.plans import is_generator, only_counts, windows_steps
+from feedline._checks.reading import OutOfTime
 from feedline._core.node import Node, earlier_alike, identity_of, walk
 from feedline._core.row_mapping import Kind
 from feedline._core.spec import Spec
@@ -86,7 +86,8 @@ def _report_if_apart(node: Node, one: Node, other: Node, part: Part, report: Rep
         _look_like_inputs_and_labels(one, other),
         f"{node.label} pairs rows that no longer belong together: one side went through "
         f"{said[0]}, and the other through {said[1]}.",
-        _ZIP_FIRST + part.cure("fl.zip(x, y).shuffle()", "tf.data.Dataset.zip(x, y).shuffle(rows)"),
+        _ZIP_FIRST
+        + part.cure("tf.data.Dataset.zip(x, y).shuffle(rows)", feedline="fl.zip(x, y).shuffle()"),
     )
     return True
 
@@ -170,9 +171,8 @@ def check_series(context: Context) -> None:
             continue
         if found is not None:
             date, key, count = found
-            report.add(
+            report.warn(
                 "mixed-series",
-                False,
                 f"{step.label} takes its rows for one series, but up to {count:,} in a row have "
                 f"the same {date!r}, each with another {key!r}. So every window mixes them.",
                 f"Pass groups={key!r}, time={date!r}.",

@@ -1,4 +1,6 @@
-"""`empty-dataset`, `endless-epoch`, `runs-out-of-data` and `unused-data`."""
+"""How many elements an epoch has, whether it ends, and which rows it reaches how often."""
+
+from math import e, exp
 
 import numpy as np
 
@@ -13,14 +15,19 @@ from feedline._checks.context import (
 )
 from feedline._checks.findings import share
 from feedline._checks.leaks import split_first
-from feedline._checks.plans import distribute_steps
+from feedline._checks.plans import is_generator
+from feedline._checks.reading import distribute_steps
+from feedline._checks.scan import RowHashes, content_fields
 from feedline._core.emptiness import emptied_by, rows_before_batching, why_empty
 from feedline._core.node import Node, walk
 from feedline._core.positions import Endless, length_text
 from feedline._core.row_mapping import Kind
+from feedline._core.seeds import Purpose
 
 _MUCH = 0.5
 _ALL_OF_IT = "Leave out steps_per_epoch, and an epoch is all of the data."
+_FEW, _FEW_MISSED = 0.1, 0.02
+_LEAST_REPEATS = 200
 
 
 def report_empty_parts(context: Context) -> bool:
@@ -32,7 +39,10 @@ def report_empty_parts(context: Context) -> bool:
         general = split_first(part) if is_cut else "Look at what goes into that step."
         names_feedline = is_cut or "explain" in fix
         context.report.add(
-            "empty-dataset", True, cause, part.cure(fix, general) if names_feedline else fix
+            "empty-dataset",
+            True,
+            cause,
+            part.cure(general, feedline=fix) if names_feedline else fix,
         )
     if empty:
         context.report.not_checked.append("Everything else, until no part is empty.")
@@ -52,9 +62,8 @@ def check_counts(context: Context, part: Part) -> None:
         if not (step.batch_depth and isinstance(count, int) and rows and counted):
             continue
         if 2 * count < counted < rows:
-            context.report.add(
+            context.report.warn(
                 "empty-dataset",
-                False,
                 f"{step.label} in {part.name} takes batches, and there are only {count:,}, so it "
                 f"leaves none for another part.\n  {counted:,} is "
                 f"{share(counted, rows)} of the {rows:,} rows, so it was probably meant "
@@ -91,7 +100,7 @@ def check_steps(context: Context, train: Part) -> None:
         return
     has = f"train has {length_text(count, train.unit)}"
     repeats = [step for step in train.steps if step.row_mapping.repeats_passes]
-    fix = _ALL_OF_IT + train.cure(" Or end the plan with repeat().", "")
+    fix = _ALL_OF_IT + train.cure("", feedline=" Or end the plan with repeat().")
     if steps > count:
         message = f"steps_per_epoch={steps:,} asks for more than there is: {has}."
         rows = rows_before_batching(train.plan)
@@ -141,9 +150,8 @@ def check_dropped(context: Context, held: Part) -> None:
         is_sure = cut.indexed and sizes[0] is not None and not cut.batching.may_be_resized
         trims = any(rows % cut.world.size for rows in sizes if rows)
         if cut.share.remainder == "drop" and cut.world.size > 1 and (trims or not is_sure):
-            report.add(
+            report.warn(
                 "unused-data",
-                False,
                 f"{held.name} {'never evaluates' if trims else 'may not evaluate'} some rows: "
                 f"{cut.label} trims each batch that does not divide.",
                 "Use remainder='pad' when evaluating, and count the rows of the mask.",
@@ -162,8 +170,8 @@ def check_dropped(context: Context, held: Part) -> None:
         else:
             what = "the rows of its last batch"
         message = f"{held.name} never evaluates {what}: {step.label} drops them."
-        fix = "Keep the remainder when evaluating" + held.cure(".", ".", torch=": drop_last=False.")
-        report.add("unused-data", False, message, fix)
+        fix = "Keep the remainder when evaluating" + held.cure(".", torch=": drop_last=False.")
+        report.warn("unused-data", message, fix)
 
 
 @declare(train_only, finds=["unused-data"], **UNTIL_SOUND)
@@ -180,9 +188,8 @@ def check_reached(context: Context, train: Part) -> None:
             rows = count * scan.rows_per_step
         seen = epochs * steps * scan.rows_per_step
         if seen < _MUCH * rows and not (isinstance(count, int) and epochs * steps >= count):
-            return report.add(
+            return report.warn(
                 "unused-data",
-                False,
                 f"Training sees at most {seen:,} of train's {rows:,} rows ({share(seen, rows)}): "
                 f"{length_text(epochs, 'epochs')} of {length_text(steps, 'steps')}.",
                 f"Give steps_per_epoch={-(-rows // scan.rows_per_step)}."
@@ -201,10 +208,112 @@ def check_reached(context: Context, train: Part) -> None:
         masks = [part.trace.found[key].mask for part in context.parts if key in part.trace.found]
         total, used = total + len(reached.mask), used + int(np.any(masks, axis=0).sum())
     if used < _MUCH * total:
-        report.add(
+        report.warn(
             "unused-data",
-            False,
             f"{total - used:,} of the {total:,} rows ({share(total - used, total)}) are never "
             f"read: {cuts[-1].label} stops before them in every epoch.",
             "Remove take. For shorter epochs, shuffle before it.",
+        )
+
+
+@declare(train_only, finds=["unused-data"])
+def check_sampler(context: Context, train: Part) -> None:
+    if (found := train.sampling) is None or found.weights is None:
+        return
+    sampler = f"The {found.sampler} of {found.loader}"
+    if found.weights < found.rows:
+        context.report.add(
+            "unused-data",
+            found.weights < _FEW * found.rows,
+            f"{sampler} has {found.weights:,} weights for {found.rows:,} rows, so it never reaches "
+            f"a row after the first {found.weights:,}.",
+            "Give it one weight for each row, not for each class: class_weights[labels].",
+        )
+    elif found.distinct < _FEW * min(found.draws, found.rows):
+        context.report.warn(
+            "unused-data",
+            f"{sampler} reaches {found.distinct:,} distinct rows of {found.rows:,} in "
+            f"{found.draws:,} draws.",
+            "Give the rows weights that are less far apart, such as 1 / the size of their class.",
+        )
+
+
+@declare(train_only, finds=["steps-in-rows"], needs_rows=True)
+def check_steps_are_batches(context: Context, train: Part) -> None:
+    """On a dataset with an end, the same mistake runs out of data."""
+    steps, scan = context.steps_per_epoch, train.scan
+    if not (steps and isinstance(train.plan.length, Endless) and scan.rows_per_step > 1):
+        return
+    has_read_a_pass = train.one_pass is not None and scan.is_whole
+    if steps == (scan.rows if has_read_a_pass else rows_before_batching(train.plan)):
+        context.report.warn(
+            "steps-in-rows",
+            f"steps_per_epoch={steps:,} is the number of rows of train, and steps are batches: "
+            f"each epoch goes {scan.rows_per_step:,} times through the data.",
+            f"Give steps_per_epoch={-(-steps // scan.rows_per_step)}.",
+        )
+
+
+@declare(train_only, finds=["unused-data"], reads=[RowHashes], **UNTIL_SOUND)
+def check_replacement(context: Context, train: Part) -> None:
+    """A generator that picks each batch afresh gives some rows often, and others never."""
+    epochs, steps, scan = context.epochs, context.steps_per_epoch, train.scan
+    if not (epochs and steps and is_generator(train.plan) and train.is_batched):
+        return
+    # Whole numbers may well repeat without being the same row.
+    if not any(spec.dtype.kind == "f" and spec.shape for _, spec in content_fields(scan.spec)):
+        return
+    draws = epochs * steps * scan.rows_per_step
+    rows = _rows_drawn_from(scan[RowHashes].in_order()[:draws])
+    if rows is not None and (missed := exp(-draws / rows)) >= _FEW:
+        context.report.warn(
+            "unused-data",
+            f"{train.plan.label} picks each batch afresh from about {float(f'{rows:.2g}'):,.0f} "
+            f"rows, so {epochs * steps:,} steps repeat some and never see {missed:.0%} of them.",
+            "Shuffle the row numbers once for each pass, and take each batch from that order.",
+        )
+
+
+def _rows_drawn_from(hashes: np.ndarray) -> float | None:
+    """How many rows there are, if new ones become rarer just as with draws at random."""
+    firsts, count = np.unique(hashes, return_index=True)[1], len(hashes)
+    if count - len(firsts) < max(_LEAST_REPEATS, _FEW * count):
+        return None
+    sizes = len(firsts) * np.geomspace(1, 10, 2000)
+    rows = sizes[np.argmin(abs(sizes * -np.expm1(-count / sizes) - len(firsts)))]
+    for drawn in (count // 4, count // 2):
+        repeats = drawn - np.count_nonzero(firsts < drawn)
+        if not 0.7 < repeats / (drawn + rows * np.expm1(-drawn / rows)) < 1.3:
+            return None
+    return float(rows)
+
+
+@declare(train_only, finds=["mixed-epochs"], **UNTIL_SOUND)
+def check_passes(context: Context, train: Part) -> None:
+    """Feedline's own `shuffle` keeps the passes of a `repeat` apart, and tf.data's does not."""
+    # Without steps an epoch has every pass, so it misses nothing.
+    if train.library != "tf" or not (context.steps_per_epoch or train.one_pass):
+        return
+    for step in train.steps:
+        if step.purpose is not Purpose.SHUFFLE or step.batch_depth:
+            continue
+        repeat = step.inputs[0]
+        while repeat.row_mapping.transforms_rows:
+            repeat = repeat.inputs[0]
+        if not repeat.row_mapping.repeats_passes:
+            continue
+        rows, size = repeat.inputs[0].length, step.settings()["buffer_size"]
+        if train.one_pass is not None and train.scan.is_whole:
+            rows = train.scan.rows
+        # Of the rows in the buffer when a pass has been read, 1 / e are still there a pass later.
+        missed = f"about {size / e:,.0f} rows"
+        if isinstance(rows, int):
+            missed = f"about {min(size, rows) / e / rows:.0%} of the {rows:,} rows"
+            if size / e < _FEW_MISSED * rows or rows == 1:
+                continue
+        return context.report.warn(
+            "mixed-epochs",
+            f"{step.label} comes after {repeat.label}, so it mixes one pass with the next: "
+            f"the first epoch misses {missed}, and has others twice.",
+            "Shuffle before repeat.",
         )

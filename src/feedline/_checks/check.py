@@ -9,11 +9,10 @@ from feedline._adapters.probes.probe import no_side_effects, probe_for
 from feedline._checks import amounts, registry, shapes
 from feedline._checks.context import Check, Context, Part
 from feedline._checks.findings import Report, ReportBuilder
-from feedline._checks.foreign import are_inputs_and_targets, as_parts
-from feedline._checks.guarded import Clock
+from feedline._checks.foreign import are_inputs_and_targets, as_parts, with_tuples
 from feedline._checks.plans import trace_sources
+from feedline._checks.reading import Clock
 from feedline._checks.scan import Scan
-from feedline._checks.stand_ins import with_tuples
 from feedline._core.arguments import flag, whole_number
 from feedline._core.emptiness import rows_before_batching
 from feedline._core.origin import here, warn

@@ -6,29 +6,28 @@ from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
-from feedline._adapters.probes.clash import quoted
-from feedline._adapters.probes.probe import Probe
+from feedline._adapters.makers import maker_of
+from feedline._adapters.probes.clash import Clash, quoted
+from feedline._adapters.probes.probe import Head, Probe
 from feedline._adapters.probes.trial import Trial
 from feedline._checks.findings import ReportBuilder
-from feedline._checks.guarded import Clock, guarded
 from feedline._checks.plans import RowTrace, cuts_among
-from feedline._checks.reading import Ranks, ScanTarget, scan_plan
+from feedline._checks.reading import Clock, OutOfTime, Ranks, Reader, guarded, unpadded
 from feedline._checks.scan import Accumulator, Scan, batch_size_of
-from feedline._checks.stand_ins import is_users_file
 from feedline._core.cached import cached_property
 from feedline._core.node import Node, identity_of, unit_of, walk
-from feedline._core.passes import rewrite
+from feedline._core.passes import optimised, rewrite
 from feedline._core.positions import Endless
 from feedline._core.seeds import Purpose
 from feedline._core.structure import Path
 from feedline._ops.repeat import Repeat
 from feedline._runtime.run import Iteration, Progress, blocks_left
 
-T = TypeVar("T")
 Library = Literal["feedline", "tf", "torch", "plain"]
 """What the user made a part with. Arrays, generators and a `PyDataset` are plain."""
+_LIBRARIES = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))
 
 
 class Sampling(NamedTuple):
@@ -58,8 +57,6 @@ class Part:
     """Plain arrays, which the framework will shuffle and batch."""
     unreadable: str | None = None
     """Why its elements must not be read, if so."""
-    moves_on: bool = False
-    """Whether reading it cannot be kept from changing its later epochs."""
     has_own_batches: bool = False
     """Whether the elements of a generator are taken for batches."""
     one_pass: Node | None = None
@@ -112,13 +109,22 @@ class Part:
         is_users = any(step.calls_user_code for step in self.steps if not step.inputs)
         return is_users and batch_size_of(self.scan.first) is not None
 
-    def cure(self, feedline: str, plain: str, *, tf: str = "", torch: str = "") -> str:
+    def cure(self, plain: str, *, feedline: str = "", tf: str = "", torch: str = "") -> str:
         """The advice for the library that made this part. `plain` has to suit any of them."""
         return {"feedline": feedline, "tf": tf, "torch": torch}.get(self.library) or plain
 
+    def head_of(self, path: Path) -> Head | None:
+        """The output and loss that these targets met when the model was tried."""
+        heads = [] if self.trial is None else self.trial.heads
+        return next((head for head in heads if head.path == path and head.is_dense), None)
+
+    def maker_of(self, path: Path) -> str:
+        """The step that gave a field its shape and dtype."""
+        return maker_of(self.plan, path, lambda n: unpadded(self.readable(n).spec), (OutOfTime,))
+
     def readable(self, step: Node | None = None) -> Node:
         """The plan, or one of its steps, in the form that is safe to read."""
-        return guarded(step or self.plan, self.clock, self._copies)
+        return optimised(guarded(step or self.plan, self.clock, self._copies))
 
     def elements_of(self, step: Node) -> Generator[Any, None, None]:
         """From its start, for a check that stops once it has seen enough. May raise `OutOfTime`."""
@@ -131,21 +137,17 @@ class Part:
 
     def read_into(self, scan: Scan, report: ReportBuilder, step: Node | None = None) -> None:
         """Reads the plan, or one of its steps, and reports what kept it from seeing every row."""
-        target = self._scan_target(step)
+        reader = self._reader(scan, step)
         scan.arrange = self.arrange or scan.arrange
         if self.unreadable is None:
             try:
-                scan_plan(target, self.clock, scan)
+                reader.read()
             except Exception as error:
                 notes = "".join(f"\n  {note}" for note in getattr(error, "__notes__", ()))
                 message = f"Reading {self.name} fails{_line_of(error)}.\n  {quoted(error)}{notes}"
                 report.add("unreadable-data", True, message, "Iterate it to see the traceback.")
                 return
-        if self.moves_on:
-            report.sampled.append(
-                f"{self.name} could not be copied, so reading it has moved its shuffle on."
-            )
-        if (world := target.plan.world) is not None and world.size > 1:
+        if (world := reader.plan.world) is not None and world.size > 1:
             report.not_checked.append(
                 f"The content of {self.name} on other ranks: only that of {world} was read."
             )
@@ -153,15 +155,16 @@ class Part:
             why = self.unreadable or "nothing came within time_budget"
             report.not_checked.append(f"The content of {self.name}: {why}.")
 
-    def _scan_target(self, step: Node | None) -> ScanTarget:
+    def _reader(self, scan: Scan, step: Node | None) -> Reader:
         """Of the plan or of a step. Where a `repeat()` only makes it endless, of one pass."""
         plan = step or self.plan
         once = self._one_pass() if step is None else None
-        ranks = Ranks.of(once or plan)
-        if ranks is None:
-            plan = plan if plan.world is not None else once or plan
-            return ScanTarget(self.readable(plan), bool(plan.batch_depth) or self.has_own_batches)
-        return ScanTarget(self.readable(ranks.whole), True, replace(ranks, is_one_pass=bool(once)))
+        if (ranks := Ranks.of(once or plan)) is not None:
+            plan, ranks = ranks.whole, replace(ranks, is_one_pass=bool(once))
+        elif plan.world is None:
+            plan = once or plan
+        is_batched = bool(ranks or plan.batch_depth or self.has_own_batches)
+        return Reader(self.readable(plan), is_batched, ranks, self.clock, scan)
 
     def _one_pass(self) -> Node | None:
         plan = self.plan
@@ -171,6 +174,12 @@ class Part:
             return None
         once = rewrite(plan, lambda n: replace(n, count=1) if isinstance(n, Repeat) else n)
         return once if once.indexed and once.length != 0 else None
+
+
+def is_users_file(path: str) -> bool:
+    """Whether code is neither Python's, nor Feedline's, nor that of an installed package."""
+    is_installed = "site-packages" in path or "dist-packages" in path
+    return not (is_installed or path.startswith(("<", *(root + os.sep for root in _LIBRARIES))))
 
 
 def _line_of(error: Exception) -> str:
@@ -198,18 +207,26 @@ class Context:
     """Where a script under `feedline check` made its model, as in "train.py:12"."""
     may_leak: set[tuple[Part, Part]] = field(default_factory=set)
     """The pairs that may hold the same source rows, where their plans do not settle it."""
-    _computed: dict[Any, Any] = field(default_factory=dict)
+    are_apart: set[tuple[Part, Part]] = field(default_factory=set)
+    """The pairs whose plans prove that they do not."""
+    contents: dict[Part, Scan | None] = field(default_factory=dict)
+    """The rows of each part before any augmentation, once they have been read."""
 
     @property
     def train(self) -> Part:
         return self.parts[0]
 
-    def shared(self, compute: Callable[["Context"], T]) -> T:
-        """`compute(self)`, worked out for the first check that asks for it."""
-        if compute not in self._computed:
-            self._computed[compute] = compute(self)
-        found: T = self._computed[compute]
-        return found
+    def report_clash(self, part: Part, clash: Clash) -> None:
+        message = clash.message(part.name)
+        if clash.path is not None:
+            message += f"\n  It comes from {part.maker_of(clash.path)}."
+        elif self.model_line is not None:
+            message += f"\n  The model comes from {self.model_line}."
+        self.report.add(clash.code, clash.is_certain, message, clash.fix)
+
+    def warn_of_field(self, code: str, part: Part, path: Path, problem: str, fix: str) -> None:
+        """`problem` continues a sentence that begins with the field."""
+        self.report_clash(part, Clash(code, False, path, problem, fix))
 
 
 Subjects = Sequence[tuple[Part, ...]]

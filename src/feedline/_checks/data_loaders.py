@@ -10,7 +10,7 @@ import numpy as np
 import torch.utils.data as torch_data
 
 from feedline._checks.context import Part, Sampling
-from feedline._checks.stand_ins import named_arrays, named_items, named_stream, title_of
+from feedline._checks.foreign import named_arrays, named_items, named_stream, title_of
 from feedline._dataset import Dataset
 
 _MOST_DRAWS = 200_000

@@ -3,23 +3,29 @@
 Two ready-made windows overlap if the first or last few steps of one occur somewhere in the other.
 """
 
-from functools import cache
 from math import inf, log2, sqrt
 from typing import Any
 
 import numpy as np
 
-from feedline._adapters.probes.fields import target_fields
+from feedline._adapters.probes.fields import input_fields, target_fields
 from feedline._checks.context import Context, Part, declare, each_pair
 from feedline._checks.findings import ReportBuilder, share
 from feedline._checks.leaks import BORDER_SHARE, check_leak, split_first
-from feedline._checks.scan import Accumulator, Rows, Sample, Scan, content_fields
-from feedline._checks.shapes import maker_of
-from feedline._core.cached import cached_property
+from feedline._checks.scan import (
+    Accumulator,
+    RowHashes,
+    Rows,
+    Sample,
+    Scan,
+    content_fields,
+    content_hashes,
+    row_hashes,
+)
 from feedline._core.node import Node, walk
 from feedline._core.ragged import Column, Ragged
 from feedline._core.structure import Array, Path, field_name, fields, leaves
-from feedline._kernels.hashing import Keys, combine_each, mix
+from feedline._kernels.hashing import Keys
 
 _LEAST_SHARE = 0.005
 _FEW_ROWS = 20
@@ -31,27 +37,10 @@ _BITS_OF_A_MEASUREMENT = 24
 _WINDOW_SHARE = 0.3
 # A stretch that begins or ends more rows than this is a pattern of the series, not a place in it.
 _MOST_REPEATS = 4
-_MOST_SAMPLED_VALUES = 500_000
+_MOST_SAMPLED_VALUES, _MOST_STARTS = 500_000, 256
 _NEARLY_ALL = 0.9
 # In packed rows these count up again and again, which looks like the windows of one series.
 _COUNTERS = {("position_ids",), ("positions",), ("segment_ids",)}
-
-
-class RowHashes(Accumulator):
-    """A hash of each row's inputs."""
-
-    def __init__(self) -> None:
-        self._runs: list[Keys] = []
-
-    def add(self, rows: Rows) -> None:
-        self._runs.append(_content_hashes(rows.columns))
-
-    def in_order(self) -> Keys:
-        return np.concatenate(self._runs)
-
-    @cached_property
-    def ordered(self) -> Keys:
-        return np.sort(self.in_order())
 
 
 class WindowEnds(Accumulator):
@@ -62,12 +51,13 @@ class WindowEnds(Accumulator):
 
     def add(self, rows: Rows) -> None:
         for path, column in fields(rows.columns):
-            if path[-1:] not in _COUNTERS and (size := _stretch_size(column)) is not None:
-                ends = [_row_hashes(column[:, :size]), _row_hashes(column[:, -size:])]
+            if path[-1:] not in _COUNTERS and (size := _stretch_size(column)):
+                ends = [row_hashes(column[:, :size]), row_hashes(column[:, -size:])]
                 self.runs.setdefault(path, []).append(np.stack(ends, axis=1))
 
     def of(self, path: Path) -> Keys:
-        return np.concatenate(self.runs[path]).reshape(-1)
+        """A pair for each row."""
+        return np.concatenate(self.runs[path])
 
 
 @declare(
@@ -78,8 +68,9 @@ class WindowEnds(Accumulator):
     silenced_by=[check_leak],
 )
 def check_copies(context: Context, fitted: Part, held: Part) -> None:
-    report, pair, contents = context.report, (fitted, held), context.shared(_contents)
-    ours, theirs = contents[fitted], contents[held]
+    report, pair = context.report, (fitted, held)
+    context.contents = context.contents or _contents(context)
+    ours, theirs = context.contents[fitted], context.contents[held]
     if ours is None or theirs is None:
         return report.not_checked.append(
             f"duplicate-rows: {fitted.name} and {held.name} have no content to compare."
@@ -93,7 +84,7 @@ def check_copies(context: Context, fitted: Part, held: Part) -> None:
         )
         # Where every stretch recurs, none shows where a window was cut.
         is_settled = is_settled or periodic > _NEARLY_ALL
-    elif _report_duplicates(pair, ours, theirs, may_leak, report):
+    elif _report_duplicates(context, pair, ours, theirs):
         return
     if not is_settled:
         _report_overlap(pair, ours, theirs, report)
@@ -144,11 +135,9 @@ def _after_row_steps(part: Part, count: float) -> Node | None:
     return node.inputs[0]
 
 
-def _report_duplicates(
-    pair: tuple[Part, Part], ours: Scan, theirs: Scan, same_source: bool, report: ReportBuilder
-) -> bool:
-    """Returns whether it found any. `same_source`: the plans may hold the very same rows."""
-    fitted, held = (part.name for part in pair)
+def _report_duplicates(context: Context, pair: tuple[Part, Part], ours: Scan, theirs: Scan) -> bool:
+    """Returns whether it found any."""
+    report, (fitted, held) = context.report, (part.name for part in pair)
     ordered, wanted = ours[RowHashes].ordered, theirs[RowHashes].ordered
     found = int(np.count_nonzero(_occurrences(wanted, ordered)))
     is_whole = ours.is_whole and theirs.is_whole
@@ -156,19 +145,20 @@ def _report_duplicates(
         _exceeds_repeats_within(found, len(wanted), ordered)
         or _are_distinctive(ours, theirs, ordered)
     ):
+        may_leak, is_most = pair in context.may_leak, 2 * found >= len(wanted)
+        fix = pair[0].cure(
+            "Remove repeated rows before splitting, and oversample train alone, afterwards.",
+            feedline="Remove repeated rows before splitting, or keep them together with "
+            "split(groups=inputs).",
+        )
         report.add(
-            "split-leak" if same_source else "duplicate-rows",
-            2 * found >= len(wanted),
-            f"{found:,} of {held}'s {len(wanted):,} rows{' that were read' * (not theirs.is_whole)}"
-            f" ({share(found, len(wanted))}) have the same inputs as a row of {fitted}, which is "
-            "more than chance gives.",
+            "split-leak" if may_leak else "duplicate-rows",
+            is_most,
+            f"{found:,} of {held}'s {theirs.rows_read} ({share(found, len(wanted))}) have the same "
+            f"inputs as a row of {fitted}, which is more than chance gives.",
             split_first(pair[0])
-            if same_source or 2 * found >= len(wanted)
-            else pair[0].cure(
-                "Remove repeated rows before splitting, or keep them together with "
-                "split(groups=inputs).",
-                "Remove repeated rows before splitting, and oversample train alone, afterwards.",
-            ),
+            if may_leak or (is_most and pair not in context.are_apart)
+            else fix,
         )
         return True
     if not found and _form(ours) != _form(theirs):
@@ -219,7 +209,7 @@ def _exceeds_repeats_within(found: int, count: int, ordered: Keys) -> bool:
 def _are_distinctive(ours: Scan, theirs: Scan, ordered: Keys) -> bool:
     """Whether most of the matching rows are too detailed to agree by chance."""
     runs = [content_fields(run) for run in theirs[Sample].runs]
-    hashes = np.concatenate([_content_hashes(run) for run in theirs[Sample].runs])
+    hashes = np.concatenate([content_hashes(run) for run in theirs[Sample].runs])
     matches = _occurrences(hashes, ordered) > 0
     if not matches.any():
         return False
@@ -237,7 +227,7 @@ def _bits(runs: list[Any]) -> Array:
         for run in runs
     ):
         sizes = np.array([sum(map(_size, leaves(row))) for run in runs for row in run])
-        rarity, counts = _rarity(np.concatenate([_row_hashes(run) for run in runs]))
+        rarity, counts = _rarity(np.concatenate([row_hashes(run) for run in runs]))
         return rarity + np.where((counts <= 2) & (sizes >= 20), 2 * sizes, 0)
     table = np.concatenate(runs)
     table = table.reshape(len(table), table[:1].size)
@@ -275,19 +265,8 @@ def _report_overlap(
                 f"overlapping-rows: the rows of {fitted} are too short or uneven to judge."
             )
         return
-    ends = np.sort(np.concatenate([ours[WindowEnds].of(path) for path in windows]))
     sampled = min(len(_sample(theirs, path)) for path in windows)
-    hits = [_places(_sample(theirs, path)[:sampled], ends).any(axis=1) for path in windows]
-    touching = int(np.any(hits, axis=0).sum())
-    if 2 * touching > sampled:
-        touching = round(touching / sampled * theirs.rows)
-    elif sampled < theirs.rows:
-        # The few windows at a border may lie outside the sample, but they show at their ends.
-        counts = [_occurrences(theirs[WindowEnds].of(p), ends) for p in windows]
-        rare = np.any([(n > 0) & (n <= _MOST_REPEATS) for n in counts], axis=0)
-        touching = max(
-            touching, int(rare.reshape(-1, 2).any(axis=1).sum()) * _is_rich(ours, windows)
-        )
+    touching = _touching(ours, theirs, windows, sampled)
     if not touching:
         report.sampled.append(f"overlapping-rows: no stretch of {held}'s windows is in {fitted}.")
         return
@@ -302,13 +281,45 @@ def _report_overlap(
         f"{'About ' * (sampled < theirs.rows)}{touching:,} of {held}'s {theirs.rows:,} rows "
         f"({share(touching, theirs.rows)}) share steps with rows of {fitted}: "
         f"{field_name(windows[0])} holds sliding windows of a series.\n"
-        f"  It comes from {maker_of(pair[1], windows[0])}.",
+        f"  It comes from {pair[1].maker_of(windows[0])}.",
         "Split them in the order of time, with a gap: "
         + pair[0].cure(
-            f"split(validation=0.2, shuffle=False, gap={gap})",
             f"train on the windows [:n], and hold out [n + {gap}:].",
+            feedline=f"split(validation=0.2, shuffle=False, gap={gap})",
         ),
     )
+
+
+def _touching(ours: Scan, theirs: Scan, windows: list[Path], sampled: int) -> int:
+    """How many of their windows are scored on steps that ours hold.
+
+    The inputs of a forecast may look back into ours, as long as its targets lie beyond them.
+    """
+    horizon, targets = _horizon(ours.spec), dict(target_fields(ours.spec))
+    all_ends = np.sort(np.concatenate([ours[WindowEnds].of(path) for path in windows]), axis=None)
+    hits, at_ends = np.zeros(sampled, bool), np.zeros(theirs.rows, bool)
+    for path in windows:
+        rows, later = _sample(theirs, path)[:sampled], all_ends
+        size = _stretch_size(rows)
+        if horizon and path not in targets:
+            # One of ours begins within it, or ends less than a horizon before it does.
+            later, tails = np.sort(ours[WindowEnds].of(path).T)
+            hits |= _places(rows[:, -(size + horizon - 1) :], size, tails).any(axis=1)
+        hits |= _places(rows, size, later).any(axis=1)
+        if sampled < theirs.rows:
+            counts = _occurrences(theirs[WindowEnds].of(path).ravel(), later).reshape(-1, 2)
+            at_ends |= ((counts > 0) & (counts <= _MOST_REPEATS)).any(axis=1)
+    if 2 * hits.sum() > sampled:
+        return round(float(hits.mean()) * theirs.rows)
+    # The few windows at a border may lie outside the sample, but they show at their ends.
+    return int(max(hits.sum(), at_ends.sum() * _is_rich(ours, windows[0])))
+
+
+def _horizon(spec: Any) -> int:
+    """How many steps the targets have. One that is shaped like a step of the inputs has one."""
+    steps = {field.shape[1:] for _, field in input_fields(spec)} | {()}
+    sizes = (1 if field.shape in steps else field.shape[0] or 1 for _, field in target_fields(spec))
+    return max(sizes, default=0)
 
 
 def _holds_windows(scan: Scan) -> bool:
@@ -329,23 +340,20 @@ def _sample(scan: Scan, path: Path) -> Array:
 
 def _stride(scan: Scan, path: Path, most_repeats: int = _MOST_REPEATS) -> int:
     """How many steps lie between one window and the next; 0 if the rows are no windows."""
-    heads = np.sort(scan[WindowEnds].of(path)[::2])
-    later = _places(_sample(scan, path), heads, most_repeats)[:, 1:]
+    rows, heads = _sample(scan, path), np.sort(scan[WindowEnds].of(path)[:, 0])
+    later = _places(rows, _stretch_size(rows), heads, most_repeats)[:, 1:]
     has_one = later.any(axis=1)
     if has_one.sum() < max(5, _WINDOW_SHARE * len(later)):
         return 0
     return int(later[has_one].argmax(axis=1).min()) + 1
 
 
-def _places(rows: Array, ordered: Keys, most_repeats: int = _MOST_REPEATS) -> Any:
+def _places(rows: Array, size: int, ordered: Keys, most_repeats: int = _MOST_REPEATS) -> Any:
     """For each row and each start, whether the stretch from there is a rare one of `ordered`."""
-    size = _stretch_size(rows)
-    assert size is not None
-    starts = range(rows.shape[1] - size + 1)
-    starts = starts[:256]
-    stretches = np.stack([_row_hashes(rows[:, at : at + size]) for at in starts], axis=1)
+    starts = range(rows.shape[1] - size + 1)[:_MOST_STARTS]
+    stretches = np.stack([row_hashes(rows[:, at : at + size]) for at in starts], axis=1)
     counts = _occurrences(stretches.reshape(-1), ordered).reshape(stretches.shape)
-    steps = _row_hashes(rows.reshape(rows.shape[0] * rows.shape[1], -1)).reshape(rows.shape[:2])
+    steps = row_hashes(rows.reshape(rows.shape[0] * rows.shape[1], -1)).reshape(rows.shape[:2])
     varied = np.stack([_distinct(steps[:, at : at + size]) for at in starts], axis=1)
     return (counts > 0) & (counts <= most_repeats) & (varied >= min(0.75 * size, 8))
 
@@ -355,53 +363,20 @@ def _distinct(values: Array) -> Array:
     return counts
 
 
-def _is_rich(scan: Scan, paths: list[Path]) -> bool:
+def _is_rich(scan: Scan, path: Path) -> bool:
     """Whether values are so fine that equal stretches are never a coincidence."""
-    firsts = _sample(scan, paths[0])[:, 0]
-    return len(np.unique(_row_hashes(firsts))) > 0.9 * len(firsts)
+    firsts = _sample(scan, path)[:, 0]
+    return len(np.unique(row_hashes(firsts))) > 0.9 * len(firsts)
 
 
-def _stretch_size(column: Column) -> int | None:
-    """How many equal steps in a row are no coincidence, if this field could be a window."""
+def _stretch_size(column: Column) -> int:
+    """How many equal steps in a row are no coincidence; 0 unless this field could be a window."""
     if not isinstance(column, np.ndarray) or column.ndim < 2 or column.dtype.kind not in "iuf":
-        return None
-    half = column.shape[1] // 2
+        return 0
+    half: int = column.shape[1] // 2
     if column.dtype.kind == "f":
-        return min(half, 8) if half >= 3 else None
-    return half if half >= 12 else None
-
-
-def _content_hashes(columns: Any) -> Keys:
-    first, *others = (column for _, column in content_fields(columns))
-    hashes = _row_hashes(first)
-    for column in others:
-        hashes = mix(hashes) + _row_hashes(column)
-    return hashes
-
-
-def _row_hashes(column: Column) -> Keys:
-    if isinstance(column, Ragged) or column.dtype == object:
-        return np.array([_hash_of(row) for row in column], np.int64).view(np.uint64)
-    flat = column.reshape(len(column), column[:1].size)
-    if flat.size == 0:
-        return np.zeros(len(column), np.uint64)
-    raw = (flat if flat.strides[1] == flat.itemsize else flat.copy()).view(np.uint8)
-    words = raw.view(np.uint32) if raw.shape[1] % 4 == 0 else raw
-    hashes: Keys = np.einsum("ij,j->i", words, _multipliers(words.shape[1]), dtype=np.uint64)
-    return hashes
-
-
-@cache
-def _multipliers(count: int) -> Keys:
-    return combine_each(0, np.arange(count, dtype=np.uint64)) | np.uint64(1)
-
-
-def _hash_of(row: Any) -> int:
-    if isinstance(row, Ragged) or (isinstance(row, np.ndarray) and row.dtype == object):
-        return hash(tuple(map(_hash_of, row)))
-    if isinstance(row, (np.ndarray, np.generic)):
-        return hash(row.tobytes())
-    return hash(row if isinstance(row, (str, bytes)) else repr(row))
+        return min(half, 8) if half >= 3 else 0
+    return half if half >= 12 else 0
 
 
 def _occurrences(wanted: Keys, ordered: Keys) -> Array:

@@ -1,4 +1,4 @@
-"""`encoding-mismatch`: parts that are encoded differently, or by an encoder of other data."""
+"""Parts whose fields mean different things: by their encoders, class names or order."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks.context import Context, Part, declare, once
+from feedline._adapters.probes.fields import input_fields
+from feedline._checks.context import Context, Part, declare, once, train_with_each
 from feedline._checks.findings import ReportBuilder
-from feedline._checks.guarded import OutOfTime
-from feedline._checks.scan import Sample, input_fields
+from feedline._checks.reading import OutOfTime
+from feedline._checks.scan import Sample, as_table
 from feedline._core.node import Node, walk
 from feedline._core.structure import Array, Path, field_name, fields
+from feedline._ops.combining.meanings import SAME_NAMES, label_conflict
 from feedline._ops.encoding.calendar import Calendar
 from feedline._ops.encoding.encode import Encode
 from feedline._ops.encoding.rules import Categories, Numbers, as_column, as_words
@@ -119,29 +121,22 @@ def _check_plain(encoded: Part, uses: list[Use], plain: Part, report: ReportBuil
         message = f"{start}, so {field_name(rule.path)} is scaled in {encoded.name} alone."
         return report.add(_CODE, True, message, _ONE_ENCODER)
     ours, theirs = _sizes(encoded), _sizes(plain)
-    for path in (
-        path for path in ours if path in theirs and ours[path].shape == theirs[path].shape
-    ):
+    for path in (p for p in ours if p in theirs and ours[p].shape == theirs[p].shape):
         if (large := theirs[path] > _TIMES_TOO_LARGE * np.fmax(ours[path], 1)).any():
             at = int(large.argmax())
             message = (
                 f"{start}. Column {at} of {field_name(path)} is about {theirs[path][at]:.3g} in "
                 f"size there, against {ours[path][at]:.3g}."
             )
-            return report.add(_CODE, False, message, _ONE_ENCODER)
+            return report.warn(_CODE, message, _ONE_ENCODER)
     report.not_checked.append(f"{_CODE}: whether {plain.name} was encoded beforehand.")
 
 
 def _sizes(part: Part) -> dict[Path, Array]:
     """The mean magnitude of each column of the inputs."""
-    sizes = {}
-    for runs in zip(*map(input_fields, part.scan[Sample].runs), strict=False):
-        columns = [column for _, column in runs]
-        if all(isinstance(c, np.ndarray) and c.dtype.kind in "iuf" and c.size for c in columns):
-            tables = [c.reshape(-1, c.shape[-1] if c.ndim > 1 else 1) for c in columns]
-            with suppress(ValueError):  # Padded batches differ in width.
-                sizes[runs[0][0]] = np.abs(np.concatenate(tables, dtype=np.float64)).mean(axis=0)
-    return sizes
+    sample = part.scan[Sample].columns
+    paths = [path for path, _ in input_fields(part.scan.spec) if path in sample]
+    return {path: abs(as_table(sample[path])).mean(axis=0) for path in paths}
 
 
 def _check_categories(
@@ -168,11 +163,40 @@ def _check_categories(
         is_misspelt = any(str(word).strip().casefold() in spellings for word in counts)
         if counts.total() >= _FEW_ROWS or is_misspelt:
             examples = ", ".join(repr(word)[:40] for word, _ in counts.most_common(3))
-            report.add(
+            report.warn(
                 _CODE,
-                False,
                 f"In {part.name}, {step.label} knows none of the {counts.total():,} values of "
                 f"{field_name(rule.path)} that were read, such as {examples}.\n"
                 f"  It gives {rule.describe()}.",
                 "Spell them as in training, or fit with that field in drop=.",
             )
+
+
+@declare(train_with_each, finds=["missing-class", "shape-mismatch"], needs_rows=True)
+def check_meanings(context: Context, train: Part, held: Part) -> None:
+    """Parts that are alike in form, but whose columns or labels stand for different things."""
+    if conflict := label_conflict([train.plan, held.plan]):
+        # A function may number them anew.
+        is_certain = not any(step.calls_user_code for step in train.steps + held.steps)
+        message = f"The labels of train and {held.name} mean different things: {conflict}."
+        context.report.add("missing-class", is_certain, message, SAME_NAMES)
+    with suppress(OutOfTime):  # The keys may come from a spec that is observed.
+        for (_, wanted), (theirs, found) in zip(_features(train), _features(held), strict=False):
+            if wanted != found and set(wanted) == set(found):
+                at = next(i for i, key in enumerate(wanted) if key != found[i])
+                context.report.add(
+                    "shape-mismatch",
+                    True,
+                    f"The features of {held.name} are in another order: {theirs.label} puts "
+                    f"{found[at]!r} where train has {wanted[at]!r}.",
+                    "Give both parts the same features=, or encode both with one encoder.",
+                )
+
+
+def _features(part: Part) -> Iterator[tuple[Node, tuple[Any, ...]]]:
+    """Each step that lays fields side by side, and those fields."""
+    for step in walk(part.readable()):
+        if isinstance(step, Supervised):
+            yield step, step.feature_keys
+        elif (windows := as_windows(step)) is not None:
+            yield step, (windows.features or ()) + (windows.future or ())

@@ -103,6 +103,9 @@ class ReportBuilder:
         if finding not in self.findings:
             self.findings.append(finding)
 
+    def warn(self, code: str, message: str, fix: str) -> None:
+        self.add(code, False, message, fix)
+
     def extend(self, other: "ReportBuilder") -> None:
         self.findings += [finding for finding in other.findings if finding not in self.findings]
         self.proved += other.proved

@@ -1,30 +1,28 @@
-"""Makes a part of each thing that `fl.check` was given, whichever library it is from."""
+"""Makes a part of each thing that `fl.check` was given, whichever library it is from.
+
+Other libraries' datasets become steps of our own, so that the checks can read them as a plan.
+"""
 
 import ast
 import inspect
+import os
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from feedline._checks.context import Part
-from feedline._checks.stand_ins import (
-    named_arrays,
-    named_items,
-    named_stream,
-    title_of,
-    with_tuples,
-)
+from feedline._checks.context import Part, is_users_file
 from feedline._core.arguments import function_name
 from feedline._core.chainable import Chainable
 from feedline._core.node import Node, walk
 from feedline._core.origin import here
-from feedline._core.positions import Endless
+from feedline._core.positions import Endless, Length, Unknown
 from feedline._core.structure import leaves
 from feedline._core.values import is_array_like, is_instance, is_sparse
 from feedline._formats.arrays import Arrays, columns_of
-from feedline._formats.user_sources import Generated
+from feedline._formats.user_sources import Generated, Sequence
 from feedline._ops.chunking.ranks import too_much_for_one_rank
 from feedline._ops.splitting.split import Splits
 from feedline.errors import PlanError
@@ -147,3 +145,98 @@ def _why_unreadable(functions: list[Any]) -> str | None:
                 if isinstance(value, Iterator) and not hasattr(value, "seek"):
                     return f"{function_name(function)} would use up the iterator {name!r}"
     return None
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Named(Node):
+    """Another library's step, under the name that the user knows it by."""
+
+    title: str
+    depth: int = 0
+
+    @property
+    def label(self) -> str:
+        return self.title
+
+    @property
+    def batch_depth(self) -> int:
+        return self.depth
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _NamedArrays(_Named, Arrays):
+    """Plain arrays or tensors."""
+
+
+def named_arrays(arrays: Any, title: str) -> Node:
+    return _NamedArrays(columns_of(arrays, title), title=title)
+
+
+@dataclass
+class _Converted:
+    """The items of another library's dataset, in our structure."""
+
+    dataset: Any
+    convert: Callable[[Any], Any]
+
+    def __getitem__(self, index: int) -> Any:
+        return self.convert(self.dataset[index])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _NamedItems(_Named, Sequence):
+    """A dataset that is read by index."""
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self.items.dataset)
+
+
+def named_items(dataset: Any, count: int, convert: Callable[[Any], Any], depth: int = 0) -> Node:
+    code = getattr(dataset.__getitem__, "__code__", None)
+    title = title_of(type(dataset).__name__, dataset, code)
+    return _NamedItems(None, _Converted(dataset, convert), count, title=title, depth=depth)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class NamedStream(_Named, Generated):
+    """A stream of which only the elements and their number are known."""
+
+    size: Length | None = None
+
+    @property
+    def length(self) -> Length:
+        return Unknown(self.title) if self.size is None else self.size
+
+
+def named_stream(
+    read: Callable[[], Iterable[Any]], title: str, size: Length | None = None, depth: int = 0
+) -> Node:
+    return NamedStream(
+        None, lambda: map(with_tuples, read()), None, False, title=title, size=size, depth=depth
+    )
+
+
+def with_tuples(element: Any) -> Any:
+    """Keras and PyTorch take a list of arrays for several fields, where we would see one array."""
+    if isinstance(element, Mapping):
+        return {key: with_tuples(value) for key, value in element.items()}
+    if not (isinstance(element, (list, tuple)) and element):
+        return element
+    if all(isinstance(item, (str, bytes)) for item in element):
+        return list(element)
+    return tuple(map(with_tuples, element)) if _holds_fields(element) else element
+
+
+def _holds_fields(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_holds_fields, value[:1] + value[-1:]))
+    return isinstance(value, (Mapping, tuple)) or bool(getattr(value, "ndim", 0))
+
+
+def title_of(name: str, thing: Any, code: Any = None) -> str:
+    """With the line of `code` if that is the user's, or else the one that made `thing`."""
+    line = getattr(thing, "_feedline_line", None)
+    if code is not None and is_users_file(code.co_filename):
+        line = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    return f"{name} at {line}" if line else name

@@ -1,23 +1,30 @@
-"""Labels from which little can be learnt: `constant-labels`, `rare-class` and `padded-labels`."""
+"""Labels from which little can be learnt: constant, missing from a part, rare or padded."""
 
 from typing import Any
 
 import numpy as np
 
-from feedline._adapters.probes.clash import Clash
 from feedline._adapters.probes.fields import target_fields
 from feedline._adapters.probes.losses import is_unweighted
 from feedline._adapters.probes.probe import CLASS_LOSSES, Head, LossKind, Probe
-from feedline._checks.context import Context, Part, declare, each_part, train_only
+from feedline._checks.amounts import check_sampler
+from feedline._checks.context import Context, Part, declare, each_part, train_only, train_with_each
+from feedline._checks.encodings import check_meanings
 from feedline._checks.findings import share
-from feedline._checks.models import head_of, report_clash
-from feedline._checks.sampling import check_sampler
-from feedline._checks.scan import Sample
-from feedline._checks.values import Targets
-from feedline._core.structure import Array, fields
+from feedline._checks.scan import Sample, Targets
+from feedline._core.structure import Array, field_name, fields
+from feedline._ops.row_values import codes_of
 
 _FEW_ROWS = 10
 _RARE, _MOST_CLASSES = 0.01, 20
+_EXPECTED_ROWS = 5
+_STRATIFY = "Split at random and by class: split(validation=0.2, stratify=labels)"
+_BY_CLASS = (
+    "Shuffle the rows before they are split, or split by class, as train_test_split(x, y, "
+    "stratify=y) does. Keras's validation_split takes the last rows, unshuffled."
+)
+# Windows cannot be split at random.
+_MOVE_BORDER = "Move the border in time, or hold out whole series with split(groups=...)."
 
 
 @declare(
@@ -34,7 +41,7 @@ def check_constant(context: Context, train: Part) -> None:
     if probe is not None and (train.trial is None or probe.may_mask_targets):
         return
     for path, _ in target_fields(scan.spec):
-        head, seen = head_of(train, path), scan[Targets].ranges.get(path)
+        head, seen = train.head_of(path), scan[Targets].ranges.get(path)
         labels = scan[Targets].labels(path)
         if probe is not None and (head is None or head.loss is None):
             continue
@@ -45,18 +52,79 @@ def check_constant(context: Context, train: Part) -> None:
         else:
             continue
         shown = f"{value:g}" if isinstance(value, float) else repr(value)
-        rows = f"{scan.rows:,} rows{'' if scan.is_whole else ' that were read'}"
-        problem = f"is constant: the label is {shown} in all {rows}, so nothing can be learnt."
+        problem = (
+            f"is constant: the label is {shown} in all {scan.rows_read}, so nothing can be learnt."
+        )
         fix = (
             "Check how the labels are made: a cast to integers, an argmax over one column, a "
             "comparison that never holds, or a cut of sorted rows."
         )
-        return report_clash(context, train, Clash("constant-labels", False, path, problem, fix))
+        return context.warn_of_field("constant-labels", train, path, problem, fix)
 
 
 def _has_passed_over_all(part: Part) -> bool:
     """An indexed plan is read from all over."""
     return part.plan.indexed and part.scan.rows >= 1000
+
+
+@declare(
+    train_with_each,
+    finds=["missing-class"],
+    reads=[Targets],
+    silenced_by=[check_meanings, "label-range"],
+)
+def check_classes(context: Context, train: Part, held: Part) -> None:
+    report = context.report
+    # None where no loss tells classes from counts.
+    kinds = {head.kind for head in train.trial.heads} if train.trial else set()
+    classifies = (
+        False if kinds == {LossKind.ELEMENTWISE} else not kinds.isdisjoint(CLASS_LOSSES) or None
+    )
+    for path, ours in train.scan[Targets].classes.items() if classifies is not False else ():
+        theirs = held.scan[Targets].labels(path)
+        if theirs is None:
+            continue
+        if not (train.scan.is_whole and held.scan.is_whole):
+            report.not_checked.append(
+                f"missing-class: not every label of {held.name} and train was read."
+            )
+            continue
+        both = np.concatenate([ours, theirs[theirs == theirs]])
+        codes = codes_of(both)
+        names = both[np.unique(codes, return_index=True)[1]]
+        fitted, tested = (
+            np.bincount(c, minlength=len(names)) for c in np.split(codes, [len(ours)])
+        )
+        # Without a loss, a rare value that one part lacks may just be a large count.
+        unlearnt = (fitted == 0) & (tested >= (1 if classifies else max(3, 0.01 * len(theirs))))
+        untested = (tested == 0) & (
+            fitted / len(ours) * len(theirs) >= _EXPECTED_ROWS + np.log(len(names))
+        )
+        for missing, has, lacks, counts in (
+            (unlearnt, held, train, tested),
+            (untested, train, held, fitted),
+        ):
+            if missing.any():
+                report.warn(
+                    "missing-class",
+                    f"{lacks.name} has no row of {_listed(names[missing].tolist())} in "
+                    f"{field_name(path)}, of which {has.name} has {counts[missing].sum():,}.",
+                    _MOVE_BORDER
+                    if train.plan.series.footprints
+                    else held.cure(_BY_CLASS, feedline=_STRATIFY),
+                )
+                break
+        else:
+            report.proved.append(
+                f"missing-class: train and {held.name} have the same classes, or nearly."
+            )
+
+
+def _listed(values: list[Any]) -> str:
+    ordered = sorted(values, key=lambda v: (type(v).__name__, v))
+    shown = ", ".join(f"{v:g}" if isinstance(v, float) else repr(v) for v in ordered[:8])
+    more = f" and {len(values) - 8:,} more" if len(values) > 8 else ""
+    return f"{'classes' if len(values) > 1 else 'class'} {shown}{more}"
 
 
 @declare(
@@ -71,7 +139,7 @@ def check_balance(context: Context, train: Part) -> None:
     if probe is None or has_weights or context.class_weight:
         return
     for path, labels in scan[Targets].classes.items():
-        head = head_of(train, path)
+        head = train.head_of(path)
         if head is None or labels.dtype.kind not in "biuf":
             continue
         names, counts = np.unique(
@@ -91,7 +159,7 @@ def check_balance(context: Context, train: Part) -> None:
                 "that never predicts this rare class will look good."
             )
             fix = _weighting(probe, head, names.astype(int), counts)
-            return report_clash(context, train, Clash("rare-class", False, path, problem, fix))
+            return context.warn_of_field("rare-class", train, path, problem, fix)
 
 
 def _weighting(probe: Probe, head: Head, names: Array, counts: Array) -> str:
@@ -125,7 +193,7 @@ def check_padding(context: Context, part: Part) -> None:
     if context.probe is None:
         return
     for path, _ in target_fields(part.scan.spec):
-        head = head_of(part, path)
+        head = part.head_of(path)
         if head is None or head.kind is not LossKind.CLASSES or head.has_weights:
             continue
         padded, total = np.zeros(0), 0
@@ -146,7 +214,7 @@ def check_padding(context: Context, part: Part) -> None:
             fix = f"Pad the labels with {head.ignored}, which the loss ignores."
             if head.ignored is None:
                 fix = "Pad the labels with -100, and give the loss ignore_class=-100."
-            return report_clash(context, part, Clash("padded-labels", False, path, problem, fix))
+            return context.warn_of_field("padded-labels", part, path, problem, fix)
 
 
 def _padding(labels: Array, mask: Any, config: Any) -> Array:

@@ -1,13 +1,11 @@
 """`split-leak` and `overlapping-rows`, as far as the plans show them."""
 
-import functools
 from collections.abc import Iterator
 
 import numpy as np
 
 from feedline._checks.context import Context, Part, declare, each_pair
 from feedline._checks.findings import ReportBuilder, share
-from feedline._checks.guarded import Clock
 from feedline._checks.plans import (
     Mask,
     RowTrace,
@@ -19,18 +17,20 @@ from feedline._checks.plans import (
     trace_sources,
     windows_steps,
 )
+from feedline._checks.reading import Clock
 from feedline._core.emptiness import SPLIT_FIRST
 from feedline._core.node import Node, identity_of, walk
 from feedline._core.positions import Positions
+from feedline._core.seeds import Purpose
 from feedline._core.structure import Index
 from feedline._ops.combining.tracing import trace_rows
+from feedline._ops.splitting import parts
 from feedline._ops.splitting.copies import may_hold_copies
-from feedline._ops.splitting.parts import Part as SplitPart
 from feedline._ops.splitting.parts import RandomPart
 from feedline._ops.windowing.windows import Windows
 
 _CUT_FIRST = "Use take and skip before shuffle, or split before the step that makes a stream."
-# Validation windows that only reach back over the border for context are a common choice.
+# So few windows touch where two parts merely meet at a border.
 BORDER_SHARE = 0.1
 _SPLIT_WINDOWS = "Split the windows of one series, in time: windows(...).split(validation=0.2)"
 
@@ -39,7 +39,9 @@ _SPLIT_WINDOWS = "Split the windows of one series, in time: windows(...).split(v
 def check_leak(context: Context, fitted: Part, held: Part) -> None:
     report, ours, theirs = context.report, fitted.trace, held.trace
     pair = f"{fitted.name} and {held.name}"
-    if _are_parts_of_one_split(fitted, held):
+    hidden = list(filter(hides_steps, fitted.steps + held.steps))
+    if not hidden and _are_parts_of_one_split(fitted, held):
+        context.are_apart.add((fitted, held))
         return report.proved.append(f"split-leak: {pair} are parts of one split.")
     is_exact, shared = ours.is_exact and theirs.is_exact, _shared(ours, theirs)
     if shared and is_exact:
@@ -49,7 +51,6 @@ def check_leak(context: Context, fitted: Part, held: Part) -> None:
         return
     if is_exact and _report_overlap(fitted, held, report):
         return
-    hidden = _hidden_steps(fitted, held)
     if shared:
         context.may_leak.add((fitted, held))
         report.not_checked.append(
@@ -66,6 +67,7 @@ def check_leak(context: Context, fitted: Part, held: Part) -> None:
         # Two slices of one array, or two lists of files, may overlap all the same.
         report.not_checked.append(f"split-leak: {pair} have different sources; see content.")
     elif ours.is_whole and theirs.is_whole:
+        context.are_apart.add((fitted, held))
         report.proved.append(f"split-leak: {pair} share no source row.")
     elif ours.found and theirs.found:
         report.sampled.append(f"split-leak: {pair} share none of the rows that were traced.")
@@ -78,11 +80,9 @@ def _are_parts_of_one_split(one: Part, other: Part) -> bool:
     ours, theirs = _random_split_under(one.plan), _random_split_under(other.plan)
     if ours is None or theirs is None or ours.input is not theirs.input:
         return False
-    if not _has_distinct_rows(ours.input) or _hidden_steps(one, other):
-        return False
     assert ours.seed is not None
     assert theirs.seed is not None
-    if ours.seed.value != theirs.seed.value:
+    if ours.seed.value != theirs.seed.value or not _has_distinct_rows(ours.input):
         return False
     if ours.inverted or theirs.inverted:
         return ours.inverted != theirs.inverted and ours.window == theirs.window
@@ -91,13 +91,9 @@ def _are_parts_of_one_split(one: Part, other: Part) -> bool:
 
 def _random_split_under(node: Node) -> RandomPart | None:
     """The last split of a chain, if it is a random one."""
-    while not isinstance(node, SplitPart) and len(node.inputs) == 1:
+    while not isinstance(node, parts.Part) and len(node.inputs) == 1:
         node = node.inputs[0]
     return node if isinstance(node, RandomPart) else None
-
-
-def _hidden_steps(*parts: Part) -> list[Node]:
-    return [step for part in parts for step in part.steps if hides_steps(step)]
 
 
 def _has_distinct_rows(plan: Node) -> bool:
@@ -187,9 +183,9 @@ def _shuffles_before(cuts: set[Node]) -> set[Node]:
 def split_first(part: Part, portion: str = "0.2") -> str:
     """The cure for parts that were cut too late, or not at all."""
     return part.cure(
-        SPLIT_FIRST.format(portion),
         "Hold out rows that training does not get: x[:n], y[:n] for one part and x[n:], y[n:] for "
         "the other.",
+        feedline=SPLIT_FIRST.format(portion),
         tf="Use take and skip on the rows, before shuffle, repeat and batch. For a random split, "
         "put only shuffle(rows, reshuffle_each_iteration=False) before them.",
         torch="Give each loader its own rows, as with random_split(dataset, [0.8, 0.2]).",
@@ -202,7 +198,7 @@ def _cause(part: Part) -> str:
             if node.row_mapping.repeats_passes:
                 return f"\n  {cut.label} cuts after {node.label}, so both sides get every row."
         for node in walk(cut.inputs[0]):
-            if reshuffles(node):
+            if reshuffles(node) or node.purpose is Purpose.RESAMPLE:
                 is_within = part.library == "tf" and not node.label.startswith(node.name)
                 return (
                     f"\n  {cut.label} cuts after {node.label}, so the two sides trade rows from "
@@ -212,14 +208,20 @@ def _cause(part: Part) -> str:
 
 
 def _report_overlap(fitted: Part, held: Part, report: ReportBuilder) -> bool:
-    """Whether some of the held-out windows cover a row that the fitted ones cover too."""
+    """Whether some held-out windows are scored on a row that the fitted ones cover.
+
+    Of a forecast only the targets are scored, so its inputs may look back into training.
+    """
     covered = RowTrace()
     for step, starts in _window_starts(fitted):
         follow(step.input, Positions.of(_covered_rows(step, starts)), covered)
     touching, total, label = 0, 0, ""
     for step, starts in _window_starts(held) if covered.found else ():
-        touching += int(np.count_nonzero(_any_in_window(_is_in(step.input, covered), starts, step)))
-        total, label = total + len(starts), step.label
+        before = np.append(0, np.cumsum(_is_in(step.input, covered), dtype=np.int32))
+        touches = np.zeros(len(starts), bool)
+        for offset, size in _target_runs(step) or _input_runs(step):
+            touches |= before[starts + offset + size] > before[starts + offset]
+        touching, total, label = touching + int(touches.sum()), total + len(starts), step.label
     if touching:
         report.add(
             "overlapping-rows",
@@ -238,18 +240,20 @@ def _window_starts(part: Part) -> Iterator[tuple[Windows, Index]]:
             yield step, step.layout.starts(np.flatnonzero(part.trace.found[step].mask))
 
 
-def _offsets(node: Windows) -> list[tuple[int, int]]:
-    """The runs of rows in a window, counted from its first."""
-    shape = node.shape
-    inputs = [(row * shape.dilation, 1) for row in range(shape.length)]
-    inputs = inputs if shape.dilation > 1 else [(0, shape.length)]
-    return inputs + [(shape.target_offset, shape.horizon)] * bool(shape.horizon)
+def _input_runs(node: Windows) -> list[tuple[int, int]]:
+    """The offset from a window's first row, and the size, of each run of rows."""
+    length, dilation = node.shape.length, node.shape.dilation
+    return [(0, length)] if dilation == 1 else [(row * dilation, 1) for row in range(length)]
+
+
+def _target_runs(node: Windows) -> list[tuple[int, int]]:
+    return [(node.shape.target_offset, node.shape.horizon)] if node.shape.horizon else []
 
 
 def _covered_rows(node: Windows, starts: Index) -> Index:
     assert isinstance(node.input.length, int)
     edges = np.zeros(node.input.length + 1, np.int32)
-    for offset, size in _offsets(node):
+    for offset, size in _input_runs(node) + _target_runs(node):
         edges[starts + offset] += 1
         edges[starts + offset + size] -= 1
     return np.flatnonzero(np.cumsum(edges[:-1], dtype=np.int32) > 0)
@@ -265,12 +269,3 @@ def _is_in(series: Node, covered: RowTrace) -> Mask:
         if (theirs := covered.found.get(identity_of(traced.source))) is not None:
             seen[traced.places] |= theirs.mask[traced.rows]
     return seen
-
-
-def _any_in_window(seen: Mask, starts: Index, node: Windows) -> Mask:
-    before = np.concatenate([[0], np.cumsum(seen, dtype=np.int32)])
-    hits = (
-        before[starts + offset + size] > before[starts + offset] for offset, size in _offsets(node)
-    )
-    touches: Mask = functools.reduce(np.logical_or, hits)
-    return touches

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,16 @@ from feedline._adapters.probes.fields import (
     targets_path,
     with_fields,
 )
-from feedline._adapters.probes.probe import Head, Probe
+from feedline._adapters.probes.layers import BeyondEmbedding, Call, Calls, Role
+from feedline._adapters.probes.packs import PAD_INSTEAD, attends_across, small_packs
+from feedline._adapters.probes.probe import Probe
 from feedline._adapters.probes.trial import Trial, beyond_positions, id_clash, try_batch
-from feedline._checks.context import Context, Part, declare, each_part, once
-from feedline._checks.extremes import Extremes
-from feedline._checks.scan import Sample
-from feedline._checks.shapes import FORM_CODES, maker_of
-from feedline._checks.values import Targets
+from feedline._checks.context import Context, Part, declare, each_part, once, train_only
+from feedline._checks.scan import Extremes, Sample, Targets
+from feedline._checks.shapes import FORM_CODES
+from feedline._core.positions import Endless
 from feedline._core.stacking import stack
-from feedline._core.structure import Array, Path, field_name, leaves, map_leaves
+from feedline._core.structure import Array, field_name, leaves, map_leaves
 
 _ROWS = 5
 _SHAPE_CODES = ("shape-mismatch", "model-failed", "silent-broadcast")
@@ -62,25 +64,10 @@ def check_model(context: Context, part: Part) -> None:
     if may_go_beyond and (extreme := _extreme_clash(part, probe, trial.batch)) is not None:
         clashes = [extreme] if extreme.is_certain else [*clashes, extreme]
     for clash in clashes:
-        report_clash(context, part, clash)
+        context.report_clash(part, clash)
     if trial.is_taken:
         part.trial = trial
         _note_coverage(context, part, trial)
-
-
-def head_of(part: Part, path: Path) -> Head | None:
-    """The output and loss that these targets met when the model was tried."""
-    heads = [] if part.trial is None else part.trial.heads
-    return next((head for head in heads if head.path == path and head.is_dense), None)
-
-
-def report_clash(context: Context, part: Part, clash: Clash) -> None:
-    message = clash.message(part.name)
-    if clash.path is not None:
-        message += f"\n  It comes from {maker_of(part, clash.path)}."
-    elif context.model_line is not None:
-        message += f"\n  The model comes from {context.model_line}."
-    context.report.add(clash.code, clash.is_certain, message, clash.fix)
 
 
 def _note_coverage(context: Context, part: Part, trial: Trial) -> None:
@@ -139,8 +126,8 @@ def _as_nested(part: Part, probe: Probe, trial: Trial, clash: Clash) -> Clash:
         return clash
     steps = [s for s in part.steps if s.inputs and s.batch_depth > s.inputs[0].batch_depth]
     fix = part.cure(
-        "Batch once: remove the last batch step.",
         "Batch once: hand the batches on as they are.",
+        feedline="Batch once: remove the last batch step.",
         tf="Batch once: remove the last batch(). Keras's loaders give batches already.",
         torch="Batch once: give the DataLoader batch_size=None, if its dataset gives batches.",
     )
@@ -187,3 +174,138 @@ def _with_first_row(values: Array, row: Array, is_high: bool) -> Array:
         reduce = np.max if is_high else np.min
         changed[0] = reduce(row, axis=0) if row.ndim == values.ndim else row
     return changed
+
+
+@declare(each_part, finds=["packed-attention"], silenced_by=["packed-attention"])
+def check_attention(context: Context, part: Part) -> None:
+    probe, report = context.probe, context.report
+    if probe is None or part.trial is None or (packs := small_packs(part.trial.batch)) is None:
+        return
+    try:
+        verdict = attends_across(probe.forward, packs)
+    except Exception:  # It may take rows of one length only.
+        verdict = None
+    subject = f"the examples in a pack of {part.name}"
+    if verdict is None:
+        report.not_checked.append(f"Whether the model keeps {subject} apart.")
+    elif not verdict:
+        report.sampled.append(f"The model keeps {subject} apart.")
+    else:
+        # Without position_ids, the user may mean documents to see each other, as in pretraining.
+        is_meant_apart = "position_ids" in packs
+        fix = "For a model of transformers, add as_causal_lm() after batch. In your own, mask "
+        fix += "attention by segment_ids."
+        if is_meant_apart:
+            has_both = "use_cache" in packs and "attention_mask" not in packs
+            by_hand = "Pass use_cache=False and no attention_mask, as as_causal_lm() does."
+            fix = PAD_INSTEAD if has_both else by_hand
+        report.add(
+            "packed-attention",
+            is_meant_apart,
+            f"The model lets {subject} attend to each other: changing the tokens of one changes "
+            "its outputs for the next.",
+            fix,
+        )
+
+
+@declare(train_only, finds=["single-row-batch"], needs_rows=True)
+def check_single_row(context: Context, train: Part) -> None:
+    probe, trial = context.probe, train.trial
+    if probe is None or trial is None or not train.is_batched or not rows_in(trial.batch):
+        return
+    is_always = train.scan.rows_per_step == 1
+    # Keras gets through a last batch of one row, where PyTorch raises an error.
+    fails = probe.framework == "torch"
+    if not (is_always or (fails and _ends_with_one_row(train))):
+        return
+    alone = try_batch(probe, first_rows(trial.batch, 1), quick=True)
+    unfit = [
+        clash for clash in alone.clashes if clash.code == "shape-mismatch" and clash.is_certain
+    ]
+    message = f"{'Each' if is_always else 'The last'} batch of {train.name} has one row, and "
+    if (norm := next(filter(_has_one_value_each, alone.calls.made), None)) is not None:
+        outcome = "fail on it in training" if fails else "give the same output for every row"
+        message += f"BatchNorm needs more: {norm.name} will {outcome}."
+    elif unfit and not trial.clashes:
+        message += "the step fails on that, as after a squeeze() that names no axis.\n"
+        message += f"  {unfit[0].message('that batch')}"
+    else:
+        return
+    fix = train.cure(
+        "Leave out the last batch.",
+        feedline="Drop it: batch(size, drop_remainder=True).",
+        tf="Drop it: batch(size, drop_remainder=True).",
+        torch="Drop it: DataLoader(..., drop_last=True).",
+    )
+    fix = "Use larger batches, or a layer normalisation." if is_always else fix
+    context.report_clash(train, Clash("single-row-batch", True, None, message, fix))
+
+
+def _has_one_value_each(call: Call) -> bool:
+    if call.role is not Role.BATCH_NORM or call.is_frozen or call.channel_axis is None:
+        return False
+    return prod(call.shape) == call.shape[call.channel_axis]
+
+
+def _ends_with_one_row(part: Part) -> bool:
+    """From the plan if that tells, and else from the count of what was read."""
+    node = part.plan
+    while len(node.inputs) == 1 and node.row_mapping.counted is None:
+        size, rows = node.row_mapping.batch_size, node.inputs[0].length
+        if size and isinstance(rows, (int, Endless)):
+            return isinstance(rows, int) and rows % size == 1 and node.length == rows // size + 1
+        node = node.inputs[0]
+    scan = part.scan
+    count = part.plan.length if isinstance(part.plan.length, int) else scan.elements
+    return scan.is_whole and count is not None and scan.rows == (count - 1) * scan.rows_per_step + 1
+
+
+@declare(train_only, finds=["swapped-axes"], needs_rows=True, silenced_by=["shape-mismatch"])
+def check_axes(context: Context, train: Part) -> None:
+    probe, trial = context.probe, train.trial
+    if probe is None or trial is None:
+        return
+    path = input_fields(trial.batch)[0][0]
+    if found := _channels_as_height(probe, trial) or _rows_as_steps(probe, trial):
+        context.warn_of_field("swapped-axes", train, path, *found)
+
+
+def _channels_as_height(probe: Probe, trial: Trial) -> tuple[str, str] | None:
+    first, shape = next(iter(trial.calls.made), None), np.shape(input_fields(trial.batch)[0][1])
+    if first is None or first.role is not Role.WEIGHTS or first.shape != shape or len(shape) != 4:
+        return None
+    if first.channel_axis is None:
+        return None
+    is_last = first.channel_axis == -1
+    height, width, colours = (*shape[2:], shape[1]) if is_last else shape[1:]
+    if colours not in (1, 3) or height != width or height < 16:
+        return None
+    problem = (
+        f"has {shape[1:]} in a row, which looks like an image with its channels "
+        f"{'first' if is_last else 'last'}. {first.name} takes it to have {height} channels."
+    )
+    method, order = (
+        probe.cure("transpose", torch="permute"),
+        (0, 2, 3, 1) if is_last else (0, 3, 1, 2),
+    )
+    return problem, f"Move the axes with x.{method}{order}, and give the model {colours} channels."
+
+
+def _rows_as_steps(probe: Probe, trial: Trial) -> tuple[str, str] | None:
+    """PyTorch's sequence layers take time first, unless they are told otherwise."""
+    rows = rows_in(trial.batch)
+    if not rows or rows < 3 or not any(call.is_time_first for call in trial.calls.made):
+        return None
+    # Two sizes of batch show which axis counts the rows, even if there are as many steps.
+    calls = Calls()
+    with suppress(Exception, BeyondEmbedding):
+        probe.forward(first_rows(trial.batch, 2), calls)
+    for full, short in zip(trial.calls.made, calls.made, strict=False):
+        counts_rows = full.is_time_first and (full.shape[0], short.shape[0]) == (rows, 2)
+        if counts_rows and full.shape[1] == short.shape[1] > 1:
+            problem = (
+                f"reaches {full.name} as {full.shape}, which takes axis 0 for time. It runs "
+                f"across the {rows} rows of a batch, and not along each sequence."
+            )
+            return problem, "Give that layer batch_first=True, or swap the first two axes."
+    return None

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._checks.guarded import LARGEST_SOURCE, Clock
+from feedline._checks.reading import LARGEST_SOURCE, Clock
 from feedline._core.node import Node, identity_of, walk
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Purpose
 from feedline._formats.range import Range
-from feedline._ops.distribution.distribute import Distribute
 from feedline._ops.windowing.windows import Windows
 
 Mask = NDArray[np.bool_]
@@ -36,11 +35,6 @@ def cuts_among(steps: Iterable[Node]) -> list[Node]:
 def windows_steps(plan: Node) -> list[Windows]:
     """Each once, inputs first."""
     return [step for step in dict.fromkeys(walk(plan)) if isinstance(step, Windows)]
-
-
-def distribute_steps(plan: Node) -> list[Distribute]:
-    """Each once, inputs first."""
-    return [step for step in dict.fromkeys(walk(plan)) if isinstance(step, Distribute)]
 
 
 def is_generator(step: Node) -> bool:

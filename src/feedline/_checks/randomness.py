@@ -18,9 +18,9 @@ from feedline._checks.context import (
     train_only,
 )
 from feedline._checks.findings import ReportBuilder
-from feedline._checks.guarded import OutOfTime
 from feedline._checks.plans import cuts_among, hides_steps, is_generator, live_steps, reshuffles
-from feedline._checks.values import Targets
+from feedline._checks.reading import OutOfTime
+from feedline._checks.scan import Targets
 from feedline._core.digest import digest
 from feedline._core.node import Node, walk
 from feedline._core.seeds import Purpose
@@ -31,6 +31,7 @@ from feedline._runtime.looking import first_elements
 
 _UNBATCHED_RUN = 32
 _MOST_ROWS = 5000
+_DRAWING = (Purpose.DRAWS, Purpose.RESAMPLE)
 
 
 @declare(train_only, finds=["frozen-randomness"], **UNTIL_SOUND)
@@ -44,15 +45,14 @@ def check_frozen(context: Context, train: Part) -> None:
     is_cut = {step for cut in cuts for step in walk(cut.inputs[0])}
     for cache in (step for step in train.steps if step.row_mapping.keeps_first_epoch):
         for step in walk(cache.inputs[0]):
-            if step.purpose is Purpose.DRAWS or (reshuffles(step) and not is_reshuffled):
+            if step.purpose in _DRAWING or (reshuffles(step) and not is_reshuffled):
                 return _report_cached(cache, step, report)
         if (function := _hidden_randomness(train, cache.inputs[0])) is not None:
             return _report_cached(cache, function, report)
     for step in _shuffles(train):
         if not (step.row_mapping.by_epoch or is_reshuffled or step in is_cut):
-            return report.add(
+            return report.warn(
                 "frozen-randomness",
-                False,
                 f"{step.label} gives train the same batches in every epoch.",
                 "Leave out reshuffle_each_iteration=False.",
             )
@@ -70,9 +70,8 @@ def _shuffles(part: Part) -> list[Node]:
 
 def _report_cached(cache: Node, step: Node, report: ReportBuilder) -> None:
     what = "order" if step.purpose is Purpose.SHUFFLE else "draws"
-    report.add(
+    report.warn(
         "frozen-randomness",
-        False,
         f"{cache.label} keeps the first epoch of {step.label}, so every epoch of train has the "
         f"same {what}.",
         f"Move {step.name} after {cache.name}.",
@@ -84,20 +83,39 @@ def check_evaluation(context: Context, held: Part) -> None:
     report = context.report
     live = live_steps(held.plan)
     # Draws that are seeded and cached are one fixed set, such as negatives to rank against.
-    drawn = (
-        step for step in held.random_functions if step in live or (step.seed and step.seed.drawn)
-    )
-    step = next(drawn, None) or _hidden_randomness(held, held.plan)
+    drawn = [step for step in held.steps if step.purpose in _DRAWING]
+    changing = (step for step in drawn if step in live or (step.seed and step.seed.drawn))
+    step = next(changing, None) or _hidden_randomness(held, held.plan)
     if step is None:
         report.sampled.append(f"random-evaluation: no changing draws were seen in {held.name}.")
         return
-    report.add(
+    report.warn(
         "random-evaluation",
-        False,
         f"{held.name} goes through {step.label}, which is random, so its score is not that of "
         "the real data.",
-        "Augment train alone, after the split. If the draws belong there, seed and cache() them.",
+        f"{'Resample' if step.purpose is Purpose.RESAMPLE else 'Augment'} train alone, after "
+        "the split. If the draws belong there, seed and cache() them.",
     )
+
+
+@declare(each_held_out, finds=["shuffled-test"], **UNTIL_SOUND)
+def check_order(context: Context, held: Part) -> None:
+    # This sampler is PyTorch's usual way to split, so its order is no choice of the user's.
+    if held.name != "test" or (held.sampling and held.sampling.sampler == "SubsetRandomSampler"):
+        return
+    # A shuffle before the last cut only decides which rows the part has.
+    cuts = [step for step in held.steps if step.row_mapping.keeps or step.row_mapping.stride]
+    earlier = {step for cut in cuts for step in walk(cut)} | set(context.train.steps)
+    shuffles = [s.label for s in held.steps if s.purpose is Purpose.SHUFFLE and s not in earlier]
+    if culprit := held.sampling.loader if held.sampling else next(iter(shuffles), None):
+        context.report.warn(
+            "shuffled-test",
+            f"test is shuffled by {culprit}, so its predictions do not line up with its rows.",
+            held.cure(
+                "Leave that shuffle out.",
+                torch="Read it in order: shuffle=False, and a Subset in place of a sampler.",
+            ),
+        )
 
 
 @declare(train_only, finds=["global-randomness"], silenced_by=["frozen-randomness"])
@@ -109,9 +127,8 @@ def check_globals(context: Context, train: Part) -> None:
     with suppress(Exception):  # It may lie in a row that train does not use.
         step = _hidden_randomness(train, train.plan)
     if step is not None and _plain_states() != before:
-        context.report.add(
+        context.report.warn(
             "global-randomness",
-            False,
             f"{step.label} draws from the global generators of Python, NumPy or PyTorch, so a "
             "resumed run gets other draws than an unbroken one.",
             f"Use {'random_map' if step.inputs else step.name}(..., seed_globals=True, seed=0).",
@@ -162,7 +179,7 @@ def check_mixing(context: Context, train: Part) -> None:
                 f"commonest makes up {found[1]:.0%}. Shuffled, it would be {found[2]:.1f} and "
                 f"{found[3]:.0%}: the labels are in order, and {cause}."
             )
-            return report.add("weak-shuffle", False, message, fix)
+            return report.warn("weak-shuffle", message, fix)
     if not classes:
         report.not_checked.append("weak-shuffle: train has no class labels to judge by.")
     else:
@@ -229,15 +246,15 @@ def _cause(train: Part, shuffles: list[Node], ordering: Node) -> tuple[str, str]
         return (
             f"the buffer of {on_rows[-1].label} is too small for them",
             train.cure(
-                "Shuffle before the step that makes a stream, or call materialize() before "
-                "shuffle.",
                 "Shuffle with a buffer that holds all rows. It takes least memory before decoding.",
+                feedline="Shuffle before the step that makes a stream, or call materialize() "
+                "before shuffle.",
             ),
         )
     if shuffles:
         return f"{shuffles[-1].label} only moves whole batches", "Shuffle before batch."
     fix = "Shuffle all rows before batching."
-    return "no shuffle mixes them", train.cure(fix, fix, torch="Give the DataLoader shuffle=True.")
+    return "no shuffle mixes them", train.cure(fix, torch="Give the DataLoader shuffle=True.")
 
 
 @declare(each_part, finds=["ranks-disagree"], needs_rows=True)
@@ -255,9 +272,8 @@ def check_rank_order(context: Context, part: Part) -> None:
             if second and second == first[: len(second)]:
                 report.sampled.append(f"ranks-disagree: {source.label} gave one order twice.")
             elif _is_reordered(first, second):
-                report.add(
+                report.warn(
                     "ranks-disagree",
-                    False,
                     f"{source.label} yields its rows in another order on each call, and "
                     f"{cut.label} picks them by position. Unless every rank draws the same order, "
                     f"some rows of {part.name} reach several ranks and others none.",

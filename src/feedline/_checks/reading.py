@@ -1,27 +1,29 @@
-"""Reads as much of a plan as time allows into a `Scan`, as all of its ranks would see it."""
+"""Reads as much of a plan as time allows into a `Scan`, as all of its ranks would see it.
+
+It reads a guarded copy of the plan, which fills no cache and stops when time is up.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from time import monotonic
 from typing import Any
 
 import numpy as np
 
-from feedline._checks.guarded import Clock, OutOfTime
-from feedline._checks.plans import distribute_steps
 from feedline._checks.scan import Scan
-from feedline._core.bases import RowByRow
-from feedline._core.blocks import Batches, Block, Columns, Items
-from feedline._core.node import Node, source_of
+from feedline._core.bases import Locate, Pick, RowByRow
+from feedline._core.blocks import Batches, Block, Columns, Items, mapped
+from feedline._core.cached import cached_property
+from feedline._core.node import Node, source_of, walk
 from feedline._core.padded import Padded
-from feedline._core.positions import Positions
+from feedline._core.positions import Length, Positions
 from feedline._core.ragged import take_rows
-from feedline._core.row_mapping import Kind
+from feedline._core.row_mapping import Kind, RowMapping
 from feedline._core.spec import spec_of
 from feedline._core.stacking import as_columns, stack
-from feedline._core.stage import Run
+from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import Index, leaves, map_leaves
 from feedline._core.values import own
 from feedline._core.world import World
@@ -29,6 +31,7 @@ from feedline._kernels.hashing import permute
 from feedline._ops.chunking.shuffle_chunks import chunk_shuffles
 from feedline._ops.distribution.distribute import Distribute
 from feedline._ops.distribution.share import Cutter
+from feedline._ops.splitting.parts import RandomPart
 from feedline._runtime.run import Iteration
 from feedline.errors import DataError
 
@@ -37,67 +40,241 @@ _BYTES_AT_ONCE = 8 << 20
 _SECONDS_AT_ONCE = 0.05
 _Locate = Callable[[int, int | None], str]
 """Names element `i` of a block, or one row of it."""
-_Add = Callable[[Block, _Locate], None]
+LARGEST_SOURCE = 1 << 26
+"""Beyond this many rows, a check builds no mask and no index."""
+_SPARSEST_PART = 64
+
+
+class OutOfTime(BaseException):
+    """Not an `Exception`, so that no step takes it for an error to skip or to annotate."""
+
+
+class Clock:
+    """The time that `fl.check` may still spend on reading."""
+
+    def __init__(self, seconds: float) -> None:
+        self.end = self.limit = monotonic() + seconds
+
+    def allow(self, portion: float) -> None:
+        """The next piece of work may take this portion of the time that is left."""
+        now = monotonic()
+        self.limit = now + max(0.0, self.end - now) * portion
+
+    @property
+    def left(self) -> float:
+        return self.limit - monotonic()
+
+    def check(self, element: Any = None, _: int = 0) -> Any:
+        if self.left < 0:
+            raise OutOfTime
+        return element
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _StandIn(RowByRow):
+    """It goes by the name of the step before it, so that no message shows it."""
+
+    @property
+    def label(self) -> str:
+        return self.input.label
+
+    name = "check"
+
+    def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
+        return block
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Timed(_StandIn):
+    """Looks at the clock before each element."""
+
+    clock: Clock
+
+    def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
+        return mapped(block, self.clock.check)
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return _TimedStage(self.clock, run.open(self.input, epoch, state))
+
+
+class _TimedStage(UnaryStage):
+    """Reads a stream one element at a time, while there is time."""
+
+    def __init__(self, clock: Clock, upstream: Stage) -> None:
+        self.clock, self.upstream = clock, upstream
+
+    def read(self, count: int) -> Chunk | None:
+        self.clock.check()
+        return self.upstream.read(1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _FirstEpoch(_StandIn):
+    """What a cache would give, without filling it."""
+
+    row_mapping = RowMapping(Kind.IDENTITY, keeps_first_epoch=True)
+
+    def read(self, at: Positions, run: Run) -> Block:
+        return self.input.read(Positions.of(at.index, 0), run)
+
+    def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
+        return [(self.input, Positions.of(at.index, 0))]
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return run.open(self.input, 0, state)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _RowsOfHugePart(Pick):
+    """Rows of a random part, at about these positions. Its index would take too long to build."""
+
+    part: RandomPart
+
+    name = "split"
+
+    @cached_property
+    def length(self) -> Length:
+        return self.part.length
+
+    def rows(self, index: Index) -> Index:
+        total, count = self.input.length, self.length
+        assert isinstance(total, int)
+        assert isinstance(count, int)
+        if total > _SPARSEST_PART * count:
+            raise OutOfTime
+        rows = (index * (total / count)).astype(np.int64) % total
+        outside = np.arange(len(rows))
+        while len(outside := outside[~self.part.holds(rows[outside])]):
+            rows[outside] = (rows[outside] + 1) % total
+        return rows
+
+
+def guarded(node: Node, clock: Clock, copies: dict[Node, Node]) -> Node:
+    """`copies` learns which step of the copy gives what each step up to `node` gives."""
+    mapping = node.row_mapping
+    if node in copies or mapping.is_stored:
+        return copies.setdefault(node, node)
+    inputs = [guarded(source, clock, copies) for source in node.inputs]
+    copy: Node
+    if mapping.passes_through:
+        copy = inputs[0]
+    elif (
+        isinstance(node, RandomPart)
+        and isinstance(total := node.input.length, int)
+        and total > LARGEST_SOURCE
+    ):
+        copy = _RowsOfHugePart(inputs[0], node)
+    elif mapping.keeps_first_epoch:
+        copy = _FirstEpoch(inputs[0])
+    else:
+        # A step such as `filter` calls its function before anything leaves it.
+        if node.calls_user_code and not mapping.transforms_rows:
+            inputs = [_Timed(source, clock) for source in inputs]
+        copy = node if inputs == list(node.inputs) else node.with_inputs(inputs)
+        copy = _Timed(copy, clock) if node.calls_user_code else copy
+    copies[node] = copy
+    return copy
 
 
 @dataclass(frozen=True)
-class ScanTarget:
-    """A plan that is safe to read, and what its elements are."""
+class Reader:
+    """Reads a guarded plan into a scan, once."""
 
     plan: Node
     is_batched: bool
-    ranks: "Ranks | None" = None
+    ranks: "Ranks | None"
     """Where `plan` gives global batches: what the ranks make of them."""
+    clock: Clock
+    scan: Scan
+    run: Iteration = field(default_factory=Iteration)
 
+    def read(self) -> None:
+        """What a user's function raises is left to the caller."""
+        with closing(self.run), suppress(OutOfTime):
+            is_whole = self._read_indexed() if self.plan.indexed else self._read_stream()
+            # Another rank's rows cannot be seen from here.
+            self.scan.is_whole = is_whole and (self.plan.world is None or self.plan.world.size == 1)
 
-def scan_plan(target: ScanTarget, clock: Clock, scan: Scan) -> None:
-    """What a user's function raises is left to the caller."""
-    plan = target.plan
-    with closing(Iteration()) as run, suppress(OutOfTime):
-        read = _read_indexed if plan.indexed else _read_stream
-        read(plan, run, clock, scan, partial(_add, target, run, clock, scan))
-    # Another rank's rows cannot be seen from here.
-    scan.is_whole &= plan.world is None or plan.world.size == 1
+    def _read_indexed(self) -> bool:
+        """In order while the rest seems to fit, and then from all over, as rows may be sorted."""
+        length = self.plan.length if isinstance(self.plan.length, int) else 2**40
+        may_jump = not chunk_shuffles(self.plan)  # Each jump would fetch a whole buffer.
+        scan, start, size = self.scan, 0, 1
+        while start < length:
+            if not may_jump and scan.rows >= MOST_ROWS:
+                return False
+            began = monotonic()
+            growth = self._read_between(start, min(start + size, length))
+            seconds_each, start = (monotonic() - began) / size, start + size
+            size = max(1, int(size * min(growth, 16)))
+            has_time = (length - start) * seconds_each < self.clock.left
+            fits = has_time and length * scan.rows <= MOST_ROWS * start
+            if may_jump and growth < 16 and not fits:
+                break
+        size = max(1, min(size, (length - start) // 256))
+        runs = -(-(length - start) // size)
+        for number in range(runs):
+            if scan.rows >= MOST_ROWS:
+                return False
+            low = start + size * int(permute(np.array([number]), runs, np.zeros(1, np.uint64))[0])
+            self._read_between(low, min(low + size, length))
+        return True
 
-
-def _read_indexed(plan: Node, run: Iteration, clock: Clock, scan: Scan, add: _Add) -> None:
-    """In order while the rest seems to fit; then runs from all over, as the rows may be sorted."""
-    length = plan.length if isinstance(plan.length, int) else 2**40
-    start, size = 0, 1
-    may_jump = not chunk_shuffles(plan)  # Each jump would fetch a whole buffer.
-
-    def read(start: int, stop: int) -> float:
+    def _read_between(self, start: int, stop: int) -> float:
         """Returns by how much the next read may grow."""
-        clock.check()
-        began, at = monotonic(), Positions.between(start, min(stop, length))
-        block = plan.read(at, run)
+        self.clock.check()
+        began, at = monotonic(), Positions.between(start, stop)
+        block = self.plan.read(at, self.run)
         held = block.nbytes()
-        add(block, partial(_locate, plan, at))
+        self._add(block, partial(_locate, self.plan, at))
         return min(_BYTES_AT_ONCE / max(held, 1), _SECONDS_AT_ONCE / max(monotonic() - began, 1e-6))
 
-    while start < length:
-        began = monotonic()
-        growth = read(start, start + size)
-        seconds_each, start = (monotonic() - began) / size, start + size
-        size = max(1, int(size * min(growth, 16)))
-        fits = (
-            length * scan.rows <= MOST_ROWS * start and (length - start) * seconds_each < clock.left
-        )
-        if may_jump and growth < 16 and start < length and not fits:
-            break
-        if not may_jump and start < length and scan.rows >= MOST_ROWS:
-            return
-    else:
-        scan.is_whole = True
-        return
-    size = max(1, min(size, (length - start) // 256))
-    runs = -(-(length - start) // size)
-    for number in range(runs):
-        if scan.rows >= MOST_ROWS:
-            return
-        low = start + size * int(permute(np.array([number]), runs, np.zeros(1, np.uint64))[0])
-        read(low, low + size)
-    scan.is_whole = True
+    def _read_stream(self) -> bool:
+        position, size = 0, 1
+        with closing(self.run.open(self.plan, 0, None)) as stage:
+            while self.scan.rows < MOST_ROWS:
+                self.clock.check()
+                began = monotonic()
+                if (chunk := stage.read_fully(size)) is None:
+                    self.scan.elements = position
+                    return True
+                locate = partial(_locate_in_stream, self.run, chunk.origins, position)
+                self._add(chunk.block, locate)
+                position += len(chunk)
+                small = chunk.block.nbytes() < _BYTES_AT_ONCE / 2
+                size *= 2 if small and monotonic() - began < _SECONDS_AT_ONCE / 2 else 1
+        return False
+
+    def _add(self, block: Block, locate: _Locate) -> None:
+        ranks = self.ranks
+        if not (isinstance(block, Batches) and isinstance(block.rows, Columns)):
+            block = block.computed()
+        if ranks is None and self.plan.world is not None:
+            block = Items(list(map(real_rows, block)))
+        if self.scan.first is None:
+            self._note_first(own(next(iter(block))), partial(locate, 0, None))
+        if ranks is None or ranks.only_cuts:
+            return self._add_rows(block, locate)
+        for i, batch in enumerate(block):
+            where = partial(locate, i, None)
+            for rank, part in enumerate(ranks.parts(batch, where, self.run)):
+                self.clock.check()
+                start = rank * ranks.rows_each(batch, where)
+                self._add_rows(Items([part]), partial(_locate_in_part, locate, i, start))
+
+    def _note_first(self, element: Any, where: Callable[[], str]) -> None:
+        scan, shape = self.scan, leaves(spec_of(element))[0].shape
+        scan.rows_per_step = shape[0] if self.is_batched and shape else 1
+        if self.plan.world is not None:
+            scan.rows_per_step *= self.plan.world.size
+        if self.ranks is not None:
+            element = next(self.ranks.parts(element, where, self.run), None)
+        scan.first = scan.arrange(element)
+
+    def _add_rows(self, block: Block, locate: _Locate) -> None:
+        for rows, count, name in _runs_of_rows(block, self.is_batched, locate):
+            if count:
+                self.scan.add(rows, count, name)
 
 
 def _locate(plan: Node, at: Positions, element: int, row: int | None) -> str:
@@ -110,64 +287,12 @@ def _locate(plan: Node, at: Positions, element: int, row: int | None) -> str:
     return f"row {row} of batch {at.index[element]:,}"
 
 
-def _read_stream(plan: Node, run: Iteration, clock: Clock, scan: Scan, add: _Add) -> None:
-    position, size = 0, 1
-    with closing(run.open(plan, 0, None)) as stage:
-        while scan.rows < MOST_ROWS:
-            clock.check()
-            began = monotonic()
-            if (chunk := stage.read_fully(size)) is None:
-                scan.is_whole, scan.elements = True, position
-                return
-            add(chunk.block, partial(_locate_in_stream, run, chunk.origins, position))
-            position += len(chunk)
-            small = chunk.block.nbytes() < _BYTES_AT_ONCE / 2
-            size *= 2 if small and monotonic() - began < _SECONDS_AT_ONCE / 2 else 1
-
-
 def _locate_in_stream(run: Iteration, origins: Index, start: int, i: int, row: int | None) -> str:
     return run.source_of(origins[i]) if row is None else f"row {row} of batch {start + i:,}"
 
 
-def _add(
-    target: ScanTarget, run: Iteration, clock: Clock, scan: Scan, block: Block, locate: _Locate
-) -> None:
-    ranks, is_batched = target.ranks, target.is_batched
-    if not (isinstance(block, Batches) and isinstance(block.rows, Columns)):
-        block = block.computed()
-    if ranks is None and target.plan.world is not None:
-        block = Items(list(map(real_rows, block)))
-    if scan.first is None:
-        _note_first(target, own(next(iter(block))), partial(locate, 0, None), run, scan)
-    if ranks is None or ranks.only_cuts:
-        return _add_rows(block, is_batched, locate, scan)
-    for i, batch in enumerate(block):
-        where = partial(locate, i, None)
-        for rank, part in enumerate(ranks.parts(batch, where, run)):
-            clock.check()
-            start = rank * ranks.rows_each(batch, where)
-            _add_rows(Items([part]), True, partial(_locate_in_part, locate, i, start), scan)
-
-
 def _locate_in_part(locate: _Locate, i: int, start: int, _: int, row: int | None) -> str:
     return locate(i, None if row is None else start + row)
-
-
-def _note_first(
-    target: ScanTarget, element: Any, where: Callable[[], str], run: Iteration, scan: Scan
-) -> None:
-    shape = leaves(spec_of(element))[0].shape
-    scan.rows_per_step = shape[0] if target.is_batched and shape else 1
-    if target.plan.world is not None:
-        scan.rows_per_step *= target.plan.world.size
-    ranks = target.ranks
-    scan.first = element if ranks is None else next(ranks.parts(element, where, run), None)
-
-
-def _add_rows(block: Block, is_batched: bool, locate: _Locate, scan: Scan) -> None:
-    for rows, count, name in _runs_of_rows(block, is_batched, locate):
-        if count:
-            scan.add(rows, count, name)
 
 
 def _runs_of_rows(
@@ -201,6 +326,11 @@ def _runs_of_rows(
 
 def _as_one_row(element: Any) -> Any:
     return map_leaves(lambda leaf: stack([leaf], frozenset(), ""), element)
+
+
+def distribute_steps(plan: Node) -> list[Distribute]:
+    """Each once, inputs first."""
+    return [step for step in dict.fromkeys(walk(plan)) if isinstance(step, Distribute)]
 
 
 @dataclass(frozen=True)

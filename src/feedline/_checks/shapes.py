@@ -4,16 +4,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from feedline._adapters import makers
 from feedline._adapters.probes.clash import difference
 from feedline._adapters.probes.fields import input_fields, inputs_and_targets, targets_path
 from feedline._adapters.probes.probe import Probe
 from feedline._adapters.probes.trial import try_batch
 from feedline._checks.context import Context, Part, declare, each_part
 from feedline._checks.findings import ReportBuilder
-from feedline._checks.guarded import OutOfTime
 from feedline._checks.plans import is_generator
-from feedline._checks.reading import unpadded
+from feedline._checks.reading import OutOfTime, unpadded
 from feedline._checks.scan import batch_size_of
 from feedline._core.node import Node
 from feedline._core.row_mapping import Kind
@@ -114,7 +112,8 @@ def _without_batch_axis(one: Part, ours: Spec, other: Part, theirs: Spec) -> tup
 
 def _loosened(part: Part, path: Path, spec: Spec) -> Spec:
     """A padded width is the same in all of one batch, and still not fixed."""
-    planned = None if part.plan.spec_is_observed else _specs(part.plan).get(path)
+    plan = part.plan
+    planned = None if plan.spec_is_observed else dict(fields(unpadded(plan.spec))).get(path)
     is_padded = any(map(_may_pad, part.steps))
     if planned is not None and len(planned.shape) == len(spec.shape) + part.is_batched:
         return Spec(planned.shape[len(planned.shape) - len(spec.shape) :], spec.dtype)
@@ -156,7 +155,7 @@ def _report_unlike(
         is_certain = whose == "expect=" or object in (spec.dtype, wanted.dtype)
     else:
         return False
-    report.add(code, is_certain, f"{message}\n  It comes from {maker_of(part, path)}.", fix)
+    report.add(code, is_certain, f"{message}\n  It comes from {part.maker_of(path)}.", fix)
     return True
 
 
@@ -164,21 +163,14 @@ def _kind(spec: Spec) -> str:
     return "i" if spec.dtype.kind in "biu" else spec.dtype.kind
 
 
-def maker_of(part: Part, path: Path) -> str:
-    """The step that gave a field its shape and dtype."""
-    return makers.maker_of(part.plan, path, lambda n: unpadded(part.readable(n).spec), (OutOfTime,))
-
-
-def _specs(plan: Node) -> dict[Path, Spec]:
-    return dict(fields(unpadded(plan.spec)))
-
-
 @declare(each_part)
 def note_unsure_rows(context: Context, part: Part) -> None:
     if part.may_hold_batches:
         context.report.not_checked.append(
             f"The rows within elements of {part.name}"
-            + part.cure(": if those are batches, add unbatch().", ", if those are batches.")
+            + part.cure(
+                ", if those are batches.", feedline=": if those are batches, add unbatch()."
+            )
         )
 
 

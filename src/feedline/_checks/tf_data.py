@@ -7,6 +7,7 @@ A step that is not known here proves nothing, and its elements are still checked
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,8 +16,9 @@ import tensorflow as tf
 from tensorflow.python.data.util import structure
 
 from feedline._checks.context import Part
+from feedline._checks.foreign import NamedStream, title_of
 from feedline._checks.plans import cuts_among
-from feedline._checks.stand_ins import NamedStream, title_of
+from feedline._checks.reading import OutOfTime
 from feedline._core.cached import cached_property
 from feedline._core.node import Node, walk
 from feedline._core.positions import Endless, Length
@@ -31,6 +33,12 @@ _PASSIVE = ("prefetch", "options")
 # After some of these, tf.data no longer knows that an endless input stays endless.
 _NEVER_ENDING = ("map", "filter", "unbatch", "interleave", "shuffle", *_BATCHES, *_PASSIVE)
 _RANDOM_OP = re.compile("Random|TruncatedNormal|SampleDistorted|Multinomial")
+# The ops whose last input is a state that reading changes, and the op that makes a new one.
+_FRESH_STATES = {
+    "ShuffleDatasetV3": "DummySeedGenerator",
+    "RandomDatasetV2": "DummySeedGenerator",
+    "CacheDatasetV2": "DummyMemoryCache",
+}
 # Nothing can interrupt a `skip`, which reads about a million rows a second.
 _MOST_SKIPPED_ROWS = 5_000_000
 
@@ -132,9 +140,18 @@ def _reshuffles(dataset: Any) -> bool:
     return _name_of(dataset) == "shuffle" and dataset._reshuffle_each_iteration is not False
 
 
-def _writes_files(dataset: Any) -> bool:
-    name = _name_of(dataset)
-    return name == "snapshot" or (name == "cache" and bool(dataset._filename.numpy()))
+def _keeps_a_reading(dataset: Any) -> bool:
+    """Whether it is a cache in files, or one of an order that a copy would draw differently."""
+    if (name := _name_of(dataset)) != "cache":
+        return name == "snapshot"
+    return bool(dataset._filename.numpy()) or any(map(_reshuffles, _steps_of(dataset)))
+
+
+def _hides_draws(dataset: Any) -> bool:
+    """Whether it draws anew in each epoch, or its function holds a dataset that may."""
+    function = getattr(dataset, "_map_func", None)
+    captured = function.function.captured_inputs if function else ()
+    return getattr(dataset, "_rerandomize", False) or any(c.dtype == tf.variant for c in captured)
 
 
 def _draws(function: Any) -> bool:
@@ -169,16 +186,20 @@ class Chains:
         if has_batch_axis and not plan.batch_depth:
             plan = replace(plan, depth=1)
         steps = list(walk(plan))
-        part = Part(name, plan, library="tf", moves_on=self._copy(dataset) is None)
-        if part.moves_on and any(map(_writes_files, _steps_of(dataset))):
-            part.unreadable = "it cannot be copied, and reading it would write its cache"
+        part = Part(name, plan, library="tf")
+        if self._copy(dataset) is None:
+            has_cache = any(map(_keeps_a_reading, _steps_of(dataset)))
+            harm = "write its cache" if has_cache else "move its shuffle on"
+            part.unreadable = f"it cannot be copied, and reading it would {harm}"
         for cut in cuts_among(steps):
             if cut.name == "skip" and _rows_skipped(cut) > _MOST_SKIPPED_ROWS:
                 part.unreadable = f"{cut.label} would take too long"
         # These would give other rows of one pass than of an endless input.
         placing = cuts_among(steps) + [step for step in steps if len(step.inputs) > 1]
         lengths = [source.length for step in placing for source in step.inputs]
-        if isinstance(plan.length, Endless) and not any(isinstance(n, Endless) for n in lengths):
+        cuts_passes = any(isinstance(length, Endless) for length in lengths)
+        is_endless = isinstance(plan.length, Endless)
+        if is_endless and not cuts_passes and self._copy(dataset, once=True) is not None:
             part.one_pass = replace(plan, fn=partial(self._read, dataset, True), size=None)
         return part
 
@@ -210,20 +231,25 @@ class Chains:
         functions = [getattr(step, "_map_func", None) for step in _steps_of(dataset)]
         variables = [v for f in functions if f for v in f.function.variables if not v.trainable]
         values = [variable.read_value() for variable in variables]
-        copy = self._copy(dataset, once)
+        if (copy := self._copy(dataset, once)) is None:
+            raise OutOfTime  # As for any step that may not be read, the caller goes on without it.
         try:
-            yield from (dataset if copy is None else copy).as_numpy_iterator()
+            yield from copy.as_numpy_iterator()
         finally:
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
 
     def _copy(self, dataset: Any, once: bool = False) -> Any:
-        """None if a step cannot be built again. With `once`, endless repeats are left out."""
-        try:
-            copy = self._copied(dataset, None, once)
-        except (AttributeError, TypeError, ValueError, tf.errors.OpError):
-            return None
-        return copy if once or copy.element_spec == dataset.element_spec else None
+        """None if it has none. With `once`, endless repeats are left out."""
+        if not any(map(_hides_draws, _steps_of(dataset))):
+            with suppress(AttributeError, TypeError, ValueError, tf.errors.OpError):
+                copy = self._copied(dataset, None, once)
+                if once or copy.element_spec == dataset.element_spec:
+                    return copy
+        if not (once or any(map(_keeps_a_reading, _steps_of(dataset)))):
+            with suppress(tf.errors.OpError):
+                return _copy_of_graph(dataset)
+        return None
 
     def _copied(self, dataset: Any, cache: Any, once: bool) -> Any:
         """Shares the steps, and so the data, before the first one that reading would change."""
@@ -260,6 +286,22 @@ class Chains:
                 arguments["drop_remainder"] = False
             self._copies[key] = type(dataset)(**arguments)
         return self._copies[key]
+
+
+def _copy_of_graph(dataset: Any) -> Any:
+    """For steps that cannot be built again. It copies the arrays too, and so fails beyond 2 GB."""
+    keep_state = tf.data.experimental.ExternalStatePolicy.IGNORE
+    text = dataset._as_serialized_graph(external_state_policy=keep_state).numpy()
+    graph = tf.compat.v1.GraphDef.FromString(text)
+    nodes = {node.name: node for node in graph.node}
+    for node in graph.node:
+        is_fixed = node.op == "ShuffleDatasetV3" and not node.attr["reshuffle_each_iteration"].b
+        if node.op in _FRESH_STATES and not is_fixed:
+            state = nodes[node.input[-1]]
+            state.op = _FRESH_STATES[node.op]
+            state.ClearField("attr")
+    copy = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    return tf.data.experimental.from_variant(copy, dataset.element_spec)
 
 
 def _same_function(traced: Any) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Checks on the values of rows: `non-finite`, and the labels of one part against another's."""
+"""Rows that spoil training, or teach nothing: `non-finite`, `constant-inputs`, `target-leak`."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -6,27 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from feedline._adapters.probes.fields import ValueRange, target_fields, targets_path
-from feedline._adapters.probes.probe import CLASS_LOSSES, LossKind
-from feedline._checks.context import Context, Part, declare, each_part, train_with_each
-from feedline._checks.guarded import OutOfTime
-from feedline._checks.scan import Accumulator, Rows
-from feedline._core.cached import cached_property
-from feedline._core.node import walk
+from feedline._adapters.probes.fields import (
+    few_rows,
+    input_fields,
+    target_fields,
+    targets_path,
+    with_fields,
+)
+from feedline._adapters.probes.layers import BeyondEmbedding
+from feedline._adapters.probes.outputs import all_outputs
+from feedline._checks.context import Context, Part, declare, each_part, train_only
+from feedline._checks.scan import Accumulator, RowHashes, Rows, Sample, is_one_hot, rounded_share
 from feedline._core.ragged import Ragged
 from feedline._core.structure import Array, Path, field_name, fields
-from feedline._ops.combining.meanings import SAME_NAMES, label_conflict
-from feedline._ops.encoding.supervised import Supervised
-from feedline._ops.row_values import codes_of
 
-_EXPECTED_ROWS = 5
-_STRATIFY = (
-    "Split at random and by class: split(validation=0.2, stratify=labels)",
-    "Shuffle the rows before they are split, or split by class, as train_test_split(x, y, "
-    "stratify=y) does. Keras's validation_split takes the last rows, unshuffled.",
-)
-# Windows cannot be split at random.
-_MOVE_BORDER = "Move the border in time, or hold out whole series with split(groups=...)."
+_FEW_ROWS, _FEW_BATCHES = 20, 4
+_MOST_COLUMNS = 4096
 
 
 @dataclass
@@ -64,7 +59,7 @@ class NonFinite(Accumulator):
 @declare(each_part, finds=["non-finite"], reads=[NonFinite])
 def check_finite(context: Context, part: Part) -> None:
     report, scan, targets = context.report, part.scan, targets_path(part.scan.spec)
-    fill = part.cure("with fl.Encoder", "with the mean of their column")
+    fill = part.cure("with the mean of their column", feedline="with fl.Encoder")
     for path, found in list(scan[NonFinite].found.items())[:3]:
         is_target = path[:1] == targets
         if is_target and context.probe is not None and context.probe.may_mask_targets:
@@ -73,142 +68,138 @@ def check_finite(context: Context, part: Part) -> None:
             "non-finite",
             True,
             f"In {part.name}, {field_name(path)} is not finite in {found.rows:,} of "
-            f"{scan.rows:,} rows{'' if scan.is_whole else ' that were read'}. The first is "
-            f"{found.value}, from {found.where}.",
-            part.cure("Drop those rows with subset or filter", "Drop those rows")
+            f"{scan.rows_read}. The first is {found.value}, from {found.where}.",
+            part.cure("Drop those rows", feedline="Drop those rows with subset or filter")
             + ("." if is_target else f", or fill the gaps {fill}."),
         )
     if not scan[NonFinite].found:
         report.cover(scan.is_whole, f"non-finite: none in {scan.rows:,} rows of {part.name}.")
 
 
-class Targets(Accumulator):
-    """The range of each target, and each row's label where it has one value or is one-hot."""
-
-    def __init__(self) -> None:
-        self.ranges: dict[Path, ValueRange] = {}
-        self._labels: dict[Path, list[Array]] = {}
-        self._rows = 0
-
-    def add(self, rows: Rows) -> None:
-        for path, column in target_fields(rows.columns):
-            if not isinstance(column, np.ndarray) or column.size == 0:
-                continue
-            is_numeric = column.dtype.kind in "biuf"
-            if is_numeric:
-                self.ranges.setdefault(path, ValueRange()).add(column)
-            if column.size == len(column):
-                self._labels.setdefault(path, []).append(column.reshape(-1).copy())
-            elif is_numeric and column.ndim == 2 and _is_one_hot(column):
-                self._labels.setdefault(path, []).append(column.argmax(axis=1))
-        self._rows += rows.count
-
-    def labels(self, path: Path) -> Array | None:
-        """None unless every row that was read gave one."""
-        runs = self._labels.get(path, [])
-        return np.concatenate(runs) if runs and sum(map(len, runs)) == self._rows else None
-
-    @cached_property
-    def classes(self) -> dict[Path, Array]:
-        """The labels that look like classes: whole numbers or text, each many times."""
-        found = {}
-        for path in self._labels:
-            labels, seen = self.labels(path), self.ranges.get(path)
-            if labels is None or (seen is not None and seen.fraction is not None):
-                continue
-            if len(set(labels[:100_000].tolist())) <= max(2, min(len(labels), 100_000) // 5):
-                found[path] = labels[labels == labels] if labels.dtype.kind == "f" else labels
-        return found
-
-
-def _is_one_hot(column: Array) -> bool:
-    return bool(
-        column[0].sum() == 1
-        and ((column == 0) | (column == 1)).all()
-        and (column.sum(axis=1) == 1).all()
-    )
-
-
-@declare(train_with_each, finds=["missing-class", "shape-mismatch"], needs_rows=True)
-def check_meanings(context: Context, train: Part, held: Part) -> None:
-    """Parts that are alike in form, but whose columns or labels stand for different things."""
-    if conflict := label_conflict([train.plan, held.plan]):
-        # A function may number them anew.
-        is_certain = not any(step.calls_user_code for step in train.steps + held.steps)
-        message = f"The labels of train and {held.name} mean different things: {conflict}."
-        context.report.add("missing-class", is_certain, message, SAME_NAMES)
-    with suppress(OutOfTime):  # The keys may come from a spec that is observed.
-        for ours, theirs in zip(_supervising(train), _supervising(held), strict=False):
-            wanted, found = ours.feature_keys, theirs.feature_keys
-            if wanted != found and set(wanted) == set(found):
-                at = next(i for i, key in enumerate(wanted) if key != found[i])
-                context.report.add(
-                    "shape-mismatch",
-                    True,
-                    f"The features of {held.name} are in another order: {theirs.label} puts "
-                    f"{found[at]!r} where train has {wanted[at]!r}.",
-                    "Give both parts the same features=, or encode both with one encoder.",
-                )
-
-
-def _supervising(part: Part) -> list[Supervised]:
-    return [step for step in walk(part.readable()) if isinstance(step, Supervised)]
-
-
 @declare(
-    train_with_each,
-    finds=["missing-class"],
-    reads=[Targets],
-    silenced_by=[check_meanings, "label-range"],
+    train_only,
+    finds=["constant-inputs"],
+    reads=[RowHashes, Sample],
+    silenced_by=["non-finite", "dtype-mismatch"],
 )
-def check_classes(context: Context, train: Part, held: Part) -> None:
-    report = context.report
-    # None where no loss tells classes from counts.
-    kinds = {head.kind for head in train.trial.heads} if train.trial else set()
-    classifies = (
-        False if kinds == {LossKind.ELEMENTWISE} else not kinds.isdisjoint(CLASS_LOSSES) or None
-    )
-    for path, ours in train.scan[Targets].classes.items() if classifies is not False else ():
-        theirs = held.scan[Targets].labels(path)
-        if theirs is None:
-            continue
-        if not (train.scan.is_whole and held.scan.is_whole):
-            report.not_checked.append(
-                f"missing-class: not every label of {held.name} and train was read."
-            )
-            continue
-        both = np.concatenate([ours, theirs[theirs == theirs]])
-        codes = codes_of(both)
-        names = both[np.unique(codes, return_index=True)[1]]
-        fitted, tested = (
-            np.bincount(c, minlength=len(names)) for c in np.split(codes, [len(ours)])
+def check_variety(context: Context, train: Part) -> None:
+    scan, path = train.scan, input_fields(train.scan.spec)[0][0]
+    hashes = scan[RowHashes].ordered
+    distinct = 1 + int(np.count_nonzero(hashes[1:] != hashes[:-1]))
+    # Repeating one row or one batch is a way to test a model.
+    if scan.rows < _FEW_ROWS or any(step.row_mapping.repeats_passes for step in train.steps):
+        return
+    fix = "Check that each index gives its own row, and that no array is filled again and reused."
+    if distinct == 1:
+        problem = f"is identical in all {scan.rows_read}, so nothing can be learnt from it."
+        values = scan[Sample].columns.get(path)
+        if values is not None and not values.any():
+            problem = f"is 0 throughout, the same in all {scan.rows_read}."
+            fix = f"Was it cast to integers after scaling, or never filled? {fix}"
+    elif _is_one_batch(train, distinct):
+        problem = (
+            f"has only {distinct:,} distinct rows in {scan.rows_read}: every batch is the same."
         )
-        # Without a loss, a rare value that one part lacks may just be a large count.
-        unlearnt = (fitted == 0) & (tested >= (1 if classifies else max(3, 0.01 * len(theirs))))
-        untested = (tested == 0) & (
-            fitted / len(ours) * len(theirs) >= _EXPECTED_ROWS + np.log(len(names))
-        )
-        for missing, has, lacks, counts in (
-            (unlearnt, held, train, tested),
-            (untested, train, held, fitted),
-        ):
-            if missing.any():
-                report.add(
-                    "missing-class",
-                    False,
-                    f"{lacks.name} has no row of {_listed(names[missing].tolist())} in "
-                    f"{field_name(path)}, of which {has.name} has {counts[missing].sum():,}.",
-                    _MOVE_BORDER if train.plan.series.footprints else held.cure(*_STRATIFY),
+        fix = "Check that each batch starts where the last one ended."
+    else:
+        return
+    context.warn_of_field("constant-inputs", train, path, problem, fix)
+
+
+def _is_one_batch(train: Part, distinct: int) -> bool:
+    """Coarse features have few distinct rows too, but not in one order again and again."""
+    size = train.scan.rows_per_step
+    if not 1 < distinct <= size <= train.scan.rows // _FEW_BATCHES:
+        return False
+    columns = train.scan[Sample].columns
+    inputs = [columns[path] for path, _ in input_fields(train.scan.spec) if path in columns]
+    repeats = [len(x) > size and np.array_equal(x[size:], x[:-size]) for x in inputs]
+    return bool(repeats) and all(repeats) and any(len(np.unique(x[:size])) > size for x in inputs)
+
+
+@declare(train_only, finds=["target-leak"], reads=[Sample], silenced_by=["constant-inputs"])
+def check_target_among_inputs(context: Context, train: Part) -> None:
+    """Only for a model that takes these rows: a field after the inputs need not be a target."""
+    sample = {} if train.trial is None else train.scan[Sample].columns
+    for target_path, _ in target_fields(train.scan.spec):
+        if target_path not in sample or (labels := _one_value_each(sample[target_path])) is None:
+            continue
+        for path, _ in input_fields(train.scan.spec):
+            # A field that is the label alone is meant, as by a head with a margin.
+            if path not in sample or not 1 < sample[path][0].size <= _MOST_COLUMNS:
+                continue
+            values = sample[path]
+            if len(values) != len(labels) or np.array_equal(values, sample[target_path]):
+                continue
+            found = _copy_among(values.reshape(len(values), -1), labels)
+            if found is not None and not _is_dropped(context, train, path, found[0]):
+                place = np.unravel_index(found[0], values.shape[1:])
+                where = f"column {found[0]}" if len(place) == 1 else str(list(map(int, place)))
+                problem = (
+                    f"gives the target away: {where} is {found[1]} {field_name(target_path)} in "
+                    f"all {len(labels):,} rows that were compared."
                 )
-                break
-        else:
-            report.proved.append(
-                f"missing-class: train and {held.name} have the same classes, or nearly."
-            )
+                fix = "Drop the target's column from the inputs."
+                if len(place) > 1:
+                    fix = "End each window before the step that it is to predict."
+                return context.warn_of_field("target-leak", train, path, problem, fix)
 
 
-def _listed(values: list[Any]) -> str:
-    ordered = sorted(values, key=lambda v: (type(v).__name__, v))
-    shown = ", ".join(f"{v:g}" if isinstance(v, float) else repr(v) for v in ordered[:8])
-    more = f" and {len(values) - 8:,} more" if len(values) > 8 else ""
-    return f"{'classes' if len(values) > 1 else 'class'} {shown}{more}"
+def _is_dropped(context: Context, train: Part, path: Path, column: int) -> bool:
+    """Whether the model's output varies, and not with that column."""
+    assert context.probe is not None
+    assert train.trial is not None
+    batch = few_rows(train.trial.batch)
+    given = dict(fields(batch))[path].copy()
+    with suppress(Exception, BeyondEmbedding):
+        table = given.reshape(len(given), -1)
+        table[:, column] = np.where(table[:, column] == 0, 1, 0)
+        both = batch, with_fields(batch, {path: given})
+        one, other = (all_outputs(context.probe, inputs) for inputs in both)
+        return bool(one.std() and np.array_equal(one, other))
+    return False
+
+
+def _one_value_each(target: Array) -> Array | None:
+    """Larger targets may rightly be among the inputs, as an autoencoder's are."""
+    if target.size == len(target):
+        labels = target.reshape(-1)
+    elif is_one_hot(target):
+        labels = target.argmax(axis=1)
+    else:
+        return None
+    commonest = np.unique(labels, return_counts=True)[1].max()
+    is_telling = len(labels) >= _FEW_ROWS and len(labels) - commonest >= 8
+    return labels.astype(np.float64) if is_telling and np.isfinite(labels).all() else None
+
+
+def _copy_among(table: Array, labels: Array) -> tuple[int, str] | None:
+    """The one column that is the labels, perhaps on another scale."""
+    # Most columns are ruled out by a few rows.
+    head = np.unique(np.append(np.arange(_FEW_ROWS), [labels.argmin(), labels.argmax()]))
+    columns = np.flatnonzero(_follows(table[head], labels[head]))
+    columns = columns[_follows(table[:, columns], labels)]
+    equal = [column for column in columns if np.allclose(table[:, column], labels, 1e-6, 0)]
+    # Where many follow them, the rows are a made-up line or pattern.
+    if len(equal) == 1:
+        return int(equal[0]), "equal to"
+    if len(columns) == 1 and _is_scaled_from(labels, table[:, columns[0]].astype(np.float64)):
+        return int(columns[0]), "a scaled copy of"
+    return None
+
+
+def _is_scaled_from(labels: Array, column: Array) -> bool:
+    """Whether the column was made from the labels. A reward may be made from a column instead."""
+    if column[labels.argmax()] < column[labels.argmin()]:
+        return False
+    is_standard = abs(column.mean()) < 1e-4 and abs(column.std() - 1) < 1 / len(column)
+    spans_unit = np.allclose([column.min(), column.max()], [0, 1], 0, 1e-6)
+    was_recorded = rounded_share(labels) == 1 > rounded_share(column)
+    return bool(is_standard or spans_unit or was_recorded)
+
+
+def _follows(table: Array, labels: Array) -> Array:
+    table, labels = table - table.mean(axis=0, dtype=np.float64), labels - labels.mean()
+    squares = np.square(table).sum(axis=0) * np.square(labels).sum()
+    follows: Array = np.square(labels @ table) > (1 - 1e-9) * squares
+    return follows

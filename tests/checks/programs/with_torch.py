@@ -180,6 +180,48 @@ def standardised_and_divided(rng, wrong):
     return classify((x / 255 if wrong else x, y))
 
 
+for name, twice in {
+    "pixels_divided_twice": lambda x: x / 255,
+    "pixels_divided_twice_and_centred": lambda x: (x / 255 - 0.45) / 0.225,
+    "centred_pixels_divided_again": lambda x: (2 * x - 1) / 255,
+}.items():
+
+    def program(rng, wrong, twice=twice):
+        x = pixels(rng, 320, 16) / 255
+        return classify((twice(x) if wrong else x, table(rng)[1]), inputs=16)
+
+    mistake("unscaled-inputs", "warning", "scaled twice")(program, name)
+
+
+@correct
+def returns_that_are_tiny_by_nature(rng):
+    return classify((0.002 * normal(rng, 320, 6), table(rng)[1]))
+
+
+@correct
+def concentrations_that_are_tiny_by_nature(rng):
+    return classify((rng.gamma(2, 0.001, (320, 6)).astype("f4"), table(rng)[1]))
+
+
+@correct
+def returns_of_a_reward_that_follows_the_state(rng):
+    states = normal(rng, 320, 6)
+    return job((states, 1 + 0.99 * states[:, 2:3]), model=Net(1), loss=F.smooth_l1_loss)
+
+
+@correct
+def a_cost_for_each_step_to_the_goal(rng):
+    states = rng.integers(0, 10, (320, 6)).astype("f4")
+    return job((states, states[:, :1] - 9), model=Net(1), loss=F.smooth_l1_loss)
+
+
+@mistake("target-leak", "warning", "column 6 is a scaled copy of")
+def recorded_target_in_other_units(rng, wrong):
+    x, y = PRICES(rng)
+    x = np.hstack([x, (y.round(1) - 19.3) / 2.71]) if wrong else x
+    return job((x, y.round(1)), model=Net(1, inputs=x.shape[1]), loss=F.mse_loss)
+
+
 def _other_scale(scale, raw, rng, wrong):
     x, y = raw(rng), rng.integers(0, 3, 400)
     held = x[300:] if wrong else scale(x)[300:]
