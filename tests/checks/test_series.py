@@ -24,7 +24,9 @@ def table(**columns):
 def test_series_that_take_turns(dates, meters):
     rows = table(date=dates, meter=meters)
     for ds in (rows, rows.select("load")):
-        assert "groups='meter', time='date'" in only("mixed-series", "warning", windows(ds))
+        # By default, windows itself refuses those that it can be sure of.
+        mixed = windows(ds) if meters is TURNS else windows(ds, order="as_is")
+        assert "groups='meter', time='date'" in only("mixed-series", "warning", mixed)
     assert_clean(windows(rows, groups="meter", time="date"))
     assert_clean(windows(rows.subset(TURNS == 0), time="date"))
     assert_clean(windows(rows, time=np.arange(600)))

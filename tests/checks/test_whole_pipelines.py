@@ -148,7 +148,7 @@ def test_random_steps_in_validation():
 
 
 def test_copies_in_a_sound_split_are_not_blamed_on_the_split():
-    assert "Remove repeated rows" in only("duplicate-rows", "error", *sounds(copies=2))
+    assert "Remove repeated rows" in only("duplicate-rows", "warning", *sounds(copies=2))
     thrice = rows(X[:200].repeat(3, 0), Y[:200].repeat(3))
     assert "split(groups=inputs)" in only("duplicate-rows", "error", *thrice.split(validation=0.2))
     assert_clean(*thrice.split(validation=0.2, groups=0))

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
-from feedline._adapters.makers import maker_of
-from feedline._adapters.probes.clash import Clash, quoted
+from feedline._adapters.probes.clash import Clash, maker_of, quoted
 from feedline._adapters.probes.probe import Head, Probe
 from feedline._adapters.probes.trial import Trial
 from feedline._checks.findings import ReportBuilder

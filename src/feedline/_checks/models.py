@@ -18,10 +18,16 @@ from feedline._adapters.probes.fields import (
     targets_path,
     with_fields,
 )
-from feedline._adapters.probes.layers import BeyondEmbedding, Call, Calls, Role
-from feedline._adapters.probes.packs import PAD_INSTEAD, attends_across, small_packs
-from feedline._adapters.probes.probe import Probe
-from feedline._adapters.probes.trial import Trial, beyond_positions, id_clash, try_batch
+from feedline._adapters.probes.probe import BeyondEmbedding, Call, Calls, Probe, Role
+from feedline._adapters.probes.trial import (
+    PAD_INSTEAD,
+    Trial,
+    attends_across,
+    beyond_positions,
+    id_clash,
+    small_packs,
+    try_batch,
+)
 from feedline._checks.context import Context, Part, declare, each_part, once, train_only
 from feedline._checks.scan import Extremes, Sample, Targets
 from feedline._checks.shapes import FORM_CODES

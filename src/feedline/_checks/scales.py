@@ -14,10 +14,9 @@ from feedline._adapters.probes.fields import (
     target_fields,
     with_fields,
 )
-from feedline._adapters.probes.layers import BeyondEmbedding, Calls, Role
 from feedline._adapters.probes.losses import Wants, ignores, wants_of
 from feedline._adapters.probes.outputs import all_outputs
-from feedline._adapters.probes.probe import Probe
+from feedline._adapters.probes.probe import BeyondEmbedding, Calls, Probe, Role
 from feedline._adapters.probes.trial import Trial
 from feedline._checks.context import Context, Part, declare, each_part, train_only, train_with_each
 from feedline._checks.findings import share

@@ -13,8 +13,8 @@ from feedline._adapters.probes.fields import (
     targets_path,
     with_fields,
 )
-from feedline._adapters.probes.layers import BeyondEmbedding
 from feedline._adapters.probes.outputs import all_outputs
+from feedline._adapters.probes.probe import BeyondEmbedding
 from feedline._checks.context import Context, Part, declare, each_part, train_only
 from feedline._checks.scan import Accumulator, RowHashes, Rows, Sample, is_one_hot, rounded_share
 from feedline._core.ragged import Ragged
