@@ -6,8 +6,8 @@ import io
 import math
 import re
 import struct
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, BinaryIO, cast
@@ -52,7 +52,6 @@ from feedline._storage.compression import (
     open_unpacked,
     read_up_to,
     skip_to,
-    unpacked_head,
 )
 from feedline._storage.file_names import is_litter
 from feedline._storage.files import File, Files, at_once, broken_file, listed, other_format
@@ -150,10 +149,35 @@ class RawArray:
     def stop(self) -> int:
         return self.start + self.shape[0] * self.row_bytes
 
-    def open(self) -> BinaryIO:
-        return open_unpacked(
+    def read(self, method: Callable[..., Any], *arguments: Any) -> Array:
+        """What a method of `InMemory` gives for it, once it is local and unpacked."""
+        with mapped(self.file) as content:
+            order: Any = "F" if self.by_column else "C"
+            array = np.ndarray(self.shape, self.dtype, content, self.start, order=order)
+            return np.asarray(method(InMemory(array), *arguments))
+
+    def pieces(self, first: int, step: int) -> Generator[Array, None, None]:
+        """Its rows in order, from row `first` on and `step` at a time."""
+        if self.by_column:
+            raise PlanError(
+                f"{self.where} is in Fortran order, so its rows cannot be read one after "
+                "another.\n  Use streaming=False."
+            )
+        if self.compression is None:
+            self.check_size(self.file.size)
+        with open_unpacked(
             self.file, compression=self.compression, member=self.member, declared=self.stop
-        )
+        ) as stream:
+            skip_to(stream, self.start + first * self.row_bytes)
+            for row in range(first, self.shape[0], step):
+                count = min(step, self.shape[0] - row)
+                content = read_up_to(stream, count * self.row_bytes)
+                if len(content) < count * self.row_bytes:
+                    self.check_size(stream.tell())
+                yield plain(np.ndarray((count, *self.shape[1:]), self.dtype, content).copy())
+            while stream.read(PIECE_BYTES):  # Reading to the end also checks a CRC.
+                pass
+            self.check_size(stream.tell())
 
     def check_size(self, found: int) -> None:
         """`found` counts the header too."""
@@ -301,7 +325,8 @@ def is_idx(head: bytes) -> bool:
 
 def _idx_array(file: File) -> RawArray:
     compression = compression_of(file)
-    head = unpacked_head(file, compression, 4 + 4 * _MOST_AXES)
+    with open_unpacked(file, compression=compression) as stream:
+        head = stream.read(4 + 4 * _MOST_AXES)
     if not is_idx(head):
         needed = ", where two zero bytes, a type and a number of axes are needed"
         raise other_format(file.path, "an IDX file", head, needed)
@@ -318,12 +343,15 @@ def _dataset_of(
 ) -> Dataset:
     """`arrays_in(file)` gives an element's structure, with a `RawArray` at each leaf."""
     if is_stream(streaming, "raise", reader):
-        first = arrays_in(files[0])
-        schema = map_leaves(lambda array: array.spec, first)
+        schema = _specs(arrays_in(files[0]))
         return Dataset(ArrayStream(files, schema, reader, arrays_in, schema))
     at_hand = partial(_at_hand, reader, files, arrays_in)
     by_ranges = partial(_by_ranges, reader, files, arrays_in)
     return Dataset(best_source(reader, files, streaming, by_ranges, at_hand))
+
+
+def _specs(arrays: Any) -> Any:
+    return map_leaves(lambda array: array.spec, arrays)
 
 
 def _headers(files: Files, arrays_in: Callable[[File], Any]) -> list[Any]:
@@ -337,7 +365,7 @@ def _headers(files: Files, arrays_in: Callable[[File], Any]) -> list[Any]:
     with progress_bar("Reading headers", files.size) as advance:
         for arrays in concurrently(found, files, at_once(files, AT_ONCE)):
             contents.append(arrays)
-            _check_alike(arrays, map_leaves(lambda array: array.spec, contents[0]), files[0])
+            _check_alike(arrays, _specs(contents[0]), files[0])
             advance(leaves(arrays)[0].file.size)
     return contents
 
@@ -373,9 +401,8 @@ def _by_ranges(reader: str, files: Files, arrays_in: Callable[[File], Any]) -> R
     options = reader, [(path, _place_of(array)) for path, array in fields(first)]
     index = cached_columns(files, "array_places1", options, fill, keep=True)
     rows, places = zip(*index.metadata, strict=True)
-    schema = map_leaves(lambda array: array.spec, first)
     download = partial(_at_hand, reader, files, arrays_in)
-    return RemoteArrays(reader, files, rows, schema=schema, download=download, places=places)
+    return RemoteArrays(reader, files, rows, schema=_specs(first), download=download, places=places)
 
 
 def _place_of(array: RawArray) -> tuple[int, Any]:
@@ -391,7 +418,7 @@ def _check_alike(arrays: Any, schema: Any, first: File) -> None:
     def typed(specs: Any) -> Any:
         return map_leaves(lambda spec: [spec, spec.holds], specs)
 
-    found = map_leaves(lambda array: array.spec, arrays)
+    found = _specs(arrays)
     if typed(found) != typed(schema):
         raise DataError(
             f"The rows of {leaves(arrays)[0].file.path} are {render(found)}, and those of "
@@ -467,26 +494,19 @@ class _Joined(Stored):
     def spec(self) -> Spec:
         return self.parts[0].spec
 
-    def _read(self, number: int, read: Callable[[InMemory], Any]) -> Any:
-        part = self.parts[number]
-        with mapped(part.file) as content:
-            order: Any = "F" if part.by_column else "C"
-            array = np.ndarray(part.shape, part.dtype, content, part.start, order=order)
-            return read(InMemory(array))
-
     def take(self, rows: Index) -> Column:
         if len(self.parts) == 1:
-            return np.asarray(self._read(0, lambda column: column.take(rows)))
+            return self.parts[0].read(InMemory.take, rows)
         out = np.empty((len(rows), *self.parts[0].shape[1:]), self.spec.dtype)
         for number, chosen in by_file(np.searchsorted(self._starts, rows, "right") - 1):
             within = rows[chosen] - self._starts[number]
-            out[chosen] = self._read(number, lambda column: column.take(within))  # noqa: B023
+            out[chosen] = self.parts[number].read(InMemory.take, within)
         return out
 
     def spans(self, starts: Index, size: int, stride: int) -> Array:
         if len(self.parts) > 1:
             return super().spans(starts, size, stride)
-        return np.asarray(self._read(0, lambda column: column.spans(starts, size, stride)))
+        return self.parts[0].read(InMemory.spans, starts, size, stride)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -510,39 +530,9 @@ class ArrayStream(FileStream):
         first, count = token or 0, leaves(arrays)[0].shape[0]
         step = max(1, PIECE_BYTES // max(8, sum(a.row_bytes for a in leaves(arrays))))
         with ExitStack() as stack:
-            readers = map_leaves(
-                lambda a: _RowReader(a, stack.enter_context(a.open()), first), arrays
+            pieces = map_leaves(
+                lambda a: stack.enter_context(closing(a.pieces(first, step))), arrays
             )
             for row in range(first, count, step):
-                size = min(step, count - row)
-                yield Piece(map_leaves(lambda reader: reader.next(size), readers), row)  # noqa: B023
-            for reader in leaves(readers):
-                reader.check_end()
-
-
-class _RowReader:
-    """Reads the rows of one array in order, from `row` on."""
-
-    def __init__(self, array: RawArray, stream: BinaryIO, row: int) -> None:
-        if array.by_column:
-            raise PlanError(
-                f"{array.where} is in Fortran order, so its rows cannot be read one after "
-                "another.\n  Use streaming=False."
-            )
-        if array.compression is None:
-            array.check_size(array.file.size)
-        self.array, self.stream = array, stream
-        skip_to(stream, array.start + row * array.row_bytes)
-
-    def next(self, count: int) -> Array:
-        array = self.array
-        content = read_up_to(self.stream, count * array.row_bytes)
-        if len(content) < count * array.row_bytes:
-            array.check_size(self.stream.tell())
-        return plain(np.ndarray((count, *array.shape[1:]), array.dtype, content).copy())
-
-    def check_end(self) -> None:
-        """Reading to the end also checks the CRC of compressed data."""
-        while self.stream.read(PIECE_BYTES):
-            pass
-        self.array.check_size(self.stream.tell())
+                yield Piece(map_leaves(next, pieces), row)
+            map_leaves(list, pieces)  # Each checks its end.

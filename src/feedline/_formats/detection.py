@@ -25,8 +25,9 @@ from feedline._formats.text_tables.csv import read_csv, read_matrix
 from feedline._formats.tfrecord.read import read_tfrecord
 from feedline._formats.tfrecord.scan import is_tfrecord
 from feedline._formats.webdataset import read_webdataset
-from feedline._storage.compression import UntilDamage, compression_of, open_unpacked
-from feedline._storage.file_names import Kind
+from feedline._ops.images.headers import format_of
+from feedline._storage.compression import HEAD_BYTES, UntilDamage, compression_in, open_unpacked
+from feedline._storage.file_names import Kind, has_suffix, suffix_of
 from feedline._storage.files import File, Files
 from feedline._storage.paths import resolve_paths
 from feedline.errors import DataError, PlanError, redacted
@@ -59,21 +60,8 @@ KINDS: dict[str, Kind] = {
 }
 """The other formats have a file for each row."""
 
-_HEAD_BYTES = 4096
 _FILES_TRIED = 8
-_IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}", re.S)
 _BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")
-# For a file that is empty, or damaged at its very start.
-_NAMES = {
-    "tfrecord": r"tfrec|\.records?\b",
-    "parquet": r"\.(parquet|pq)\b",
-    "jsonl": r"\.(jsonl|ndjson)\b",
-    "webdataset": r"\.(tar|tgz)\b",
-    "npy": r"\.npy\b",
-    "npz": r"\.npz\b",
-    "idx": r"idx\d",
-    "csv": r"\.[ct]sv\b",
-}
 
 
 @dataclass(frozen=True)
@@ -116,8 +104,7 @@ def source_at(paths: list[str], chosen_format: str | None, options: dict[str, An
     tried = tried if coco is None else [coco]
     guesses = (_by_content(file) for file in tried)
     found, compression = next((guess for guess in guesses if guess[0]), (None, None))
-    named = next((name for name, mark in _NAMES.items() if re.search(mark, tried[0].name)), None)
-    named = named or media_files.named_media_format(tried[0].name)
+    named = _by_name(tried[0].name)
     if found is None and named is None and not files.size:
         named = "tfrecord"  # The only format in which no bytes are a whole file.
     if (name := chosen_format or found or named) is None:
@@ -150,16 +137,23 @@ def source_at(paths: list[str], chosen_format: str | None, options: dict[str, An
     return source
 
 
+def _by_name(name: str) -> str | None:
+    """For a file that is empty, or damaged at its very start."""
+    if suffix_of(name) == ".npz":
+        return "npz"
+    named = (key for key, kind in KINDS.items() if has_suffix(name, kind))
+    return next(named, None) or media_files.named_media_format(name)
+
+
 def _by_content(file: File) -> tuple[str | None, str | None]:
     """The format and the compression."""
-    if is_tfrecord(file.head(_HEAD_BYTES)):
+    if is_tfrecord(stored := file.head(HEAD_BYTES)):
         return "tfrecord", None
-    compression = compression_of(file)
-    if compression == "zip" and file.head(300)[30:].partition(b".npy")[1]:
+    if (compression := compression_in(stored)) == "zip" and b".npy" in stored[30:300]:
         return "npz", None
     with open_unpacked(file, compression=compression) as stream:
         source = UntilDamage(stream)
-        head = source.read(_HEAD_BYTES)
+        head = source.read(HEAD_BYTES)
     if source.failure and not head and compression == "zip":
         raise source.failure
     return _format_of(head), compression
@@ -174,7 +168,7 @@ def _format_of(head: bytes) -> str | None:
         return "webdataset"
     if is_idx(head):
         return "idx"
-    if _IMAGE.match(head):
+    if format_of(head) not in (None, "PPM"):  # A table may start with "P1 ".
         return "images"
     if media := media_files.media_format(head):
         return media

@@ -103,14 +103,6 @@ def read_up_to(stream: BinaryIO, size: int) -> bytes:
     return b"".join(pieces)
 
 
-def unpacked_head(file: File, compression: str | None, size: int) -> bytes:
-    """The first bytes of the content."""
-    if compression is None:
-        return file.head(size)
-    with open_unpacked(file, compression=compression) as stream:
-        return stream.read(size)
-
-
 class _Counted(io.RawIOBase):
     """A file's stored bytes, counted as they are read."""
 
