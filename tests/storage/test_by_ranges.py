@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import pickle
 import tempfile
 
@@ -228,6 +229,16 @@ def test_a_replaced_object_is_an_error_and_is_then_indexed_anew(data):
     with pytest.raises(fl.DataError, match=f"0.{data.suffix} has changed"):
         list(rows)
     assert len(data.remote()) == ROWS + 300
+
+
+def test_a_local_file_among_remote_ones_is_watched_too(data, tmp_path):
+    (own := tmp_path / f"own.{data.suffix}").write_bytes(content := data.paths[0].read_bytes())
+    os.utime(own, (0, 0))
+    rows = by_chunks(data.read([own, *data.urls[1:]]))
+    assert rows.element_spec
+    own.write_bytes(content[:5000] + b"1" * 8 + content[5008:])
+    with pytest.raises(fl.DataError, match=f"own.{data.suffix} has changed"):
+        list(rows)
 
 
 def test_a_job_without_a_cache_folder_reads_by_ranges_too(data, folder):

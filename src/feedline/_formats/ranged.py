@@ -200,8 +200,11 @@ class RangedFiles(IndexedFiles):
         parts = []
         for number in range(first, last + 1):
             low, high = self.first_rows[number : number + 2].tolist()
-            if low < high:
-                parts.append(self.rows_of(number, max(start, low) - low, min(stop, high) - low))
+            try:
+                if low < high:
+                    parts.append(self.rows_of(number, max(start, low) - low, min(stop, high) - low))
+            finally:  # A local file may lie among remote ones. A change may be an error's cause.
+                self.files[number].check_unchanged()
         return joined(parts)
 
     @cached_property
