@@ -44,6 +44,15 @@ def shard(tmp_path):
     return write
 
 
+def test_shards_too_large_for_memory_are_scanned_once(shard, monkeypatch, tmp_path):
+    monkeypatch.setenv("FEEDLINE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("FEEDLINE_MEMORY_BYTES", "10000")  # Their index would fit.
+    path = shard(numbered(range(20)))
+    first = values(fl.read_webdataset(path).to_numpy())
+    monkeypatch.setattr(webdataset, "samples_in", None)
+    assert values(fl.read_webdataset(path).to_numpy()) == first
+
+
 def test_the_real_shard(real_data, expected, streaming, either_place):
     answer = expected["other/wds_sample.tgz"]
     data = fl.read_webdataset(real_data / "other/wds_sample.tgz", streaming=streaming).to_numpy()
