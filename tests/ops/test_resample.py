@@ -20,6 +20,26 @@ def test_classes_come_equally_and_rows_anew_in_each_epoch():
     assert 150 < len(set(second["n"]) - set(first["n"])) < 200
 
 
+def test_the_order_for_a_seed_never_changes():
+    data = fl.range(9).resample(balance=list("bbbbbaacb"), count=14, seed=7)
+    assert list(data) == [1, 7, 2, 6, 5, 0, 7, 5, 7, 7, 7, 4, 6, 8]
+    assert list(data) == [8, 6, 7, 6, 0, 7, 4, 7, 7, 5, 3, 5, 2, 5]
+    last = rows().resample(balance="label", seed=0).skip(995).to_numpy()
+    assert last["n"].tolist() == [341, 213, 909, 971, 993]
+
+
+def test_folds_are_balanced_on_ranks_and_resume_at_another_world_size():
+    for fold in rows().kfold(3, stratify="label"):
+        batches = fold.train.resample(balance="label", count=60, seed=0).select("n").batch(6)
+        whole = batches.to_numpy()["n"]
+        assert np.unique(LABELS[whole], return_counts=True)[1].tolist() == [20] * 3
+        assert not set(whole) & set(fold.validation.to_numpy()["n"])
+        saved, resumed = (batches.distribute(rank=1, world_size=size) for size in (2, 3))
+        assert next(iter(saved))["n"].tolist() == whole[3:6].tolist()
+        resumed.load_state_dict(saved.state_dict())
+        assert [part["n"].tolist() for part in resumed] == whole.reshape(-1, 6)[1:, 2:4].tolist()
+
+
 def test_the_rows_left_over_go_to_each_class_in_some_epoch():
     data = rows().resample(balance=LABELS, count=1, seed=0)
     assert {row["label"] for _ in range(30) for row in data} == set(LABELS)
@@ -62,6 +82,11 @@ def test_what_cannot_be_balanced():
         rows().batch(2).resample(balance="label")
     with pytest.raises(fl.PlanError, match="digitize"):
         rows().resample(balance=np.linspace(0, 1, 1000))
+    fares = np.arange(1000) % 200 / 8
+    with pytest.raises(fl.PlanError, match=r"200 different numbers(?s:.*)y.astype\(str\)"):
+        rows().resample(balance=fares)
+    for classes in (fares.astype(str), fares * 8):
+        assert "200 classes" in rows().resample(balance=classes).explain()
     for labels in (["a", None, "b"], [0, np.nan, 1]):
         with pytest.raises(fl.DataError, match="no class in row 1"):
             fl.from_arrays({"y": labels}).resample(balance="y")

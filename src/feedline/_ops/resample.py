@@ -23,6 +23,8 @@ from feedline._ops.requirements import finite_length, require_rows
 from feedline._ops.row_values import FieldOrValues, codes_of, row_values
 from feedline.errors import DataError, PlanError
 
+_FEW_CLASSES = 20
+
 
 def resample(
     self: D, *, balance: FieldOrValues, count: int | None = None, seed: int | None = None
@@ -65,10 +67,14 @@ def _classes(plan: Node, values: Array, step: str) -> Index:
             "them a class in an array that you pass as balance=."
         )
     classes = codes_of(values)
-    if (found := int(classes.max()) + 1) > max(20, len(classes) / 2) and values.dtype.kind == "f":
+    found = int(classes.max()) + 1
+    is_float = values.dtype.kind == "f"
+    may_be_continuous = is_float and (found > len(classes) / 2 or (values != values.round()).any())
+    if may_be_continuous and found > _FEW_CLASSES:
         raise PlanError(
-            f"{step} finds {found:,} classes in {len(classes):,} rows.\n  If the labels are "
-            "continuous, balance bins of them: balance=np.digitize(y, edges)."
+            f"{step} finds {found:,} different numbers in {len(classes):,} rows.\n  If they "
+            "are continuous, balance bins of them: balance=np.digitize(y, edges). If each is a "
+            "class, pass balance=y.astype(str)."
         )
     return classes
 

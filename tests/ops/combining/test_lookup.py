@@ -1,4 +1,6 @@
 import pickle
+import re
+from datetime import date, datetime
 
 import numpy as np
 import pytest
@@ -57,12 +59,55 @@ def test_a_missing_key_is_named_with_its_row(keys, table_keys, shown):
         joined(keys, table_keys)
 
 
+def test_dates_match_by_value_whatever_holds_them():
+    days = [date(2024, 1, 1), date(2024, 1, 2)]
+    forms = [days, [datetime(2024, 1, 1), datetime(2024, 1, 2)], DAYS, DAYS.astype("M8[ns]")]
+    for keys in forms:
+        assert [joined(keys[::-1], table_keys) for table_keys in forms] == [[1, 0]] * len(forms)
+    with pytest.raises(fl.DataError, match="k=None is in row 1"):
+        joined([days[0], None], DAYS)
+    with pytest.raises(fl.PlanError, match="same kind of key"):
+        joined([1], days)
+
+
+@pytest.mark.parametrize("keys", [[1.0, np.nan], ["a", None], np.array([0, "NaT"], "M8[D]")])
+def test_a_row_without_a_key_is_not_told_to_add_it_to_the_table(keys):
+    with pytest.raises(fl.DataError, match=r"(?s)in row 1 .*matches nothing: fill it in a map"):
+        joined(keys, keys[:1])
+
+
+@pytest.mark.parametrize("kind", ["dict", "path", "pandas", "polars", "pyarrow"])
+def test_the_cure_for_a_table_that_is_no_dataset_works(kind, tmp_path):
+    table = {"k": [5, 6], "v": ["a", "b"]}
+    if kind == "path":
+        (table := tmp_path / "t.csv").write_text("k,v\n5,a\n6,b\n")
+    elif kind != "dict":
+        library = pytest.importorskip(kind)
+        table = library.table(table) if kind == "pyarrow" else library.DataFrame(table)
+    rows = fl.from_arrays({"k": [6]})
+    with pytest.raises(fl.PlanError) as caught:
+        rows.join(table, on="k")
+    cure = re.search(r"Write (.*)\.$", str(caught.value))[1]
+    assert eval(cure, {"fl": fl, "join": rows.join, "table": table})[0] == {"k": 6, "v": "b"}
+
+
 def test_a_table_with_a_repeated_or_an_empty_key_is_refused_at_once():
     rows = fl.from_arrays({"k": ["a"]})
     with pytest.raises(fl.DataError, match=r"k='b' is in row 1 of .* and in row 3 of"):
         rows.join(fl.from_arrays({"k": list("abcb"), "v": [1, 2, 3, 4]}), on="k")
     with pytest.raises(fl.DataError, match="no value for the key 'k' in row 1"):
         rows.join(fl.from_arrays({"k": ["a", None], "v": [1, 2]}), on="k")
+
+
+def test_the_cures_for_another_name_and_for_an_absent_key_work():
+    rows, table = fl.from_arrays({"k": ["b", "a"]}), fl.from_arrays({"old": ["a"], "v": [1.0]})
+    with pytest.raises(fl.PlanError, match="same name in both") as caught:
+        rows.join(table, on="k")
+    table = eval("table." + re.search(r"map\(.*\)", str(caught.value))[0])
+    with pytest.raises(fl.DataError, match=r"table.concatenate\(fl.from_arrays"):
+        rows.join(table, on="k").to_numpy()
+    table = table.concatenate(fl.from_arrays({"k": ["b"], "v": [0.0]}))
+    assert rows.join(table, on="k").to_numpy()["v"].tolist() == [0.0, 1.0]
 
 
 def test_a_key_of_several_fields():

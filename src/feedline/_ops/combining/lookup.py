@@ -1,8 +1,10 @@
 """`join`: adds the fields of a lookup table, by key."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from itertools import repeat
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from feedline._core.positions import Positions
 from feedline._core.ragged import Ragged, take_rows
 from feedline._core.spec import Spec, spec_of, without_leading_axis
 from feedline._core.structure import Array, Index, Path, fields, map_leaves, render
-from feedline._core.values import UnfitValue, is_missing
+from feedline._core.values import UnfitValue, is_missing, numpy_time
 from feedline._kernels.hashing import mix
 from feedline._ops.encoding.encode import ColumnWise
 from feedline._ops.encoding.fitting import row_labels
@@ -33,9 +35,9 @@ _KEY_KINDS = {"b": "numbers", "i": "numbers", "u": "numbers", "f": "numbers", "M
 def join(self: D, table: Chainable, *, on: str | Sequence[str]) -> D:
     """Adds to each row the fields of the row of `table` that has the same key.
 
-    `on` names the key's field, or its fields, in both. `table` is a dataset, which is read into
-    memory now. The rows keep their number and order, so an indexed dataset stays indexed. A key
-    that `table` lacks, or has twice, is a `DataError`.
+    `on` names the key's field, or its fields, in both. `table` is a dataset, such as
+    `fl.from_table(frame)`, which is read into memory now. The rows keep their number and order, so
+    an indexed dataset stays indexed. A key that `table` lacks, or has twice, is a `DataError`.
 
     >>> shops = fl.from_arrays({"shop": [7, 9], "town": ["Ely", "Rye"]})
     >>> fl.from_arrays({"shop": [9, 9, 7]}).join(shops, on="shop").to_numpy()["town"]
@@ -46,9 +48,11 @@ def join(self: D, table: Chainable, *, on: str | Sequence[str]) -> D:
     if not keys or not all(isinstance(key, str) for key in keys):
         raise PlanError(f"{step} needs on= to be a field's name or a list of names, not {on!r}.")
     if not isinstance(table, Chainable):
+        reader = "from_arrays" if isinstance(table, Mapping) else "from_table"
+        reader = "read_csv" if isinstance(table, (str, PathLike)) else reader
         raise PlanError(
             f"{step} needs the table to be a dataset, but got {type(table).__name__}.\n"
-            "  Pass fl.from_table(frame), fl.from_arrays(columns) or fl.read_csv(path)."
+            f"  Write join(fl.{reader}(table), on={on!r})."
         )
     require_rows(self._plan, step)
     columns = _read_table(table._plan, keys, step)
@@ -66,13 +70,27 @@ def _read_table(plan: Node, keys: tuple[str, ...], step: str) -> dict[str, Any]:
     if not len(columns[keys[0]]):
         raise PlanError(f"{step} got a table without rows.\n  See table.explain().")
     unused = row_labels(plan).difference(keys)
+    columns |= {key: _with_numpy_dates(columns[key]) for key in keys}
     return {name: column for name, column in columns.items() if name not in unused}
+
+
+def _with_numpy_dates(keys: Array) -> Array:
+    """Python's and pandas's own dates would equal neither each other nor NumPy's."""
+    are_dates = keys.dtype.hasobject and len(keys) and all(isinstance(key, date) for key in keys)
+    return np.array(list(map(numpy_time, keys))) if are_dates else keys
 
 
 def _key_specs(spec: Any, keys: tuple[str, ...], step: str) -> list[Spec]:
     if not isinstance(spec, dict):
         raise PlanError(f"{step} needs rows with named fields, but they are {render(spec)}.")
-    specs = [spec[resolve(key, spec, step)] for key in keys]
+    try:
+        specs = [spec[resolve(key, spec, step)] for key in keys]
+    except PlanError as error:
+        key = next(key for key in keys if key not in spec)
+        raise PlanError(
+            f"{error}\n  A key needs the same name in both. To rename one: "
+            f"map(lambda row: {{{key!r}: row.pop('old'), **row}})."
+        ) from None
     for key, leaf in zip(keys, specs, strict=True):
         if not isinstance(leaf, Spec) or leaf.shape or leaf.dtype.kind not in (*_KEY_KINDS, "O"):
             raise PlanError(
@@ -89,8 +107,7 @@ def _refuse_unusable_keys(node: "Join", table: Node, step: str) -> None:
 
     columns = [node.table[key] for key in node.on]
     for key, values in zip(node.on, columns, strict=True):
-        is_text = values.dtype.hasobject
-        if len(gaps := np.flatnonzero([*map(is_missing, values)] if is_text else values != values)):
+        if len(gaps := np.flatnonzero(_gaps_in(values))):
             raise DataError(
                 f"{step} finds no value for the key {key!r} in {where(gaps[0])}.\n"
                 "  Leave such rows out of the table, with filter or subset."
@@ -103,6 +120,10 @@ def _refuse_unusable_keys(node: "Join", table: Node, step: str) -> None:
             f"in {where(first[row])} and in {where(row)}.\n"
             "  Keep one row for each key, or name more fields in on=."
         )
+
+
+def _gaps_in(keys: Array) -> Array:
+    return np.array([*map(is_missing, keys)] if keys.dtype.hasobject else keys != keys)
 
 
 def _key_text(names: Sequence[str], columns: Sequence[Array], row: int) -> str:
@@ -136,6 +157,10 @@ class _Numbers:
             table[slots] = rows
             rows = rows[self.bits[table[slots]] != self.bits[rows]]
 
+    @cached_property
+    def _as_objects(self) -> _Objects:
+        return _Objects(self.values)
+
     def _slots(self, bits: Index, level: int) -> Index:
         hashes = bits.view(np.uint64) * np.uint64(mix(level + 1) | 1)
         hashes >>= np.uint64(65 - len(self.tables[level]).bit_length())
@@ -149,8 +174,10 @@ class _Numbers:
         return rows
 
     def rows_of(self, wanted: Array) -> Index:
+        if self.values.dtype.kind == "M":
+            wanted = _with_numpy_dates(wanted)
         if wanted.dtype.hasobject:  # As where a function gives None for a missing value.
-            return _Objects(self.values).rows_of(wanted)
+            return self._as_objects.rows_of(wanted)
         if wanted.dtype == self.values.dtype:
             return self._probe(_bits(wanted), 0)
         with np.errstate(all="ignore"):  # 1.5 is not the key 1, nor is noon the day.
@@ -219,7 +246,8 @@ class Join(ColumnWise):
         if shared := [name for name in self._added if name in ours]:
             raise PlanError(
                 f"{self.label} finds {', '.join(map(repr, shared))} in both the rows and the "
-                "table.\n  Name it in on= if it is part of the key, or keep one with select."
+                "table.\n  Name it in on= if it is part of the key. Otherwise keep one with "
+                "select, or rename one."
             )
         return {**ours, **{name: theirs[name] for name in self._added}}
 
@@ -239,9 +267,12 @@ class Join(ColumnWise):
         columns = [as_column(data[key]).reshape(-1) for key in self.on]
         rows = self.finder.rows_of(columns)
         if rows.min(initial=0) == _ABSENT:
-            key = _key_text(self.on, columns, int(rows.argmin()))
-            cure = "but not in the table.\n  Add it there, or leave out such rows before join."
-            raise UnfitValue(f"the key {key} is", cure=cure)
+            row = int(rows.argmin())
+            is_gap = any(_gaps_in(column[row : row + 1]) for column in columns)
+            fix = "Add a row for it with table.concatenate(fl.from_arrays(columns))"
+            fix = "A missing value matches nothing: fill it in a map" if is_gap else fix
+            cure = f"but not in the table.\n  {fix}, or filter such rows out before join."
+            raise UnfitValue(f"the key {_key_text(self.on, columns, row)} is", cure=cure)
         added = map_leaves(lambda column: take_rows(column, rows), self._added)
         return {**data, **(added if leading else map_leaves(lambda column: column[0], added))}
 
