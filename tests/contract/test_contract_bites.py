@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline._ops import shuffle, unbatch
+from feedline._core.blocks import joined
+from feedline._ops import shuffle
 from feedline._ops.combining import joining
 from feedline._ops.shuffle import BufferStage
+from feedline._ops.streams import SplittingStage
 from tests.contract.checks import check_contract
 
 
@@ -30,7 +32,7 @@ def buffer_after_unbatch():
 FAULTS = {
     "parts stay apart": (
         shuffle_after_concatenate,
-        (joining, "interleaved", lambda parts, _: unbatch.joined(parts)),
+        (joining, "interleaved", lambda parts, _: joined(parts)),
     ),
     "epochs are alike": (
         shuffle_in_two_epochs,
@@ -38,7 +40,7 @@ FAULTS = {
     ),
     "unbatch forgets its row": (
         buffer_after_unbatch,
-        (unbatch._UnbatchStage, "state", lambda self: (0, self.mark)),
+        (SplittingStage, "state", lambda self: (0, self.mark)),
     ),
     "the buffer forgets its row": (
         buffer_after_unbatch,

@@ -156,6 +156,15 @@ def test_the_flag_of_packed_batches_does_not_hide_their_rows():
     assert values(whole["input_ids"]) == [row for b in packs for row in values(b["input_ids"])]
     assert values(whole["use_cache"]) == [False] * 7
     assert "none in 7 rows" in str(fl.check(packs))
+    assert values(packs.unbatch().to_numpy()) == values(whole)
+    assert len(packs.head(7)["labels"]) == 7
+
+
+def test_a_single_value_of_an_indexed_batch_goes_to_each_row():
+    packs = fl.from_sequence([[n, n + 1] for n in range(12)]).pack(4).to_numpy()
+    batches = fl.from_arrays(packs).batch(3, drop_remainder=True).as_causal_lm()
+    assert len(batches.unbatch()) == 6
+    assert values(batches.unbatch().to_numpy()) == values(batches.to_numpy())
 
 
 def test_the_positions_of_packs_are_not_taken_for_windows_that_leak():

@@ -1,7 +1,7 @@
 """`batch`."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ from feedline._core.spec import Spec, reshaped, spec_of, with_leading_axis
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import Index, Path, leaves, like, map_leaves
 from feedline._core.user_code import Calls
+from feedline._ops.streams import locator
 from feedline._runtime.looking import observed_spec, sample
 
 
@@ -50,13 +51,30 @@ def batch(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Batch(Unary):
-    """Stacks each `size` consecutive elements into one."""
+class Grouping(Unary):
+    """Makes a batch of each `size` consecutive elements."""
 
     size: int
     drop_remainder: bool
+    own_rows: "Callable[[Grouping, Positions], tuple[Positions, Index]] | None" = field(
+        default=None, kw_only=True, metadata={"affects_results": False}
+    )
+    """Set by `distribute`: in place of `all_rows`, those of each batch that are this rank's."""
 
     name = "batch"
+
+    def made(self, rows: Block, offsets: Index, locate: Locate) -> Block:
+        """Batch `i` is made of the rows from `offsets[i]` to `offsets[i + 1]`."""
+        raise NotImplementedError
+
+    @property
+    def treats_rows_alone(self) -> bool:
+        """Whether it makes of some rows of a batch what they would be in the whole batch."""
+        return False
+
+    @property
+    def row_mapping(self) -> RowMapping:
+        return GROUP
 
     def arguments(self) -> str:
         return f"{self.size}, drop_remainder=True" if self.drop_remainder else str(self.size)
@@ -77,10 +95,6 @@ class Batch(Unary):
             return rows
         return rows // self.size if self.drop_remainder else -(-rows // self.size)
 
-    @cached_property
-    def spec(self) -> Any:
-        return with_leading_axis(self.input.spec, self.size if self.drop_remainder else None)
-
     @property
     def batch_depth(self) -> int:
         return self.input.batch_depth + 1
@@ -91,7 +105,7 @@ class Batch(Unary):
             return np.minimum(self.size, rows - at.index * self.size)
         return np.full(len(at), self.size, np.int64)
 
-    def rows(self, at: Positions) -> tuple[Positions, Index]:
+    def all_rows(self, at: Positions) -> tuple[Positions, Index]:
         """The rows of these batches, and how many each has."""
         if (batches := at.as_range()) is None:
             sizes = self.sizes(at)
@@ -102,97 +116,54 @@ class Batch(Unary):
         sizes = np.array([self.size] * (len(batches) - 1) + [self.size - missing], np.int64)
         return at.moved(np.arange(start, stop - missing, dtype=np.int64)), sizes
 
-    def read(self, at: Positions, run: Run) -> Block:
-        rows, sizes = self.rows(at)
-        return self.cut(self.input.read(rows, run), offsets_of(sizes))
-
-    def cut(self, rows: Block, offsets: Index) -> Block:
-        return Batches(rows, offsets, *self._stacking)
-
-    @cached_property
-    def _stacking(self) -> tuple[frozenset[Any], str]:
-        return self.input.ragged_fields, self.label
+    def _rows(self, at: Positions) -> tuple[Positions, Index]:
+        return self.all_rows(at) if self.own_rows is None else self.own_rows(self, at)
 
     def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
-        return [(self.input, self.rows(at)[0])]
+        return [(self.input, self._rows(at)[0])]
+
+    def read(self, at: Positions, run: Run) -> Block:
+        rows, sizes = self._rows(at)
+        block = self.input.read(rows, run)
+        return self.made(block, offsets_of(sizes), lambda i: source_of(self.input, rows.pick([i])))
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return _BatchStage(self, run, run.open(self.input, epoch, state))
+
+
+class Batch(Grouping):
+    """Stacks the rows as they are, on which other steps rely."""
+
+    treats_rows_alone = True
 
     @property
     def row_mapping(self) -> RowMapping:
         return RowMapping(Kind.GROUP, batch_size=self.size)
 
-    def open(self, run: Run, epoch: int, state: State) -> Stage:
-        def stacked(rows: Chunk) -> Block:
-            return self.cut(rows.block, np.array([0, len(rows)], np.int64))
+    @cached_property
+    def spec(self) -> Any:
+        return with_leading_axis(self.input.spec, self.size if self.drop_remainder else None)
 
-        return _BatchStage(self, run.open(self.input, epoch, state), stacked)
+    def made(self, rows: Block, offsets: Index, locate: Locate) -> Block:
+        return Batches(rows, offsets, *self._stacking)
+
+    @cached_property
+    def _stacking(self) -> tuple[frozenset[Path], str]:
+        return self.input.ragged_fields, self.label
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CustomBatch(Unary):
-    """Groups rows as `Batch` does, and makes each group into a batch in a way of its own.
-
-    It is no `Batch`, because other steps rely on that one's giving its rows unchanged.
-    """
-
-    size: int
-    drop_remainder: bool
-
-    row_mapping = GROUP
-
-    def made(self, groups: Batches, locate: Locate) -> Block:
-        """A batch for each group. `locate` names the source of each of `groups.rows`."""
-        raise NotImplementedError
-
-    @cached_property
-    def grouping(self) -> Batch:
-        return Batch(self.input, self.size, self.drop_remainder, origin=self.origin)
-
-    def notes(self) -> list[str]:
-        return self.grouping.notes()
-
-    def settings(self) -> dict[str, Any]:
-        return self.grouping.settings()
-
-    @cached_property
-    def length(self) -> Length:
-        return self.grouping.length
-
-    @property
-    def batch_depth(self) -> int:
-        return self.input.batch_depth + 1
-
-    @property
-    def ragged_fields(self) -> frozenset[Path]:
-        return frozenset()
-
-    def trace(self, at: Positions) -> list[tuple[Node, Positions]]:
-        return self.grouping.trace(at)
-
-    def read(self, at: Positions, run: Run) -> Block:
-        rows, sizes = self.grouping.rows(at)
-        groups = Batches(self.input.read(rows, run), offsets_of(sizes), frozenset(), self.label)
-        return self.made(groups, lambda row: source_of(self.input, rows.pick([row])))
-
-    def open(self, run: Run, epoch: int, state: State) -> Stage:
-        def made(rows: Chunk) -> Block:
-            group = Batches(rows.block, np.array([0, len(rows)], np.int64), frozenset(), self.label)
-            return self.made(group, lambda row: run.source_of(rows.origins[row]))
-
-        return _BatchStage(self.grouping, run.open(self.input, epoch, state), made)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Collated(CustomBatch):
+class Collated(Grouping):
     """Has a user's function make each batch from the list of its rows."""
 
     collate: Callable[[list[Any]], Any]
 
-    name = "batch"
+    ragged_fields = frozenset[Path]()
     calls_user_code: ClassVar[bool] = True
     spec_is_observed = True
 
     def arguments(self) -> str:
-        return f"{self.grouping.arguments()}, collate={function_name(self.collate)}"
+        return f"{super().arguments()}, collate={function_name(self.collate)}"
 
     @cached_property
     def spec(self) -> Any:
@@ -206,22 +177,25 @@ class Collated(CustomBatch):
 
         return map_leaves(loosened, observed_spec(self, list(map(spec_of, sample(self)))))
 
-    def made(self, groups: Batches, locate: Locate) -> Block:
+    def made(self, rows: Block, offsets: Index, locate: Locate) -> Block:
         calls = Calls(self._batch_of, None, None, self.label, lambda i: f"the batch of {locate(i)}")
-
-        def compute(groups: Batches, firsts: Any) -> Iterator[Any]:
-            return calls.results(row_lists(groups), firsts)
-
-        return Lazy(groups, groups.offsets[:-1].tolist(), compute)
+        return lazy_batches(rows, offsets, calls.results)
 
     def _batch_of(self, rows: list[Any]) -> Any:
         first = rows[0]
         return _with_fields_of(first, self.collate(rows))
 
 
-def row_lists(groups: Batches) -> Iterator[list[Any]]:
-    rows = iter(groups.rows)
-    return (list(islice(rows, size)) for size in np.diff(groups.offsets).tolist())
+def lazy_batches(
+    rows: Block, offsets: Index, make: Callable[[Iterator[list[Any]], Sequence[int]], Iterator[Any]]
+) -> Block:
+    """Once batches are asked for, `make` gets the list of each one's rows, and where it starts."""
+
+    def compute(groups: Batches, firsts: Sequence[int]) -> Iterator[Any]:
+        each = iter(groups.rows)
+        return make((list(islice(each, size)) for size in np.diff(groups.offsets).tolist()), firsts)
+
+    return Lazy(Batches(rows, offsets, frozenset(), ""), offsets[:-1].tolist(), compute)
 
 
 def _with_fields_of(row: Any, batch: Any) -> Any:
@@ -237,14 +211,15 @@ def _with_fields_of(row: Any, batch: Any) -> Any:
 
 
 class _BatchStage(UnaryStage):
-    """Cuts a stream into groups of rows, of which `make` gives a block of one batch."""
+    """Cuts a stream into groups of rows, and has its step make a batch of each."""
 
-    def __init__(self, node: Batch, upstream: Stage, make: Callable[[Chunk], Block]) -> None:
-        self.node, self.upstream, self.make = node, upstream, make
+    def __init__(self, node: Grouping, run: Run, upstream: Stage) -> None:
+        self.node, self.run, self.upstream = node, run, upstream
         upstream.expect_groups_of(node.size)
 
     def read(self, count: int) -> Chunk | None:
         rows = self.upstream.read_fully(self.node.size)
         if rows is None or (self.node.drop_remainder and len(rows) < self.node.size):
             return None
-        return Chunk(self.make(rows), rows.origins[:1])
+        offsets, locate = np.array([0, len(rows)], np.int64), locator(rows, self.run)
+        return Chunk(self.node.made(rows.block, offsets, locate), rows.origins[:1])

@@ -19,7 +19,6 @@ from feedline._core.structure import map_leaves
 from feedline._core.user_code import as_element, raise_with_context, watched
 from feedline._core.values import UnfitValue, own
 from feedline._ops.no_progress import NoProgressGuard
-from feedline.errors import PlanError
 
 
 def filter(self: D, predicate: Callable[..., Any]) -> D:
@@ -61,7 +60,7 @@ class _FilterStage(UnaryStage):
 
     def __init__(self, node: Filter, run: Run, upstream: Stage) -> None:
         self.node, self.run, self.upstream = node, run, upstream
-        self.most = most_at_once(node.input)
+        self.most, self.deed = most_at_once(node.input), f"rejected {{}} {unit_of(node)}"
 
     def read(self, count: int) -> Chunk | None:
         rejected = NoProgressGuard(self.node.input, self.run)
@@ -72,11 +71,8 @@ class _FilterStage(UnaryStage):
             if kept:
                 return chunk if len(kept) == len(chunk) else chunk.take(np.array(kept, np.int64))
             rejected.add(chunk)
-            if rejected.is_hopeless:
-                fix = "Check the predicate. Filtering before repeat shows this at once."
-                raise PlanError(
-                    rejected.message(self.node, f"rejected {{}} {unit_of(self.node)}", fix)
-                )
+            fix = "Check the predicate. Filtering before repeat shows this at once."
+            rejected.check(self.node, self.deed, fix)
         return None
 
     @watched(lambda at: (at.self.node.label, at.self.run.source_of(at.chunk.origins[at.i])))

@@ -6,6 +6,7 @@ from feedline._core.positions import Endless, Unknown
 from feedline._core.stage import Chunk, Run
 from feedline._core.structure import Index
 from feedline._runtime.run import iteration_of
+from feedline.errors import PlanError
 
 # So many elements in a row, over several passes, mean that nothing will come.
 HOPELESS_ELEMENTS = 100_000
@@ -74,6 +75,10 @@ class NoProgressGuard:
                 whole = (elements - elements_before) / _cycle(node) if node.indexed else 0
                 passes.append(max(whole, openings - openings_before))
         return min(passes, default=0) > _HOPELESS_PASSES
+
+    def check(self, step: Node, deed: str, fix: str) -> None:
+        if self.is_hopeless:
+            raise PlanError(self.message(step, deed, fix))
 
     def message(self, step: Node, deed: str, fix: str) -> str:
         """`deed` is what the step has done, with `{}` for the count."""

@@ -1,12 +1,14 @@
-"""What the stages of several streams share: buffering, skipping, and runs of their own."""
+"""What the stages of several streams share: skipping, splitting, buffering and inner runs."""
 
 from collections import deque
 from collections.abc import Callable
 
 import numpy as np
 
+from feedline._core.bases import Locate
 from feedline._core.blocks import Items
-from feedline._core.node import Node, unit_of
+from feedline._core.node import Node, Unary, unit_of
+from feedline._core.positions import NO_ROWS
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, joined_chunks, resumed
 from feedline._core.user_code import Skipped
 from feedline._ops.no_progress import NoProgressGuard
@@ -22,6 +24,12 @@ def stream_is_shorter() -> StateError:
         "The stream is shorter than it was when the state was saved.\n"
         "  If the data or a function has changed, start afresh with set_epoch."
     )
+
+
+def locator(chunk: Chunk, run: Run) -> Locate:
+    """Names the source of each element of a chunk. It keeps none of their data alive."""
+    origins = chunk.origins
+    return lambda row: run.source_of(origins[row])
 
 
 def marked(chunk: Chunk) -> tuple[Chunk, list[Exception]]:
@@ -56,6 +64,43 @@ class SkippingStage(UnaryStage):
         return None
 
 
+class SplittingStage(UnaryStage):
+    """Gives the rows into which `split` takes each element of `node.input` apart.
+
+    Its state is the rows given of the current element, and the input's state before that element.
+    """
+
+    def __init__(
+        self, node: Unary, split: Callable[[Chunk], Chunk], run: Run, epoch: int, state: State
+    ) -> None:
+        self.node, self.split, self.run = node, split, run
+        self.used, self.mark = resumed(state, 0, None)
+        self.upstream = run.open(node.input, epoch, self.mark)
+        self.rows = Chunk(Items([]), NO_ROWS)
+
+    def read(self, count: int) -> Chunk | None:
+        if self.node.length == 0:  # Its input may have no end of empty elements.
+            return None
+        empty = NoProgressGuard(self.node.input, self.run)
+        # After a resume the elements may be cut otherwise, so several may have been given.
+        while self.used >= len(self.rows):
+            mark = self.upstream.state()
+            if (element := self.upstream.read(1)) is None:
+                if self.used > len(self.rows):
+                    raise stream_is_shorter()
+                return None
+            self.mark, self.used, self.rows = mark, self.used - len(self.rows), self.split(element)
+            if not len(self.rows):
+                empty.add(element)
+                fix = f"Check what {self.node.input.label} gives."
+                empty.check(self.node, "got {} empty elements", fix)
+        start, self.used = self.used, min(self.used + count, len(self.rows))
+        return self.rows.slice(start, self.used)
+
+    def state(self) -> State:
+        return (self.used, self.mark)
+
+
 class InnerRun(Iteration):
     """A run remembers each source that it opens, so every inner dataset gets one of its own."""
 
@@ -65,14 +110,14 @@ class InnerRun(Iteration):
         self._outer, self.readers = outer, iteration_of(outer).readers
         self.resources.among = iteration_of(outer).resources.among * among
         self.skip_count = 0
-        self.first_skip = ""
+        self.first_error: tuple[Node, Exception] | None = None
 
     def each(self, fn: Callable[[int, int], object], count: int) -> None:
         self._outer.each(fn, count)
 
     def skipped(self, node: Node, error: Exception, count: int = 1) -> None:
         self.skip_count += count
-        self.first_skip = self.first_skip or f"{node.name}: {error}"
+        self.first_error = self.first_error or (node, error)
         self._outer.skipped(node, error, count)
 
 

@@ -1,5 +1,6 @@
 """`unbatch`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -12,13 +13,13 @@ from feedline._core.chainable import D
 from feedline._core.node import Node, Unary, walk
 from feedline._core.origin import here
 from feedline._core.positions import Endless, Length, Positions, Unknown
-from feedline._core.ragged import Ragged
 from feedline._core.row_mapping import Kind, RowMapping, Series
 from feedline._core.spec import describe, spec_of, without_leading_axis
-from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage, resumed
+from feedline._core.stacking import as_columns
+from feedline._core.stage import Chunk, Run, Stage, State
 from feedline._core.structure import Path, fields, leaves, map_leaves, render
 from feedline._ops.batch import Batch
-from feedline._ops.no_progress import NoProgressGuard
+from feedline._ops.streams import SplittingStage
 from feedline.errors import DataError, PlanError
 
 _BYTES_AT_ONCE = 4 << 20
@@ -27,7 +28,8 @@ _BYTES_AT_ONCE = 4 << 20
 def unbatch(self: D) -> D:
     """Splits each element along its first axis.
 
-    The result is a stream, unless the size of that axis is known without running a function.
+    A single value beside the rows of a batch, such as a flag, is repeated for each. The result is
+    a stream, unless the size of that axis is known without running a function.
 
     >>> fl.from_arrays([[1, 2], [3, 4]]).unbatch().to_numpy()
     array([1, 2, 3, 4])
@@ -35,8 +37,8 @@ def unbatch(self: D) -> D:
     plan = self._plan
     size = None
     if not plan.spec_is_observed:
-        sizes = {spec.shape[:1] for spec in leaves(plan.spec)}
-        if () in sizes or len(sizes - {(None,)}) > 1:
+        sizes = {spec.shape[:1] for spec in leaves(plan.spec) if spec.shape or not plan.batch_depth}
+        if not sizes or () in sizes or len(sizes - {(None,)}) > 1:
             raise PlanError(
                 f"{here('unbatch')} needs a first axis of one size in every field, but the "
                 f"elements are {render(plan.spec)}."
@@ -110,19 +112,25 @@ class Unbatch(Unary):
         size = self.size or 1
         element, row = np.divmod(at.index, size)
         # Each element is read once, and only a few at a time: a shuffle may want one row of each.
-        keys = np.stack(np.broadcast_arrays(element, at.epochs.view(np.int64)), axis=1)
-        if len(at.epochs) == 1:
-            _, first, which = np.unique(element, return_index=True, return_inverse=True)
-        else:
-            _, first, which = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        keys = element if len(at.epochs) == 1 else np.stack([element, at.epochs.view(np.int64)], 1)
+        _, first, which = np.unique(keys, axis=0, return_index=True, return_inverse=True)
         wanted, which = at.moved(element).pick(first), which.reshape(-1)
         step = self._elements_at_once
         parts = []
         for start in range(0, len(wanted), step):
-            rows = _flattened(self.input.read(wanted.pick(slice(start, start + step)), run), size)
+            rows = self._read_whole(wanted.pick(slice(start, start + step)), size, run)
             chosen = (which >= start) & (which < start + step)
             parts.append(rows.take((which[chosen] - start) * size + row[chosen]))
         return interleaved(parts, which // step)
+
+    def _read_whole(self, at: Positions, size: int, run: Run) -> Block:
+        """All rows of these elements."""
+        block, count = self.input.read(at, run), len(at) * size
+        if isinstance(block, Columns) and all(
+            getattr(c, "ndim", 0) > 1 for c in leaves(block.data)
+        ):
+            return Columns(map_leaves(lambda c: c.reshape(count, *c.shape[2:]), block.data), count)
+        return joined([self._rows_of(element, lambda: self.input.label) for element in block])
 
     @cached_property
     def _elements_at_once(self) -> int:
@@ -139,54 +147,20 @@ class Unbatch(Unary):
         return replace(series, footprints=lost)
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
-        return _UnbatchStage(self, run, epoch, state)
+        def split(chunk: Chunk) -> Chunk:
+            (element,) = chunk.block
+            rows = self._rows_of(element, lambda: run.source_of(chunk.origins[0]))
+            return Chunk(rows, np.repeat(chunk.origins, len(rows), axis=0))
 
+        return SplittingStage(self, split, run, epoch, state)
 
-def _flattened(block: Block, size: int) -> Block:
-    if not isinstance(block, Columns) or any(isinstance(c, Ragged) for c in leaves(block.data)):
-        return joined([Columns(element, size) for element in block])
-    count = len(block) * size
-    return Columns(map_leaves(lambda c: c.reshape(count, *c.shape[2:]), block.data), count)
-
-
-class _UnbatchStage(UnaryStage):
-    """Its state is the input's before the current element, and the rows given of that element."""
-
-    def __init__(self, node: Unbatch, run: Run, epoch: int, state: State) -> None:
-        self.node, self.run = node, run
-        self.used, self.mark = resumed(state, 0, None)
-        self.upstream = run.open(node.input, epoch, self.mark)
-        self.rows: Chunk | None = None
-
-    def read(self, count: int) -> Chunk | None:
-        if self.node.size == 0:
-            return None
-        empty = NoProgressGuard(self.node.input, self.run)
-        while self.rows is None or self.used >= len(self.rows):
-            mark = self.upstream.state()
-            chunk = self.upstream.read(1)
-            if chunk is None:
-                return None
-            self.mark, self.used = mark, self.used if self.rows is None else 0
-            self.rows = self._split(chunk)
-            if not len(self.rows):
-                empty.add(chunk)
-            if empty.is_hopeless:
-                fix = f"Check what {self.node.input.label} gives."
-                raise PlanError(empty.message(self.node, "got {} empty elements", fix))
-        start, self.used = self.used, min(self.used + count, len(self.rows))
-        return self.rows.slice(start, self.used)
-
-    def _split(self, chunk: Chunk) -> Chunk:
-        (element,) = chunk.block
+    def _rows_of(self, element: Any, where: Callable[[], str]) -> Columns:
         sizes = {spec.shape[:1] for spec in leaves(spec_of(element))}
-        if () in sizes or len(sizes) > 1:
-            raise DataError(
-                f"{self.node.label} needs a first axis of one size in every field, but got "
-                f"{describe(element)} from {self.run.source_of(chunk.origins[0])}."
-            )
-        (size,) = sizes.pop()
-        return Chunk(Columns(element, size), np.repeat(chunk.origins, size, axis=0))
-
-    def state(self) -> State:
-        return (self.used, self.mark)
+        if len(sizes) == 1 and () not in sizes:
+            return Columns(element, sizes.pop()[0])
+        if self.input.batch_depth and (repeated := as_columns(element)):
+            return Columns(*repeated)
+        raise DataError(
+            f"{self.label} needs a first axis of one size in every field, but got "
+            f"{describe(element)} from {where()}."
+        )

@@ -31,6 +31,7 @@ def rows():
         (lambda: fl.mix([rows(), rows()], seed=0), "Put shuffle_chunks before mix"),
         (lambda: rows().shuffle(), "already scattered the rows.\n  Keep one of the two"),
         (lambda: rows().shuffle_chunks(BUFFER), "Keep one of the two"),
+        (lambda: rows().resample(balance=np.arange(640) % 2), "Keep one of the two"),
         (lambda: rows().subset([9, 2, 30]), r"subset\(np.sort\(indices\)\)"),
         (lambda: rows().windows(3), "may span chunks.\n  Use shuffle"),
     ],
@@ -105,19 +106,49 @@ def test_steps_that_make_every_rank_fetch_everything(steps, message):
         batches.distribute(rank=0, world_size=4)
 
 
-def test_shards_of_it_fetch_their_own_chunks_as_that_warning_advises():
+@pytest.mark.parametrize("ranks", [3, 4, 6])
+@pytest.mark.parametrize(
+    "stream",
+    [lambda data: data.filter(bool), lambda data: data.map(lambda n: [n] * (1 + n % 3)).pack(4)],
+)
+def test_ranks_fetch_their_own_chunks_if_they_do_as_the_warning_for_a_stream_advises(stream, ranks):
     data, source = chunked([10] * 64)
-    for rank in range(4):
-        list(data.shuffle_chunks(BUFFER, seed=0).shard(4, rank).filter(bool).batch(8).take(19))
-    assert source.times_fetched == 1
+    with pytest.warns(fl.FeedlineWarning) as warnings:
+        stream(data.shuffle_chunks(BUFFER, seed=0)).batch(12).distribute(rank=0, world_size=ranks)
+    advice, n = str(warnings[0].message), len(data) // ranks
+    for rank in range(ranks):
+        if "shard(world_size, rank) right after shuffle_chunks" in advice:
+            own = data.shuffle_chunks(BUFFER, seed=0).shard(ranks, rank)
+        else:
+            assert "skip(rank * n).take(n) before shuffle_chunks" in advice
+            own = data.skip(rank * n).take(n).shuffle_chunks(BUFFER, seed=0)
+        assert len(list(stream(own).batch(2).take(n // 5))) == n // 5
+    assert source.times_fetched <= 1
+
+
+def sequences(data):
+    spec = fl.Spec((None,), "int64")
+    return data.shuffle_chunks(BUFFER, seed=0).map(lambda n: [n] * (1 + n % 3), spec=spec)
 
 
 def test_ranks_that_pad_their_own_rows_fetch_their_own_chunks_as_that_warning_advises():
     data, source = chunked([10] * 64)
+    with pytest.warns(fl.FeedlineWarning, match=r"a width=, or .*unbatch\(\).padded_batch"):
+        sequences(data).padded_batch(16).distribute(rank=0, world_size=4)
     for rank in range(4):
-        own = data.shuffle_chunks(BUFFER, seed=0).batch(16).distribute(rank=rank, world_size=4)
-        assert len(list(own.unbatch().map(lambda n: [n] * (1 + n % 3)).padded_batch(4))) == 40
+        own = sequences(data).batch(16).distribute(rank=rank, world_size=4)
+        assert len(list(own.unbatch().padded_batch(4))) == 40
     assert source.times_fetched < 1.25
+
+
+def test_ranks_fetch_their_own_chunks_through_padding_to_a_width():
+    data, source = chunked([10] * 64)
+    batches = sequences(data).padded_batch(16, width=3).as_causal_lm()
+    parts = [batches.distribute(rank=rank, world_size=4) for rank in range(4)]
+    together = np.concatenate([[part["labels"] for part in own] for own in parts], axis=1)
+    assert source.times_fetched < 1.25
+    for ours, whole in zip(together, batches, strict=True):
+        assert sorted(ours.tolist()) == sorted(whole["labels"].tolist())
 
 
 def test_check_judges_the_mixing_by_the_labels_and_does_not_take_it_for_a_full_shuffle():

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
+from feedline._ops.combining.mix_order import Shares
 from tests.contract.checks import check_contract
 from tests.ops.combining import reference
 
@@ -153,6 +154,15 @@ def test_hundreds_of_sources():
     sizes = [1 + i * 7 % 90 for i in range(300)]
     drawn = fl.mix(ranges(*sizes), seed=0).shuffle(seed=0).to_numpy()
     assert sorted(drawn) == [1000 * i + row for i, size in enumerate(sizes) for row in range(size)]
+
+
+@pytest.mark.parametrize("make", [lambda ds: ds, stream])
+def test_the_end_of_each_phase_is_sought_among_few_sources(make, monkeypatch):
+    asked, end_of = [], Shares.end_of
+    monkeypatch.setattr(Shares, "end_of", lambda *given: asked.append(0) or end_of(*given))
+    sizes = [1 + i * 7 % 23 for i in range(200)]
+    assert len(fl.mix(map(make, ranges(*sizes)), seed=0).to_numpy()) == sum(sizes)
+    assert len(asked) < 3 * len(sizes)
 
 
 def test_a_drawn_seed_is_adopted():

@@ -42,6 +42,36 @@ def test_the_parts_are_one_process_s_batch_with_its_random_draws(ranks, calls):
         assert joined(shares) == [batch.tolist() for batch in ds]
 
 
+def counted_sequences(count):
+    source = Counted(count)
+    rows = fl.from_sequence(source, spec={"x": fl.Spec((), "float32"), "y": fl.Spec((), "int64")})
+    spec = fl.Spec((None,), "int64")
+    return rows.map(lambda row: [int(row["x"])] * (1 + int(row["x"]) // 5), spec=spec), source
+
+
+@pytest.mark.parametrize(("width", "reads"), [(None, 3), (6, 1)])
+def test_a_rank_pads_its_own_rows_alone_where_the_width_is_fixed(width, reads):
+    rows, source = counted_sequences(24)
+    batches = rows.padded_batch(6, width=width)
+    expected = [batch.tolist() for batch in batches]
+    source.asked.clear()
+    assert joined(parts(batches, 3)) == expected
+    assert len(source.asked) == 24 * reads
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+def test_masks_of_padded_batches_follow_a_change_of_the_batch_size(passes):
+    def build(size):
+        return counted_sequences(23)[0].padded_batch(size, width=6).repeat(passes)
+
+    next(iter(saved := build(5)))
+    shares = parts(build(4), 2, remainder="pad")
+    for share in shares:
+        share.load_state_dict(saved.state_dict(), strict=False)
+    real = [data[mask, 0] for step in zip(*shares, strict=True) for data, mask in step]
+    assert np.concatenate(real).tolist() == (list(range(23)) * passes)[5:]
+
+
 def test_augmented_images_are_those_of_one_process():
     images = np.random.default_rng(0).integers(0, 255, (16, 8, 8, 3), dtype=np.uint8)
     rows, flip = fl.from_arrays({"image": images}), fl.image.RandomFlip()

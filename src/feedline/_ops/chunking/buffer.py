@@ -26,8 +26,7 @@ from feedline._core.node import Node
 from feedline._core.parallelism import stop_if_abandoned
 from feedline._core.positions import changes, expand_runs, sizes_of
 from feedline._core.structure import Index
-from feedline._ops.chunking.layout import SlotPlan
-from feedline._ops.chunking.order import ChunkOrder
+from feedline._ops.chunking.order import ChunkOrder, SlotPlan
 from feedline._runtime.read_ahead import BlockRead
 from feedline._runtime.threads import PlainFuture, Workers
 from feedline._storage.limits import release_freed_memory

@@ -24,8 +24,7 @@ from feedline._core.seeds import Purpose, Seed
 from feedline._core.stage import Run
 from feedline._core.structure import Index
 from feedline._ops.chunking.buffer import Blocks, ChunkBuffer, Fetchers, FoundRows
-from feedline._ops.chunking.layout import ChunkLayout, SlotPlan, source_chunks
-from feedline._ops.chunking.order import ChunkOrder
+from feedline._ops.chunking.order import ChunkLayout, ChunkOrder, SlotPlan, source_chunks
 from feedline._runtime.read_ahead import current_read
 from feedline._runtime.run import Iteration, iteration_of
 from feedline.errors import PlanError

@@ -23,7 +23,7 @@ from feedline._core.blocks import Block, interleaved
 from feedline._core.cached import cached_property
 from feedline._core.chainable import Chainable, D
 from feedline._core.digest import digest
-from feedline._core.node import Node, Unary, most_at_once, walk
+from feedline._core.node import Node, most_at_once, walk
 from feedline._core.parallelism import AUTOTUNE, is_autotune, parallel_calls
 from feedline._core.passes import optimised, rewrite
 from feedline._core.positions import LONGEST
@@ -129,10 +129,11 @@ class _Inner:
     def __init__(self, stage: InterleaveStage, coming: _Coming, plan: Node, state: State) -> None:
         self.number, self.mark, self.origin = coming.number, coming.mark, coming.origin
         self.signature, self.run = signature(plan), InnerRun(stage.run, len(stage.slots))
-        self.step, self.outer = stage.node.label, stage.run
+        self.step, self.source = stage.node.label, partial(stage.run.source_of, self.origin)
         opener = partial(self._open, optimised(plan), stage.epoch, bool(stage.calls))
         self.rows, self.most = BufferedInput(opener, state), most_at_once(plan)
-        self.watch = SpecCheck(stage.common, partial(_dataset_from, stage.run, self.origin))
+        source = self.source  # A closure over `self` would be a cycle.
+        self.watch = SpecCheck(stage.common, lambda: f"the one made from {source()}")
 
     def _open(self, plan: Node, epoch: int, parallel: bool, state: State) -> Stage:
         if not parallel or (plan.indexed and not any(n.calls_user_code for n in walk(plan))):
@@ -146,8 +147,7 @@ class _Inner:
         try:
             return self.rows.fill(count)
         except Exception as error:
-            source = self.outer.source_of(self.origin)
-            error.add_note(printable(f"In the dataset that {self.step} made from {source}."))
+            error.add_note(printable(f"In the dataset that {self.step} made from {self.source()}."))
             raise
 
     def take(self, count: int) -> Block:
@@ -161,26 +161,14 @@ class _Inner:
         self.rows.close()
 
 
-def _dataset_from(run: Run, origin: Index) -> str:
-    return f"the one made from {run.source_of(origin)}"
-
-
 class InterleaveStage(Stage):
     """Keeps several inner datasets open, and takes a block from each in turn."""
 
-    def __init__(
-        self,
-        node: Unary,
-        plans: InnerPlans,
-        cycle_length: int,
-        block_length: int,
-        calls: int,
-        run: Run,
-        epoch: int,
-        state: State,
-    ) -> None:
-        self.node, self.plans, self.run, self.epoch = node, plans, run, epoch
-        self.block_length, self.calls = block_length, calls
+    def __init__(self, node: Interleave, run: Run, epoch: int, state: State) -> None:
+        self.node, self.run, self.epoch = node, run, epoch
+        self.plans, cycle_length = InnerPlans(node.fn, node.label), node.cycle_length
+        self.block_length = node.block_length
+        self.calls = usable_cores() if node.calls == AUTOTUNE else node.calls or 0
         self.common = CommonSpec(node.label)
         start = (0, None, 0, 0, [None] * cycle_length)
         self.number, self.mark, self.turn, self.used, slots = resumed(state, *start)
@@ -190,7 +178,7 @@ class InterleaveStage(Stage):
         self.slots: list[_Inner | None] = [None] * cycle_length
         self.upstream = run.open(node.input, epoch, self.mark)
         self.coming: deque[_Coming] = deque()
-        self.workers = Workers(calls)
+        self.workers = Workers(self.calls)
         self.failure: Exception | None = None
         self.started = self.input_ended = False
 
@@ -204,9 +192,8 @@ class InterleaveStage(Stage):
         while True:
             inner = self.slots[self.turn]
             if inner is None and (coming := self._next_element()) is not None:
-                if empty.is_hopeless:
-                    fix = "Check the function, or repeat afterwards."
-                    raise PlanError(empty.message(self.node, "got {} empty datasets", fix))
+                fix = "Check the function, or repeat afterwards."
+                empty.check(self.node, "got {} empty datasets", fix)
                 inner = self.slots[self.turn] = _Inner(self, coming, self._plan_of(coming), None)
                 empty.note(1, coming.pass_id, coming.origin)
             if inner is None and not any(self.slots):
@@ -419,9 +406,7 @@ class Interleave(ByContent):
         return self._traits[1]
 
     def open(self, run: Run, epoch: int, state: State) -> Stage:
-        calls = usable_cores() if self.calls == AUTOTUNE else self.calls or 0
-        plans, shape = InnerPlans(self.fn, self.label), (self.cycle_length, self.block_length)
-        return InterleaveStage(self, plans, *shape, calls, run, epoch, state)
+        return InterleaveStage(self, run, epoch, state)
 
 
 class FlatMap(Interleave):

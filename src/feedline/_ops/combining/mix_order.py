@@ -30,10 +30,10 @@ class Shares:
     """
 
     def __init__(self, weights: NDArray[np.float64]) -> None:
-        self.sources, self.depth = len(weights), (len(weights) - 1).bit_length()
-        level = np.zeros(1 << self.depth)
+        self.sources = len(weights)
+        level = np.zeros(1 << (self.sources - 1).bit_length())
         level[: len(weights)] = weights / weights.max()
-        self.left = np.zeros(1 << self.depth, np.int64)
+        self.left = np.zeros(len(level), np.int64)
         """Of each node's elements, the part that goes left, in 2**-32."""
         while len(level) > 1:
             left, right = level[::2], level[1::2]
@@ -57,16 +57,16 @@ class Shares:
     def first_end(self, sources: Index, sizes: Index) -> int:
         if not len(sources):
             return LONGEST
-        # Rounding moves a count by half an element a level at most, so few sources can be first.
-        rows, rates = sizes.astype(np.float64), self.rates[sources]
-        slack = self.depth + 2 + rows * 1e-12
-        near = (rows - slack) / rates <= ((rows + slack) / rates).min()
-        return min(LONGEST, *map(self._end_of, sources[near].tolist(), sizes[near].tolist()))
+        likeliest = int((sizes / self.rates[sources]).argmin())
+        bound = self.end_of(int(sources[likeliest]), int(sizes[likeliest]))
+        # Only the few that have given all by then can end sooner.
+        done = self.counts(bound)[sources] >= sizes
+        return min([bound, *map(self.end_of, sources[done].tolist(), sizes[done].tolist())])
 
-    def _end_of(self, source: int, size: int) -> int:
+    def end_of(self, source: int, size: int) -> int:
         """After its last element, before its next turn, and as near as can be to its fair share."""
         fair = round(size / float(self.rates[source]))
-        return min(max(fair, self._most(source, size - 1) + 1), self._most(source, size))
+        return min(max(fair, self._most(source, size - 1) + 1), self._most(source, size), LONGEST)
 
     def _most(self, source: int, count: int) -> int:
         """The largest total of which `source` gives no more than `count`."""
@@ -110,18 +110,14 @@ class Phases:
     @classmethod
     def single(cls, shares: Shares, start: int, size: int) -> Phases:
         given = np.zeros((1, shares.sources), np.int64)
-        return cls(
-            np.array([start], np.int64), np.array([size], np.int64), shares.left[None], given
-        )
+        return cls(np.array([start]), np.array([size]), shares.left[None], given)
 
     def window_before(self, position: int) -> tuple[int, Index]:
         """The last start of a window up to `position`, and what each source has given by then."""
         phase = np.searchsorted(self.starts, position, side="right") - 1
         within = int(position - self.starts[phase]) // WINDOW * WINDOW
-        given = self.given[phase]
-        return int(self.starts[phase]) + within, given + _dealt(within, self.left[phase])[
-            : len(given)
-        ]
+        dealt = _dealt(within, self.left[phase])[: self.given.shape[1]]
+        return int(self.starts[phase]) + within, self.given[phase] + dealt
 
     def locate(self, index: Index, keys: Keys) -> tuple[Index, Index]:
         """Each position's source, and its position in that source. `keys` are the epochs'."""
@@ -154,7 +150,7 @@ class Phases:
             node += node + right
         source, first = node - leaves, pattern * (WINDOW + 1) + low
         slots = below.take(first + size) ^ below.take(first)
-        earlier = _bits_set(slots & ((np.uint64(1) << slot.view(np.uint64)) - np.uint64(1)))
+        earlier = np.bitwise_count(slots & ((np.uint64(1) << slot.view(np.uint64)) - np.uint64(1)))
         return source, self.given.take(phase * self.given.shape[1] + source) + before + earlier
 
 
@@ -213,13 +209,3 @@ def _patterns() -> tuple[NDArray[np.uint8], Keys]:
     below = np.zeros((len(orders), WINDOW + 1), np.uint64)
     np.put_along_axis(below, orders + 1, np.uint64(1) << steps[None], axis=1)
     return orders.astype(np.uint8), np.cumsum(below, axis=1, dtype=np.uint64)
-
-
-def _bits_set(words: Keys) -> Index:
-    ones = np.uint64(0x0101010101010101)
-    words = words - ((words >> np.uint64(1)) & ones * np.uint64(0x55))
-    pairs = ones * np.uint64(0x33)
-    words = (words & pairs) + ((words >> np.uint64(2)) & pairs)
-    words = (words + (words >> np.uint64(4))) & ones * np.uint64(0x0F)
-    counts: Index = ((words * ones) >> np.uint64(56)).view(np.int64)
-    return counts

@@ -16,14 +16,7 @@ from feedline._core.chainable import Chainable, D
 from feedline._core.node import Node, call_of, unit_of, walk
 from feedline._core.origin import here, warn
 from feedline._core.positions import Endless, Length, Positions, Unknown, length_text
-from feedline._core.row_mapping import (
-    Cover,
-    Footprint,
-    Kind,
-    RowMapping,
-    Series,
-    first_scrambled,
-)
+from feedline._core.row_mapping import Cover, Footprint, Kind, RowMapping, Series, first_scrambled
 from feedline._core.seeds import Purpose
 from feedline._core.stage import Chunk, Run, Stage, State, resumed
 from feedline._core.structure import Index, Path, fields, leaves, map_leaves
@@ -118,14 +111,10 @@ def zip(*datasets: Any, strict: bool = True, pair_by: str | None = None) -> Any:
         node = replace(node, parts=node.arranged(paired_by_name(node.inputs, here("zip"))))
     _warn_of_equal_draws(node)
     known = [part for part in node.inputs if not isinstance(part.length, Unknown)]
-    if (
-        strict
-        and len({part.length if isinstance(part.length, int) else None for part in known}) > 1
-    ):
-        lengths = ", and ".join(
-            f"{p.label} gives {length_text(p.length, unit_of(p))}" for p in known
-        )
-        raise PlanError(f"{here('zip')} got unequal lengths: {lengths}.\n  {_ADVICE}")
+    counts = {part.length if isinstance(part.length, int) else None for part in known}
+    if strict and len(counts) > 1:
+        given = (f"{part.label} gives {length_text(part.length, unit_of(part))}" for part in known)
+        raise PlanError(f"{here('zip')} got unequal lengths: {', and '.join(given)}.\n  {_ADVICE}")
     return members[0]._then(node, *members[1:])
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -21,7 +21,7 @@ from feedline._core.spec import Spec, reshaped
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import Index, Path, leaves, map_leaves
 from feedline._core.world import World, found_world
-from feedline._ops.batch import Batch
+from feedline._ops.batch import Grouping
 from feedline._ops.chunking.ranks import slot_fractions, warn_of_few_slots
 from feedline._ops.chunking.shuffle_chunks import chunk_shuffles
 from feedline._ops.distribution.share import Batching, Cutter, Share
@@ -95,15 +95,19 @@ def _warn_of_shared_chunks(node: Distribute, step: str) -> None:
     cost = f"so each of the {ranks:,} ranks fetches all chunks of {shuffles[0].label}"
     if not node.indexed:
         stream = next(earlier for earlier in walk(node) if not earlier.indexed)
+        own = "shard(world_size, rank) right after shuffle_chunks"
+        if shuffles[0].layout.slot_plan.slots.count % ranks:  # Each shard would reach many slots.
+            own = "skip(rank * n).take(n) before shuffle_chunks, with n = len(rows) // world_size"
         warn(
             f"{step} follows the stream of {stream.label}, {cost}.\n"
-            "  Choose the rows beforehand, with subset(mask). Or replace distribute with "
-            "shard(world_size, rank) right after shuffle_chunks, and take equally many batches."
+            f"  Choose the rows beforehand, with subset(mask). Or replace distribute with {own}, "
+            "and take equally many batches."
         )
     elif whole is not None:
         warn(
             f"{step} follows {whole.label}, which works on whole batches, {cost}.\n"
-            "  Put distribute right after batch, and do that work in a map after it. To pad: "
+            "  Put distribute right after batch, and do that work in a map after it. To pad, give "
+            "padded_batch a width=, or pad each rank's rows: "
             "batch(n).distribute().unbatch().padded_batch(n // world_size)."
         )
     else:
@@ -124,8 +128,6 @@ class Distribute(Unary):
     """Gives one rank's part of each batch. Where it can, only those rows are read."""
 
     share: Share
-    is_cut: bool = field(default=False, metadata={"affects_results": False})
-    """Whether its input already gives just this rank's rows."""
 
     name = "distribute"
     decides_order: ClassVar[bool] = False
@@ -133,6 +135,11 @@ class Distribute(Unary):
     @cached_property
     def batching(self) -> Batching:
         return Batching.of(self.input)
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether its input already gives just this rank's rows."""
+        return bool(self.batching.grouping and self.batching.grouping.own_rows)
 
     @property
     def world(self) -> World:
@@ -198,9 +205,14 @@ class Distribute(Unary):
         return frozenset((0, *path) for path in ragged) if self.share.pads else ragged
 
     def pushed_down(self) -> Node:
-        if self.is_cut or not self.indexed or self.row_mapping.needs_same_values:
+        maker = self.batching.grouping
+        if maker is None or self.is_cut or not self.indexed or self.batching.whole_step:
             return self
-        return replace(self, input=_on_own_rows(self.batching, self.share), is_cut=True)
+        own_rows = partial(_own_rows, self.share, bool(chunk_shuffles(maker)))
+        plan: Node = replace(maker, own_rows=own_rows)
+        for node in reversed(self.batching.later):
+            plan = node.with_inputs([plan])
+        return replace(self, input=plan)
 
     def narrowed(self, keys: frozenset[str]) -> Node | None:
         narrow = None if self.share.pads else self.input.narrowed(keys)
@@ -215,7 +227,7 @@ class Distribute(Unary):
             return own.read(at, run)
         block = self.input.read(at, run)
         if self.is_cut:
-            return _with_masks(block, at, self.batching, self.label) if self.share.pads else block
+            return zipped(Padded(block, self._masks(at))) if self.share.pads else block
         cutter = Cutter(self.share, self.label)
 
         def cut(batch: Any, i: int) -> Any:
@@ -223,60 +235,42 @@ class Distribute(Unary):
 
         return mapped(block, cut)
 
+    def _masks(self, at: Positions) -> Block:
+        sizes = _whole_sizes(self.input, at)
+        real, offsets = self.share.places(sizes)[1], offsets_of(self.share.part(sizes))
+        return Batches(Columns(real, len(real)), offsets, frozenset(), self.label)
+
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         return _CuttingStage(self, run, run.open(self.input, epoch, state))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class _PartOfBatch(Batch):
-    """Replaces `Batch` where no step needs whole batches, and reads this rank's rows alone."""
-
-    share: Share
-
-    def rows(self, at: Positions) -> tuple[Positions, Index]:
-        sizes = self.sizes(at)
-        for size in set(sizes.tolist()):
-            if objection := self.share.objection(size):
-                raise DataError(f"{self.label} gives distribute {size:,} rows, {objection}.")
-        parts = self.share.part(sizes)
-        places = self.share.places(sizes)[0]
-        if self._comes_by_chunks:
-            places = self._by_slot(at, sizes)[np.repeat(offsets_of(sizes)[:-1], parts) + places]
-        return at.expanded(np.repeat(at.index * self.size, parts) + places, parts), parts
-
-    @cached_property
-    def _comes_by_chunks(self) -> bool:
-        return bool(chunk_shuffles(self.input))
-
-    def _by_slot(self, at: Positions, sizes: Index) -> Index:
-        """The places in each whole batch, in the order of their rows' slots."""
-        places = expand_runs(np.zeros_like(sizes), sizes)
-        fractions = slot_fractions(self.input, super().rows(at)[0])
-        # Rows that `remainder="drop"` trims stay at the end.
-        fractions[places >= np.repeat(self.share.part(sizes) * self.share.world.size, sizes)] = 1
-        batches = np.repeat(np.arange(len(sizes)), sizes)
-        return places[np.lexsort((fractions, batches))]
-
-
-def _on_own_rows(batching: Batching, share: Share) -> Node:
-    """The same steps, on this rank's part of each batch."""
-    made = batching.grouping
-    assert made is not None
-    plan: Node = _PartOfBatch(made.input, made.size, made.drop_remainder, share, origin=made.origin)
-    for node in reversed(batching.later):
-        plan = node.with_inputs([plan])
-    return plan
-
-
-def _with_masks(parts: Block, at: Positions, batching: Batching, step: str) -> Block:
-    maker = batching.maker
-    assert isinstance(maker, _PartOfBatch)
-    for node in batching.later:
-        ((_, at),) = node.trace(at)
+def _own_rows(
+    share: Share, by_slot: bool, maker: Grouping, at: Positions
+) -> tuple[Positions, Index]:
+    """A rank's rows of these batches, and how many it has of each."""
     sizes = maker.sizes(at)
-    real = maker.share.places(sizes)[1]
-    offsets = offsets_of(maker.share.part(sizes))
-    return zipped(Padded(parts, Batches(Columns(real, len(real)), offsets, frozenset(), step)))
+    for size in set(sizes.tolist()):
+        if objection := share.objection(size):
+            raise DataError(f"{maker.label} gives distribute {size:,} rows, {objection}.")
+    parts, places = share.part(sizes), share.places(sizes)[0]
+    if by_slot:
+        every = expand_runs(np.zeros_like(sizes), sizes)
+        fractions = slot_fractions(maker.input, maker.all_rows(at)[0])
+        # Rows that `remainder="drop"` trims stay at the end.
+        fractions[every >= np.repeat(parts * share.world.size, sizes)] = 1
+        order = np.lexsort((fractions, np.repeat(np.arange(len(sizes)), sizes)))
+        places = every[order[np.repeat(offsets_of(sizes)[:-1], parts) + places]]
+    return at.expanded(np.repeat(at.index * maker.size, parts) + places, parts), parts
+
+
+def _whole_sizes(plan: Node, at: Positions) -> Index:
+    """How many rows these batches have for all ranks together."""
+    if isinstance(plan, Grouping):
+        return plan.sizes(at)
+    first, *others = plan.trace(at)
+    if others:  # After a change of the batch size, one pass is cut in another way than the rest.
+        return np.concatenate([_whole_sizes(plan, at.pick([i])) for i in range(len(at))])
+    return _whole_sizes(*first)
 
 
 class _CuttingStage(UnaryStage):

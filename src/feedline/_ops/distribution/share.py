@@ -20,7 +20,7 @@ from feedline._core.row_mapping import Kind
 from feedline._core.spec import describe
 from feedline._core.structure import Array, Index, leaves, map_leaves
 from feedline._core.world import World
-from feedline._ops.batch import Batch, CustomBatch
+from feedline._ops.batch import Grouping
 from feedline.errors import DataError, PlanError
 
 Count = TypeVar("Count", int, Index)
@@ -85,13 +85,12 @@ class Batching:
         for node in self.later:
             if not (node.row_mapping.treats_rows_alone or node.row_mapping.keeps_fields):
                 return node
-        return None if self.maker.row_mapping.batch_size else self.maker
+        return None if self.grouping and self.grouping.treats_rows_alone else self.maker
 
-    @cached_property
-    def grouping(self) -> Batch | None:
-        """How `maker` groups its rows, if it takes a fixed number of them in order."""
-        node = self.maker.grouping if isinstance(self.maker, CustomBatch) else self.maker
-        return node if isinstance(node, Batch) else None
+    @property
+    def grouping(self) -> Grouping | None:
+        """`maker`, if it takes a fixed number of rows in order."""
+        return self.maker if isinstance(self.maker, Grouping) else None
 
     @property
     def size(self) -> int | None:
@@ -137,7 +136,13 @@ class Batching:
             # A function may yet change the size, and the very first batch will tell.
             if self.may_be_resized:
                 return
-            raise PlanError(_unfit_size(self.size, share, step, made))
+            problem = share.objection(self.size) or f"which is too few for {ranks:,} ranks"
+            others = " Or use remainder='drop' to trim each batch, or 'pad' to fill it up."
+            raise PlanError(
+                f"{step} gets batches of {length_text(self.size, 'rows')} from {made}, {problem}.\n"
+                "  The size is that of the global batch, for all ranks: try "
+                f"{-(-self.size // ranks) * ranks:,}.{others if self.size > ranks else ''}"
+            )
         objection = share.objection(self.short) if self.short else None
         if objection and not (self.leaves_out_last(share) and self.maker.length != 1):
             raise PlanError(
@@ -148,15 +153,6 @@ class Batching:
 
 def _keeps_order(node: Node) -> bool:
     return not (isinstance(node, ListedRows) or node.row_mapping.makes_epochs)
-
-
-def _unfit_size(size: int, share: Share, step: str, made: str) -> str:
-    ranks = share.world.size
-    problem = share.objection(size) or f"which is too few for {ranks:,} ranks"
-    fix = f"The size is that of the global batch, for all ranks: try {-(-size // ranks) * ranks:,}."
-    if size > ranks:
-        fix += " Or use remainder='drop' to trim each batch, or 'pad' to fill it up."
-    return f"{step} gets batches of {length_text(size, 'rows')} from {made}, {problem}.\n  {fix}"
 
 
 def _has_rows(value: Any) -> bool:

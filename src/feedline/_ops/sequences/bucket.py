@@ -42,7 +42,7 @@ from feedline._ops.sequences.bucket_rules import (
 from feedline._ops.sequences.columns import RowReader
 from feedline._ops.sequences.options import NO_SEQUENCE, PadOptions, checked_options, round_up
 from feedline._ops.sequences.padded_batch import Padder
-from feedline._ops.streams import stream_is_shorter
+from feedline._ops.streams import locator, stream_is_shorter
 from feedline.errors import DataError, PlanError
 
 
@@ -303,11 +303,12 @@ class _BucketStage(UnaryStage):
         )
 
     def _batch(self, rows: Chunk, bucket: Bucket) -> Chunk:
-        node = self.node
+        node, cuts = self.node, np.array([0, len(rows)], np.int64)
         if node.pads:
-            return node.padder.padded_chunk(rows, self.run, bucket.width)
-        cuts = np.array([0, len(rows)], np.int64)
-        return Chunk(Batches(rows.block, cuts, node.ragged_fields, node.label), rows.origins[:1])
+            block = node.padder.padded(rows.block, cuts, locator(rows, self.run), bucket.width)
+        else:
+            block = Batches(rows.block, cuts, node.ragged_fields, node.label)
+        return Chunk(block, rows.origins[:1])
 
     def _drop(self, rows: Chunk, bucket: Bucket, dropped: NoProgressGuard) -> None:
         if not self.queues.ran_out:
@@ -318,8 +319,7 @@ class _BucketStage(UnaryStage):
             "and drop_remainder=True leaves them out.\n  Raise max_wait, or use fewer buckets."
         )
         dropped.note(1, rows.pass_id, rows.origins[0])
-        if dropped.is_hopeless:
-            raise PlanError(dropped.message(self.node, "left out {} batches", cause))
+        dropped.check(self.node, "left out {} batches", cause)
         self.run.skipped(self.node, DataError(cause), len(rows))
 
     def state(self) -> State:

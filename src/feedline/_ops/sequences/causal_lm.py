@@ -22,8 +22,7 @@ from feedline._core.values import UnfitValue
 from feedline._kernels.tokens import shifted
 from feedline._ops.field_choice import Field, resolve
 from feedline._ops.sequences.bucket import Bucketed
-from feedline._ops.sequences.pack import Pack
-from feedline._ops.sequences.pack_examples import ADDED
+from feedline._ops.sequences.pack import ADDED, Pack
 from feedline._ops.sequences.padded_batch import PaddedBatch
 from feedline.errors import DataError, PlanError
 
@@ -60,81 +59,15 @@ def as_causal_lm(
             "  Put it after batch, padded_batch, or pack and batch."
         )
     node = CausalLM(plan, field, learn, flag(shift, "shift", "as_causal_lm"))
-    if node.labelled.shift and node.labelled.pads_left:
+    if node.pads_left and node.shift:
         raise PlanError(
             f"{node.label} gives no attention mask, so a model would attend to padding on the "
             "left.\n  Pad on the right, or leave out shift=True."
         )
+    _ = node.measured  # It refuses steps that hide the padding.
     if not plan.spec_is_observed:
         _ = node.spec
     return self._then(node)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class CausalLM(RowByRow):
-    """Reads a copy of its input's plan, in which the padding steps tell each row's length."""
-
-    field: Field | None
-    learn: Field | None
-    shift: bool
-
-    name = "as_causal_lm"
-    row_mapping = PER_ROW
-    ragged_fields = frozenset[Path]()
-
-    def arguments(self) -> str:
-        given = {"field": self.field, "learn": self.learn, "shift": self.shift or None}
-        return ", ".join(f"{key}={value!r}" for key, value in given.items() if value is not None)
-
-    @cached_property
-    def labelled(self) -> "_Labelled":
-        sides = {step.options.left for step in _padding_steps(self.input)}
-        if len(sides) > 1:
-            raise PlanError(
-                f"{self.label} gets batches that are padded on different sides.\n"
-                "  Give every padding step the same side=."
-            )
-        packs = (s for s in walk(self.input) if isinstance(s, Pack) and not s.drop_remainder)
-        return _Labelled(
-            self._with_lengths(self.input) if sides else self.input,
-            self.field,
-            self.learn,
-            self.shift,
-            self.label,
-            has_lengths=bool(sides),
-            pads_left=any(sides),
-            pack=next((step.label for step in packs), None),
-        )
-
-    def _with_lengths(self, node: Node) -> Node:
-        padding, mapping = _padding_steps(self.input)[0], node.row_mapping
-        if _pads(node):
-            options = replace(node.options, mask=False, lengths=False, pairs_with_lengths=True)
-            return replace(node, options=options)
-        if mapping.batch_size or not (mapping.keeps_fields or mapping.splits_among_ranks):
-            raise PlanError(
-                f"{self.label} cannot follow the padding of {padding.label} through "
-                f"{node.label}.\n  Put as_causal_lm straight after {padding.name}."
-            )
-        return node.with_inputs([self._with_lengths(part) for part in node.inputs])
-
-    @cached_property
-    def spec(self) -> Any:
-        return self.labelled.spec
-
-    def read(self, at: Positions, run: Run) -> Block:
-        return self.labelled.read(at, run)
-
-    def open(self, run: Run, epoch: int, state: State) -> Stage:
-        return self.labelled.open(run, epoch, state)
-
-
-def _pads(node: Node) -> TypeGuard[PaddedBatch | Bucketed]:
-    return isinstance(node, PaddedBatch) or (isinstance(node, Bucketed) and node.pads)
-
-
-def _padding_steps(plan: Node) -> list[PaddedBatch | Bucketed]:
-    return list(filter(_pads, walk(plan)))
 
 
 class _Fields(NamedTuple):
@@ -150,25 +83,69 @@ class _Fields(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Labelled(RowByRow):
-    """Makes the model's arguments of each batch, or of each `(batch, lengths)`."""
+class CausalLM(RowByRow):
+    """Makes a model's arguments of each batch."""
 
     field: Field | None
     learn: Field | None
     shift: bool
-    step: str
-    has_lengths: bool
-    pads_left: bool
-    pack: str | None
-    """A step whose packs may hold padding, if there is one."""
 
     name = "as_causal_lm"
+    row_mapping = PER_ROW
+    ragged_fields = frozenset[Path]()
+
+    def arguments(self) -> str:
+        given = {"field": self.field, "learn": self.learn, "shift": self.shift or None}
+        return ", ".join(f"{key}={value!r}" for key, value in given.items() if value is not None)
+
+    @cached_property
+    def _padding(self) -> list[PaddedBatch | Bucketed]:
+        return list(filter(_pads, walk(self.input)))
+
+    @cached_property
+    def pads_left(self) -> bool:
+        sides = {step.options.left for step in self._padding}
+        if len(sides) > 1:
+            raise PlanError(
+                f"{self.label} gets batches that are padded on different sides.\n"
+                "  Give every padding step the same side=."
+            )
+        return any(sides)
+
+    @cached_property
+    def _pack(self) -> Node | None:
+        """A step whose packs may hold padding, if there is one."""
+        packs = (s for s in walk(self.input) if isinstance(s, Pack) and not s.drop_remainder)
+        return next(packs, None)
+
+    @cached_property
+    def measured(self) -> "CausalLM":
+        """What is read in its place: the same step, with each padded batch `(batch, lengths)`."""
+        return replace(self, input=self._with_lengths(self.input) if self._padding else self.input)
+
+    def _with_lengths(self, node: Node) -> Node:
+        padding, mapping = self._padding[0], node.row_mapping
+        if _pads(node):
+            options = replace(node.options, mask=False, lengths=False, pairs_with_lengths=True)
+            return replace(node, options=options)
+        if mapping.batch_size or not (mapping.keeps_fields or mapping.splits_among_ranks):
+            raise PlanError(
+                f"{self.label} cannot follow the padding of {padding.label} through "
+                f"{node.label}.\n  Put as_causal_lm straight after {padding.name}."
+            )
+        return node.with_inputs([self._with_lengths(part) for part in node.inputs])
+
+    def read(self, at: Positions, run: Run) -> Block:
+        return RowByRow.read(self.measured, at, run)
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return RowByRow.open(self.measured, run, epoch, state)
 
     @cached_property
     def spec(self) -> Any:
-        given = self.input.spec
+        given = self.measured.input.spec
         specs, rows = given if isinstance(given, Padded) else (given, None)
-        specs = specs[0] if self.has_lengths else specs
+        specs = specs[0] if self._padding else specs
         found = self._fields(specs, render)
         count, width = dict(fields(specs))[found.tokens].shape
         if self.input.ragged_fields:
@@ -185,30 +162,31 @@ class _Labelled(RowByRow):
         if found.segment_ids:
             return ["input_ids", "labels", "position_ids"]
         may_start_late = self.pads_left or found.attention_mask is not None
-        masks = ["attention_mask"] * (self.has_lengths or may_start_late)
+        masks = ["attention_mask"] * bool(self._padding or may_start_late)
         return ["input_ids", "labels", *masks, *["position_ids"] * may_start_late]
 
     def _fields(self, batch: Any, show: Any = describe) -> _Fields:
         """`batch` may also be its spec."""
         columns = dict(fields(batch))
         shapes = {path: getattr(column, "shape", ()) for path, column in columns.items()}
-        learn = None if self.learn is None else (resolve(self.learn, batch, self.step),)
+        learn = None if self.learn is None else (resolve(self.learn, batch, self.label),)
         is_packed = all((key,) in columns for key in ADDED)
-        if self.pack is not None and not is_packed:
+        if self._pack is not None and not is_packed:
             raise PlanError(
-                f"{self.step} needs the fields {' and '.join(ADDED)} of {self.pack}, but the "
-                f"batches are {show(batch)}.\n  Keep them: they tell examples and padding apart."
+                f"{self.label} needs the fields {' and '.join(ADDED)} of {self._pack.label}, but "
+                f"the batches are {show(batch)}.\n  Keep them: they tell examples and padding "
+                "apart."
             )
         others = {learn, ("attention_mask",), ("labels",), *((key,) for key in ADDED)}
         integers = [p for p, c in columns.items() if len(shapes[p]) == 2 and c.dtype.kind in "iu"]
         if self.field is not None:
-            wanted = [(resolve(self.field, batch, self.step),)]
+            wanted = [(resolve(self.field, batch, self.label),)]
         else:
             usual = [path for path in (("input_ids",), ("tokens",)) if path in columns]
             wanted = usual[:1] or [path for path in integers if path not in others]
         if len(wanted) != 1 or wanted[0] not in integers:
             raise PlanError(
-                f"{self.step} needs one field with a sequence of integers in each row, but the "
+                f"{self.label} needs one field with a sequence of integers in each row, but the "
                 f"batches are {show(batch)}.\n  Tokenise in a map, and name the field of tokens."
             )
 
@@ -220,12 +198,12 @@ class _Labelled(RowByRow):
 
     def _refuse_ragged(self) -> None:
         raise PlanError(
-            f"{self.step} needs rows of one length in each batch, and these vary.\n"
+            f"{self.label} needs rows of one length in each batch, and these vary.\n"
             "  Use padded_batch in place of batch, or pack before it."
         )
 
     def apply(self, block: Block, at: Positions, locate: Locate) -> Block:
-        is_plain = self.pack is None and self.field is None and self.learn is None
+        is_plain = self._pack is None and self.field is None and self.learn is None
         if self.shift and is_plain and _holds_bare_tokens(block):
             return Lazy(block, range(len(block)), lambda batches, _: map(shifted, batches))
 
@@ -236,14 +214,14 @@ class _Labelled(RowByRow):
                 return self._arguments(element, None)
             except UnfitValue as error:
                 raise DataError(
-                    f"{self.step} cannot use row {error.row} of the batch from {locate(i)}: "
+                    f"{self.label} cannot use row {error.row} of the batch from {locate(i)}: "
                     f"{error.reason}.\n  {error.cure}"
                 ) from None
 
         return mapped(block, labelled)
 
     def _arguments(self, element: Any, real_rows: Array | None) -> Any:
-        batch, lengths = element if self.has_lengths else (element, None)
+        batch, lengths = element if self._padding else (element, None)
         found, columns = self._fields(batch), dict(fields(batch))
         tokens = columns[found.tokens]
         if not isinstance(tokens, np.ndarray):
@@ -280,6 +258,10 @@ class _Labelled(RowByRow):
         }
         arguments: dict[str, Any] = {key: made[key] for key in self._keys(found)}
         return arguments | {"use_cache": np.False_} if found.segment_ids else arguments
+
+
+def _pads(node: Node) -> TypeGuard[PaddedBatch | Bucketed]:
+    return isinstance(node, PaddedBatch) or (isinstance(node, Bucketed) and node.pads)
 
 
 def _holds_bare_tokens(block: Block) -> bool:

@@ -8,7 +8,7 @@ from feedline._core.bases import Locate
 from feedline._core.blocks import Block, Columns, Items, Listed
 from feedline._core.ragged import Column, Ragged, ragged_from_rows
 from feedline._core.spec import describe, spec_of
-from feedline._core.stage import Chunk, Run, Stage, State
+from feedline._core.stage import Chunk, Stage, State
 from feedline._core.structure import Index, Path, StructureMismatch, field_name, merge_leaves
 from feedline.errors import DataError
 
@@ -27,11 +27,6 @@ def columns_of(block: Block, step: str, locate: Locate) -> Any:
     """An element's structure, with `Rows` at each leaf."""
     ready = ready_columns(block)
     return stacked_rows(list(block), step, locate) if ready is None else ready.data
-
-
-def locator(chunk: Chunk, run: Run) -> Locate:
-    """Names the source of each row of a stream's chunk."""
-    return lambda row: run.source_of(chunk.origins[row])
 
 
 def stacked_rows(rows: list[Any], step: str, locate: Locate) -> Any:

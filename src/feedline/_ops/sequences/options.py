@@ -11,8 +11,9 @@ import numpy as np
 from feedline._core.arguments import one_of, whole_number
 from feedline._core.node import Node
 from feedline._core.ragged import Ragged
-from feedline._core.spec import kind_of
+from feedline._core.spec import Spec
 from feedline._core.structure import Array, Path, field_name, fields, like
+from feedline._core.values import UnfitValue, conform
 from feedline._ops.sequences.columns import Rows, form_of
 from feedline.errors import PlanError
 
@@ -25,8 +26,6 @@ NO_SEQUENCE = (
     "no field of its input has an axis: each is one number or one text.\n"
     "  Turn text into an array of tokens in a map first."
 )
-# "V" is also the kind of the small floats that other libraries add to NumPy, such as bfloat16.
-_KINDS_THAT_FIT = {**dict.fromkeys("biuf", "biuf"), "c": "biufc", "V": "biufV"}
 
 
 @dataclass(frozen=True)
@@ -243,25 +242,9 @@ def _number_fill(value: Any, dtype: np.dtype[Any], path: Path, step: str) -> Arr
     if value is None:
         return np.zeros((), dtype)
     try:
-        given = np.asarray(value)
-        if given.ndim == 0 and given.dtype.kind in _KINDS_THAT_FIT.get(dtype.kind, dtype.kind):
-            with np.errstate(all="ignore"):
-                fill = given.astype(dtype)
-            if _is_kept(given, fill):
-                return fill
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise _misfit(value, str(dtype), path, step)
-
-
-def _is_kept(given: Array, fill: Array) -> bool:
-    if kind_of(fill.dtype) in "biu":
-        return bool(fill.item() == given.item())
-    if fill.dtype.kind in "mM":
-        return bool(fill == given or np.isnat(given))
-    if fill.dtype.names:
-        return fill.dtype == given.dtype
-    return bool(np.isfinite(fill) == np.isfinite(given))
+        return np.asarray(conform(np.asarray(value), Spec((), dtype)))
+    except (UnfitValue, ValueError):
+        raise _misfit(value, str(dtype), path, step) from None
 
 
 def _items(rows: Rows) -> Iterator[Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,14 +12,13 @@ import numpy as np
 
 from feedline._core.arguments import flag, whole_number
 from feedline._core.bases import Locate
-from feedline._core.blocks import Batches, Block, Items, Lazy
+from feedline._core.blocks import Block, Items
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.node import Node
 from feedline._core.origin import here
 from feedline._core.ragged import Column, Ragged, as_ragged, trusted_ragged
 from feedline._core.spec import Spec, reshaped
-from feedline._core.stage import Chunk, Run
 from feedline._core.structure import (
     Array,
     Index,
@@ -30,15 +30,8 @@ from feedline._core.structure import (
     transpose,
 )
 from feedline._kernels.copying import pad_runs
-from feedline._ops.batch import CustomBatch, row_lists
-from feedline._ops.sequences.columns import (
-    Rows,
-    extents,
-    form_of,
-    locator,
-    ready_columns,
-    stacked_rows,
-)
+from feedline._ops.batch import Grouping, lazy_batches
+from feedline._ops.sequences.columns import Rows, extents, form_of, ready_columns, stacked_rows
 from feedline._ops.sequences.options import (
     NO_SEQUENCE,
     FieldPadding,
@@ -112,13 +105,18 @@ def padded_batch(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PaddedBatch(CustomBatch):
+class PaddedBatch(Grouping):
     """Pads the rows of each batch to one shape."""
 
     width: int | None
     options: PadOptions
 
     name = "padded_batch"
+    ragged_fields = frozenset[Path]()
+
+    @property
+    def treats_rows_alone(self) -> bool:
+        return self.width is not None
 
     @cached_property
     def padder(self) -> Padder:
@@ -126,14 +124,14 @@ class PaddedBatch(CustomBatch):
         return Padder(self.input, self.options, self.label, self.width, needs_axis=needs_axis)
 
     def arguments(self) -> str:
-        return self.grouping.arguments() + (f", width={self.width}" if self.width else "")
+        return super().arguments() + (f", width={self.width}" if self.width else "")
 
     @cached_property
     def spec(self) -> Any:
         return self.padder.spec(self.size if self.drop_remainder else None, self.width)
 
-    def made(self, groups: Batches, locate: Locate) -> Block:
-        return self.padder.padded(groups.rows, groups.offsets, locate, self.width)
+    def made(self, rows: Block, offsets: Index, locate: Locate) -> Block:
+        return self.padder.padded(rows, offsets, locate, self.width)
 
 
 class Padder:
@@ -204,15 +202,7 @@ class Padder:
             data = stacked_rows(items, self.step, locate_here)
             return self._batches(data, np.array([0, len(items)]), locate_here, width)[0]
 
-        def compute(batches: Batches, firsts: Sequence[int]) -> Iterator[Any]:
-            return map(pad, row_lists(batches), firsts)
-
-        return Lazy(Batches(rows, cuts, frozenset(), self.step), cuts[:-1].tolist(), compute)
-
-    def padded_chunk(self, rows: Chunk, run: Run, width: int | None) -> Chunk:
-        """A stream's rows as one batch."""
-        cuts = np.array([0, len(rows)], np.int64)
-        return Chunk(self.padded(rows.block, cuts, locator(rows, run), width), rows.origins[:1])
+        return lazy_batches(rows, cuts, partial(map, pad))
 
     def _batches(self, data: Any, cuts: Index, locate: Locate, width: int | None) -> list[Any]:
         """Batch `i` is the rows of `data` from `cuts[i]` to `cuts[i + 1]`, padded."""
