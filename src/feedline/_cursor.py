@@ -25,12 +25,11 @@ from feedline._core.randomness import random_steps_that_place_rows
 from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Seed
 from feedline._core.world import require_same_world
-from feedline._ops.resuming import loading
+from feedline._ops import resuming
 from feedline._ops.splitting.cuts import refuse_traded_rows
-from feedline._runtime import conversion, saved_state
-from feedline._runtime.conversion import Link, Place, is_within_epoch
-from feedline._runtime.run import Progress, Skips
-from feedline._runtime.tiny_epochs import TinyEpochs
+from feedline._runtime import saved_state
+from feedline._runtime.run import Progress, Skips, TinyEpochs
+from feedline._runtime.saved_state import Link, Place, is_within_epoch
 from feedline.errors import PlanError, StateError
 
 _RESTARTS_BEFORE_WARNING = 3
@@ -225,7 +224,7 @@ class Cursor:
 
     def load(self, state: Any, strict: bool = True) -> None:
         strict = flag(strict, "strict", "load_state_dict")
-        progress, self.next_batch = loading.load(state, self.written, strict=strict)
+        progress, self.next_batch = resuming.load(state, self.written, strict=strict)
         is_written = progress.plan is self.written
         progress.plan = self.prepared()[0] if is_written else rewrite(progress.plan, pin_seeds)
         self._ask(progress.epoch, progress, is_load=True)
@@ -246,12 +245,9 @@ class Cursor:
 
     @cached_property
     def _takes(self) -> list[int | None]:
-        """The counts of the `take` steps in the plan."""
-        return [
-            node.row_mapping.counted
-            for node in walk(self.written)
-            if node.row_mapping.keeps == "first"
-        ]
+        """The counts of the `take` steps in the plan. A `take(1)` only looks."""
+        mappings = (node.row_mapping for node in walk(self.written))
+        return [mapping.counted for mapping in mappings if mapping.keeps == "first"]
 
     # Rule 1.
 
@@ -279,7 +275,7 @@ class Cursor:
         request, added = self._inherited
         if request.finished_by is not None:
             cause = f"{request.finished_by} has already read the rest of epoch {request.epoch}"
-        elif (converted := conversion.after(place, self.prepared()[0], added)) is not None:
+        elif (converted := saved_state.place_after(place, self.prepared()[0], added)) is not None:
             return converted
         else:
             cause = f"the steps added since have no such position within epoch {request.epoch}"
@@ -294,10 +290,10 @@ class Cursor:
     # Rule 2.
 
     def _tell_ancestors(self, progress: Progress) -> None:
-        if not self.parents or 1 in self._takes:  # `take(1)` only looks.
+        if not self.parents or 1 in self._takes:
             return
         if (reader := self._as_reader) is None or is_within_epoch(progress) or reader.last.changed:
-            links = conversion.links(progress.plan)
+            links = saved_state.links(progress.plan)
             reader = _Reader(self.written.label, ref(self), links, Place.of(progress))
         self._as_reader = reader
         for ancestor, added in self._ancestors:
@@ -326,7 +322,7 @@ class Cursor:
                 f"through {' and '.join(other.label for other in readers)}.\n  Call it on the "
                 "dataset that you iterate. For the start of an epoch, call set_epoch(epoch) first."
             )
-        place = conversion.before(reader.place(), reader.links[:added])
+        place = saved_state.place_before(reader.place(), reader.links[:added])
         if place.exhausted:
             return Progress(self.prepared()[0], place.epoch + 1)
         plan = place.changed or self.prepared()[0]
@@ -359,9 +355,7 @@ class Cursor:
         # Counted on the source, since the loop may build the random step anew each time.
         starts, key = _restarts.setdefault(steps[0], {}), tuple(step.label for step in steps)
         earlier, times = starts.pop(key, (epoch, 0))
-        repeats = any(
-            step.row_mapping.repeats_passes and step.settings()["count"] for step in steps
-        )
+        repeats = any(s.row_mapping.repeats_passes and s.settings()["count"] for s in steps)
         if self._iterations or repeats:  # It serves several epochs, as a trial of a sweep does.
             return
         times = times + 1 if earlier == epoch else 1
@@ -382,10 +376,6 @@ class Positioned(Chainable):
 
 
 def _reshuffle_before(node: Node) -> Node | None:
-    steps = random_steps_that_place_rows(node)
-    known = (step for step in steps if step.row_mapping.by_epoch)
-    return next(chain(known, (step for step in walk(node) if _hides_steps(step))), None)
-
-
-def _hides_steps(node: Node) -> bool:
-    return bool(node.inputs) and node.row_mapping.kind is Kind.UNKNOWN
+    known = (step for step in random_steps_that_place_rows(node) if step.row_mapping.by_epoch)
+    hiding = (step for step in walk(node) if step.inputs and step.row_mapping.kind is Kind.UNKNOWN)
+    return next(chain(known, hiding), None)

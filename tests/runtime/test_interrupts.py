@@ -1,6 +1,7 @@
 """Ctrl-C at any moment ends the loop and its threads, and leaves a state that loses no batch."""
 
 import inspect
+import subprocess
 import sys
 import threading
 from itertools import count
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
+from feedline._runtime.threads import PlainFuture, Workers
 from tests.contract.checks import block_bytes
 
 # Python drops an exception that is raised in a weak reference's callback.
@@ -89,3 +91,36 @@ def test_closing_ends_a_thread_whose_filter_finds_nothing():
     rows.close()
     thread.join(20)
     assert not thread.is_alive()
+
+
+def test_closing_ends_a_thread_that_waits_for_a_job_which_ctrl_c_has_dropped():
+    job, readers = PlainFuture(int), Workers(1)
+    job._claim.acquire()  # As when Ctrl-C comes just after `run` or `cancel` has claimed it.
+    readers.submit(job.result)
+    closer = threading.Thread(target=readers.close, daemon=True)
+    closer.start()
+    closer.join(20)
+    assert not closer.is_alive()
+
+
+def test_closing_survives_a_garbage_collection_while_it_looks_at_the_stacks():
+    script = """
+import gc, threading, time
+from feedline._runtime import threads
+
+def busy():
+    while True:
+        (lambda: time.sleep(0.0005))()
+
+for _ in range(8):
+    threading.Thread(target=busy, daemon=True).start()
+for threshold in [*range(1, 20)] * 5:
+    time.sleep(0.002)
+    gc.collect(0)
+    gc.set_threshold(threshold + 2)
+    cycle = [threading.local()]
+    cycle.append(cycle)
+    del cycle
+    threads._is_in_users_code(threading.main_thread())
+"""
+    subprocess.run([sys.executable, "-c", script], timeout=30, check=True)

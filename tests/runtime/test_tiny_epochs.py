@@ -8,7 +8,7 @@ import pytest
 
 import feedline as fl
 from feedline._formats.arrays import Arrays
-from feedline._runtime import read_ahead, tiny_epochs
+from feedline._runtime import read_ahead, run
 from tests.contract.checks import arrays_in, epoch_of, plain, through_json
 
 EPOCHS = 30
@@ -17,7 +17,7 @@ EPOCHS = 30
 @pytest.fixture(autouse=True)
 def reads(monkeypatch):
     """The count of rows in each read of arrays. A busy machine makes no epoch less tiny here."""
-    for module in (read_ahead, tiny_epochs):
+    for module in (read_ahead, run):
         monkeypatch.setattr(module, "TINY_SECONDS", 1000)
     counts, read = [], Arrays.read
     monkeypatch.setattr(Arrays, "read", lambda *given: counts.append(len(given[1])) or read(*given))

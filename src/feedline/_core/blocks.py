@@ -27,7 +27,7 @@ from feedline._core.ragged import (
     take_rows,
     trusted_ragged,
 )
-from feedline._core.spec import Spec
+from feedline._core.spec import Spec, shape_fits
 from feedline._core.stacking import stack
 from feedline._core.structure import (
     Array,
@@ -374,11 +374,8 @@ def _needs_only_copying(model: Array, spec: Any) -> bool:
         return False
     if spec is None:
         return True
-    return (
-        isinstance(spec, Spec)
-        and (spec.dtype, len(spec.shape), spec.shape[:1]) == (model.dtype, model.ndim, (None,))
-        and all(a in (None, b) for a, b in zip(spec.shape, model.shape, strict=True))
-    )
+    varies = isinstance(spec, Spec) and spec.shape[:1] == (None,)
+    return varies and spec.dtype == model.dtype and shape_fits(model.shape, spec)
 
 
 class BlockTooLarge(BaseException):

@@ -10,7 +10,7 @@ from feedline._core.arguments import whole_number
 AUTOTUNE = -1
 """Lets Feedline measure and choose. It has the value of `tf.data.AUTOTUNE`."""
 
-MOST_CALLS = 1024
+_MOST_CALLS = 1024
 
 
 def parallel_calls(value: Any, step: str) -> int | None:
@@ -19,7 +19,7 @@ def parallel_calls(value: Any, step: str) -> int | None:
         return None
     if is_autotune(value):
         return AUTOTUNE
-    return whole_number(value, "num_parallel_calls", step, most=MOST_CALLS)
+    return whole_number(value, "num_parallel_calls", step, most=_MOST_CALLS)
 
 
 def is_autotune(value: Any) -> bool:

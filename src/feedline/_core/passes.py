@@ -21,22 +21,12 @@ def pin_seeds(node: Node) -> Node:
     return replace(node, seed=replace(node.seed))
 
 
-def read_only_needed_fields(node: Node) -> Node:
-    """Has the source skip the fields that this step drops."""
+def _with_needed_fields(node: Node) -> Node:
     keys = node.fields_needed
     narrow = None if keys is None else node.inputs[0].narrowed(keys)
     return node if narrow is None else node.with_inputs([narrow])
 
 
-def read_only_needed_rows(node: Node) -> Node:
-    """Has earlier steps skip the rows that this step drops from each batch."""
-    return node.pushed_down()
-
-
-OPTIMISATIONS = (read_only_needed_fields, read_only_needed_rows)
-
-
 def optimised(plan: Node) -> Node:
-    for rule in OPTIMISATIONS:
-        plan = rewrite(plan, rule)
-    return plan
+    """With no work on the fields, or on the rows of a batch, that later steps drop."""
+    return rewrite(rewrite(plan, _with_needed_fields), lambda node: node.pushed_down())

@@ -82,11 +82,8 @@ def numpy_time(value: Any) -> Any:
         return value.to_numpy()
     if isinstance(value, datetime) and value.utcoffset() is not None:
         value = value.astimezone(UTC).replace(tzinfo=None)
-    return (
-        np.timedelta64(value)
-        if isinstance(value, (timedelta, np.timedelta64))
-        else np.datetime64(value)
-    )
+    is_duration = isinstance(value, (timedelta, np.timedelta64))
+    return np.timedelta64(value) if is_duration else np.datetime64(value)
 
 
 def own(value: Any) -> Any:
@@ -113,7 +110,9 @@ def own(value: Any) -> Any:
             raise UnfitValue("an empty tuple has no fields")
         return like(value, [own(item) for item in value])
     if isinstance(value, np.generic):
-        return value.item() if isinstance(value, (str, bytes)) else _own_scalar(value)
+        if isinstance(value, np.void):  # A structured scalar is a view of its array.
+            return value.copy()
+        return value.item() if isinstance(value, (str, bytes)) else value
     if value is None or isinstance(value, (str, bytes)):
         return value
     if kind is WholeDict or kind is WholeList:
@@ -143,11 +142,6 @@ def own(value: Any) -> Any:
 
 def is_array_like(value: Any) -> bool:
     return hasattr(value, "__array__") or hasattr(value, "__array_interface__")
-
-
-def _own_scalar(value: np.generic) -> Any:
-    # A structured scalar is a view of its array.
-    return value.copy() if isinstance(value, np.void) else value
 
 
 def _own_array(array: Array) -> Any:

@@ -7,6 +7,7 @@ after it are sent its elements.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -27,7 +28,7 @@ from feedline._ops.field_step import FieldStep
 from feedline._ops.filter import Filter
 from feedline._ops.map import Map
 from feedline._ops.streams import SkippingStage
-from feedline._runtime.executors.base import Executor
+from feedline._runtime.executors.base import Executor, Rows
 from feedline._runtime.metering import meter_of, with_meter
 from feedline._runtime.placement import RunsOnCluster
 from feedline._runtime.run import iteration_of
@@ -68,7 +69,7 @@ def on_ray(
     >>> len(fl.range(100).map(lambda x: x * x).batch(10).on_ray())
     10
     """
-    from feedline._runtime.executors.ray_cluster import RayOptions, host_and_port, require_ray
+    from feedline._runtime.executors.ray_cluster import RayOptions, host_and_port
 
     step = here("on_ray")
     is_named = isinstance(address, str) and (address in ("auto", "local") or host_and_port(address))
@@ -86,14 +87,15 @@ def on_ray(
             f"{step} needs task_options to be a dict such as {{'num_cpus': 2}}, without "
             f"{', '.join(_SET_BY_US)}, which it sets itself. It got {options!r}."
         )
-    require_ray(step)
+    if find_spec("ray") is None:
+        raise ImportError(f"{step} needs Ray, which is the `ray` extra.\n  pip install ray")
     node = OnRay(self._plan, RayOptions(step, address, max_tasks, dict(options), timeout))
     if not node.remote_steps:
         raise PlanError(
             f"{step} has nothing to run on Ray: after a stream, a cache or shuffle_chunks only "
             f"map, random_map, filter and image steps go there, and {self._plan.label} has none "
-            "of them."
-            "\n  Do the costly work in a map, or put on_ray earlier, where the plan is indexed."
+            "of them.\n  Do the costly work in a map, or put on_ray earlier, where the plan is "
+            "indexed."
         )
     return self._then(node)
 
@@ -218,10 +220,10 @@ class Sent(RowByRow):
 
     def _executor(self, run: Run) -> Executor[Any, Any]:
         from feedline._runtime.executors.ray_executor import RayExecutor, TaskHistory
-        from feedline._runtime.executors.ray_worker import Applies, Reads, Work
+        from feedline._runtime.executors.ray_worker import Work, detached
 
         def work() -> Work:
-            return Applies.of(self._steps) if self.count else Reads(self.input)
+            return list(map(detached, self._steps)) if self.count else self.input
 
         resources, target = iteration_of(run).resources, self.target
         history = target.histories.setdefault(self.place, TaskHistory())
@@ -230,7 +232,6 @@ class Sent(RowByRow):
     def read(self, at: Positions, run: Run) -> Block:
         if iteration_of(run).only_looks:
             return self.input.read(at, run)
-        from feedline._runtime.executors.ray_tasks import Rows
 
         def inputs(rows: slice) -> Block:
             chosen = at.pick(rows)
@@ -245,7 +246,6 @@ class Sent(RowByRow):
     def open(self, run: Run, epoch: int, state: State) -> Stage:
         if iteration_of(run).only_looks:
             return run.open(self.input, epoch, state)
-        from feedline._runtime.executors.ray_tasks import Rows
 
         return ScheduledStage(self._steps, self._executor(run), Rows, run, epoch, state)
 

@@ -9,9 +9,9 @@ from feedline._core.blocks import Columns, Items
 from feedline._core.node import Node
 from feedline._core.parallelism import AUTOTUNE, Abandoned, stop_if_abandoned
 from feedline._core.stage import MOST_AT_ONCE, Chunk, Run, Stage, State, joined_chunks
-from feedline._runtime.executors.base import block_of, outcomes
+from feedline._runtime.executors.base import outcomes, raising
 from feedline._runtime.run import Skip, iteration_of
-from feedline._runtime.threads import ThreadGroup
+from feedline._runtime.threads import POLL_SECONDS, ThreadGroup
 from feedline.errors import FeedlineError
 
 _TUNED_ELEMENTS, _TUNED_SECONDS = 4, 0.02
@@ -87,7 +87,7 @@ class BackgroundStage(ThreadGroup, Stage):
             self.spawn(self._produce, "prefetch")
 
     def _produce(self) -> None:
-        made, size, seconds, room = 0, 0.0, 1.0, 1
+        made, size, room = 0, 0.0, 1
         try:
             while True:
                 while len(self._held) >= room and not self.halt.requested:
@@ -98,10 +98,8 @@ class BackgroundStage(ThreadGroup, Stage):
                 # Weighing costs as much as making a cheap element.
                 if held.chunk is not None and (made % 16 == 0 or size > 1 << 16):
                     size = max(held.chunk.block.nbytes(), 0.9 * size, 1)
-                    seconds = perf_counter() - began
-                    room = max(
-                        1, min(self._wanted(seconds), int(self._resources.bytes_each() / size))
-                    )
+                    fitting = int(self._resources.bytes_each() / size)
+                    room = max(1, min(self._wanted(perf_counter() - began), fitting))
                 made += 1
                 self._held.append(held)
                 _signal(self._made)
@@ -124,7 +122,7 @@ class BackgroundStage(ThreadGroup, Stage):
             held.error = None  # Its traceback holds `held`, a cycle that would keep every result.
             raise Abandoned
         if held.chunk is not None and not isinstance(held.chunk.block, (Columns, Items)):
-            held.chunk = held.chunk.holding(block_of(outcomes(held.chunk.block, BaseException)))
+            held.chunk = held.chunk.holding(raising(outcomes(held.chunk.block, BaseException)))
         return held
 
     def read(self, count: int) -> Chunk | None:
@@ -155,7 +153,7 @@ class BackgroundStage(ThreadGroup, Stage):
             if self.halt.requested:
                 raise FeedlineError(f"{self._step} was stopped: its iterator has been closed.")
             try:  # With `suppress`, a Ctrl-C would be printed below a traceback of `Empty`.
-                self._made.get(timeout=0.1)
+                self._made.get(timeout=POLL_SECONDS)
             except Empty:
                 continue
 

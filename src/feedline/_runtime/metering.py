@@ -2,15 +2,14 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, TypeVar
 
-from feedline._core.blocks import Block, Listed
+from feedline._core.blocks import Block, Lazy, Listed
 from feedline._core.node import Node, walk
 from feedline._core.stage import Chunk, Stage, State, UnaryStage
-from feedline._core.structure import Index
 from feedline._runtime.run import Iteration
 
 T = TypeVar("T")
@@ -64,39 +63,26 @@ class Meter:
         if block.is_computed or isinstance(block, Listed):
             self.computed[threading.get_ident()] += len(block)
             return block
-        if isinstance(block, _MeteredBlock):
-            return _MeteredBlock(block.inner, (*block.meters, self))
-        return _MeteredBlock(block, (self,))
+        if isinstance(block, Lazy) and isinstance(block.compute, _Timing):
+            return replace(block, compute=_Timing((*block.compute.meters, self)))
+        return Lazy(block, range(len(block)), _Timing((self,)))
 
 
-@dataclass(slots=True)
-class _MeteredBlock(Block):
-    """A lazy block whose elements are timed and counted as they are computed."""
+@dataclass
+class _Timing:
+    """Times and counts the elements of a lazy block as they are computed."""
 
-    inner: Block
     meters: tuple[Meter, ...]
     """That of the step that made the block, then those of the steps that only passed it on."""
 
-    def __len__(self) -> int:
-        return len(self.inner)
-
-    def __iter__(self) -> Iterator[Any]:
+    def __call__(self, block: Block, rows: Sequence[int]) -> Iterator[Any]:
         timed = self.meters[0].timed
-        elements, thread = timed(iter, self.inner), threading.get_ident()
-        for _ in range(len(self.inner)):
+        elements, thread = timed(iter, block), threading.get_ident()
+        for _ in rows:
             element = timed(next, elements)
             for meter in self.meters:
                 meter.computed[thread] += 1
             yield element
-
-    def take(self, rows: Index) -> Block:
-        return _MeteredBlock(self.inner.take(rows), self.meters)
-
-    def slice(self, start: int, stop: int) -> Block:
-        return _MeteredBlock(self.inner.slice(start, stop), self.meters)
-
-    def nbytes(self) -> int:
-        return self.inner.nbytes()
 
 
 class _MeteredStage(UnaryStage):
@@ -146,15 +132,11 @@ def with_meter(node: Node, meter: Meter) -> Node:
         other = kind.with_file_order(copy, order)
         return None if other is None else with_meter(other, meter)
 
-    def read_spans(*arguments: Any) -> Block:
-        block: Block = meter.timed(kind.read_spans, copy, *arguments)
-        return block
-
     vars(copy).update(
         vars(node),
         read=lambda *given: meter.watched(meter.timed(kind.read, copy, *given)),
         open=lambda *given: _MeteredStage(meter.timed(kind.open, copy, *given), meter),
-        read_spans=read_spans,
+        read_spans=lambda *given: meter.timed(kind.read_spans, copy, *given),
         with_file_order=with_file_order,
         with_inputs=lambda inputs: with_meter(kind.with_inputs(copy, inputs), meter),
         _meter=meter,

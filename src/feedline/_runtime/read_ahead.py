@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Sized
 from concurrent.futures import Future
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import partial
 from math import ceil, inf
@@ -42,7 +42,7 @@ _PUNCTUAL_BLOCKS = 4
 # A read that is hidden behind the caller's work may take so long.
 _MOST_HIDDEN_SECONDS = 0.1
 # An epoch that was read this quickly is one block the next time: a read costs more than its rows.
-TINY_SECONDS, _TINY_BYTES = 0.002, 1 << 20
+TINY_SECONDS, TINY_BYTES = 0.002, 1 << 20
 _tiny: WeakSet[Node] = WeakSet()
 is_tiny = _tiny.__contains__
 
@@ -128,16 +128,14 @@ class _Reader:
         began = perf_counter()
         limit = _MOST_EXCESS * BLOCK_BYTES * self.share if stop - start > 1 else inf
         budget = BlockBudget(limit, on_copy=on_copy)
-        outer, outer_budget = current_read.get(), current_budget.get()
+        context = copy_context()  # Unlike resetting the variables, Ctrl-C cannot cut this short.
+        context.run(current_read.set, BlockRead(self.schedulers, start, stop))
+        context.run(current_budget.set, budget)
+        at = Positions.between(start, stop, self.epoch)
         try:
-            current_read.set(BlockRead(self.schedulers, start, stop))
-            current_budget.set(budget)
-            block = self.node.read(Positions.between(start, stop, self.epoch), self.run)
+            block = context.run(self.node.read, at, self.run)
         except BlockTooLarge:
             block = None
-        finally:
-            current_read.set(outer)
-            current_budget.set(outer_budget)
         if block is None:  # Raised within the handler, it would keep the rows read so far alive.
             raise _Oversized((stop - start) * budget.limit / budget.claimed)
         seconds, size = perf_counter() - began, max(block.nbytes(), budget.claimed, 1)
@@ -156,11 +154,8 @@ class _Reader:
         return block
 
     def note_whole_epoch(self) -> None:
-        if (
-            self.seconds < TINY_SECONDS
-            and self.bytes < min(_TINY_BYTES, BLOCK_BYTES)
-            and not self.schedulers
-        ):
+        is_small = self.bytes < min(TINY_BYTES, BLOCK_BYTES)
+        if is_small and self.seconds < TINY_SECONDS and not self.schedulers:
             _tiny.add(self.node)
         else:
             _tiny.discard(self.node)

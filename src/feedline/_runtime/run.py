@@ -1,29 +1,30 @@
-"""One iteration over a plan."""
+"""One iteration over a plan: what its steps share, how far it has come, and its blocks."""
 
 import copy
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from feedline._core.blocks import Block
-from feedline._core.node import Node, source_of, walk
+from feedline._core.node import Node, Source, source_of, sources_of, walk
 from feedline._core.origin import warn
 from feedline._core.parallelism import stop_if_abandoned
 from feedline._core.positions import Positions
 from feedline._core.stage import Chunk, Run, Stage, State
 from feedline._core.structure import Index
 from feedline._runtime.fan_out import FanOut
-from feedline._runtime.read_ahead import read_blocks
-from feedline._runtime.stalls import StallMonitor
-from feedline._runtime.threads import SharedResources
+from feedline._runtime.read_ahead import TINY_BYTES, TINY_SECONDS, is_tiny, read_blocks
+from feedline._runtime.threads import SharedResources, StallMonitor
 from feedline.errors import StateError
 
+_MOST_GROWTH = 4
 _counting = threading.Lock()
 Skip = tuple[Node, Exception, int]
 
@@ -59,7 +60,6 @@ class Iteration:
         """Whether so few elements are wanted that workers would not pay."""
         self.resources = SharedResources()
         self._deferred: list[Skip] | None = None
-        self._whole: Iteration | None = None
         self.loaded_files: dict[Node, dict[bytes, str]] = {}
         """For each step of a stream that reads files: its latest rows' files, by origin."""
         self._sources: dict[int, Node] = {}
@@ -82,7 +82,7 @@ class Iteration:
     def deferring(self, skips: list[Skip]) -> "Iteration":
         """The same run, for steps that work ahead: what they skip is listed, not yet counted."""
         view = copy.copy(self)
-        view._deferred, view._whole = skips, self
+        view._deferred = skips
         return view
 
     def each(self, fn: Callable[[int, int], object], count: int) -> None:
@@ -210,3 +210,82 @@ def blocks_left(
                 block = chunk.block.computed()
                 progress.stream_after_block = stage.state()
                 yield block
+
+
+@dataclass(slots=True)
+class _EpochsAhead:
+    """The `elements` of the epochs from `epoch` up to `stop`, and what they were read from."""
+
+    plan: Node
+    sources: list[Source]
+    snapshots: list[object]
+    epoch: int
+    stop: int
+    length: int
+    elements: Iterator[Any]
+    next_count: int
+    """How many epochs to read once all of these have been used."""
+
+
+class TinyEpochs:
+    """Reads many epochs of tiny data at once, since one read costs more than all the rows of one.
+
+    The user may change an array between epochs. So an epoch that was read ahead is given only if
+    a snapshot of the sources is still the same, byte for byte.
+    """
+
+    def __init__(self) -> None:
+        self._ahead: _EpochsAhead | None = None
+
+    def __reduce__(self) -> Any:
+        return TinyEpochs, ()
+
+    def blocks_left(self, plan: Node, progress: Progress) -> Generator[Iterable[Any], None, None]:
+        """As the function of that name, but a block may be a plain list."""
+        if not progress.position and (elements := self._elements(plan, progress.epoch)):
+            yield elements
+        else:
+            yield from blocks_left(plan, progress)
+
+    def _elements(self, plan: Node, epoch: int) -> list[Any] | None:
+        # Taken out while in use, so that neither Ctrl-C nor another thread finds it out of step.
+        ahead, self._ahead = self._ahead, None
+        # The count grows only while every epoch is used, so a wrong guess wastes little.
+        if (
+            ahead is None
+            or ahead.plan is not plan
+            or ahead.epoch != epoch
+            or ahead.snapshots != [source.snapshot() for source in ahead.sources]
+        ):
+            ahead = _read_epochs(plan, epoch, 1) if is_tiny(plan) else None
+        elif epoch == ahead.stop:
+            ahead = _read_epochs(plan, epoch, ahead.next_count)
+        if ahead is None:
+            return None
+        elements = list(islice(ahead.elements, ahead.length))
+        ahead.epoch += 1
+        self._ahead = ahead
+        return elements
+
+
+def _read_epochs(plan: Node, epoch: int, count: int) -> _EpochsAhead | None:
+    """None if an ordinary read is needed: to call a function, to count skips, or to raise."""
+    began, length, sources, skips = perf_counter(), plan.length, sources_of(plan), Skips()
+    if not isinstance(length, int) or any(node.calls_user_code for node in walk(plan)):
+        return None
+    if None in (snapshots := [source.snapshot() for source in sources]):
+        return None
+    try:
+        index = np.tile(np.arange(length, dtype=np.int64), count)
+        epochs = np.repeat(np.array(range(epoch, epoch + count), np.uint64), length)
+        with closing(Iteration(skips)) as run:
+            block = plan.read(Positions(index, epochs), run)
+            block = block if block.is_computed else block.computed()
+    except Exception:
+        return None
+    if skips.counts:
+        return None
+    by_size, by_time = TINY_BYTES / max(block.nbytes(), 1), TINY_SECONDS / (perf_counter() - began)
+    next_count = max(1, int(count * min(_MOST_GROWTH, by_size, by_time)))
+    stop = epoch + count
+    return _EpochsAhead(plan, sources, snapshots, epoch, stop, length, iter(block), next_count)

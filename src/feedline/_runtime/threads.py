@@ -1,10 +1,11 @@
-"""Threads that belong to one iteration, and end with it.
+"""Threads that belong to one iteration and end with it, and the watch for those that stall.
 
 Those that run a user's code are asked to stop, and never waited for without limit: a function
 may not return.
 """
 
 import atexit
+import gc
 import os
 import sys
 import threading
@@ -13,19 +14,23 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from time import monotonic
+from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar
 from weakref import WeakSet, WeakValueDictionary, ref
 
-from feedline._core.parallelism import Abandoned, StopFlag, this_thread
-from feedline._core.user_code import innermost_watched
-from feedline._runtime.limits import in_flight_bytes
+from feedline._core.origin import warn
+from feedline._core.parallelism import Abandoned, StopFlag, stop_if_abandoned, this_thread
+from feedline._core.user_code import WATCHED, innermost_watched
+from feedline._runtime.limits import in_flight_bytes, stall_seconds
 from feedline.errors import FeedlineError
 
 T = TypeVar("T")
 
 _GRACE_SECONDS = 0.5
+POLL_SECONDS = 0.1
+"""How soon a thread that waits sees that it has been told to stop."""
 _STEPS_KEPT = 32
 _RETIRE = object()
 """In a queue of jobs, ends the one thread that takes it."""
@@ -201,16 +206,19 @@ class PlainFuture(Future[T]):
     def done(self) -> bool:
         return self._is_done
 
-    def wait(self, timeout: float | None) -> bool:
-        """Whether it is done within `timeout`."""
-        patience = -1 if timeout is None else timeout
-        if not self._is_done and self._unfinished.acquire(timeout=patience):
+    def wait(self, seconds: float) -> bool:
+        """Whether it is done within that time."""
+        if not self._is_done and self._unfinished.acquire(timeout=seconds):
             self._unfinished.release()
         return self._is_done
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self.wait(timeout):
-            raise TimeoutError
+        # Never in one long wait. Ctrl-C may leave another thread's `run`, `cancel` or `wait` with
+        # a lock taken, and closing would then wait for this thread for ever.
+        while not self.wait(POLL_SECONDS if timeout is None else timeout):
+            if timeout is not None:
+                raise TimeoutError
+            stop_if_abandoned()
         return self._error
 
     def result(self, timeout: float | None = None) -> T:
@@ -293,7 +301,18 @@ class Workers(ThreadGroup):
 
 
 def _is_in_users_code(thread: threading.Thread) -> bool:
-    return innermost_watched(sys._current_frames().get(thread.ident or 0)) is not None
+    return innermost_watched(_top_frames().get(thread.ident or 0)) is not None
+
+
+def _top_frames() -> dict[int, FrameType]:
+    """Python 3.11 may collect garbage while it holds its lock on the threads, and deadlock."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        return sys._current_frames()
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _serve(tasks: SimpleQueue[object], _owner: object) -> None:
@@ -306,3 +325,77 @@ def _serve(tasks: SimpleQueue[object], _owner: object) -> None:
         del job  # An idle thread must not keep its last block alive.
     if job is not _RETIRE:
         tasks.put(None)
+
+
+_Call = tuple[FrameType, int]
+_reported: dict[_Call, object] = {}
+"""Every iteration's monitor sees every thread, and only one may speak."""
+
+
+class StallMonitor(ThreadGroup):
+    """Warns of each call of a user's function that takes longer than `stall_seconds`.
+
+    Its thread looks at the others' stacks now and then, so the calls themselves pay nothing.
+    """
+
+    holds_elements = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._patience = stall_seconds()
+        self._woken: SimpleQueue[None] = SimpleQueue()
+
+    def start(self) -> None:
+        self.spawn(self._watch, "watch")
+
+    def wake(self) -> None:
+        self._woken.put(None)
+
+    def _watch(self) -> None:
+        since: dict[_Call, float] = {}
+        try:
+            while not self.halt.requested:
+                try:
+                    self._woken.get(timeout=min(self._patience / 4, threading.TIMEOUT_MAX / 2))
+                except Empty:
+                    since = self._look(since)
+        finally:
+            for call in since:
+                _reported.pop(call, None)
+
+    def _look(self, since: dict[_Call, float]) -> dict[_Call, float]:
+        now, calls = monotonic(), _calls_in_progress()
+        for call in since.keys() - calls.keys():
+            _reported.pop(call, None)
+        since = {call: since.get(call, now) for call in calls}
+        late = [call for call in calls if now - since[call] >= self._patience]
+        new = [call for call in late if call not in _reported]
+        # When a server hangs, hundreds of threads do, and one warning is enough.
+        if new and all(_reported.setdefault(call, self) is self for call in new):
+            first = min(new, key=lambda call: (since[call], call[1]))
+            describe, place = calls[first]
+            step, source = describe()
+            others = f" So have {len(new) - 1:,} more calls." if len(new) > 1 else ""
+            warn(
+                f"{step} has been on {source} for {now - since[first]:.3g} s, "
+                f"{place}.{others}\n  Feedline goes on waiting. If a call may take "
+                "so long, raise FEEDLINE_STALL_SECONDS."
+            )
+        return since
+
+
+def _calls_in_progress() -> dict[_Call, tuple[Callable[[], tuple[str, str]], str]]:
+    """For each thread's innermost call: what gives its step and row, and where it stands."""
+    calls: dict[_Call, Any] = {}
+    for top in _top_frames().values():
+        if (frame := innermost_watched(top)) is None:
+            continue
+        mark, at = WATCHED[frame.f_code], SimpleNamespace(**frame.f_locals)
+        try:
+            row = mark.row(at)
+        except AttributeError:  # It has not come to its first call.
+            continue
+        if row is not None:
+            here = f"now in {top.f_code.co_name} at {top.f_code.co_filename}:{top.f_lineno}"
+            calls[frame, row] = partial(mark.describe, at), mark.place or here
+    return calls

@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 
 import feedline as fl
-from feedline._runtime.executors import ray_cluster
 
 HERE = Path(__file__).parent
 
@@ -94,7 +93,7 @@ def test_bad_arguments(arguments, message):
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):
-    monkeypatch.setattr(ray_cluster, "find_spec", lambda name: None)
+    monkeypatch.setattr("feedline._ops.on_ray.find_spec", lambda name: None)
     with pytest.raises(ImportError, match="the `ray` extra"):
         fl.range(3).on_ray()
 

@@ -1,5 +1,6 @@
 """Errors, deaths, signals, stalls and abandoned iterators."""
 
+import json
 import os
 import re
 import signal
@@ -67,6 +68,7 @@ def test_exceptions_that_do_not_pickle_keep_their_type_and_text():
     assert (locked.args[0], locked.code) == ("holds a lock", 7)
     assert str(raised(TwoArguments, "x", 3)) == "x has size 3"
     assert str(raised(Reworded, "x")) == "bad x"
+    assert raised(json.JSONDecodeError, "It pickles without its notes", "{", 1).pos == 1
     assert raised(FileNotFoundError, 2, "No such file", "a.jpg").filename == "a.jpg"
 
 

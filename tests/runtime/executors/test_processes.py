@@ -1,6 +1,5 @@
 """Worker processes need no care from the user."""
 
-import gc
 import importlib
 import os
 import re
@@ -116,17 +115,16 @@ def test_strided_views_of_a_mapped_file_arrive_as_they_are(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_workers_let_go_of_a_dataset_that_is_gone():
+def test_workers_let_go_of_a_dataset_after_its_epoch():
     table = np.ones(4 << 20)
     ds = fl.range(1).map(lambda i: table[i] * os.getpid(), 1, workers="processes")
-    worker = psutil.Process(int(next(iter(ds))))
+    worker = psutil.Process(int(next(rows := iter(ds))))
 
     def holds_table():
         return any("memfd" in m.path and m.size > 30e6 for m in worker.memory_maps(grouped=False))
 
     assert holds_table()
-    del ds
-    gc.collect()
+    rows.close()
     deadline = time.monotonic() + 20
     while holds_table():
         assert time.monotonic() < deadline
@@ -136,11 +134,15 @@ def test_workers_let_go_of_a_dataset_that_is_gone():
 def test_a_script_needs_no_guard_and_its_workers_may_print(run_script):
     assert run_script("""
         print("started", flush=True)
+        import functools
         OFFSET = 10
+        @functools.cache
+        def offset(depth):
+            return offset(depth - 1) if depth else OFFSET
         class Shift:
             def __call__(self, x):
                 print("called")
-                return x + OFFSET
+                return x + offset(2)
         print(*fl.range(2).map(Shift(), 1, workers="processes"))
     """) == ["started", "called", "called", "10", "11"]
 

@@ -312,7 +312,7 @@ def test_memory_follows_the_bytes_when_rows_suddenly_grow(numbers, workers):
 
 
 def test_a_task_that_pauses_changes_no_result_and_no_error(numbers, mode, monkeypatch):
-    monkeypatch.setattr("feedline._runtime.executors.local.HEAVY_BYTES", 1)
+    monkeypatch.setattr("feedline._runtime.executors.base.HEAVY_BYTES", 1)
 
     def wide(n, rng):
         return np.full(1 if n < 400 else 40_000, rng.integers(99))[: 1 // int(n != 777) * 10**6]

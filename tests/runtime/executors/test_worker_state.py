@@ -4,6 +4,7 @@ import importlib
 import os
 import random
 import sys
+import threading
 import time
 from textwrap import dedent
 
@@ -157,6 +158,24 @@ SETTINGS = {
     "other module": ("import config\ndef f(_): return config.K", "config.K = k"),
     "imported inside": ("def f(_):\n from config import K\n return K", "config.K = k"),
     "by getattr": ("import config\ndef f(_): return getattr(config, 'k'.upper())", "config.K = k"),
+    "by vars": ("import config\ndef f(_): return vars(config)['k'.upper()]", "config.K = k"),
+    "by globals": ("K = 1\ndef f(_): return globals()['k'.upper()]", "m.K = k"),
+    "function by globals": (
+        "K = 1\ndef step_0(): return K\ndef f(_): return globals()[f'step_{0}']()",
+        "m.K = k",
+    ),
+    "by eval": ("K = 1\ndef f(_): return eval('K + 0')", "m.K = k"),
+    "by sys.modules": ("import sys\nK = 1\ndef f(_): return sys.modules[__name__].K", "m.K = k"),
+    "by import_module": (
+        "import importlib\ndef f(_): return importlib.import_module('config').K",
+        "config.K = k",
+    ),
+    "by a setter, beside a connection": (
+        "class C:\n k, link = 1, None\n def set(self, k): self.k = k\n"
+        " def open(self): self.link = self.link or threading.Lock()\n"
+        "c = C()\ndef f(_): return c.open() or c.k",
+        "m.c.set(k); m.f(0)",
+    ),
 }
 
 
@@ -166,6 +185,58 @@ def test_a_setting_made_at_run_time_reaches_the_workers(source, setting, write):
     ds = fl.range(8).map(module.f, **PROCESSES)
     for k in (2, 3, 1):
         exec(setting, {"m": module, "config": config, "k": k})
+        assert list(ds) == [k] * 8
+
+
+def test_a_function_that_goes_by_value_finds_variables_by_their_names():
+    script = {"__name__": "__main__", "lock": threading.Lock()}
+    exec("def step(): return globals().get('k'.upper(), 1)\nf = lambda _: step()", script)
+    exec("g = lambda _: globals()['s' + 'tep'.lower()]()", script)
+    for script["K"] in (2, 3):
+        assert set(results(script["f"]) + results(script["g"])) == {script["K"]}
+
+
+# Each reads PATH at its first call, and again after its second part.
+LAZY = {
+    "variable": (
+        "T = None\ndef f(_):\n global T\n if T is None: T = np.load(PATH)\n return T",
+        "m.T = None",
+    ),
+    "dict": (
+        "T = {}\ndef f(_):\n if not T: T[0] = np.load(PATH)\n return T[0]",
+        "m.T.clear()",
+    ),
+    "memoized": ("g = functools.cache(np.load)\ndef f(_): return g(PATH)", "m.g.cache_clear()"),
+    "memoized method": (
+        "class C:\n @staticmethod\n @functools.cache\n def g(): return np.load(PATH)\n"
+        "def f(_): return C.g()",
+        "m.C.g.cache_clear()",
+    ),
+    "attribute": (
+        "class C:\n @functools.cached_property\n def t(self): return np.load(PATH)\n"
+        " def __call__(self, _): return self.t\nf = C()",
+        "vars(m.f).clear()",
+    ),
+    "does not pickle": (
+        "T = None\ndef f(_):\n global T\n T = T or (threading.Lock(), np.load(PATH))\n return T[1]",
+        "m.T = None; m.f(0)",
+    ),
+    "attribute that does not pickle": (
+        "class C:\n t = None\n def get(self):\n"
+        "  self.t = self.t or (threading.Lock(), np.load(PATH))\n  return self.t[1]\n"
+        "c = C()\ndef f(_): return c.get()",
+        "m.c.t = None; k > 1 and m.f(0)",
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "reset"), LAZY.values(), ids=LAZY)
+def test_a_value_made_on_first_use_is_made_again_after_a_reset(source, reset, write, tmp_path):
+    module = write(f"PATH = {str(tmp_path / 'k.npy')!r}\n{source}")
+    ds = fl.range(8).map(module.f, **PROCESSES)
+    for k in (1, 2, 3):
+        np.save(module.PATH, k)
+        exec(reset, {"m": module, "k": k})
         assert list(ds) == [k] * 8
 
 
@@ -187,17 +258,24 @@ def test_what_a_module_opens_for_itself_stays_the_workers_own(write):
                 if not self.is_ready:
                     self.link, self.is_ready = sqlite3.connect(":memory:"), True
                 return self.link
-        model = Model()
+        class InTwoSteps(Model):
+            def connect(self):
+                self.link = sqlite3.connect(":memory:")
+            def __call__(self):
+                if not hasattr(self, "has_connected"):
+                    self.has_connected = self.connect() or True
+                return self.link
+        model, other = Model(), InTwoSteps()
         def f(x, default=MISSING):
             global opened, is_open
             if not is_open:
                 opened, is_open = sqlite3.connect(":memory:"), True
-            links = AT_IMPORT, opened, model()
+            links = AT_IMPORT, opened, model(), other()
             return sum(c.execute("select 1").fetchone()[0] for c in links) + (default is MISSING)
     """)
-    assert module.f(0) == 4
-    assert set(results(module.f)) == {4}
-    for link in (module.AT_IMPORT, module.opened, module.model.link):
+    assert module.f(0) == 5
+    assert set(results(module.f, epochs=2)) == {5}
+    for link in (module.AT_IMPORT, module.opened, module.model.link, module.other.link):
         link.close()
 
 

@@ -1,22 +1,26 @@
-"""What the scheduler asks of an executor, and the window of tasks that it keeps in flight."""
+"""Tasks and their outcomes, what an executor does with them, and the window of those in flight."""
 
 from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from time import perf_counter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from feedline._core.blocks import Block, Items, mapped
+from feedline._core.bases import Locate
+from feedline._core.blocks import Block, Columns, Items, mapped
 from feedline._core.parallelism import Abandoned, stop_if_abandoned
-from feedline._runtime.threads import SharedResources
+from feedline._core.positions import Positions
+from feedline._runtime.threads import POLL_SECONDS, SharedResources
 
 FEEDING_SECONDS = 0.05
 """How long to gather input before seeing to the workers, or to a finished result."""
+HEAVY_BYTES, _WEIGHED_EVERY = 8 << 20, 32
+"""A task pauses once its results weigh so much: its size was chosen from earlier rows."""
 
 
 @dataclass(slots=True)
@@ -26,12 +30,16 @@ class Failure:
     error: BaseException
 
 
-def outcomes(block: Block, caught: type[BaseException]) -> list[Any]:
+def outcomes(block: Block, caught: type[BaseException] = Exception) -> Columns | Items:
     """The block's elements, with a `Failure` for each one that could not be made."""
-    return list(chain.from_iterable(in_groups(block, caught, len(block))))
+    if isinstance(block, (Columns, Items)):
+        return block
+    return Items(list(chain.from_iterable(in_groups(block, caught, len(block)))))
 
 
-def in_groups(block: Block, caught: type[BaseException], size: int) -> Iterator[list[Any]]:
+def in_groups(
+    block: Block, caught: type[BaseException] = BaseException, size: int = _WEIGHED_EVERY
+) -> Iterator[list[Any]]:
     """The `outcomes`, in lists of up to `size`."""
     done, elements = 0, None
     while done < len(block):
@@ -48,41 +56,46 @@ def in_groups(block: Block, caught: type[BaseException], size: int) -> Iterator[
         yield made
 
 
+def until_heavy(groups: Iterator[list[Any]], count: int) -> list[Any]:
+    """The `count` outcomes that are left in `groups`, or as many as weigh `HEAVY_BYTES`."""
+    made, weight = list[Any](), 0
+    for group in groups:
+        made += group
+        if len(made) < count:
+            weight += Items(group[-1:]).nbytes() * len(group)
+            if weight > HEAVY_BYTES:
+                break
+    return made
+
+
+def _has_failures(block: Block) -> bool:
+    return isinstance(block, Items) and Failure in map(type, block.items)
+
+
+def raising(made: Block) -> Block:
+    """Raises each `Failure` in its place. As in a plain `map`, a row that is unused never fails."""
+    return mapped(made, _unwrapped) if _has_failures(made) else made
+
+
 def _unwrapped(outcome: Any, _: int) -> Any:
     if type(outcome) is Failure:
         raise outcome.error
     return outcome
 
 
-def block_of(made: list[Any]) -> Block:
-    """The outcomes as a block. As in a plain `map`, a row that is never used never fails."""
-    if Failure in map(type, made):
-        return mapped(Items(made), _unwrapped)
-    return Items(made)
+class Rows(NamedTuple):
+    """The positions of a block's rows, and what names the source of each."""
+
+    at: Positions
+    locate: Locate
 
 
-def sound_rows(inputs: Block) -> list[int] | None:
-    """The rows that hold no `Failure`, which alone are sent to a worker. None if all are sound."""
-    if not isinstance(inputs, Items) or Failure not in map(type, inputs.items):
-        return None
-    return [row for row, item in enumerate(inputs.items) if type(item) is not Failure]
+class Task:
+    """Rows `start` to `stop` of a block, which one worker computes in one go from `inputs`."""
 
-
-def among_failures(inputs: Block, results: Iterable[Any]) -> list[Any]:
-    """`inputs`, with a result in the place of each sound row, for as long as the results last."""
-    merged, left = [], deque(results)
-    for item in inputs:
-        if type(item) is not Failure and not left:
-            break
-        merged.append(item if type(item) is Failure else left.popleft())
-    return merged
-
-
-class Task(ABC):
-    """Rows `start` to `stop` of a block, which one worker computes in one go."""
-
-    def __init__(self, start: int, count: int) -> None:
-        self.start, self.stop = start, start + count
+    def __init__(self, inputs: Block, start: int) -> None:
+        self.inputs, self.start, self.stop = inputs, start, start + len(inputs)
+        self.results: list[Any] = []
         self.given = start
         """The first row that has not been handed over."""
         self.done = False
@@ -94,13 +107,37 @@ class Task(ABC):
         return self.stop - self.start
 
     @property
-    @abstractmethod
     def ready(self) -> int:
         """The first row that has no result yet."""
+        return self.start + len(self.results)
 
-    @abstractmethod
+    @property
+    def inputs_left(self) -> Block:
+        return self.inputs.slice(len(self.results), len(self)) if self.results else self.inputs
+
+    def inputs_to_send(self) -> Block:
+        """An earlier step's error may not pickle. It stays here, and `receive` puts it back."""
+        if not _has_failures(inputs := self.inputs_left):
+            return inputs
+        return Items([Failure(Exception()) if type(row) is Failure else row for row in inputs])
+
+    def receive(self, made: list[Any]) -> None:
+        """Adds the outcomes that another process has for the first of the `inputs_to_send`."""
+        if _has_failures(inputs := self.inputs_left):
+            pairs = zip(inputs, made, strict=False)
+            made = [row if type(row) is Failure else result for row, result in pairs]
+        self.results += made
+
+    def finish(self) -> None:
+        if self.ready == self.stop:
+            self.inputs = Items([])
+        self.done = True
+
     def hand_over(self, start: int, stop: int) -> Block:
-        """These results. Each is asked for at most once."""
+        """These results, which the task then no longer keeps alive."""
+        rows = slice(start - self.start, stop - self.start)
+        made, self.results[rows] = self.results[rows], [None] * (stop - start)
+        return raising(Items(made))
 
 
 T = TypeVar("T", bound=Task)
@@ -204,7 +241,8 @@ class Window:
         while not has_ended:
             began = perf_counter()
             # If it starves, the next block's input may be only a moment away.
-            has_ended = executor.wait(task, min(0.005 + waited, 0.1) if self.starved else 0.1)
+            patience = min(0.005 + waited, POLL_SECONDS) if self.starved else POLL_SECONDS
+            has_ended = executor.wait(task, patience)
             waited += perf_counter() - began
             stop_if_abandoned()
             if self.starved:

@@ -10,28 +10,18 @@ from functools import partial
 from time import perf_counter, thread_time
 from typing import TYPE_CHECKING, Any
 
-from feedline._core.blocks import Block, Columns, Items, Lazy
+from feedline._core.blocks import Block, Items, Lazy
 from feedline._core.parallelism import Abandoned
 from feedline._core.user_code import Calls
-from feedline._runtime.executors.base import (
-    Executor,
-    Failure,
-    Task,
-    Window,
-    block_of,
-    in_groups,
-    outcomes,
-)
+from feedline._runtime.executors import base
+from feedline._runtime.executors.base import Executor, Failure, Task, Window, outcomes, raising
 from feedline._runtime.executors.tuner import INLINE, PROCESSES, CallStats, Tuner
 from feedline._runtime.limits import usable_cores
 from feedline._runtime.threads import PlainFuture, SharedResources, ThreadGroup, Workers
 from feedline.errors import FeedlineError
 
 if TYPE_CHECKING:
-    from feedline._runtime.executors.process_runner import ProcessRunner
-
-HEAVY_BYTES, WEIGHED_EVERY = 8 << 20, 32
-"""A task pauses once its results weigh so much: its size was chosen from earlier rows."""
+    from feedline._runtime.executors.processes import ProcessRunner
 
 _TASK_BYTES, _TASK_ROWS = 4 << 20, 1024
 _MOST_TAPER = 6
@@ -45,13 +35,10 @@ class LocalTask(Task):
     """
 
     def __init__(self, calls: Calls | None, inputs: Block, start: int) -> None:
-        super().__init__(start, len(inputs))
-        if calls is not None and not isinstance(inputs, (Columns, Items)):
-            # An earlier function stays on this thread, and its errors wait for their turn.
-            inputs = Items(outcomes(inputs, Exception))
-        self.inputs, self.calls = inputs, calls
-        self.results: list[Any] = []
-        self.input_bytes = 0 if calls is None else inputs.nbytes()
+        # An earlier function stays on this thread, and its errors wait for their turn.
+        super().__init__(inputs if calls is None else outcomes(inputs), start)
+        self.calls = calls
+        self.input_bytes = 0 if calls is None else self.inputs.nbytes()
         self.seconds = self.cpu_seconds = 0.0
         self.setting: Any = None
         """The tuner's choice under which it ran."""
@@ -60,45 +47,19 @@ class LocalTask(Task):
         self.paused_here: Iterator[list[Any]] | None = None
         self.future: PlainFuture[None] | None = None
 
-    @property
-    def ready(self) -> int:
-        return self.start + len(self.results)
-
-    @property
-    def inputs_left(self) -> Block:
-        return self.inputs.slice(len(self.results), len(self)) if self.results else self.inputs
-
     def run_here(self) -> None:
         began, cpu, groups = perf_counter(), thread_time(), self.paused_here
         if groups is None:
             work = self.inputs_left
             if self.calls is not None:
-                inputs = block_of(work.items) if isinstance(work, Items) else work
-                work = self.calls.on(inputs, self.ready)
-            groups = in_groups(work, BaseException, WEIGHED_EVERY)
-        weight, self.paused_here = 0, None
-        for made in groups:
-            self.results += made
-            if self.ready < self.stop:
-                weight += Items(made[-1:]).nbytes() * len(made)
-                if weight > HEAVY_BYTES:
-                    self.paused_here = groups
-                    break
+                work = self.calls.on(raising(work), self.ready)
+            groups = base.in_groups(work)
+        self.results += base.until_heavy(groups, self.stop - self.ready)
+        self.paused_here = groups if self.ready < self.stop else None
         self.seconds, self.cpu_seconds = perf_counter() - began, thread_time() - cpu
 
     def fail(self, error: BaseException) -> None:
         self.results += [Failure(error)] * (self.stop - self.ready)
-
-    def finish(self) -> None:
-        if self.ready == self.stop:
-            self.inputs = Items([])
-        self.done = True
-
-    def hand_over(self, start: int, stop: int) -> Block:
-        """These results, which the task then no longer keeps alive."""
-        rows = slice(start - self.start, stop - self.start)
-        made, self.results[rows] = self.results[rows], [None] * (stop - start)
-        return block_of(made)
 
 
 class LocalExecutor(Executor[Calls | None, LocalTask]):
@@ -213,7 +174,7 @@ class LocalExecutor(Executor[Calls | None, LocalTask]):
         self._last_collected = 0
         rows = range(start, start + len(inputs))
         work = Lazy(inputs, rows, partial(map, partial(self._timed, calls)))
-        return block_of(outcomes(work, Exception))
+        return raising(outcomes(work))
 
     def _timed(self, calls: Calls, element: Any, i: int) -> Any:
         waits, cpu, began = _waits(), thread_time(), perf_counter()
@@ -269,7 +230,7 @@ class _StepWorkers(Workers):
         return False
 
     def _processes(self) -> ProcessRunner:
-        from feedline._runtime.executors.process_runner import ProcessRunner
+        from feedline._runtime.executors.processes import ProcessRunner
 
         with self._lock:
             if self.halt.requested:

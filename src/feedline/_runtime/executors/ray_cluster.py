@@ -18,7 +18,6 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -70,11 +69,6 @@ class RayOptions:
             **(options.get("resources") or {}),
         }
         return {name: amount for name, amount in wanted.items() if amount}
-
-
-def require_ray(step: str) -> None:
-    if find_spec("ray") is None:
-        raise ImportError(f"{step} needs Ray, which is the `ray` extra.\n  pip install ray")
 
 
 def host_and_port(address: str) -> tuple[str, int] | None:
@@ -218,13 +212,12 @@ def _own(address: str, started: Future[None]) -> None:
     import ray
 
     place = host_and_port(address)
-    options = node_options() if place is None else {}
     try:
-        with (
-            private() if place is None or _is_loopback(place[0]) else nullcontext(),
-            _without_upload() if place is None else nullcontext(),
-        ):
-            ray.init(address, logging_level=logging.ERROR, **options)
+        with private() if place is None or _is_loopback(place[0]) else nullcontext():
+            if place is None:
+                _start_local()
+            else:
+                ray.init(address, logging_level=logging.ERROR)
         ours = current_node()
     except Exception as error:
         started.set_exception(error)
@@ -248,39 +241,45 @@ def private() -> Iterator[None]:
     """Nodes that start within it listen on loopback only, and call nobody."""
     from unittest.mock import patch
 
-    from ray._private import node, ray_constants
-
     # It stays off, as after `ray.init`: Ray's libraries read it whenever they run.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     with (
-        _one_machine(),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        environment_set({_MANY_MACHINES: "0"}),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # With the dashboard and usage reports both off, this process still starts, and asks
         # three clouds' metadata servers where it is. Ray has no switch for that.
-        patch.object(node.Node, "start_api_server", lambda *_, **__: None),
+        patch("ray._private.node.Node.start_api_server", lambda *_, **__: None),
     ):
         yield
 
 
-def _without_upload() -> Any:
-    """Under `uv run`, Ray would zip the working directory, data and all, for its own machine."""
+def _start_local() -> None:
     from unittest.mock import patch
 
-    from ray._private import ray_constants
+    import ray
 
-    return patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+    # Under `uv run`, Ray would zip the working directory, data and all, for its own machine.
+    with patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
+        ray.init("local", logging_level=logging.ERROR, **node_options())
 
 
 @contextmanager
-def _one_machine() -> Iterator[None]:
-    """`patch.dict` would also undo what other threads set meanwhile."""
-    before, os.environ[_MANY_MACHINES] = os.environ.get(_MANY_MACHINES), "0"
+def environment_set(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """None removes one. `patch.dict` would also undo what other threads set meanwhile."""
+    before = {name: os.environ.get(name) for name in variables}
+    _set_environment(variables)
     try:
         yield
     finally:
-        del os.environ[_MANY_MACHINES]
-        if before is not None:
-            os.environ[_MANY_MACHINES] = before
+        _set_environment(before)
+
+
+def _set_environment(variables: Mapping[str, str | None]) -> None:
+    for name, text in variables.items():
+        if text is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = text
 
 
 def node_options() -> dict[str, Any]:

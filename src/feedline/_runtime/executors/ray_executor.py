@@ -20,20 +20,17 @@ from feedline._core.opened_files import report
 from feedline._core.origin import warn
 from feedline._core.parallelism import Abandoned, stop_if_abandoned
 from feedline._core.structure import Array
-from feedline._runtime.executors.base import Executor, Failure, Window
-from feedline._runtime.executors.ray_cluster import (
-    RayOptions,
-    connect,
-    current_node,
-    environment_for,
-    slots_in_own_group,
-    slots_on_nodes,
-)
-from feedline._runtime.executors.ray_tasks import RayTask, Rows, WaitClock, elements_of
+from feedline._core.user_code import Skipped
+from feedline._runtime.executors import ray_cluster
+from feedline._runtime.executors.base import Executor, Failure, Rows, Task, Window, outcomes
+from feedline._runtime.executors.ray_cluster import RayOptions, current_node
 from feedline._runtime.executors.ray_worker import Envelope, RayPacker, Work, run_task
+from feedline._runtime.limits import stall_seconds
 from feedline._runtime.metering import Meter
-from feedline._runtime.threads import SharedResources, ThreadGroup
-from feedline.errors import FeedlineError, PlanError
+from feedline._runtime.threads import POLL_SECONDS, SharedResources, ThreadGroup
+from feedline._storage.cache_folder import cache_root
+from feedline._storage.files import Unavailable
+from feedline.errors import DataError, FeedlineError, PlanError, printable
 
 # A task costs some milliseconds of its own. The first are short, so that results come soon.
 _TASK_SECONDS, _LONG_TASK_SECONDS = 0.05, 0.5
@@ -45,6 +42,10 @@ _TRIES = 3
 _RECOUNT_SECONDS = 30.0
 _WORTH_CANCELLING_SECONDS = 2.0
 _COMPARED_AT_ONCE = 1 << 20
+_SHARE_FILES = (
+    "Every node needs the files at the same absolute path, with the same size and time: use a "
+    "shared file system, or copy them with rsync -a."
+)
 
 
 @dataclass(eq=False)
@@ -64,6 +65,41 @@ class TaskHistory:
         # A large row is remembered for a while: too small a guess would break the budget.
         self.row_bytes = max(size / rows, 0.9 * self.row_bytes, 1)
         self.largest_task = max(self.largest_task, rows)
+
+
+class _WaitClock:
+    """The times of the wait for one attempt at a task."""
+
+    def __init__(self) -> None:
+        self.began = self.had_room = time.monotonic()
+        self.patience, self.has_ended = stall_seconds(), False
+
+
+class RayTask(Task):
+    """Consecutive elements for one worker."""
+
+    def __init__(self, rows: Rows, inputs: Block, start: int) -> None:
+        super().__init__(outcomes(inputs), start)
+        self.at = rows.at.pick(slice(start, self.stop))
+        self.locate: Callable[[int], str] = lambda i: rows.locate(start + i)
+        self.reference: Any = None
+        self.clock: _WaitClock | None = None
+        self.losses = 0
+        self.columns: Columns | None = None
+        """All results, if they came by column."""
+
+    @property
+    def ready(self) -> int:
+        return super().ready if self.columns is None else self.stop
+
+    def hand_over(self, start: int, stop: int) -> Block:
+        if self.columns is None:
+            return super().hand_over(start, stop)
+        return self.columns.slice(start - self.start, stop - self.start)
+
+    def row(self, row: int) -> RayTask:
+        """A task for one of its rows."""
+        return RayTask(Rows(self.at, self.locate), self.inputs.slice(row, row + 1), row)
 
 
 class _Lost(Exception):
@@ -89,7 +125,7 @@ class RayExecutor(Executor[Rows, RayTask], ThreadGroup):
         self.slots = 0
         """How many tasks the cluster can run at once."""
         self._slots_in_group = 0
-        self._work = work
+        self._work, self._key = work, (history.name, os.urandom(8).hex())
         self._function: Any = None
         self._objects: list[Any] = []
         self._meters: list[Meter] = []
@@ -126,21 +162,21 @@ class RayExecutor(Executor[Rows, RayTask], ThreadGroup):
 
     def _start(self) -> None:
         target, packed = self.target, self._packed()
-        connection = connect(target)
+        connection = ray_cluster.connect(target)
         self._node = current_node()
         self._meters, self._steps = packed.meters, packed.steps
         try:
             function = _remote_function().options(**target.task_options)
         except (TypeError, ValueError) as error:
             raise PlanError(f"{self.step} got task_options that Ray refuses: {error}") from None
-        environment = environment_for(packed.scan.words, packed.scan.texts, target.task_options)
-        contents = packed.contents(environment)
+        words, texts = packed.scan.words, packed.scan.texts
+        contents = packed.contents(ray_cluster.environment_for(words, texts, target.task_options))
         self.history.objects = [_stored(parts, connection) for parts in contents]
         self._objects = [stored.reference for stored in self.history.objects]
         self._count_slots()
         if target.task_options.get("scheduling_strategy") is None:
             # Left alone, a task stays in the caller's placement group, whose cores are taken.
-            self._slots_in_group = 0 if self.slots else slots_in_own_group(target)
+            self._slots_in_group = 0 if self.slots else ray_cluster.slots_in_own_group(target)
             if self._slots_in_group:
                 self._count_slots()
             else:
@@ -159,17 +195,16 @@ class RayExecutor(Executor[Rows, RayTask], ThreadGroup):
             ) from error
 
     def _count_slots(self) -> None:
-        self.slots = self._slots_in_group or slots_on_nodes(self.target)
+        self.slots = self._slots_in_group or ray_cluster.slots_on_nodes(self.target)
         self._counted = time.monotonic()
 
     def task(self, work: Rows, inputs: Block, start: int) -> RayTask:
         return RayTask(work, inputs, start)
 
     def submit(self, task: RayTask) -> None:
-        if len(task.at):
-            given = cloudpickle.dumps(task.sent, protocol=5)
-            task.reference = self._function.remote(self.history.name, self._objects, task.at, given)
-            task.clock, self._pending[task] = None, task.reference
+        given = cloudpickle.dumps(task.inputs_to_send(), protocol=5)
+        task.reference = self._function.remote(self._key, self._objects, task.at, given)
+        task.clock, self._pending[task] = None, task.reference
 
     def cancel(self, task: RayTask) -> None:
         """Ray drops a result that nobody refers to. See `release` for why the task may go on."""
@@ -202,14 +237,18 @@ class RayExecutor(Executor[Rows, RayTask], ThreadGroup):
     def wait(self, task: RayTask, seconds: float) -> bool:
         """A failure is kept for `collect`, which gives it the place of the task's rows."""
         try:
-            if task.reference is not None and self._failure is None:
+            if self._failure is None:
                 return self._has_ended(task, seconds)
         except Exception as error:
             self._failure = error
         return True
 
     def collect(self, task: RayTask, waited: float) -> int:
-        task.finish(self._result(task) if len(task.at) else Items([]))
+        if isinstance(made := self._result(task), Columns):
+            task.columns = made
+        else:
+            task.receive(made.items)
+        task.finish()
         return len(task)
 
     def _result(self, task: RayTask) -> Columns | Items:
@@ -221,10 +260,10 @@ class RayExecutor(Executor[Rows, RayTask], ThreadGroup):
             try:
                 return self._received(task)
             except _Lost:
-                if len(task.at) == 1:
+                if len(task) == 1:
                     raise
             # One at a time, to deliver the rows before the one that ends its worker.
-            for row in range(len(task.at)):
+            for row in range(len(task)):
                 self.submit(single := task.row(row))
                 made += self._received(single)
         except _Lost as lost:
@@ -237,7 +276,7 @@ class RayExecutor(Executor[Rows, RayTask], ThreadGroup):
         except Exception as error:
             self._failure = error
         if self._failure is not None:
-            made += [Failure(self._failure)] * (len(task.at) - len(made))
+            made += [Failure(self._failure)] * (len(task) - len(made))
         return Items(made)
 
     def _received(self, task: RayTask) -> Columns | Items:
@@ -247,7 +286,7 @@ class RayExecutor(Executor[Rows, RayTask], ThreadGroup):
             except _Lost:
                 task.losses += 1
                 # Many rows are tried twice, and then one by one.
-                if task.losses >= (2 if len(task.at) > 1 else _TRIES):
+                if task.losses >= (2 if len(task) > 1 else _TRIES):
                     raise
             time.sleep(0.25 * task.losses)  # Until Ray has noticed that a node is gone.
             self._count_slots()
@@ -266,14 +305,18 @@ class RayExecutor(Executor[Rows, RayTask], ThreadGroup):
 
     def _elements(self, task: RayTask) -> Columns | Items:
         # A task that is sent again is not waited for by the window.
-        while not self._has_ended(task, 0.1):
+        while not self._has_ended(task, POLL_SECONDS):
             stop_if_abandoned()
         envelope = self._fetched(task)
         self.cancel(task)
         reply = envelope.reply()
         report(self._steps, reply.opened)
-        block = elements_of(reply, task.locate, envelope.node, self.step)
-        self.history.learn(len(block), reply.seconds, block.nbytes() + task.sent.nbytes())
+        if reply.refusal is not None:
+            raise _refusal(reply.refusal.unpacked(), envelope.node, self.step)
+        if not isinstance(block := reply.block, Columns):
+            made = reply.outcomes(task.locate, self.step)
+            block = Items([_with_file_advice(row, envelope.node, self.step) for row in made])
+        self.history.learn(len(block), reply.seconds, block.nbytes() + task.inputs.nbytes())
         for meter, (seconds, elements) in zip(self._meters, reply.readings, strict=True):
             meter.add_remote(seconds / self.side_by_side, elements)
         return block
@@ -300,7 +343,7 @@ class RayExecutor(Executor[Rows, RayTask], ThreadGroup):
 
     def _has_ended(self, task: RayTask, within: float) -> bool:
         """Raises if no node has had room for too long, and warns once if the task is slow."""
-        clock = task.clock = task.clock or WaitClock()
+        clock = task.clock = task.clock or _WaitClock()
         if clock.has_ended or _is_done(task, within):
             clock.has_ended = True
             return True
@@ -344,6 +387,50 @@ class RayExecutor(Executor[Rows, RayTask], ThreadGroup):
 
             for reference in pending:
                 ray.cancel(reference)
+
+
+def _with_file_advice(outcome: Any, node: str, step: str) -> Any:
+    """A file that the node cannot see is no fault of the row, so that is never skipped."""
+    error = outcome.error if type(outcome) in (Failure, Skipped) else None
+    if error is not None and (isinstance(error, Unavailable) or _exists_here(error)):
+        return Failure(_unseen(error, node, step))
+    return outcome
+
+
+def _exists_here(error: BaseException) -> bool:
+    name = error.filename if isinstance(error, FileNotFoundError) else None
+    return isinstance(name, (str, bytes, os.PathLike)) and os.path.exists(name)
+
+
+def _unseen(error: BaseException, node: str, step: str) -> BaseException:
+    advice = _SHARE_FILES
+    if str(cache_root()) in str(error):
+        advice = (
+            "It is in the driver's cache folder. Set FEEDLINE_CACHE_DIR to a folder that all "
+            "nodes share, before you build the dataset."
+        )
+    if isinstance(error, DataError):
+        unseen = Unavailable(
+            f"{step} cannot use a file on the Ray node {node}: "
+            f"{str(error).splitlines()[0]}\n  {advice}"
+        )
+        unseen.__cause__ = error.__cause__
+        return unseen
+    note = f"The driver sees this file, and the Ray node {node} does not. {advice}"
+    error.add_note(printable(note))
+    return error
+
+
+def _refusal(error: BaseException, node: str, step: str) -> BaseException:
+    if isinstance(error, DataError) or _exists_here(error):
+        return _unseen(error, node, step)
+    refusal = PlanError(
+        f"{step} cannot load the pipeline on the Ray node {node}: {error}.\n"
+        "  Every node needs the driver's packages. Send modules of your own with "
+        "ray.init(runtime_env={'py_modules': [...]}), which also keeps later edits from them."
+    )
+    refusal.__cause__ = error.__cause__
+    return refusal
 
 
 @cache

@@ -1,7 +1,7 @@
 """The work that goes to Ray's workers: what it is, how it is packed, and how a task runs it.
 
 It is packed anew for each epoch, as a function's variables or a source's arrays may have changed.
-A worker unpacks it once, and keeps it for later tasks.
+A worker unpacks it once, and keeps it for that epoch's later tasks.
 """
 
 from __future__ import annotations
@@ -9,80 +9,47 @@ from __future__ import annotations
 import importlib
 import os
 import pickle
-import re
 import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import chdir, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._core.bases import Locate, RowByRow
+from feedline._core.bases import RowByRow
 from feedline._core.blocks import Block, Columns, Items
 from feedline._core.digest import digest
 from feedline._core.node import Node, earlier_alike
 from feedline._core.opened_files import is_recorded
 from feedline._core.positions import Positions
-from feedline._core.stage import Run
 from feedline._core.structure import Array
-from feedline._runtime.executors.base import Failure, outcomes
-from feedline._runtime.executors.module_state import own_module
-from feedline._runtime.executors.packing import Packer, Unpacked, mapped_again
-from feedline._runtime.executors.worker import Reply, activate, answer, pickled, refusal
+from feedline._runtime.executors import worker
+from feedline._runtime.executors.base import Failure, outcomes, raising
+from feedline._runtime.executors.packing import Packer, Unpacked, mapped_again, reload_module
+from feedline._runtime.executors.ray_cluster import environment_set
 from feedline._runtime.metering import Meter, meter_of, with_meter
 from feedline._runtime.run import Iteration
 from feedline._storage.files import Unavailable
 from feedline.errors import PlanError
 
-# What a worker keeps stays in its node's store, so old forms of one plan go first.
-_PLANS_KEPT, _FORMS_KEPT = 8, 2
+# What a worker keeps stays in its node's store, so old epochs of one plan go first.
+_PLANS_KEPT, _EPOCHS_KEPT = 8, 2
 _COPIED_BYTES = 32 << 20
 _APART_BYTES = 16 << 10
 _SET_BY_RAY = ("RAY_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 _OWN_OBJECT_BYTES = 1 << 20
-_UNNAMED = re.compile(r"<element (\d+) of a Ray task>")
 
-_loaded: dict[tuple[str, ...], tuple[Manifest, Unpacked]] = {}
+_loaded: dict[tuple[str, str], tuple[Manifest, Unpacked]] = {}
 _first_seen: dict[str, tuple[Any, str]] = {}
 
 
-@dataclass
-class Reads:
-    """An indexed plan, of which a task needs only positions."""
-
-    plan: Node
-
-    def block(self, at: Positions, given: Block, first: int, run: Run) -> Block:
-        return self.plan.read(at, run)
-
-
-@dataclass
-class Applies:
-    """Row-by-row steps without their input, whose elements come with each task."""
-
-    steps: list[tuple[RowByRow, Meter | None]]
-
-    @classmethod
-    def of(cls, steps: list[RowByRow]) -> Applies:
-        return cls([(_detached(step), meter_of(step)) for step in steps])
-
-    def block(self, at: Positions, given: Block, first: int, run: Run) -> Block:
-        def locate(i: int) -> str:
-            return f"<element {first + i} of a Ray task>"
-
-        for step, meter in self.steps:
-            if meter is None:
-                given = step.apply_in(run, given, at, locate)
-            else:
-                given = meter.watched(meter.timed(step.apply_in, run, given, at, locate))
-        return given
-
-
-Work = Reads | Applies
+Work = Node | list[tuple[RowByRow, Meter | None]]
+"""An indexed plan, of which a task needs only positions; or steps whose input comes with it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,15 +65,11 @@ class _Absent(Node):
         return self.batch_axes
 
 
-def _detached(step: RowByRow) -> RowByRow:
+def detached(step: RowByRow) -> tuple[RowByRow, Meter | None]:
+    """The step without its input, and its meter."""
     alone = replace(step, input=_Absent(step.input.batch_depth, origin=step.origin))
     vars(alone)["earlier_alike"] = earlier_alike(step)  # Its random draws depend on it.
-    return alone
-
-
-def with_sources(text: str, locate: Locate) -> str:
-    """Only the driver knows where the elements that it sent came from."""
-    return _UNNAMED.sub(lambda found: locate(int(found[1])), text)
+    return alone, meter_of(step)
 
 
 @dataclass(frozen=True)
@@ -138,9 +101,8 @@ class RayPacker(Packer):
     """Pickles `work`, and notes the steps, the modules and the mapped files that are in it."""
 
     def __init__(self, work: Work) -> None:
-        super().__init__(float("inf"))
+        super().__init__()
         self.maps: dict[str, tuple[int, int]] = {}
-        self.named: set[str] = set()
         self.steps: set[str] = set()
         self.stream, *self.arrays = self.parts(work)
 
@@ -152,8 +114,6 @@ class RayPacker(Packer):
             self.steps.add(value.label)
         if isinstance(value, Node) and (meter := meter_of(value)) is not None:
             return with_meter, (replace(value), meter)
-        if (module := _own_module_of(value)) is not None:
-            self.named.add(module.__name__)
         reduced = super().reducer_override(value)
         if isinstance(reduced, tuple) and reduced[0] is mapped_again:
             self.maps[str(reduced[1][0])] = _file_state(reduced[1][0])
@@ -192,24 +152,27 @@ class Envelope(NamedTuple):
     stream: bytes
     buffers: list[Array]
 
-    def reply(self) -> Reply:
+    def reply(self) -> worker.Reply:
         """Ray's arrays are read-only views of its store, so they are copied."""
-        reply: Reply = pickle.loads(self.stream, buffers=[part.copy() for part in self.buffers])
+        buffers = [part.copy() for part in self.buffers]
+        reply: worker.Reply = pickle.loads(self.stream, buffers=buffers)
         return reply
 
 
-def run_task(name: str, objects: list[Any], at: Positions, given: bytes) -> Envelope:
-    """In a worker: the elements at `at`, by the work that `objects` hold."""
-    node, key = socket.gethostname(), (name, *(reference.hex() for reference in objects))
+def run_task(key: tuple[str, str], objects: list[Any], at: Positions, given: bytes) -> Envelope:
+    """In a worker: the elements at `at`, by the work that `objects` hold.
+
+    `key` names the part of a plan that this work is, and the iteration.
+    """
+    node = socket.gethostname()
     try:
-        is_new = key not in _loaded
-        manifest, plan = _loaded[key] = _load(objects) if is_new else _loaded.pop(key)
+        manifest, plan = _loaded[key] = _loaded.pop(key) if key in _loaded else _load(objects)
         with _as_on_driver(manifest):
-            activate(plan, is_new)
+            worker.return_to(plan)
     except Exception as error:
-        return Envelope(node, refusal(error), [])
-    forms = [other for other in _loaded if other[0] == name]
-    for old in {*forms[:-_FORMS_KEPT], *list(_loaded)[:-_PLANS_KEPT]}:
+        return Envelope(node, worker.refusal(error), [])
+    epochs = [other for other in _loaded if other[0] == key[0]]
+    for old in {*epochs[:-_EPOCHS_KEPT], *list(_loaded)[:-_PLANS_KEPT]}:
         del _loaded[old]
     buffers: list[Array] = []
 
@@ -220,15 +183,21 @@ def run_task(name: str, objects: list[Any], at: Positions, given: bytes) -> Enve
         return False
 
     with _as_on_driver(manifest):
-        reply = answer(plan, lambda: _elements(plan.work, at, given), manifest.records_files)
-        return Envelope(node, pickled(reply, plan, stays_within), buffers)
+        reply = worker.answer(plan, lambda: _elements(plan.work, at, given), manifest.records_files)
+        return Envelope(node, worker.pickled(reply, plan, stays_within), buffers)
 
 
 def _elements(work: Work, at: Positions, given: bytes) -> Columns | Items:
     def read(start: int, stop: int) -> Block:
-        return work.block(at.pick(slice(start, stop)), inputs.slice(start, stop), start, run)
+        rows, block = at.pick(slice(start, stop)), inputs.slice(start, stop)
+        if isinstance(work, Node):
+            return work.read(rows, run)
+        for step, meter in work:
+            apply = partial(step.apply_in, run, block, rows, lambda i: worker.unnamed(start + i))
+            block = apply() if meter is None else meter.watched(meter.timed(apply))
+        return block
 
-    inputs = pickle.loads(given)
+    inputs = raising(pickle.loads(given))
     with closing(_OnOneCore(only_looks=True)) as run:
         return _computed(read, 0, len(at))
 
@@ -241,7 +210,7 @@ def _computed(read: Callable[[int, int], Block], start: int, stop: int) -> Colum
         if stop - start == 1:
             return Items([Failure(error)])
     else:
-        return block if isinstance(block, Columns) else Items(outcomes(block, Exception))
+        return outcomes(block)
     middle = (start + stop) // 2
     return Items([*_computed(read, start, middle), *_computed(read, middle, stop)])
 
@@ -266,21 +235,9 @@ def _as_on_driver(manifest: Manifest) -> Iterator[None]:
         for name, text in manifest.environment.items()
         if (is_same_host or name not in os.environ) and not name.startswith(_SET_BY_RAY)
     }
-    before = {name: os.environ.get(name) for name in wanted}
-    _set_environment(wanted)
-    try:
-        with chdir(manifest.folder) if os.path.isdir(manifest.folder) else nullcontext():
-            yield
-    finally:
-        _set_environment(before)
-
-
-def _set_environment(variables: dict[str, str | None]) -> None:
-    for name, text in variables.items():
-        if text is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = text
+    in_folder = chdir(manifest.folder) if os.path.isdir(manifest.folder) else nullcontext()
+    with environment_set(wanted), in_folder:
+        yield
 
 
 def _load(objects: list[Any]) -> tuple[Manifest, Unpacked]:
@@ -300,7 +257,8 @@ def _load(objects: list[Any]) -> tuple[Manifest, Unpacked]:
             # Of the others, the work may need nothing, and gets the driver's functions if it does.
             with nullcontext() if name in manifest.named else suppress(Exception):
                 _require_version(name, version)
-        return manifest, Unpacked([groups[0][1], *buffers])
+        content = tuple(reference.hex() for reference in objects)
+        return manifest, worker.unpack([groups[0][1], *buffers], content)
 
 
 def _require_fit(manifest: Manifest) -> None:
@@ -312,14 +270,6 @@ def _require_fit(manifest: Manifest) -> None:
                 raise Unavailable(f"{path} has another size or time there than on the driver.")
         except OSError as error:
             raise Unavailable(f"{path} cannot be read: {error.strerror}.") from None
-
-
-def _own_module_of(value: Any) -> ModuleType | None:
-    """The module of a function or class, unless it is installed, ours or the main script."""
-    if isinstance(value, (FunctionType, type)):
-        # What has no importable name goes by value.
-        return None if "<" in value.__qualname__ else own_module(value.__module__)
-    return own_module(value.__name__) if isinstance(value, ModuleType) else None
 
 
 def _on_disk(module: ModuleType) -> str:
@@ -340,6 +290,6 @@ def _require_version(name: str, version: str) -> None:
     """A worker outlives an edit in a notebook, and then reloads the module as the driver has."""
     module = importlib.import_module(name)
     if version_of(module) != version and _on_disk(module) == version:
-        importlib.reload(module)
+        reload_module(module)
     if version_of(module) != version:
         raise PlanError(f"{module.__file__} there is not the code that the driver has imported")

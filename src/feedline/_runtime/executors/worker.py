@@ -1,4 +1,4 @@
-"""Runs a task in a worker, in a process or on Ray, and packs the reply."""
+"""What a worker does, in a process or on Ray: it takes up work, runs tasks, and packs replies."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ import random
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import compress
-from time import perf_counter, thread_time
+from time import monotonic, perf_counter, thread_time
 from typing import Any, TypeVar
 
+from feedline._core.bases import Locate
 from feedline._core.blocks import Columns, Items
 from feedline._core.introspection import is_library_module
 from feedline._core.opened_files import Access, recorded
@@ -24,6 +26,7 @@ from feedline._core.stacking import stack_alike
 from feedline._core.user_code import Skipped
 from feedline._runtime.executors.base import Failure
 from feedline._runtime.executors.packing import Unpacked
+from feedline.errors import DataError, printable
 
 T = TypeVar("T")
 
@@ -35,6 +38,8 @@ _SEEDERS: dict[str, Callable[[Any, int], object]] = {
     "tensorflow": lambda module, seed: module.random.set_seed(seed),
 }
 _SMALL_ROW_BYTES = 8 << 10
+_SECONDS_BETWEEN_COLLECTIONS = 2
+_UNNAMED = re.compile(r"<element (\d+) of a task>")
 _BARE_FRAME = re.compile(r'^  File "(.*)", line (\d+), in .*\n(?!    )', re.MULTILINE)
 
 
@@ -52,6 +57,21 @@ class Reply:
     readings: list[tuple[float, int]] = field(default_factory=list)
     """In a profile, the seconds and the elements of each step."""
 
+    def outcomes(self, locate: Locate, step: str) -> list[Any]:
+        """In the parent: the results, with each error as a run without workers would give it."""
+        made = list(self.block)
+        for row, item in enumerate(made):
+            if type(item) is PackedError:
+                error: Any = item.unpacked(locate)
+                made[row] = Skipped(error) if item.is_skipped else Failure(error)
+            elif type(item) is Unpicklable:
+                unfit = DataError(
+                    f"The result for {locate(row)} cannot be pickled to leave a worker of {step} "
+                    f"({item.reason}).\n  Return arrays, numbers and text."
+                )
+                made[row] = Failure(unfit)
+        return made
+
 
 @dataclass
 class Unpicklable:
@@ -60,10 +80,29 @@ class Unpicklable:
     reason: str
 
 
-def activate(work: Unpacked, is_new: bool) -> None:
-    """Makes this worker ready for `work`. Other work may have run in it since."""
-    if is_new or work.restore_settings():
-        _reseeder.start()
+def unnamed(row: int) -> str:
+    """Names a task's row in a worker. Only the parent knows its source, and puts that in."""
+    return f"<element {row} of a task>"
+
+
+_next_collection = monotonic() + _SECONDS_BETWEEN_COLLECTIONS
+
+
+def unpack(parts: list[Any], key: Hashable) -> Unpacked:
+    """The work for a new epoch. `key` is that of earlier work only if `parts` are the same."""
+    global _next_collection
+    work = Unpacked(parts)
+    if monotonic() > _next_collection:  # A cycle may hold a model that the last epoch has loaded.
+        gc.collect()
+        _next_collection = monotonic() + _SECONDS_BETWEEN_COLLECTIONS
+    _reseeder.start(key)
+    return work
+
+
+def return_to(work: Unpacked) -> None:
+    """Makes this worker ready for `work` again. Other work may have run in it since."""
+    if work.restore_settings():
+        _reseeder.start(None)
 
 
 def answer(work: Unpacked, compute: Callable[[], Columns | Items], records_files: bool) -> Reply:
@@ -83,7 +122,7 @@ def answer(work: Unpacked, compute: Callable[[], Columns | Items], records_files
 
 def refusal(error: BaseException, work: Unpacked | None = None) -> bytes:
     """The pickled reply of a worker that cannot take up a task."""
-    return pickle.dumps(Reply(refusal=packed_error(error, work.dumps if work else pickle.dumps)))
+    return pickle.dumps(Reply(refusal=_packed_error(error, work.dumps if work else pickle.dumps)))
 
 
 def pickled(reply: Reply, work: Unpacked, keep_apart: Callable[[Any], bool] | None = None) -> bytes:
@@ -99,7 +138,7 @@ def _compact(block: Columns | Items, work: Unpacked) -> Columns | Items:
     """Small rows go by column, since pickling costs microseconds for each array or NumPy number."""
     if isinstance(block, Columns) or not block.items:
         return block
-    if not {Failure, Skipped, PackedError}.isdisjoint(map(type, block.items)):
+    if not {Failure, Skipped}.isdisjoint(map(type, block.items)):
         return Items([_with_error_packed(row, work) for row in block.items])
     if block.slice(0, 1).nbytes() >= _SMALL_ROW_BYTES:
         return block
@@ -110,7 +149,7 @@ def _compact(block: Columns | Items, work: Unpacked) -> Columns | Items:
 def _with_error_packed(row: Any, work: Unpacked) -> Any:
     if type(row) not in (Failure, Skipped):
         return row
-    return replace(packed_error(row.error, work.dumps), is_skipped=type(row) is Skipped)
+    return replace(_packed_error(row.error, work.dumps), is_skipped=type(row) is Skipped)
 
 
 def _sendable(row: Any, work: Unpacked) -> Any:
@@ -134,15 +173,21 @@ class PackedError:
     """Pickles, from the most faithful to the least."""
     summary: str
     trace: str
+    notes: list[str]
+    """Some exceptions pickle without them."""
     is_skipped: bool = False
 
-    def unpacked(self) -> BaseException:
+    def unpacked(self, locate: Locate = unnamed) -> BaseException:
         error: BaseException = RuntimeError(self.summary)
         for form in self.forms:
             with suppress(Exception):
                 error = pickle.loads(form)
                 break
-        trace = _BARE_FRAME.sub(_with_source, self.trace.rstrip())
+        named = partial(_UNNAMED.sub, lambda found: printable(locate(int(found[1]))))
+        error.args = tuple(named(part) if type(part) is str else part for part in error.args)
+        if self.notes:
+            error.__notes__ = list(map(named, self.notes))
+        trace = _BARE_FRAME.sub(_with_source, named(self.trace).rstrip())
         error.__cause__ = WorkerTraceback(f"in a worker process\n{trace}")
         return error
 
@@ -153,7 +198,7 @@ def _with_source(frame: re.Match[str]) -> str:
     return frame[0] + (f"    {line}\n" if line else "")
 
 
-def packed_error(error: BaseException, dumps: Callable[[Any], bytes]) -> PackedError:
+def _packed_error(error: BaseException, dumps: Callable[[Any], bytes]) -> PackedError:
     def or_repr(value: Any) -> Any:
         try:
             dumps(value)
@@ -174,7 +219,8 @@ def packed_error(error: BaseException, dumps: Callable[[Any], bytes]) -> PackedE
         with suppress(Exception):
             same = kind is type(error)
             forms.append(dumps(_Rebuilt(kind, arguments if same else (summary,), attributes)))
-    return PackedError(forms, summary, "".join(traceback.format_exception(error)))
+    notes = list(map(str, getattr(error, "__notes__", ())))
+    return PackedError(forms, summary, "".join(traceback.format_exception(error)), notes)
 
 
 @dataclass
@@ -209,13 +255,18 @@ class _Reseeder:
         self._states: list[tuple[Any, bytes]] = []
         self._modules: set[str] = set()
         self._is_first_task = False
+        self._key: Hashable = None
+        self._without_generators: set[Hashable] = set()
+        """The keys of work that had none after its first task. Looking for them takes long."""
 
-    def start(self) -> None:
+    def start(self, key: Hashable) -> None:
         """To be called after anything has been unpickled or imported."""
         _seed_globals()
-        self._states = []
-        self._states = [(generator, _state(generator)) for generator in _generators()]
-        self._modules, self._is_first_task = set(sys.modules), True
+        self._key, self._is_first_task = key, key not in self._without_generators
+        if self._is_first_task:
+            self._states = []
+            self._states = [(generator, _state(generator)) for generator in _generators()]
+            self._modules = set(sys.modules)
 
     def run(self, task: Callable[[], T]) -> T:
         result = task()
@@ -228,6 +279,10 @@ class _Reseeder:
         has_drawn |= self._is_first_task and any(id(found) not in known for found in generators)
         has_drawn |= any(name in _SEEDERS or not is_library_module(name) for name in imported)
         self._modules, self._is_first_task = set(sys.modules), False
+        if generators:
+            self._without_generators.discard(self._key)
+        elif self._key is not None:
+            self._without_generators.add(self._key)
         _seed_globals()
         if not has_drawn:
             return result
