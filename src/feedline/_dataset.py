@@ -35,7 +35,7 @@ from feedline._ops import (
 )
 from feedline._ops.caching import cache
 from feedline._ops.chunking import shuffle_chunks
-from feedline._ops.combining import concatenate, interleave, lookup
+from feedline._ops.combining import concatenate, interleave, join
 from feedline._ops.decoding import arrays, audio, load_files, video
 from feedline._ops.distribution import distribute
 from feedline._ops.encoding import encode, supervised
@@ -95,7 +95,7 @@ class Dataset(Positioned):
     filter = filter.filter
     flat_map = interleave.flat_map
     interleave = interleave.interleave
-    join = lookup.join
+    join = join.join
     kfold = split.kfold
     load_files = load_files.load_files
     random_map = map.random_map
