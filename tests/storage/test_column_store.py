@@ -115,6 +115,23 @@ def test_declared_fields_survive_without_rows(tmp_path):
     assert (len(store), repr({k: c.spec for k, c in store.columns.items()})) == (0, repr(specs))
 
 
+def test_a_store_may_hold_metadata_alone(tmp_path):
+    assert ColumnWriter(lambda: tmp_path).finish([1]).folder == tmp_path
+    assert (open_store(tmp_path).columns, open_store(tmp_path).metadata) == ((), [1])
+
+
+@pytest.mark.parametrize("memory", [1000, 50_000])
+def test_the_expected_size_counts_text_too(tmp_path, memory):
+    sizes = []
+    writer = ColumnWriter(lambda: sizes.append(writer.expected_bytes) or tmp_path, memory)
+    writer.declare({"n": fl.Spec((), "int64"), "t": fl.Spec((), str)})
+    writer.expect(1000)
+    for _ in range(10):
+        writer.append({"n": np.arange(100), "t": np.full(100, "x" * 200, object)})
+    writer.finish()
+    assert sizes == [pytest.approx((tmp_path / "shared.bin").stat().st_size, rel=0.02)]
+
+
 def test_packed_text_may_be_a_slice():
     writer = ColumnWriter()
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""Copies chosen rows, runs of rows, runs of bytes and lists of arrays into new arrays."""
+"""Copies chosen rows and columns, runs of rows or bytes, and lists of arrays into new arrays."""
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, countOf
@@ -17,6 +17,8 @@ Keep = Callable[[Any, Callable[[Any], Any], frozenset[type]], Any]
 
 _KNOWS_LAYOUT = np.__version__.partition(".")[0] in ("1", "2")
 _TRAITS: list[Callable[[Any], Any]] = [type, attrgetter("dtype"), attrgetter("shape")]
+# Rows that the twin of `gather_columns` gathers and transposes at once, in the processor's cache.
+_BYTES_AT_ONCE = 512 << 10
 
 
 def gather(source: Array, rows: Index) -> Array:
@@ -60,6 +62,31 @@ def _has_dense_rows(source: Array) -> bool:
 def _check_rows(rows: NDArray[np.int64], count: int) -> None:
     if len(rows) and rows.view(np.uint64).max() >= count:
         raise IndexError("a row lies outside the source")
+
+
+def stack_columns(columns: Sequence[Array], out: Array) -> None:
+    """`np.stack(columns, 1, out)`, for flat arrays of one dtype of up to 8 bytes."""
+    if backend.native is None or any(column.dtype != out.dtype for column in columns):
+        np.stack(columns, 1, out, casting="no")
+    else:
+        backend.native.stack_columns([_bits(np.ascontiguousarray(c)) for c in columns], _bits(out))
+
+
+def gather_columns(matrix: Array, rows: Index, positions: Sequence[int]) -> Array:
+    """`matrix[rows][:, positions].T`, C-contiguous, for a dtype of up to 8 bytes."""
+    out = allocate((len(positions), len(rows)), matrix.dtype)
+    if backend.native is not None:
+        backend.native.gather_columns(_bits(matrix), rows, positions, _bits(out))
+        return out
+    step = max(16, _BYTES_AT_ONCE // (matrix.shape[1] * matrix.itemsize))
+    chosen = slice(None) if list(positions) == list(range(matrix.shape[1])) else positions
+    for start in range(0, len(rows), step):
+        out[:, start : start + step] = gather(matrix, rows[start : start + step]).T[chosen]
+    return out
+
+
+def _bits(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}")
 
 
 def pad_runs(

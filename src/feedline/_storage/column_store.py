@@ -27,8 +27,7 @@ from feedline._core.ragged import Column, trusted_ragged
 from feedline._core.spec import Spec, reshaped, spec_of
 from feedline._core.structure import Array, Index, leaves, map_leaves
 from feedline._core.values import plain
-from feedline._kernels.columns import gather_columns
-from feedline._kernels.copying import gather, gather_each, take_runs
+from feedline._kernels.copying import gather, gather_columns, gather_each, take_runs
 from feedline._kernels.text import decoded_spans
 from feedline._storage.files import Unavailable
 from feedline._storage.random_access import MappedFile, cut_out
@@ -216,6 +215,24 @@ def dtype_from_json(value: Any) -> np.dtype[Any]:
     if isinstance(value, str) and value.startswith(f"{_EXTENSION}."):
         return named_dtype(value.partition(".")[2])
     return descr_to_dtype(_as_descr(value))
+
+
+def spec_to_json(spec: Any) -> Any:
+    """Of a `Spec` or None, or of nested dicts of them."""
+    if isinstance(spec, dict):
+        return {name: spec_to_json(inner) for name, inner in spec.items()}
+    if spec is None:
+        return None
+    return [spec.shape, spec.holds.__name__ if spec.holds else dtype_to_json(spec.dtype)]
+
+
+def spec_from_json(saved: Any) -> Any:
+    if isinstance(saved, dict):
+        return {name: spec_from_json(inner) for name, inner in saved.items()}
+    if saved is None:
+        return None
+    shape, kind = saved
+    return Spec(tuple(shape), kind if kind in ("str", "bytes") else dtype_from_json(kind))
 
 
 def named_dtype(name: Any) -> np.dtype[Any]:

@@ -26,7 +26,7 @@ from feedline._core.structure import (
 )
 from feedline._core.structure import Path as FieldPath
 from feedline._core.values import plain
-from feedline._kernels.columns import stack_columns
+from feedline._kernels.copying import stack_columns
 from feedline._kernels.memory import allocate
 from feedline._storage.column_store import (
     FORMAT,

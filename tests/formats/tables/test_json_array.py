@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import feedline as fl
-from feedline._formats.arrow.json_array import as_lines
+from feedline._formats.arrow.jsonl import as_lines
 from tests.contract.checks import check_contract
 
 TEXTS = ["plain", 'a "quoted", word', "ends in \\", '\\"],[{', "é\n😀", "\\\\\\"]

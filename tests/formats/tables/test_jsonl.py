@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline._formats.arrow import json_parsing
+from feedline._formats.arrow import jsonl
 from tests.contract.checks import check_contract, values
 
 BOTH = pytest.mark.parametrize("streaming", [False, True])
@@ -28,8 +28,8 @@ def saved(tmp_path):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(json_parsing, "_FIRST_CHUNK", 50)
-    monkeypatch.setattr(json_parsing, "_CHUNK", 50)
+    monkeypatch.setattr(jsonl, "_FIRST_CHUNK", 50)
+    monkeypatch.setattr(jsonl, "_CHUNK", 50)
 
 
 def rows(path, **options):
@@ -184,7 +184,7 @@ def test_a_cut_archive_gives_its_whole_lines_first(saved):
 def test_long_lines(saved, monkeypatch):
     path = saved([{"t": "a"}, {"t": "x" * 5_000_000}, {"t": "b"}])
     assert [len(row["t"]) for row in rows(path)] == [1, 5_000_000, 1]
-    monkeypatch.setattr(json_parsing, "LONGEST_LINE", 1 << 20)
+    monkeypatch.setattr(jsonl, "LONGEST_LINE", 1 << 20)
     with pytest.raises(fl.DataError, match=r"Line 2 of .* longer than 1 MB"):
         fl.read_jsonl(path)
 
@@ -242,7 +242,7 @@ def test_python_s_parser_agrees(tmp_path_factory, records, chunk):
     path = tmp_path_factory.getbasetemp() / "drawn.jsonl"
     path.write_text("\n".join(map(json.dumps, records)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_parsing, "_FIRST_CHUNK", chunk)
+        patch.setattr(jsonl, "_FIRST_CHUNK", chunk)
         assert list(map(by_field, rows(path))) == list(map(by_field, records))
 
 
@@ -287,7 +287,7 @@ def test_wide_records_make_no_more_chunks_than_narrow_ones(saved):
     def chunks(width):
         path = saved([{f"k{i:05}": row for i in range(width)} for row in range(60)])
         (file,) = fl.read_jsonl(path, columns=["k00000"])._plan.files
-        return sum(1 for _ in json_parsing.chunks_of(file))
+        return sum(1 for _ in jsonl.chunks_of(file))
 
     assert chunks(5120) <= chunks(512)
 

@@ -11,8 +11,9 @@ import pytest
 
 import feedline as fl
 from feedline._formats.arrow import parquet_file
-from feedline._formats.arrow.parquet_ranges import opened
+from feedline._formats.arrow.parquet_file import opened
 from tests.contract.checks import check_contract, plain, values
+from tests.storage.web_server import web_server
 
 BOTH = pytest.mark.parametrize("streaming", [False, True])
 
@@ -349,3 +350,20 @@ def test_a_large_row_group_is_read_on_threads_and_its_damage_is_named(tmp_path, 
     path.write_bytes(content)
     with pytest.raises(fl.DataError, match=r"Row group 0 of .* is damaged"):
         fl.read_parquet(path).peek()
+
+
+def test_a_later_job_plans_remote_files_without_parsing_their_footers(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_CACHE_DIR", str(tmp_path / "cache"))
+    table = pa.table(
+        {"n": [1, None, 3], "s": [{"t": ["a"]}] * 3, "d": np.arange(3).astype("M8[ms]")}
+    )
+    pq.write_table(table, tmp_path / "t.parquet", row_group_size=1, write_statistics=False)
+    with web_server() as web:
+        urls = web.put_files([tmp_path / "t.parquet"])
+        first = fl.read_parquet(urls)
+        with monkeypatch.context() as patch:
+            patch.setattr(pq, "ParquetFile", None)
+            later = fl.read_parquet(urls)
+        assert (len(later), later.element_spec) == (3, first.element_spec)
+        np.testing.assert_array_equal(later.to_numpy()["n"], [1, np.nan, 3])
+        assert fl.read_parquet(urls, types={"n": str}).to_numpy()["n"].tolist() == ["1", None, "3"]

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline._formats.arrow.json_parsing import Chunk, Records, parsed
-from feedline._formats.arrow.plain_json import plain_table
+from feedline._formats.arrow.json_parsing import Chunk, Records, parsed, plain_records
 from feedline._formats.reader_arguments import selection
 from tests.contract.checks import twins
 
@@ -43,6 +42,10 @@ def outcome(data, columns=None, types=None):
         else:
             found.append(str(part.error))
     return found
+
+
+def plain(data):
+    return plain_records(Chunk(data, 0, 0), selection("read_jsonl", None, None, None))
 
 
 def check(data, **options):
@@ -89,10 +92,10 @@ def test_chosen_fields_are_read_alike(options):
 
 
 def test_usual_records_take_the_quick_way():
-    table, lines, _ = plain_table(LINE + b'\r\n\n{"e": false, "a": 2}\n')
+    table, lines, *_ = plain(LINE + b'\r\n\n{"e": false, "a": 2}\n')
     nothing = {"a": 2, "b": None, "c": None, "e": False}
     assert (table.to_pylist(), lines.tolist()) == ([json.loads(LINE), nothing], [0, 2])
 
 
 def test_rare_keys_are_left_to_the_general_parser():
-    assert plain_table(b"".join(b'{"%d": 1}\n' % n for n in range(2000))) is None
+    assert plain(b"".join(b'{"%d": 1}\n' % n for n in range(2000))) is None

@@ -64,7 +64,9 @@ def test_a_cell_that_does_not_fit_is_named(tmp_path, cell, dtype, message):
         list(rows)
 
 
-@pytest.mark.parametrize("above", ["", "# Exported today\n", "Vectors\n\n", "```csv\n"])
+@pytest.mark.parametrize(
+    "above", ["", "# Exported today\n", "Vectors\n\n", 'Vectors\n""\n', "```csv\n"]
+)
 @pytest.mark.parametrize("row", ["[0.5 1. ]", "[ 0.5  1. ]", "[0.5, 1.0]", '"[0.5, 1.0]"'])
 def test_a_table_of_nothing_but_lists(tmp_path, above, row):
     (path := tmp_path / "t.csv").write_text(f"{above}v\n" + f"{row}\n" * 8)

@@ -24,6 +24,7 @@ from feedline.errors import DataError
 
 Locate = Callable[[int], str]
 """Names a row of a table, for messages."""
+_MISSING = {"O": None, "m": "NaT", "M": "NaT", "f": np.nan}
 
 
 def to_columns(table: ArrowTable, spec: dict[str, Any]) -> Any:
@@ -31,7 +32,7 @@ def to_columns(table: ArrowTable, spec: dict[str, Any]) -> Any:
 
     A field that the table lacks is missing in every row. Raises `UnfitValue`: see `naming_rows`.
     """
-    columns = dict(zip(table.schema.names, table.columns, strict=True))
+    columns = layouts.columns_of(table)
     data = {}
     for name, wanted in spec.items():
         column = columns[name] if name in columns else pa.nulls(table.num_rows)
@@ -50,19 +51,14 @@ def to_column(column: ArrowArray, name: str, wanted: Any, within: Path, leaf: Sp
             if unfit.cure is not None:
                 types = types_text(name, wanted, {within: unfit.cure})
                 cure = f"To read it as it is, pass types={types}"
-            if wanted == Spec((), np.float64) and _has_fractions(chunk):
+            kind = layouts.decoded(chunk).type if wanted == Spec((), np.float64) else pa.null()
+            if pa.types.is_decimal(kind) and kind.scale > 0:  # `as_asked` lets them be rounded.
                 cure += f', or to round it, types={{{name!r}: "float64"}}'
             unfit.row, unfit.field = start + unfit.row, (name, *within)
             unfit.cure = f"which {leaf} cannot hold.\n  {cure}"
             raise
         start += len(chunk)
     return parts[0] if len(parts) == 1 else join_columns(parts)
-
-
-def _has_fractions(array: ArrowArray) -> bool:
-    """Whether it holds decimals that `as_asked` would let be rounded."""
-    kind = layouts.decoded(array).type
-    return bool(pa.types.is_decimal(kind) and kind.scale > 0)
 
 
 @contextmanager
@@ -107,7 +103,7 @@ def fitting_pieces(
 
 def storable(table: ArrowTable, spec: dict[str, Any]) -> dict[str, Any]:
     """As `to_columns`, for a `ColumnWriter`, which takes views, and text without Python objects."""
-    columns = dict(zip(table.schema.names, table.columns, strict=True))
+    columns = layouts.columns_of(table)
     viewed = {name: _viewed(columns.get(name), wanted) for name, wanted in spec.items()}
     rest = to_columns(table, {k: v for k, v in spec.items() if viewed[k] is None})
     return {name: rest[name] if view is None else view for name, view in viewed.items()}
@@ -122,9 +118,14 @@ def _viewed(column: ArrowArray, spec: Any) -> Array | PackedText | None:
         return None
     if spec.holds is not None:
         return _packed(layouts.decoded(array), spec.holds)
+    return array.to_numpy() if is_as_numpy(array, spec) else None
+
+
+def is_as_numpy(array: ArrowArray, spec: Spec) -> bool:
+    """Whether its memory is a NumPy array of these single numbers."""
     is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
-    is_same = is_number and not array.null_count and natural_dtype(array.type) == spec.dtype
-    return array.to_numpy() if is_same else None
+    is_whole = is_number and not array.null_count and not spec.shape
+    return is_whole and natural_dtype(array.type) == spec.dtype
 
 
 def _packed(array: ArrowArray, holds: type) -> PackedText | None:
@@ -155,15 +156,17 @@ def types_text(name: str, wanted: Any, dtypes: dict[Path, str]) -> str:
 def as_asked(column: ArrowArray, given: Any) -> ArrowArray:
     """A column whose type was given. Decimals that are asked for as floats may be rounded."""
     is_float = isinstance(given, Spec) and given.dtype.kind == "f"
-    return (
-        column.cast(pa.large_string()) if is_float and pa.types.is_decimal(column.type) else column
-    )
+    is_rounded = is_float and pa.types.is_decimal(column.type)
+    return column.cast(pa.large_string()) if is_rounded else column
 
 
 def _column(array: ArrowArray, within: Path, shape: tuple[int | None, ...], spec: Spec) -> Column:
     """One leaf of `array`: `within` leads through its structs, and `shape` through its lists."""
-    if not within and not shape and _is_coded_text(array):
-        return _coded_text(array, spec)
+    if not within and not shape and spec.holds is str and _is_coded_text(array):
+        # Equal words share one Python object, which is quicker and smaller.
+        words: Array = np.append(scalars(array.dictionary, spec), np.full(1, None))
+        codes: Array = array.indices.cast(pa.int64()).fill_null(-1).to_numpy()
+        return words[codes]
     is_counted = layouts.is_period(array.type) and spec.dtype.kind in "iuf"
     array = array.storage if is_counted else layouts.decoded(array)
     if array.null_count == len(array):
@@ -182,14 +185,6 @@ def _column(array: ArrowArray, within: Path, shape: tuple[int | None, ...], spec
 def _is_coded_text(array: ArrowArray) -> bool:
     is_coded = pa.types.is_dictionary(array.type) and layouts.is_text(array.type.value_type)
     return bool(is_coded and len(array.dictionary) <= len(array))
-
-
-def _coded_text(array: ArrowArray, spec: Spec) -> Column:
-    """Equal words share one Python object, which is quicker and smaller."""
-    if spec.holds is not str:
-        return scalars(layouts.decoded(array), spec)
-    words = np.append(scalars(array.dictionary, spec), np.full(1, None))
-    return words[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]  # type: ignore[no-any-return]
 
 
 def _lists(array: ArrowArray, within: Path, shape: tuple[int | None, ...], spec: Spec) -> Column:
@@ -227,7 +222,7 @@ def scalars(array: ArrowArray, spec: Spec) -> Array:
     if array.null_count and dtype.kind in "biu":
         raise UnfitValue("missing", row=int(layouts.missing_mask(array).argmax()), cure='"float64"')
     if array.null_count == len(array):
-        return np.full(len(array), _missing_value(dtype), dtype)
+        return np.full(len(array), _MISSING.get(dtype.kind, 0), dtype)
     natural = natural_dtype(array.type)
     if natural is None:
         raise first_value(array)
@@ -255,10 +250,6 @@ def _unfit(array: ArrowArray, position: int, cure: str | None = None) -> UnfitVa
     except (ValueError, OverflowError):
         shown = f"a value of type {array.type}"
     return UnfitValue(shown if len(shown) <= 60 else shown[:57] + "...", row=position, cure=cure)
-
-
-def _missing_value(dtype: np.dtype[Any]) -> Any:
-    return {"O": None, "m": "NaT", "M": "NaT", "f": np.nan}.get(dtype.kind, 0)
 
 
 def _objects(array: ArrowArray, holds: type) -> Array:

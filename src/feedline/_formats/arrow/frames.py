@@ -28,15 +28,29 @@ from feedline._core.values import (
     numpy_time,
     plain,
 )
-from feedline._formats.arrays import stored
-from feedline._formats.arrow import layouts, metadata
-from feedline._formats.arrow.convert import as_asked, naming_rows, to_column, to_columns
-from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, natural_dtype
-from feedline._formats.arrow.schema import TypeAccumulator, spec_of_table
+from feedline._formats.arrays import Arrays, stored
+from feedline._formats.arrow import layouts, schema
+from feedline._formats.arrow.convert import (
+    as_asked,
+    is_as_numpy,
+    naming_rows,
+    to_column,
+    to_columns,
+)
+from feedline._formats.arrow.layouts import ArrowArray, ArrowTable
 from feedline._formats.reader_arguments import Selection
 from feedline._storage.column_store import InMemory, Stored
+from feedline._storage.files import listed
 from feedline.errors import DataError, PlanError
 
+_NOT_TABLES = {
+    ("datasets", "DatasetDict"): 'Pick one of its splits, such as table["train"].',
+    ("datasets", "IterableDataset"): "Use fl.from_generator(lambda: iter(table)).",
+    ("polars", "LazyFrame"): "Call table.collect() first.",
+    ("pandas", "Series"): "Call table.to_frame() first.",
+    ("polars", "Series"): "Call table.to_frame() first.",
+    ("pyarrow", "ChunkedArray"): "For one column, use fl.from_arrays.",
+}
 _FAILURES = (pa.ArrowException, TypeError, ValueError, OverflowError, UnfitValue)
 _CONTAINERS = (list, tuple, set, frozenset, range, np.ndarray)
 _TIMES = (date, timedelta, np.datetime64, np.timedelta64)
@@ -47,7 +61,76 @@ _OFFSETS = {
 }
 
 
-def pandas_columns(frame: Any) -> list[tuple[str, Any]]:
+@dataclass(frozen=True, eq=False, repr=False)
+class Table(Arrays):
+    """The source of `from_table`."""
+
+    classes: tuple[str, ...] | None = None
+    remarks: tuple[str, ...] = ()
+
+    name = "from_table"
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self.classes
+
+    def notes(self) -> list[str]:
+        return list(self.remarks)
+
+
+def table_source(table: Any, chosen: Selection) -> Table:
+    step, order, labels = chosen.step, None, {}
+    if is_instance(table, "pandas", "DataFrame"):
+        pairs, own_names = _pandas_columns(table), set(map(str, table.columns))
+    elif is_instance(table, "polars", "DataFrame"):
+        pairs, own_names = list(table.to_dict().items()), set(table.columns)
+    else:
+        arrow, order = _arrow_table(table, step)
+        pairs, own_names = _arrow_columns(arrow), set(arrow.schema.names)
+        labels = schema.class_labels(arrow.schema, chosen)
+    schema.check_names([name for name, _ in pairs], f"The table of {step}")
+    left_out = [name for name, _ in pairs if schema.is_row_label(name, chosen)]
+    found = {name: column for name, column in pairs if name not in left_out}
+    names = chosen.names(list(found))
+    ready, spec = _converted({name: found[name] for name in names}, chosen)
+    notes = {schema.LEFT_OUT: left_out, schema.FROM_INDEX: [n for n in names if n not in own_names]}
+    remarks = (*chosen.lacking(names), *(f"{what}: {listed(n)}." for what, n in notes.items() if n))
+    return Table(_stored_columns(ready, spec, order, step), schema.class_names(labels), remarks)
+
+
+def _arrow_table(table: Any, step: str) -> tuple[Any, Index | None]:
+    """The table in Arrow, and the rows of it that are shown, unless that is all of them."""
+    if is_instance(table, "datasets", "Dataset"):
+        return _hugging_face_table(table, step)
+    advice = [text for kind, text in _NOT_TABLES.items() if is_instance(table, *kind)]
+    if isinstance(table, np.ndarray) and table.dtype.names:
+        advice = ["Use fl.from_arrays({name: table[name] for name in table.dtype.names})."]
+    if advice or not hasattr(table, "__arrow_c_stream__"):
+        advice.append("For arrays use fl.from_arrays, and for files a reader such as fl.read_csv.")
+        raise PlanError(
+            f"{step} needs a pandas, Polars or Arrow table or a Hugging Face dataset, but got "
+            f"{type(table).__name__}.\n  {advice[0]}"
+        )
+    return table if isinstance(table, pa.Table) else pa.table(table), None
+
+
+def _hugging_face_table(dataset: Any, step: str) -> tuple[Any, Index | None]:
+    form = dataset.format
+    if form["type"] == "custom":
+        raise PlanError(
+            f"{step} reads the stored rows, and would miss the transform that this dataset has.\n"
+            "  Use fl.from_sequence(dataset), or pass dataset.with_format(None) and map afterwards."
+        )
+    shown = dataset.column_names if form["output_all_columns"] else form["columns"]
+    # select, shuffle and filter leave the table as it is, and keep row numbers beside it.
+    indices = dataset._indices
+    order = None if indices is None else indices.column(0).to_numpy().astype(np.int64)
+    # The table's own metadata may be older than the features, or come from pandas.
+    stated = dataset.features.arrow_schema.metadata
+    return dataset.data.table.select(shown).replace_schema_metadata(stated), order
+
+
+def _pandas_columns(frame: Any) -> list[tuple[str, Any]]:
     """The levels of the index that say something about the rows, and then the columns."""
     index, labels = frame.index, []
     for level, name in enumerate(index.names):
@@ -60,17 +143,17 @@ def pandas_columns(frame: Any) -> list[tuple[str, Any]]:
     return [(str(name), values) for name, values in [*labels, *frame.items()]]
 
 
-def arrow_columns(table: ArrowTable) -> list[tuple[str, Any]]:
+def _arrow_columns(table: ArrowTable) -> list[tuple[str, Any]]:
     pairs = []
     for field, column in zip(table.schema, table.columns, strict=True):
-        kind = metadata.stated_type(field)
+        kind = layouts.stated_type(field)
         pairs.append((field.name, column if kind == field.type else column.cast(kind)))
-    for name, numbers in metadata.named_range(table.schema, table.num_rows).items():
+    for name, numbers in schema.named_range(table.schema, table.num_rows).items():
         pairs.append((name, pa.array(np.arange(numbers.start, numbers.stop, numbers.step))))
     return pairs
 
 
-def converted(columns: dict[str, Any], chosen: Selection) -> tuple[dict[str, Any], dict[str, Any]]:
+def _converted(columns: dict[str, Any], chosen: Selection) -> tuple[dict[str, Any], dict[str, Any]]:
     """Each column in Arrow, or in NumPy where Arrow has no such type; and their spec."""
     ready, specs = {}, {}
     for name, column in columns.items():
@@ -84,10 +167,9 @@ def converted(columns: dict[str, Any], chosen: Selection) -> tuple[dict[str, Any
             ) from None
         if isinstance(ready[name], np.ndarray):
             specs[name] = Spec((), ready[name].dtype)
-    types = TypeAccumulator()
-    inferred = (name for name in ready if name not in specs and chosen.infers(name))
-    types.add_columns({name: ready[name] for name in inferred}, chosen.step)
-    return ready, chosen.spec(list(ready), specs | types.spec())
+        elif chosen.infers(name):
+            specs[name] = schema.spec_of_column(ready[name], name, chosen.step)
+    return ready, chosen.spec(list(ready), specs)
 
 
 def whole_column(column: Any) -> Any:
@@ -99,9 +181,9 @@ def whole_column(column: Any) -> Any:
     if isinstance(values, np.ndarray):
         return values
     name = str(getattr(column, "name", None) or "values")
-    table = pa.table({name: values})
+    spec = schema.spec_of_column(values, name, "the column")
     with naming_rows("row {:,}".format):
-        return to_columns(table, spec_of_table(table, "the column"))[name]
+        return to_columns(pa.table({name: values}), {name: spec})[name]
 
 
 def _reason(error: Exception) -> str:
@@ -133,19 +215,18 @@ def _arrow_or_numpy(column: Any) -> Any:
         return _from_objects(list(column[:]))
     if is_instance(column, "polars", "Series"):
         return _from_polars(column)
+    array = getattr(column, "array", column)
     if is_instance(column.dtype, "pandas", "CategoricalDtype"):
-        codes = np.asarray(getattr(column, "array", column).codes)
+        codes = np.asarray(array.codes)
         categories = _arrow_or_numpy(column.dtype.categories)
         if isinstance(categories, np.ndarray):
             return _objects_or_arrow(list(column))
         categories = pa.concat_arrays(layouts.chunks_of(categories))
         return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), categories)
-    if not isinstance(column.dtype, np.dtype) and hasattr(
-        getattr(column, "array", column), "__arrow_array__"
-    ):
+    if not isinstance(column.dtype, np.dtype) and hasattr(array, "__arrow_array__"):
         return pa.array(column, from_pandas=True)
     if is_instance(column.dtype, "pandas", "DatetimeTZDtype"):
-        column = getattr(column, "array", column).tz_convert(None)
+        column = array.tz_convert(None)
     values = plain(np.asarray(column))
     if values.dtype == object:
         return _objects_or_arrow(values.tolist())
@@ -276,7 +357,7 @@ def _from_times(cells: list[Any], kinds: set[type]) -> ArrowArray:
     return pa.array(values, from_pandas=True)
 
 
-def stored_columns(
+def _stored_columns(
     columns: dict[str, ArrowArray], spec: dict[str, Any], order: Index | None, step: str
 ) -> Any:
     """The spec's structure with a `Stored` at each leaf. `order` picks the table's rows.
@@ -290,40 +371,28 @@ def stored_columns(
     def column(path: Path, leaf: Spec) -> Any:
         if path[0] in arrays:
             return InMemory(arrays[path[0]])
-        chunks = ready[path[0]]
-        only, kind = chunks[0], chunks[0].type
-        is_flat = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-        is_whole = order is None and len(chunks) == 1 and not only.null_count
-        if (
-            is_flat
-            and is_whole
-            and len(path) == 1
-            and (leaf.shape, leaf.dtype) == ((), natural_dtype(kind))
-        ):
-            return InMemory(only.to_numpy())
-        if not _can_take(only):
-            name, within = path[0], path[1:]
-            with naming_rows(lambda row: f"row {row:,} of {step}"):
-                whole = to_column(columns[name], name, spec[name], within, leaf)
-            return stored(whole if order is None else take_rows(whole, order))
-        return _ArrowColumn(chunks, path, spec[path[0]], leaf, order, step)
+        name, chunks = path[0], ready[path[0]]
+        if order is None and len(chunks) == len(path) == 1 and is_as_numpy(chunks[0], leaf):
+            return InMemory(chunks[0].to_numpy())
+        if _can_take(chunks[0]):
+            return _ArrowColumn(chunks, path, spec[name], leaf, order, step)
+        with naming_rows(lambda row: f"row {row:,} of {step}"):
+            whole = to_column(columns[name], name, spec[name], path[1:], leaf)
+        return stored(whole if order is None else take_rows(whole, order))
 
     return map_fields(column, spec)
 
 
 def _ready(chunk: ArrowArray) -> ArrowArray:
-    is_runs = pa.types.is_run_end_encoded(chunk.type)
-    return layouts.takeable(
-        layouts.decoded(chunk) if is_runs or pa.types.is_map(chunk.type) else chunk
-    )
+    is_packed = pa.types.is_run_end_encoded(chunk.type) or pa.types.is_map(chunk.type)
+    return layouts.takeable(layouts.decoded(chunk) if is_packed else chunk)
 
 
 def _extent(chunk: ArrowArray, dtype: Any) -> tuple[Array, float]:
     if not len(chunk):
         return np.zeros(1, dtype), 0
-    offsets = np.frombuffer(chunk.buffers()[1], dtype, chunk.offset + len(chunk) + 1)[
-        chunk.offset :
-    ]
+    offsets = np.frombuffer(chunk.buffers()[1], dtype, chunk.offset + len(chunk) + 1)
+    offsets = offsets[chunk.offset :]
     items = int(offsets[-1] - offsets[0])
     return offsets, max(0, chunk.nbytes - offsets.nbytes) / max(1, items)
 

@@ -1,13 +1,16 @@
-"""Cuts a file into lines, parses them with pyarrow, and finds those it refuses or misreads."""
+"""Parses lines of JSON: natively if they are plainly spelt, and else with pyarrow.
+
+Python reads the lines that pyarrow refuses or would misread.
+"""
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,20 +19,13 @@ import pyarrow.json
 from feedline._core.cached import cached_property
 from feedline._core.spec import Spec
 from feedline._core.structure import Index
-from feedline._formats.arrow.json_array import STARTS_ARRAY, as_lines
-from feedline._formats.arrow.layouts import ArrowTable, ArrowType, flat_arrays
-from feedline._formats.arrow.plain_json import plain_table
+from feedline._formats.arrow import layouts
+from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType
 from feedline._formats.file_stream import Damage
 from feedline._formats.reader_arguments import Selection
-from feedline._formats.text_tables.encoding import unicode_encoding
-from feedline._storage.compression import compression_of, open_unpacked, skip_to
-from feedline._storage.files import File
-from feedline._storage.progress import Advance, ignore
+from feedline._kernels.text import JsonColumn, read_json_lines
 from feedline.errors import DataError
 
-LONGEST_LINE = 256 << 20
-_FIRST_CHUNK, _CHUNK = 64 << 10, 1 << 20
-_KEYS_IN_PLAIN_CHUNK, _MOST_TIMES_LARGER = 256, 64
 DEEPEST = 64
 _LONG_LINE = 500_000  # pyarrow 27 refuses a record of more than 1 MB.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}\n'))
@@ -38,6 +34,7 @@ _LONG_INTEGER = re.compile(rb"[:,\[]\s*(-?\d{16,308})\s*(?=[,\]}])")
 _CONSTANTS = {"NaN": None, "Infinity": np.inf, "-Infinity": -np.inf}
 # After a letter or digit, a quote can only end a text. So this NaN is a key's value, not in a text.
 _NAN_VALUE = re.compile(rb'NaN(?:(?<=\w": NaN)|(?<=\w":NaN))')
+_NUMBERS = {"int": pa.int64(), "float": pa.float64()}
 _NULL_ITEM = re.compile(rb"\[\s*null")
 
 
@@ -59,88 +56,17 @@ class Chunk:
         """Where each line starts, and where the last one ends."""
         return np.concatenate([[0], np.flatnonzero(np.frombuffer(self.data, np.uint8) == 10) + 1])
 
-    def offsets_of(self, lines: Index) -> Index | None:
-        """Of lines that are counted from the chunk's first."""
-        return None if self.offset is None else self.offset + self.starts[lines]
+    def records(
+        self, table: ArrowTable, lines: Index, size: int, starts: Index | None = None
+    ) -> Records:
+        """`lines` are counted from the chunk's first, and `starts` from its start."""
+        starts = self.starts[lines] if starts is None else starts
+        offsets = None if self.offset is None else self.offset + starts
+        return Records(table, lines + self.first_line, offsets, size, self.unit)
 
-
-def chunks_of(
-    file: File, place: list[int] | None = None, advance: Advance = ignore, *, widens: bool = True
-) -> Generator[Chunk, None, None]:
-    """The lines from `place` on. Those before a cut or other damage come first, then the error.
-
-    Each column of a chunk costs time. If it `widens`, records of many keys make larger chunks.
-    """
-    compression = compression_of(file)
-    with open_unpacked(file, compression=compression) as stream:
-        head = stream.read1(_FIRST_CHUNK) if compression else stream.read(_FIRST_CHUNK)  # type: ignore[attr-defined]
-    found = unicode_encoding(head)
-    encoding = None if found.startswith("utf-8") else found
-    offset, line = place or (len(codecs.BOM_UTF8) * (found == "utf-8-sig"), 1)
-    ends_in_return = b"\r" in head[:-4] and b"\n" not in head
-    is_array = bool(STARTS_ARRAY.match(head.decode(found, "ignore").encode()))
-    unit = "record" if is_array else "line"
-    with open_unpacked(file, compression=compression, advance=advance) as stream:
-        skip_to(stream, offset)
-        pieces = _pieces(stream, file, encoding)
-        if is_array:
-            pieces = as_lines(pieces, file.path)
-        elif ends_in_return:
-            pieces = (piece.replace(b"\r", b"\n") for piece in pieces)
-        try:
-            for data in _whole_lines(pieces, widens):
-                yield Chunk(data, line, None if encoding or is_array else offset, unit)
-                offset += len(data)
-                line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
-        except _TooLong:
-            raise DataError(
-                f"{unit.title()} {line:,} of {file.path} is longer than {LONGEST_LINE >> 20} MB.\n"
-                "  JSON Lines has one object a line. Is this another kind of file?"
-            ) from None
-        except DataError as error:
-            cause = Damage.of(error).error
-            raise DataError(f"Reading stopped at {unit} {line:,}: {cause}") from None
-
-
-class _TooLong(Exception):
-    """A line is longer than `LONGEST_LINE`."""
-
-
-def _pieces(stream: BinaryIO, file: File, encoding: str | None) -> Iterator[bytes]:
-    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
-    read = getattr(stream, "read1", stream.read)
-    try:
-        while piece := read(_FIRST_CHUNK):
-            yield decoder.decode(piece).encode() if decoder else piece
-        if decoder:
-            decoder.decode(b"", final=True)
-    except UnicodeError as error:
-        raise DataError(f"{file.path} starts as {encoding}, but is damaged: {error}.") from None
-
-
-def _whole_lines(pieces: Iterator[bytes], widens: bool) -> Iterator[bytes]:
-    held, whole, wanted = bytearray(), 0, _FIRST_CHUNK
-    scale = 0 if widens else 1
-    try:
-        for piece in pieces:
-            if (end := piece.rfind(b"\n")) >= 0:
-                whole = len(held) + end + 1
-            held += piece
-            if len(held) - whole > LONGEST_LINE:
-                raise _TooLong
-            if whole and not scale:
-                keys = held.count(b'":', 0, held.find(b"\n"))
-                scale = min(max(1, keys // _KEYS_IN_PLAIN_CHUNK), _MOST_TIMES_LARGER)
-            if whole and whole >= wanted * scale:
-                yield bytes(memoryview(held)[:whole])
-                del held[:whole]
-                whole, wanted = 0, min(_CHUNK, 4 * wanted)
-    except (DataError, _TooLong):
-        if whole:
-            yield bytes(held[:whole])
-        raise
-    if held:
-        yield bytes(held if whole == len(held) else held + b"\n")
+    def damage(self, line: int, path: str, why: Exception) -> Damage:
+        where = f"{self.unit} {self.first_line + line:,} of {path}"
+        return Damage(DataError(f"Cannot read {where}: {why}"))
 
 
 class Records(NamedTuple):
@@ -167,50 +93,65 @@ class _Refused(Exception):
 
 def parsed(chunk: Chunk, path: str, chosen: Selection) -> Iterator[Records | Damage]:
     """The chunk's records in order, with `Damage` in the place of each bad line."""
-    if not chosen.as_json and (plain := _plain_records(chunk, chosen)) is not None:
+    if not chosen.as_json and (plain := plain_records(chunk, chosen)) is not None:
         yield plain
         return
     depths = _depths(chunk.data)
     lines = None if chosen.as_json else _object_lines(chunk)
     if lines is not None and depths.max() <= DEEPEST:
-        try:
+        with suppress(_Refused):
             if len(lines):
-                table = _table(chunk.data, len(lines), chosen)
-                numbers, offsets = lines + chunk.first_line, chunk.offsets_of(lines)
-                yield Records(table, numbers, offsets, len(chunk.data), chunk.unit)
+                yield chunk.records(_table(chunk.data, len(lines), chosen), lines, len(chunk.data))
             return
-        except _Refused:
-            pass
     good: list[tuple[int, bytes]] = []
     texts = zip(chunk.data.split(b"\n"), depths.tolist(), strict=False)
-    for number, (text, depth) in enumerate(texts, chunk.first_line):
+    for number, (text, depth) in enumerate(texts):
         try:
             # Files that were joined with cat keep their byte order marks.
             if text := text.removeprefix(b"\xef\xbb\xbf").rstrip():
                 good.append((number, _tidied(text, depth, chosen)))
         except _Refused as why:
             yield from _largest_tables(good, chunk, path, chosen)
-            yield _damage(chunk, number, path, why)
+            yield chunk.damage(number, path, why)
             good = []
     yield from _largest_tables(good, chunk, path, chosen)
 
 
-def _plain_records(chunk: Chunk, chosen: Selection) -> Records | None:
-    if (found := plain_table(chunk.data)) is None:
+def plain_records(chunk: Chunk, chosen: Selection) -> Records | None:
+    """What pyarrow would give, by the native parser. None if anything needs a closer look."""
+    if (found := read_json_lines(chunk.data)) is None or not found[0].children:
         return None
-    table, lines, starts = found
+    whole, lines, starts = found
+    table = pa.table({column.name: _array(column) for column in whole.children})
     if chosen.columns is not None:
         table = table.select(list(filter(chosen.wants, table.schema.names)))
-    if chosen.schema and not all(
-        _is_as_asked(f.type, chosen.schema.get(f.name)) for f in table.schema
-    ):
+    if chosen.schema and _unlike_asked(table, chosen):
         return None
-    offsets = None if chunk.offset is None else chunk.offset + starts
-    return Records(table, lines + chunk.first_line, offsets, len(chunk.data), chunk.unit)
+    return chunk.records(table, lines, len(chunk.data), starts)
 
 
-def _damage(chunk: Chunk, line: int, path: str, why: _Refused) -> Damage:
-    return Damage(DataError(f"Cannot read {chunk.unit} {line:,} of {path}: {why}"))
+def _array(column: JsonColumn) -> ArrowArray:
+    kind, count = column.kind, len(column.valid)
+    if kind == "null":
+        return pa.nulls(count)
+    children = list(map(_array, column.children))
+    buffers = [_bits(np.frombuffer(column.valid, bool)) if 0 in column.valid else None]
+    values = np.frombuffer(column.values, np.int64)
+    if kind == "object":
+        pairs = zip(column.children, children, strict=True)
+        arrow_type = pa.struct([(child.name, array.type) for child, array in pairs])
+    elif kind in ("list", "str"):
+        arrow_type = pa.list_(children[0].type) if children else pa.string()
+        buffers.append(pa.py_buffer(np.concatenate([[0], values], dtype=np.int32)))
+        buffers += [] if children else [pa.py_buffer(column.text)]
+    else:
+        arrow_type = _NUMBERS.get(kind, pa.bool_())
+        buffers.append(pa.py_buffer(column.values) if kind in _NUMBERS else _bits(values))
+    return pa.Array.from_buffers(arrow_type, count, buffers, children=children)
+
+
+def _bits(flags: Any) -> Any:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
 def _largest_tables(
@@ -223,19 +164,12 @@ def _largest_tables(
         table = _table(b"\n".join(texts), len(texts), chosen)
     except _Refused as why:
         if len(lines) == 1:
-            yield _damage(chunk, numbers[0], path, why)
+            yield chunk.damage(numbers[0], path, why)
         else:
             yield from _largest_tables(lines[: len(lines) // 2], chunk, path, chosen)
             yield from _largest_tables(lines[len(lines) // 2 :], chunk, path, chosen)
     else:
-        found = np.array(numbers, np.int64)
-        yield Records(
-            table,
-            found,
-            chunk.offsets_of(found - chunk.first_line),
-            sum(map(len, texts)),
-            chunk.unit,
-        )
+        yield chunk.records(table, np.array(numbers, np.int64), sum(map(len, texts)))
 
 
 def _object_lines(chunk: Chunk) -> Index | None:
@@ -342,7 +276,7 @@ def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
         data = _NAN_VALUE.sub(b"null", data) if b"NaN" in data else data
         table = _read(data, None)
         wanted = [field for field in table.schema if chosen.wants(field.name)]
-        schema = pa.schema([field.with_type(_without_times(field.type)) for field in wanted])
+        schema = pa.schema([layouts.retyped(field, _without_times) for field in wanted])
         # pyarrow takes text for times, and loses the nulls that start a list of unknown type.
         if schema != pa.schema(wanted) or (wanted and _NULL_ITEM.search(data)):
             table = _read(data, schema)
@@ -358,9 +292,8 @@ def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
         raise _Refused(f"{cause}.\n  {cure}") from None
     if table.num_rows != rows:
         raise _Refused("it holds more than one object.")
-    for field in table.schema:
-        if not _is_as_asked(field.type, chosen.schema.get(field.name)):
-            raise _Refused(f"field {field.name!r} does not fit the type that was asked for.")
+    if unlike := _unlike_asked(table, chosen):
+        raise _Refused(f"field {unlike[0]!r} does not fit the type that was asked for.")
     _check_integers(table, data)
     return table
 
@@ -368,12 +301,12 @@ def _table(data: bytes, rows: int, chosen: Selection) -> ArrowTable:
 def _read(data: bytes, schema: Any) -> ArrowTable:
     is_hard_line = b"\n" not in data.strip() and (len(data) > _LONG_LINE or b"Infinity" in data)
     # pyarrow 25 miscounts the items of lists that hold nothing but nulls.
-    if is_hard_line or any(_lists_nulls(field.type) for field in schema or ()):
+    kinds = (kind for field in schema or () for kind in layouts.types_within(field.type))
+    if is_hard_line or pa.list_(pa.null()) in kinds:
         records = _loaded(data)
         table = pa.Table.from_pylist(records, schema)
-        if (b"true" in data or b"false" in data) and any(
-            map(_has_hidden_bool, records, table.to_pylist())
-        ):
+        has_bools = b"true" in data or b"false" in data
+        if has_bools and any(map(_has_hidden_bool, records, table.to_pylist())):
             raise ValueError("a list mixes numbers and booleans")
         return table
     try:
@@ -382,7 +315,7 @@ def _read(data: bytes, schema: Any) -> ArrowTable:
         if "BIGINT_ERROR" not in str(error):
             raise
     # pyarrow 27 refuses integers beyond 64 bits, even those that a float holds exactly.
-    records = _loaded(data, lambda text: int(text) if _fits_64_bits(text) else float(text))
+    records = _loaded(data, lambda n: int(n) if -(2**63) <= int(n) < 2**63 else float(n))
     return _read_json("\n".join(map(json.dumps, records)).encode(), schema)
 
 
@@ -393,10 +326,6 @@ def _has_hidden_bool(value: Any, held: Any) -> bool:
     if isinstance(held, list):
         return any(map(_has_hidden_bool, value, held))
     return isinstance(value, bool) and not isinstance(held, bool)
-
-
-def _fits_64_bits(digits: str) -> bool:
-    return -(2**63) <= int(digits) < 2**63
 
 
 def _loaded(data: bytes, parse_int: Callable[[str], Any] = int) -> list[Any]:
@@ -414,20 +343,12 @@ def _read_json(data: bytes, schema: Any) -> ArrowTable:
     )
 
 
-def _lists_nulls(kind: ArrowType) -> bool:
-    if pa.types.is_struct(kind):
-        return any(_lists_nulls(field.type) for field in kind)
-    if not pa.types.is_list(kind):
-        return False
-    return bool(pa.types.is_null(kind.value_type)) or _lists_nulls(kind.value_type)
+def _without_times(field: layouts.ArrowField) -> ArrowType:
+    return pa.string() if pa.types.is_timestamp(field.type) else field.type
 
 
-def _without_times(kind: ArrowType) -> ArrowType:
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_times(field.type)) for field in kind])
-    if pa.types.is_list(kind):
-        return pa.list_(_without_times(kind.value_type))
-    return pa.string() if pa.types.is_timestamp(kind) else kind
+def _unlike_asked(table: ArrowTable, chosen: Selection) -> list[str]:
+    return [f.name for f in table.schema if not _is_as_asked(f.type, chosen.schema.get(f.name))]
 
 
 def _is_as_asked(kind: ArrowType, spec: Any, depth: int = 0) -> bool:
@@ -444,16 +365,16 @@ def _is_as_asked(kind: ArrowType, spec: Any, depth: int = 0) -> bool:
 def _check_integers(table: ArrowTable, data: bytes) -> None:
     """pyarrow rounds a long integer in silence if it is beyond int64, or stands among floats."""
     large: dict[float, str] = {}
-    for name, column in zip(table.schema.names, table.columns, strict=True):
-        for array in (leaf for chunk in column.chunks for leaf in flat_arrays(chunk)):
+    for name, column in layouts.columns_of(table).items():
+        for array in (leaf for chunk in column.chunks for leaf in layouts.flat_arrays(chunk)):
             if pa.types.is_floating(array.type):
                 values = array.to_numpy(zero_copy_only=False)
                 large |= dict.fromkeys(values[np.abs(values) >= 2**53].tolist(), name)
     for number in map(int, _LONG_INTEGER.findall(data)) if large else ():
-        if float(number) != number and (name := large.get(float(number))) is not None:
+        if float(number) != number and (holder := large.get(float(number))) is not None:
             raise _Refused(
-                f"field {name!r} has the integer {number}, of which float64 would lose "
-                f"digits.\n  Read it as text, with types={{{name!r}: str}}."
+                f"field {holder!r} has the integer {number}, of which float64 would lose "
+                f"digits.\n  Read it as text, with types={{{holder!r}: str}}."
                 + ' A column of hashes without gaps fits "uint64".'
                 * (2**63 <= number < 2**64)
             )

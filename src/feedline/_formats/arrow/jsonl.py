@@ -1,15 +1,18 @@
-"""JSON Lines as a file format: its scan, and the types of its keys."""
+"""JSON Lines as a file format: cuts a file into lines, and finds the types of its keys."""
 
 from __future__ import annotations
 
+import codecs
+import re
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 
 from feedline._core.structure import Path, leaves
@@ -20,17 +23,32 @@ from feedline._formats.arrow.convert import (
     storable,
     to_columns,
 )
-from feedline._formats.arrow.json_parsing import Chunk, Records, chunks_of, parsed
-from feedline._formats.arrow.layouts import ArrowTable, ArrowType
+from feedline._formats.arrow.json_parsing import Chunk, Records, parsed
+from feedline._formats.arrow.layouts import ArrowTable, ArrowType, columns_of
 from feedline._formats.arrow.schema import TypeAccumulator, as_inferred
-from feedline._formats.file_format import FileFormat, Schema, SchemaAccumulator, scan_files
-from feedline._formats.file_stream import Damage, Piece, are_counts, until_damage
+from feedline._formats.file_format import (
+    FileFormat,
+    Places,
+    Schema,
+    SchemaAccumulator,
+)
+from feedline._formats.file_stream import Damage, Piece, are_counts, scan_files, until_damage
 from feedline._formats.in_parallel import worked_on
+from feedline._formats.ranged import Runs
 from feedline._formats.reader_arguments import CLOSE_NAMES, Selection
+from feedline._formats.text_tables.encoding import unicode_encoding
+from feedline._storage.compression import compression_of, open_unpacked, skip_to
 from feedline._storage.files import File, Files, listed
-from feedline._storage.progress import Advance
+from feedline._storage.progress import Advance, ignore
 from feedline.errors import DataError
 
+LONGEST_LINE = 256 << 20
+_FIRST_CHUNK, _CHUNK = 64 << 10, 1 << 20
+_KEYS_IN_PLAIN_CHUNK, _MOST_TIMES_LARGER = 256, 64
+_STARTS_ARRAY = re.compile(rb"\s*\[\s*[{\]\n]")
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+_SPACE, _LINE_FEED = b" \n"
 _SAMPLED_BYTES = 1 << 20
 _MOST_RARE_KEYS, _CELLS_FOR_A_BYTE = 500, 16
 _FROM_A_SAMPLE = "The types come from a sample. A record that contradicts them is an error."
@@ -70,6 +88,13 @@ class JsonLines(FileFormat[Records]):
                         files[number].check_unchanged()
                         raise part.error
                     yield number, part
+
+    def places(self, part: Records) -> Places | None:
+        return None if part.offsets is None else Places(part.offsets, part.lines)
+
+    def scan_runs(self, runs: Runs) -> Iterator[Records | Damage]:
+        excerpt = replace(runs.file, content=runs.content, size=len(runs.content))
+        return self.scan(excerpt, [0, runs.first_line], ignore)
 
     def sample(self, file: File) -> Iterator[Records | Damage]:
         size = 0
@@ -125,12 +150,11 @@ class _KeyAccumulator(SchemaAccumulator[Records]):
             return
         is_flat = not any(map(pa.types.is_nested, part.table.schema.types))
         self.flat_outline = outline if is_flat else None
-        names = part.table.schema.names
-        table = part.table.select([i for i, name in enumerate(names) if self.chosen.infers(name)])
-        self.found.update(dict.fromkeys(names))
-        self.keys.update(p for field in table.schema for p in _paths(field.type, (field.name,)))
+        columns = {n: c for n, c in columns_of(part.table).items() if self.chosen.infers(n)}
+        self.found.update(dict.fromkeys(part.table.schema.names))
+        self.keys.update(path for n, c in columns.items() for path in _paths(c.type, (n,)))
         self._check_keys_are_names(file)
-        self.types.add(table, file.path)
+        self.types.add(columns, file.path)
 
     def is_empty(self) -> bool:
         return not self.found
@@ -228,3 +252,112 @@ def _is_a_whole_table(record: dict[str, Any], count: int) -> bool:
 
 def _can_be_missing(spec: Any) -> bool:
     return all(leaf.dtype.kind not in "biu" or None in leaf.shape for leaf in leaves(spec))
+
+
+def chunks_of(
+    file: File, place: list[int] | None = None, advance: Advance = ignore, *, widens: bool = True
+) -> Generator[Chunk, None, None]:
+    """The lines from `place` on. Those before a cut or other damage come first, then the error.
+
+    Each column of a chunk costs time. If it `widens`, records of many keys make larger chunks.
+    """
+    compression = compression_of(file)
+    with open_unpacked(file, compression=compression) as stream:
+        head = stream.read1(_FIRST_CHUNK) if compression else stream.read(_FIRST_CHUNK)  # type: ignore[attr-defined]
+    found = unicode_encoding(head)
+    encoding = None if found.startswith("utf-8") else found
+    offset, line = place or (len(codecs.BOM_UTF8) * (found == "utf-8-sig"), 1)
+    ends_in_return = b"\r" in head[:-4] and b"\n" not in head
+    is_array = bool(_STARTS_ARRAY.match(head.decode(found, "ignore").encode()))
+    unit = "record" if is_array else "line"
+    with open_unpacked(file, compression=compression, advance=advance) as stream:
+        skip_to(stream, offset)
+        pieces = _pieces(stream, file, encoding)
+        if is_array:
+            pieces = as_lines(pieces, file.path)
+        elif ends_in_return:
+            pieces = (piece.replace(b"\r", b"\n") for piece in pieces)
+        try:
+            for data in _whole_lines(pieces, widens):
+                yield Chunk(data, line, None if encoding or is_array else offset, unit)
+                offset += len(data)
+                line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+        except _TooLong:
+            raise DataError(
+                f"{unit.title()} {line:,} of {file.path} is longer than {LONGEST_LINE >> 20} MB.\n"
+                "  JSON Lines has one object a line. Is this another kind of file?"
+            ) from None
+        except DataError as error:
+            cause = Damage.of(error).error
+            raise DataError(f"Reading stopped at {unit} {line:,}: {cause}") from None
+
+
+class _TooLong(Exception):
+    """A line is longer than `LONGEST_LINE`."""
+
+
+def _pieces(stream: BinaryIO, file: File, encoding: str | None) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+    read = getattr(stream, "read1", stream.read)
+    try:
+        while piece := read(_FIRST_CHUNK):
+            yield decoder.decode(piece).encode() if decoder else piece
+        if decoder:
+            decoder.decode(b"", final=True)
+    except UnicodeError as error:
+        raise DataError(f"{file.path} starts as {encoding}, but is damaged: {error}.") from None
+
+
+def _whole_lines(pieces: Iterator[bytes], widens: bool) -> Iterator[bytes]:
+    held, whole, wanted = bytearray(), 0, _FIRST_CHUNK
+    scale = 0 if widens else 1
+    try:
+        for piece in pieces:
+            if (end := piece.rfind(b"\n")) >= 0:
+                whole = len(held) + end + 1
+            held += piece
+            if len(held) - whole > LONGEST_LINE:
+                raise _TooLong
+            if whole and not scale:
+                keys = held.count(b'":', 0, held.find(b"\n"))
+                scale = min(max(1, keys // _KEYS_IN_PLAIN_CHUNK), _MOST_TIMES_LARGER)
+            if whole and whole >= wanted * scale:
+                yield bytes(memoryview(held)[:whole])
+                del held[:whole]
+                whole, wanted = 0, min(_CHUNK, 4 * wanted)
+    except (DataError, _TooLong):
+        if whole:
+            yield bytes(held[:whole])
+        raise
+    if held:
+        yield bytes(held if whole == len(held) else held + b"\n")
+
+
+def as_lines(pieces: Iterator[bytes], path: str) -> Iterator[bytes]:
+    """A line for each item of the array. Whether an item is sound JSON is left to the parser."""
+    depth, in_text, has_ended, escape = 0, False, False, b""
+    for piece in pieces:
+        # With escapes blanked out, each quote starts or ends a text.
+        blanked = (escape + piece).replace(b"\\\\", b"__").replace(b'\\"', b"__")[len(escape) :]
+        escape = b"\\" * blanked.endswith(b"\\") if piece else escape
+        signs, lines = np.frombuffer(blanked, np.uint8), np.frombuffer(piece, np.uint8).copy()
+        outside = np.logical_xor.accumulate(signs == ord('"')) == in_text
+        changes = _DEPTH_CHANGE[signs] * outside
+        depths = depth + np.cumsum(changes, dtype=np.int64)
+        lines[outside & ((signs == _LINE_FEED) | (signs == ord("\r")))] = _SPACE
+        lines[(depths == 1) & (changes == 1)] = _SPACE
+        lines[(depths == 1) & outside & (signs == ord(","))] = _LINE_FEED
+        ends = np.flatnonzero((depths == 0) & (changes == -1))
+        stop = 0 if has_ended else int(ends[0]) + 1 if len(ends) else len(piece)
+        if len(ends) and not has_ended:
+            lines[stop - 1], has_ended = _LINE_FEED, True
+        yield lines[:stop].tobytes()
+        if piece[stop:].strip():
+            raise DataError(
+                f"{path} goes on after the end of its JSON array.\n  It must hold one array of "
+                "objects, or one object a line."
+            )
+        if piece:
+            depth, in_text = int(depths[-1]), not outside[-1]
+    if not has_ended:
+        raise DataError(f"{path} ends within its JSON array. Was it cut short?")

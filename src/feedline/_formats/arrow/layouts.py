@@ -1,7 +1,9 @@
 """Arrow has many layouts for the same values. These functions leave a few."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -23,6 +25,11 @@ _PLAIN = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _PLAIN_DTYPES = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, _PLAIN)}
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _WITHOUT_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
+_STATED_TYPES = re.compile(rb"pandas\.period|datasets\..*Array\dDExtensionType")
+
+
+def columns_of(table: ArrowTable) -> dict[str, ArrowArray]:
+    return dict(zip(table.schema.names, table.columns, strict=True))
 
 
 def chunks_of(column: ArrowArray) -> list[ArrowArray]:
@@ -33,11 +40,7 @@ def chunks_of(column: ArrowArray) -> list[ArrowArray]:
 
 
 def is_list(kind: ArrowType) -> bool:
-    return isinstance(kind, _LISTS) or is_list_view(kind)
-
-
-def is_list_view(kind: ArrowType) -> bool:
-    return bool(pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind))
+    return isinstance(kind, (*_LISTS, pa.ListViewType, pa.LargeListViewType))
 
 
 def is_text(kind: ArrowType) -> bool:
@@ -84,6 +87,21 @@ def flat_arrays(array: ArrowArray) -> Iterator[ArrowArray]:
         yield array
 
 
+def storage_of(kind: ArrowType) -> ArrowType:
+    return getattr(kind, "storage_type", kind)
+
+
+def children(kind: ArrowType) -> list[ArrowType]:
+    return [storage_of(kind).field(i).type for i in range(storage_of(kind).num_fields)]
+
+
+def types_within(kind: ArrowType) -> Iterator[ArrowType]:
+    """The type as it is stored, and those nested in it, depth first."""
+    yield storage_of(kind)
+    for child in children(kind):
+        yield from types_within(child)
+
+
 def retyped(field: ArrowField, change: Callable[[ArrowField], ArrowType]) -> ArrowField:
     """The field with `change` applied at every depth, from the inside out."""
     kind = field.type
@@ -103,14 +121,14 @@ def retyped(field: ArrowField, change: Callable[[ArrowField], ArrowType]) -> Arr
 
 def takeable(array: ArrowArray) -> ArrowArray:
     """Arrow cannot `take` from text that is held as views, at any depth."""
-    if "_view" not in str(getattr(array.type, "storage_type", array.type)):
+    if "_view" not in str(storage_of(array.type)):
         return array
     return array.cast(without_views(array.type))
 
 
 def without_views(kind: ArrowType) -> ArrowType:
     def change(field: ArrowField) -> ArrowType:
-        return _WITHOUT_VIEWS.get(getattr(field.type, "storage_type", field.type).id, field.type)
+        return _WITHOUT_VIEWS.get(storage_of(field.type).id, field.type)
 
     return retyped(pa.field("", kind), change).type
 
@@ -164,6 +182,11 @@ def list_lengths(array: ArrowArray) -> Index:
     return np.array(pc.list_value_length(array).fill_null(0).to_numpy(), np.int64)
 
 
+def row_of_item(array: ArrowArray, item: int) -> int:
+    """The list that holds this item of `array.flatten()`."""
+    return int(np.searchsorted(np.cumsum(list_lengths(array)), item, side="right"))
+
+
 def missing_mask(array: ArrowArray) -> Array:
     mask: Array = array.is_null().to_numpy(zero_copy_only=False)
     return mask
@@ -186,3 +209,42 @@ def natural_dtype(kind: ArrowType) -> np.dtype[Any] | None:
     if types.is_duration(kind) or types.is_time(kind):
         return np.dtype(f"timedelta64[{kind.unit}]")
     return None
+
+
+@cache
+def _extension_class(name: str) -> Any:
+    """Stands in for an extension type whose library is not imported. It is never registered."""
+
+    class Stated(pa.ExtensionType):  # type: ignore[misc]
+        def __init__(self, storage: ArrowType, arguments: bytes) -> None:
+            self.arguments = arguments
+            super().__init__(storage, name)
+
+        def __arrow_ext_serialize__(self) -> bytes:
+            return self.arguments
+
+        @classmethod
+        def __arrow_ext_deserialize__(cls, storage: ArrowType, arguments: bytes) -> Any:
+            return cls(storage, arguments)
+
+        def __reduce__(self) -> Any:
+            return _extension, (self.storage_type, name, self.arguments)
+
+    return Stated
+
+
+def _extension(storage: ArrowType, name: str, arguments: bytes) -> ArrowType:
+    return _extension_class(name)(storage, arguments)
+
+
+def stated_type(field: ArrowField) -> ArrowType:
+    """The field's type with its periods and shaped arrays, whatever has been imported."""
+    return retyped(field, _stated).type
+
+
+def _stated(field: ArrowField) -> ArrowType:
+    stated = field.metadata or {}
+    name = stated.get(b"ARROW:extension:name", b"")
+    if isinstance(field.type, pa.BaseExtensionType) or not _STATED_TYPES.fullmatch(name):
+        return field.type
+    return _extension(field.type, name.decode(), stated.get(b"ARROW:extension:metadata", b""))

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, closing, suppress
 from contextvars import Context
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from operator import add
 from typing import Any
 from urllib.parse import unquote
@@ -26,7 +26,7 @@ from feedline._core.node import Node, Source
 from feedline._core.spec import Spec
 from feedline._core.stage import Run
 from feedline._core.structure import Index, leaves
-from feedline._formats.arrow import metadata
+from feedline._formats.arrow import schema
 from feedline._formats.arrow.convert import (
     Locate,
     as_asked,
@@ -35,23 +35,19 @@ from feedline._formats.arrow.convert import (
     storable,
     to_columns,
 )
-from feedline._formats.arrow.layouts import ArrowTable, is_period
-from feedline._formats.arrow.parquet_file import ParquetFile
-from feedline._formats.arrow.parquet_ranges import (
-    decoded,
-    footer_in,
-    opened,
-    remote_footers,
-    row_groups,
-    unpacked_bytes,
+from feedline._formats.arrow.layouts import ArrowTable, columns_of, is_period
+from feedline._formats.arrow.parquet_file import ParquetFile, footer_of, opened
+from feedline._formats.file_stream import (
+    Damage,
+    FileColumns,
+    FileStream,
+    Piece,
+    evenly_spread,
+    scan_files,
 )
-from feedline._formats.arrow.schema import TypeAccumulator, as_inferred, check_names, spec_of_table
-from feedline._formats.file_format import FileColumns, evenly_spread, scan_files
-from feedline._formats.file_stream import Damage, FileStream, Piece
 from feedline._formats.in_parallel import read_ahead
 from feedline._formats.ranged import RangedFiles, offers_ranges
 from feedline._formats.reader_arguments import Selection, is_stream, refuse_large_download
-from feedline._formats.runs import cached_index
 from feedline._storage.cached_reads import cached_columns
 from feedline._storage.column_groups import (
     Groups,
@@ -60,10 +56,11 @@ from feedline._storage.column_groups import (
     groups_of,
     named_columns,
 )
-from feedline._storage.column_store import Store
+from feedline._storage.column_store import Store, spec_from_json, spec_to_json
 from feedline._storage.column_writer import ColumnWriter
-from feedline._storage.files import File, Files, listed
-from feedline._storage.progress import Advance
+from feedline._storage.files import File, Files, at_once, listed
+from feedline._storage.progress import Advance, progress_bar
+from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, StateError
 
 _READER = "read_parquet"
@@ -81,38 +78,69 @@ def parquet_source(
     in_order, by_ranges = is_stream(streaming, on_error, _READER), offers_ranges(files, streaming)
     if not (in_order or by_ranges):
         refuse_large_download(files, streaming, _READER)
-    summary = ParquetSummary(partition_values(files, paths), chosen)
-    footers, failures = _FooterAccumulator(summary, in_order), list[DataError]()
-    sample = files
+    summary = ParquetSummary(_partition_values(files, paths), chosen)
+    sample, is_kept = files, by_ranges and not in_order
     if in_order and files.remote_size:
         sample = Files(files[number] for number in evenly_spread(len(files), _SAMPLED_FILES))
-    tails = remote_footers(sample, is_kept=by_ranges and not in_order)
-    numbers = {id(file): number for number, file in enumerate(sample)}
+    footers = _remote_footers(sample, is_kept)
 
-    def scan(file: File, advance: Advance) -> Iterator[File]:
-        with opened(file, footer=footer_in(tails, numbers[id(file)])) as reader:
-            footers.add(reader)
-        advance(file.size)
-        yield file
+    def summarize(writer: ColumnWriter) -> dict[str, Any]:
+        seen, failures, numbers = _FooterAccumulator(summary, in_order), list[DataError](), count()
 
-    on_damage = failures.append if on_error == "skip" else None
-    scanned = scan_files(sample, scan, "Reading footers", on_damage, from_start=False)
-    if not list(scanned) and not chosen.schema:
-        raise failures[0]
-    remarks = footers.finish()
+        def scan(file: File, advance: Advance) -> Iterator[File]:
+            with opened(file, footer=_footer_in(footers, next(numbers))) as reader:
+                seen.add(reader)
+            advance(file.size)
+            yield file
+
+        on_damage = failures.append if on_error == "skip" else None
+        scanned = scan_files(sample, scan, "Reading footers", on_damage, from_start=False)
+        if not list(scanned) and not chosen.schema:
+            raise failures[0]
+        return seen.finish()
+
+    # Parsing the footers of many row groups takes long, even when they are at hand.
+    key = chosen.columns, chosen.schema, sorted(chosen.optional), [*summary.partitions.values()]
+    kind = "parquet_summary1" if is_kept else None
+    facts = cached_columns(sample, kind, key, summarize, keep=True).metadata
+    summary.as_found = spec_from_json(facts["as_found"])
+    summary.int96_unit = "us" if facts["wants_microseconds"] else "ns"
+    summary.spec = chosen.spec(facts["names"], spec_from_json(facts["inferred"]))
+    summary.class_names = facts["class_names"] and tuple(facts["class_names"])
+    remarks = tuple(facts["remarks"])
     if in_order:
         return ParquetStream(files, summary.spec, summary, on_error=on_error, remarks=remarks)
     return ParquetRows(
         _READER,
         files,
-        footers.rows_per_file,
+        facts["rows"],
         remarks,
         schema=summary.spec,
         download=None,
         summary=summary,
-        footers=tails,
+        footers=footers,
         by_ranges=by_ranges,
     )
+
+
+def _remote_footers(files: Files, is_kept: bool) -> Store | None:
+    """Fetches them many at once. If it `is_kept`, the cache folder spares other jobs that."""
+
+    def fill(writer: ColumnWriter) -> None:
+        writer.declare(Spec((), bytes))
+        footers = concurrently(footer_of, files, at_once(files, 4 * AT_ONCE))
+        with progress_bar("Fetching footers", files.size) as advance, closing(footers):
+            for file, footer in zip(files, footers, strict=True):
+                writer.append(np.array([footer], object))
+                advance(file.size)
+
+    if not files.remote_size:
+        return None
+    return cached_columns(files, "parquet_footers1" if is_kept else None, (), fill, keep=True)
+
+
+def _footer_in(footers: Store | None, number: int) -> bytes:
+    return b"" if footers is None else bytes(footers.columns.take(np.array([number]))[0])
 
 
 @dataclass(eq=False)
@@ -137,18 +165,18 @@ class ParquetSummary:
         return {**vars(self), "_locks": {}, "loaded": {}}
 
     def infers(self, name: str) -> bool:
-        return self.chosen.infers(name) and not metadata.is_row_label(name, self.chosen)
+        return self.chosen.infers(name) and not schema.is_row_label(name, self.chosen)
 
     def completed(self, batch: ArrowTable, reader: ParquetFile, first: int) -> ArrowTable:
         """The rows from `first` on, with the fields that the footer and the folders' names hold."""
-        pairs, count = zip(batch.schema.names, batch.columns, strict=True), batch.num_rows
-        columns = {name: as_asked(column, self.chosen.schema.get(name)) for name, column in pairs}
+        given, rows = self.chosen.schema, batch.num_rows
+        columns = {name: as_asked(c, given.get(name)) for name, c in columns_of(batch).items()}
         for name, numbers in reader.named_range.items():
-            part = numbers[first : first + count]
+            part = numbers[first : first + rows]
             columns[name] = pa.array(np.arange(part.start, part.stop, part.step))
         for key, value in self.partitions[reader.file.path].items():
             if key not in reader.leaves:
-                columns[key] = pa.repeat(value, count)
+                columns[key] = pa.repeat(value, rows)
         return pa.table(columns) if columns else pa.Table.from_batches([batch])
 
     def rows(self, reader: ParquetFile, number: int, spec: dict[str, Any], wanted: range) -> Block:
@@ -164,11 +192,11 @@ class ParquetSummary:
 
 
 class _FooterAccumulator:
-    """Sees the files one by one, and then completes `summary` with their types."""
+    """Sees the files one by one, and then says what `summary` is to hold."""
 
     def __init__(self, summary: ParquetSummary, in_order: bool) -> None:
         self.summary, self.in_order = summary, in_order
-        self.types = TypeAccumulator()
+        self.types = schema.TypeAccumulator()
         self.rows_per_file: list[int] = []
         self.files_with: dict[str, int] = {}
         self.outlines: set[Any] = set()
@@ -181,11 +209,11 @@ class _FooterAccumulator:
 
     def add(self, reader: ParquetFile) -> None:
         summary, path = self.summary, reader.file.path
-        check_names(reader.names, path)
+        schema.check_names(reader.names, path)
         self.rows_per_file.append(reader.starts[-1])
         folders = {name: numbers.start for name, numbers in reader.named_range.items()}
         folders |= {k: v for k, v in summary.partitions[path].items() if k not in reader.leaves}
-        for name, classes in metadata.class_labels(reader.schema, summary.chosen).items():
+        for name, classes in schema.class_labels(reader.schema, summary.chosen).items():
             self.labels.setdefault(name, {}).setdefault(classes, path)
         for name in (*reader.names, *folders):
             self.files_with[name] = self.files_with.get(name, 0) + 1
@@ -201,17 +229,17 @@ class _FooterAccumulator:
         key = tuple((name, str(array.type), array.null_count) for name, array in outline.items())
         if key not in self.outlines and (reader.starts[-1] or outline):
             self.outlines.add(key)
-            self.types.add_columns(outline, path)
+            self.types.add(outline, path)
         for batch in self._undecided(reader, [name for name in nulls if nulls[name] is None]):
-            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-            self.types.add_columns(outline | {n: columns[n] for n in types if n in columns}, path)
+            columns = columns_of(batch)
+            self.types.add(outline | {n: columns[n] for n in types if n in columns}, path)
 
     def _minds_nulls(self, kind: Any) -> bool:
         """Whether a null would change the dtype."""
         if (name := str(kind)) not in self.exact_types:
             self.exact_types[name] = False
             with suppress(DataError):
-                spec = spec_of_table(pa.table({"": pa.nulls(0, kind)}), "")
+                spec = schema.spec_of_column(pa.nulls(0, kind), "", "")
                 self.exact_types[name] = any(leaf.dtype.kind in "biu" for leaf in leaves(spec))
         return self.exact_types[name]
 
@@ -219,39 +247,44 @@ class _FooterAccumulator:
         """The data of the columns whose nulls the footer leaves open. A stream takes a sample."""
         if not names or (self.in_order and len(self.rows_per_file) > _SAMPLED_FILES):
             return
-        groups = row_groups(reader, range(len(reader.groups)), names)
-        batches = (batch for part, n in groups for _, batch in part.batches(n, names))
+        batches = (
+            batch for part, n in reader.row_groups(names) for _, batch in part.batches(n, names)
+        )
         if not self.in_order:
             yield from batches
             return
         with suppress(DataError):  # A stream meets damage in its turn.
             yield from islice(batches, 4)
 
-    def finish(self) -> tuple[str, ...]:
-        """Returns the remarks for `explain`."""
-        summary, chosen, count = self.summary, self.summary.chosen, len(self.rows_per_file)
-        found = [name for name in self.files_with if not metadata.is_row_label(name, chosen)]
+    def finish(self) -> dict[str, Any]:
+        """As JSON values."""
+        summary, chosen, files = self.summary, self.summary.chosen, len(self.rows_per_file)
+        found = [name for name in self.files_with if not schema.is_row_label(name, chosen)]
         names = chosen.names(found or list(chosen.schema))
-        summary.spec = chosen.spec(names, self.types.spec(list(filter(chosen.infers, names))))
-        summary.as_found = self.types.as_found()
-        summary.class_names = metadata.class_names({n: self._classes(n) for n in self.labels})
         given = [leaves(chosen.schema[name]) for name in self.int96 if name in chosen.schema]
-        if any(all(leaf.dtype != np.dtype("datetime64[ns]") for leaf in one) for one in given):
-            summary.int96_unit = "us"
+        is_coarse = any(all(leaf.dtype != np.dtype("M8[ns]") for leaf in one) for one in given)
         in_folders = {key for values in summary.partitions.values() for key in values}
         remarks = {
-            metadata.LEFT_OUT: sorted(self.files_with.keys() - set(found)),
-            metadata.FROM_INDEX: [name for name in names if name in self.ranges],
+            schema.LEFT_OUT: sorted(self.files_with.keys() - set(found)),
+            schema.FROM_INDEX: [name for name in names if name in self.ranges],
             'Periods, given as their starts unless types= has them as "int64"': [
                 name for name in names if name in self.periods
             ],
             "From the names of folders": [name for name in names if name in in_folders],
             "Missing in the rows of files that lack them": [
-                name for name in names if self.files_with.get(name, 0) < count
+                name for name in names if self.files_with.get(name, 0) < files
             ],
         }
         lines = [f"{what}: {listed(n)}." for what, n in remarks.items() if n]
-        return (*lines, *chosen.lacking(names))
+        return {
+            "names": names,
+            "inferred": spec_to_json(self.types.spec(list(filter(chosen.infers, names)))),
+            "as_found": spec_to_json(self.types.as_found()),
+            "class_names": schema.class_names({name: self._classes(name) for name in self.labels}),
+            "wants_microseconds": is_coarse,
+            "rows": self.rows_per_file,
+            "remarks": [*lines, *chosen.lacking(names)],
+        }
 
     def _classes(self, name: str) -> tuple[str, ...]:
         """A file may know more classes than another, but each number must mean one thing."""
@@ -311,13 +344,13 @@ class ParquetRows(RangedFiles):
             writer.declare(Spec((2,), "int64"))
             ends = []
             for reader in map(self._parsed, range(len(self.files))):
-                sizes = [unpacked_bytes(reader, n, self.schema) for n in range(len(reader.groups))]
+                sizes = reader.unpacked_bytes(self.schema)
                 writer.append(np.array([np.diff(reader.starts), sizes], np.int64).T)
                 ends.append(writer.rows)
             return ends
 
         kind = "parquet_groups1" if self.by_ranges else None
-        store = cached_index(self.files, kind, list(self.schema), fill)
+        store = cached_columns(self.files, kind, list(self.schema), fill, keep=True)
         # In a context of its own, for the budget of a block that is being read does not hold.
         table = Context().run(store.columns.take, np.arange(len(store)))
         return np.split(table, store.metadata[:-1])
@@ -330,10 +363,10 @@ class ParquetRows(RangedFiles):
         def decode(own: ParquetFile) -> Block:
             return joined([self.summary.rows(own, n, self.schema, wanted) for n in filled])
 
-        return decoded(reader, filled, self.schema, decode)
+        return reader.decoded(filled, self.schema, decode)
 
     def _opened(self, number: int) -> AbstractContextManager[ParquetFile]:
-        return opened(self.files[number], self.summary.int96_unit, footer_in(self.footers, number))
+        return opened(self.files[number], self.summary.int96_unit, _footer_in(self.footers, number))
 
     def _parsed(self, number: int) -> ParquetFile:
         """For its footer. It is closed."""
@@ -356,12 +389,11 @@ class ParquetRows(RangedFiles):
         return FileColumns(columns, self.name, self.files, self.rows_per_file, origin=self.origin)
 
     def _fill(self, spec: dict[str, Any], writer: ColumnWriter) -> Groups:
-        summary, groups = self.summary, groups_of(spec)
-        numbers = {id(file): number for number, file in enumerate(self.files)}
+        summary, groups, numbers = self.summary, groups_of(spec), count()
 
         def scan(file: File, advance: Advance) -> Iterator[tuple[ParquetFile, int, ArrowTable]]:
-            with self._opened(numbers[id(file)]) as reader:
-                for part, number in row_groups(reader, range(len(reader.groups)), spec):
+            with self._opened(next(numbers)) as reader:
+                for part, number in reader.row_groups(spec):
                     for first, batch in part.batches(number, list(spec), on_all_cores=True):
                         yield reader, first, batch
                         advance(file.size * batch.num_rows // reader.starts[-1])
@@ -399,7 +431,7 @@ class ParquetStream(FileStream):
             unknown = [n for n in held if self.summary.infers(n) and n not in self.summary.spec]
             first = bisect_right(reader.starts, start) - 1
             names = [*self.schema, *unknown]
-            for part, number in row_groups(reader, range(first, len(reader.groups)), names):
+            for part, number in reader.row_groups(names, first):
                 yield from self._group(part, number, start, names)
 
     def _group(
@@ -419,11 +451,11 @@ class ParquetStream(FileStream):
             yield Damage.of(error, max(1, stop - row))
 
     def _converted(self, table: ArrowTable) -> Any:
-        table = as_inferred(table, self.summary.infers, self.summary.as_found)
+        table = schema.as_inferred(table, self.summary.infers, self.summary.as_found)
         return to_columns(table, self.schema)
 
 
-def partition_values(files: Files, paths: Any) -> dict[str, dict[str, Any]]:
+def _partition_values(files: Files, paths: Any) -> dict[str, dict[str, Any]]:
     """For each file's path, its values. A key is a whole number if all its values are."""
     if isinstance(paths, (str, os.PathLike)):
         # The folders that the user spelt out say where the data is, not what it holds.

@@ -1,16 +1,22 @@
-"""One Parquet file, read a few MB at a time. Whatever pyarrow refuses is a `DataError`."""
+"""One Parquet file, read a few MB at a time. Whatever pyarrow refuses is a `DataError`.
+
+Of a remote file, only the footer and the columns that are read are fetched.
+"""
 
 from __future__ import annotations
 
 import math
 import mmap
+import os
+import threading
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,15 +26,24 @@ import pyarrow.parquet as pq
 from feedline._core.cached import cached_property
 from feedline._core.positions import changes, offsets_of
 from feedline._core.structure import Index, fields
-from feedline._formats.arrow import layouts, metadata
+from feedline._formats.arrow import layouts
 from feedline._formats.arrow.convert import types_text
 from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType
-from feedline._formats.arrow.schema import spec_of_table
+from feedline._formats.arrow.schema import named_range, spec_of_column
+from feedline._formats.file_stream import BYTES_PER_OBJECT
+from feedline._runtime.limits import usable_cores
 from feedline._storage.files import File
 from feedline._storage.limits import memory_budget
+from feedline._storage.ranges import LARGEST_BLOCK, Range, bytes_ahead, held_from
+from feedline._storage.stores import is_concurrent
+from feedline._storage.tasks import AT_ONCE, concurrently, on_new_thread
 from feedline.errors import DataError
 
-MAGIC = b"PAR1"
+T = TypeVar("T")
+
+_MAGIC = b"PAR1"
+_END = 8  # The footer's length, and the magic.
+_SMALLEST_TAIL, _LARGEST_TAIL = 4 << 10, 256 << 10
 _BATCH_BYTES = 4 << 20
 _BYTES_PER_COLUMN = 16 << 10  # Each column of a batch costs time, so a wide one must be larger.
 _BYTES_PER_TASK = 16 << 10
@@ -39,6 +54,49 @@ _SECONDS_IN_NANOSECONDS = np.iinfo(np.int64).max // 10**9
 _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
+@contextmanager
+def opened(file: File, int96_unit: str = "ns", footer: bytes = b"") -> Iterator[ParquetFile]:
+    with _stream_of(file) as stream:
+        yield ParquetFile(file, stream, int96_unit, footer or footer_of(file))
+
+
+@contextmanager
+def _stream_of(file: File) -> Iterator[object]:
+    with ExitStack() as held:
+        stream: Any = held.enter_context(file.open())
+        if file.is_local:  # pyarrow reads its own files without the interpreter's lock.
+            stream = held.enter_context(pa.OSFile(file.location))
+        yield _Views(file, stream) if file.held else stream
+        file.check_unchanged()
+
+
+class _Views:
+    """A stream that lets pyarrow use what has been fetched without a copy."""
+
+    def __init__(self, file: File, stream: BinaryIO) -> None:
+        self.file, self.closed = file, False
+        self.read, self.seek, self.tell = stream.read, stream.seek, stream.tell
+
+    def read_buffer(self, size: int) -> bytes | memoryview:
+        view = held_from(self.file.held, self.tell())[:size]
+        if len(view) < size:
+            return self.read(size)
+        self.seek(size, os.SEEK_CUR)
+        return view
+
+
+def footer_of(file: File) -> bytes:
+    """With the bytes after it. Empty if it is local or unsound: pyarrow then reads it."""
+    if file.is_local:
+        return b""
+    start = max(0, file.size - min(max(file.size // 256, _SMALLEST_TAIL), _LARGEST_TAIL))
+    (tail,) = file.read_ranges([(start, file.size)])
+    size = int.from_bytes(tail[-_END : -len(_MAGIC)], "little") + _END
+    if not tail.endswith(_MAGIC) or size > file.size:
+        return b""
+    return (file.read_ranges([(file.size - size, start)])[0] + tail)[-size:]
+
+
 class ParquetFile:
     """An open file: what its footer says, and its row groups as Arrow batches."""
 
@@ -47,10 +105,10 @@ class ParquetFile:
         self._readers: dict[tuple[Any, ...], Any] = {}
         self._nulls: dict[str, bool | None] = {}
         try:
-            known = pq.read_metadata(pa.BufferReader(MAGIC + footer)) if footer else None
+            known = pq.read_metadata(pa.BufferReader(_MAGIC + footer)) if footer else None
             reader = pq.ParquetFile(stream, metadata=known, coerce_int96_timestamp_unit=int96_unit)
             stored, self.metadata = reader.schema_arrow, reader.metadata
-            stated = [field.with_type(metadata.stated_type(field)) for field in stored]
+            stated = [field.with_type(layouts.stated_type(field)) for field in stored]
             self.schema = pa.schema(stated, stored.metadata)
             self.names: list[str] = self.schema.names
             self.groups = [self.metadata.row_group(i) for i in range(self.metadata.num_row_groups)]
@@ -64,21 +122,80 @@ class ParquetFile:
                 f"and its row groups declare {self.starts[-1]:,}."
             )
 
-    def over(self, stream: Any) -> ParquetFile:
-        """The same file without parsing its footer again, for one thread to read from `stream`."""
+    @contextmanager
+    def _reopened(self, file: File) -> Iterator[ParquetFile]:
+        """The same without parsing the footer again, for one thread. `file` may hold some bytes."""
         assert self._chunks_are_sound is not None  # So that it is worked out once for all.
         other = copy(self)
-        other._stream, other._readers = stream, {}
-        return other
+        with _stream_of(file) as other._stream:
+            other._readers = {}
+            yield other
 
-    def column_chunks(
-        self, number: int, names: Iterable[str]
-    ) -> list[tuple[Any, ArrowType]] | None:
-        """The footer's entries for these fields in a row group, with their types, if sound."""
+    def decoded(
+        self, numbers: Sequence[int], names: Iterable[str], decode: Callable[[ParquetFile], T]
+    ) -> T:
+        """Fetches these fields of these row groups, and calls `decode`. `self` may be closed.
+
+        Many threads may fetch at once. Arrow's allocator keeps some 15 MB for each thread that has
+        decoded, so that is left to threads that end, and to no more at once than there are cores.
+        """
+        file = self.file.holding([] if self.file.is_local else self._ranges(numbers, names))
+
+        def work() -> T:
+            with self._reopened(file) as reader:
+                return decode(reader)
+
+        with _cores(os.getpid()):
+            return on_new_thread(work)
+
+    def row_groups(
+        self, names: Collection[str], first: int = 0
+    ) -> Iterator[tuple[ParquetFile, int]]:
+        """Each number from `first` on, with a reader that has these fields of it at hand."""
+        if self.file.is_local:
+            yield from ((self, number) for number in range(first, len(self.groups)))
+            return
+        spans, sizes = [list[int]()], [0]
+        for number in range(first, len(self.groups)):
+            if sizes[-1] >= LARGEST_BLOCK:
+                spans.append([])
+                sizes.append(0)
+            spans[-1].append(number)
+            sizes[-1] += sum(stop - start for start, stop in self._ranges([number], names))
+        ahead = min(max(2, bytes_ahead() // max(1, *sizes)), AT_ONCE)
+        # The first comes alone, so that a look at the first rows fetches no more.
+        for some in (spans[:1], spans[1:]):
+            count = min(ahead, len(some)) if is_concurrent(self.file.filesystem) else 1
+            files = concurrently(lambda s: self.file.holding(self._ranges(s, names)), some, count)
+            with closing(files):
+                for span, file in zip(some, files, strict=True):
+                    with self._reopened(file) as reader:
+                        yield from ((reader, number) for number in span)
+
+    def _ranges(self, numbers: Sequence[int], names: Iterable[str]) -> list[Range]:
+        """Where the footer says that they lie. Should it be wrong, the stream fetches the rest."""
+        ranges, leaves = [], self._leaves_of(names) if self._chunks_are_sound else []
+        for chunk in (self.groups[number].column(leaf) for number in numbers for leaf in leaves):
+            start = chunk.data_page_offset
+            if 0 < (chunk.dictionary_page_offset or 0) < start:
+                start = chunk.dictionary_page_offset
+            if 0 <= start <= start + chunk.total_compressed_size <= self.file.size:
+                ranges.append((start, start + chunk.total_compressed_size))
+        return ranges
+
+    def unpacked_bytes(self, names: Iterable[str]) -> Index:
+        """About how much memory these fields take in each row group. Chunks depend on it."""
         if not self._chunks_are_sound:
-            return None
-        leaves = (leaf for name in names for leaf in self.leaves.get(name, ()))
-        return [(self.groups[number].column(leaf), self._leaf_types[leaf]) for leaf in leaves]
+            return np.array([group.total_byte_size for group in self.groups], np.int64)
+        total = np.zeros(len(self.groups), np.int64)
+        for leaf in self._leaves_of(names):
+            width, chunks = _width(self._leaf_types[leaf]), (g.column(leaf) for g in self.groups)
+            sizes = (max(c.total_uncompressed_size, c.num_values * width) for c in chunks)
+            total += np.fromiter(sizes, np.int64)
+        return np.maximum(total, np.diff(self.starts))
+
+    def _leaves_of(self, names: Iterable[str]) -> list[int]:
+        return [leaf for name in names for leaf in self.leaves.get(name, ())]
 
     def _reader(self, int96_unit: str, coded: tuple[int, ...] = (), bare: bool = False) -> Any:
         """It gives the `coded` leaves as dictionaries. If `bare`, it ignores Arrow's types."""
@@ -112,7 +229,7 @@ class ParquetFile:
         path, head = self.file.path, self.file.head(4)
         if head == b"PARE":
             return self._encrypted()
-        if head != MAGIC:
+        if head != _MAGIC:
             start = f"starts with {head!r}" if head else "is empty"
             return DataError(
                 f"{path} is not a Parquet file: it {start}"
@@ -147,19 +264,13 @@ class ParquetFile:
 
     @cached_property
     def int96_names(self) -> list[str]:
-        return [
-            name
-            for name, leaves in self.leaves.items()
-            if any(
-                pa.types.is_timestamp(self._leaf_types[leaf])
-                and self.metadata.schema.column(leaf).physical_type == "INT96"
-                for leaf in leaves
-            )
-        ]
+        times = [leaf for leaf, kind in enumerate(self._leaf_types) if pa.types.is_timestamp(kind)]
+        old = {leaf for leaf in times if self.metadata.schema.column(leaf).physical_type == "INT96"}
+        return [name for name, leaves in self.leaves.items() if not old.isdisjoint(leaves)]
 
     @cached_property
     def named_range(self) -> dict[str, range]:
-        return metadata.named_range(self.schema, self.starts[-1])
+        return named_range(self.schema, self.starts[-1])
 
     @cached_property
     def _chunks_are_sound(self) -> bool:
@@ -210,7 +321,7 @@ class ParquetFile:
                     return None
                 if stats.null_count:
                     # In a nested field, an empty list counts as a null too.
-                    return None if _children(self._types[name]) else True
+                    return None if layouts.children(self._types[name]) else True
         return False
 
     def batches(
@@ -245,7 +356,7 @@ class ParquetFile:
     def _batches(
         self, number: int, names: Sequence[str], on_all_cores: bool
     ) -> Iterator[ArrowTable]:
-        group, leaves = self.groups[number], [leaf for name in names for leaf in self.leaves[name]]
+        group, leaves = self.groups[number], self._leaves_of(names)
         room = max(_BATCH_BYTES, _BYTES_PER_COLUMN * len(leaves))
         held = max(1, self._bytes_held(group, leaves))
         # Each column is a task for pyarrow's threads, which would need the GIL for a Python stream.
@@ -259,14 +370,10 @@ class ParquetFile:
                 yield pa.record_batch({"": pa.nulls(min(size, group.num_rows - start))}).select([])
             return
         # pyarrow writes a missing list of fixed size, but can read it only as a plain list.
-        bare = any(
-            _has_fixed_list(self._types[n]) and self.has_nulls(n) is not False for n in names
-        )
+        bare = any(self.has_nulls(n) is not False for n in names if _has_fixed_list(self._types[n]))
         coded = self._coded_text(group, leaves)
         reader = self._reader(self._int96_unit, coded, bare)
-        if (
-            threads
-        ):  # Reading a dictionary is the longest task, so it should not be the last to start.
+        if threads:  # Reading a dictionary is the longest task, so it should start early.
             names = sorted(names, key=lambda name: self.leaves[name].start not in coded)
         for batch in reader.iter_batches(size, [number], names, threads):
             batch.validate()
@@ -282,11 +389,11 @@ class ParquetFile:
             return
         row = self.starts[number]
         for batch in self._reader("s").iter_batches(_MOST_ROWS, [number], names, use_threads=False):
-            for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            for name, column in layouts.columns_of(batch).items():
                 if _far_time(column) is None:
                     continue
                 at = bisect_left(range(len(column)), True, key=partial(_is_far_by, column))
-                spec = spec_of_table(pa.table({name: column}), self.file.path)[name]
+                spec = spec_of_column(column, name, self.file.path)
                 times = {p: '"datetime64[us]"' for p, s in fields(spec) if s.dtype.kind == "M"}
                 raise DataError(
                     f"field {name!r} is {_far_time(column[: at + 1])} in "
@@ -366,18 +473,26 @@ def _coded_bytes(array: ArrowArray) -> Index:
     return np.diff(totals[offsets_of(layouts.list_lengths(array))])
 
 
-def _children(kind: Any) -> list[Any]:
-    kind = getattr(kind, "storage_type", kind)
-    return [kind.field(i).type for i in range(kind.num_fields)]
-
-
 def _leaf_types(kind: ArrowType) -> list[ArrowType]:
-    return [leaf for child in _children(kind) for leaf in _leaf_types(child)] or [kind]
+    return [leaf for child in layouts.children(kind) for leaf in _leaf_types(child)] or [kind]
 
 
 def _has_fixed_list(kind: ArrowType) -> bool:
-    is_fixed = pa.types.is_fixed_size_list(getattr(kind, "storage_type", kind))
-    return is_fixed or any(map(_has_fixed_list, _children(kind)))
+    return any(map(pa.types.is_fixed_size_list, layouts.types_within(kind)))
+
+
+def _width(kind: ArrowType) -> int:
+    if pa.types.is_dictionary(kind):
+        return _width(kind.value_type)
+    with suppress(ValueError):
+        return max(1, int(kind.bit_width) // 8)
+    return BYTES_PER_OBJECT
+
+
+@cache
+def _cores(process: int) -> threading.Semaphore:
+    """One for each process, as a fork may copy one that is taken."""
+    return threading.Semaphore(usable_cores())
 
 
 def _first_line(error: Exception) -> str:

@@ -1,7 +1,12 @@
-"""Decides one `Spec` for each field of a whole source, so that no block has its own dtype."""
+"""Decides one `Spec` for each field of a whole source, so that no block has its own dtype.
+
+It also reads what pandas and Hugging Face datasets say about the fields in a table's metadata.
+"""
 
 from __future__ import annotations
 
+import json
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,15 +16,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedline._core.positions import offsets_of
 from feedline._core.spec import Spec
 from feedline._core.structure import Path, field_name, leaves
 from feedline._core.values import UnfitValue
 from feedline._formats.arrow import layouts
 from feedline._formats.arrow.convert import first_value
-from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType, natural_dtype
+from feedline._formats.arrow.layouts import (
+    ArrowArray,
+    ArrowSchema,
+    ArrowTable,
+    ArrowType,
+    natural_dtype,
+)
+from feedline._formats.reader_arguments import Selection
 from feedline.errors import DataError
 
+LEFT_OUT = "Left out as the row labels of pandas, unless columns= names them"
+FROM_INDEX = "The index of pandas, which columns= can leave out"
+_ROW_LABELS = re.compile(r"__index_level_\d+__")
 _FAMILIES = {"i": "f", "u": "f"}
 
 
@@ -58,13 +72,8 @@ class TypeAccumulator:
         self._first_wins = first_wins
         self._kinds: dict[str, _Kind] | None = None
 
-    def add(self, table: ArrowTable, where: str) -> None:
+    def add(self, columns: dict[str, ArrowArray], where: str) -> None:
         """Counts in one more part. A column that only some parts have is missing in the rest."""
-        check_names(table.schema.names, where)
-        self.add_columns(dict(zip(table.schema.names, table.columns, strict=True)), where)
-
-    def add_columns(self, columns: dict[str, ArrowArray], where: str) -> None:
-        """As `add`, for columns whose lengths may differ."""
         kinds: _Kind = {name: _column_kind(c, (name,), where) for name, c in columns.items()}
         culprit = None if self._first_wins else where
         merged = kinds if self._kinds is None else _merged(self._kinds, kinds, (), culprit)
@@ -81,10 +90,8 @@ class TypeAccumulator:
         return {name: _spec(kind, (), False) for name, kind in (self._kinds or {}).items()}
 
 
-def spec_of_table(table: ArrowTable, where: str) -> dict[str, Any]:
-    types = TypeAccumulator()
-    types.add(table, where)
-    return types.spec()
+def spec_of_column(column: ArrowArray, name: str, where: str) -> Any:
+    return _spec(_column_kind(column, (name,), where), (), True)
 
 
 def check_names(names: list[str], where: str) -> None:
@@ -136,13 +143,11 @@ def _with_missing(kind: _Kind) -> _Kind:
 
 
 def _merged(old: _Kind, new: _Kind, path: Path, where: str | None) -> _Kind:
+    if isinstance(old, _Unusable) or isinstance(new, _Unusable):
+        return old if isinstance(old, _Unusable) else new
     for one, other in ((old, new), (new, old)):
-        if isinstance(one, _Unusable):
-            return one
         if isinstance(one, _Scalar) and one.dtype is None:
             return _with_missing(other) if one.missing else other
-    if isinstance(new, _Unusable):
-        return new
     if isinstance(old, dict) and isinstance(new, dict):
         absent = _Scalar(None, True)
         return {
@@ -194,7 +199,7 @@ def as_inferred(
     The conversion would drop the first, and turn "12" into 12, as it does for a given schema.
     `inferred` is from `TypeAccumulator.as_found`, of the columns that `infers` picks.
     """
-    for name, column in zip(table.schema.names, table.columns, strict=True):
+    for name, column in layouts.columns_of(table).items():
         start = 0
         is_foreseen = not infers(name) or _is_of_family(column.type, inferred.get(name))
         for chunk in () if is_foreseen else layouts.chunks_of(column):
@@ -218,8 +223,7 @@ def _first_unforeseen(array: ArrowArray, spec: Any, path: Path) -> UnfitValue | 
         return None
     if spec is not None and layouts.is_list(array.type) and all(s.shape for s in leaves(spec)):
         if (unfit := _first_unforeseen(array.flatten(), spec, path)) is not None:
-            offsets = offsets_of(layouts.list_lengths(array))
-            unfit.row = int(np.searchsorted(offsets, unfit.row, side="right")) - 1
+            unfit.row = layouts.row_of_item(array, unfit.row)
         return unfit
     if isinstance(spec, dict) and pa.types.is_struct(array.type):
         children = zip((field.name for field in array.type), array.flatten(), strict=True)
@@ -236,3 +240,57 @@ def _first_unforeseen(array: ArrowArray, spec: Any, path: Path) -> UnfitValue | 
     unfit = first_value(array)
     unfit.field, unfit.cure = path, f"but {seen}.\n  {cure}"
     return unfit
+
+
+def is_row_label(name: str, chosen: Selection) -> bool:
+    """pandas saves an index without a name as a column, which must not pass for a feature."""
+    return bool(_ROW_LABELS.fullmatch(name)) and name not in (chosen.columns or chosen.schema)
+
+
+def _entry(schema: ArrowSchema, *keys: str) -> Any:
+    """A part of the JSON under the first key. None if it is absent or damaged."""
+    try:
+        value = json.loads(schema.metadata[keys[0].encode()])
+        for key in keys[1:]:
+            value = value[key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return value
+
+
+def named_range(schema: ArrowSchema, rows: int) -> dict[str, range]:
+    """A named index of evenly spaced numbers, which pandas saves as its bounds alone."""
+    try:
+        (index,) = _entry(schema, "pandas", "index_columns")
+        name, numbers = index["name"], range(index["start"], index["stop"], index["step"])
+        # A table that was cut or filtered keeps the bounds, which then say nothing of its rows.
+        is_stale = len(numbers) != rows
+    except (LookupError, TypeError, ValueError, OverflowError):
+        return {}
+    return {} if name is None or is_stale or str(name) in schema.names else {str(name): numbers}
+
+
+def class_labels(schema: ArrowSchema, chosen: Selection) -> dict[str, tuple[str, ...]]:
+    """The names of each chosen column that is a `ClassLabel`, or a list of them."""
+    features = _entry(schema, "huggingface", "info", "features")
+    if not isinstance(features, dict):
+        return {}
+    # A type in types= says that the column holds plain values.
+    kept = (n for n in schema.names if chosen.infers(n) or n in chosen.optional)
+    return {name: names for name in kept if (names := _label_names(features.get(name)))}
+
+
+def _label_names(feature: Any) -> tuple[str, ...]:
+    if isinstance(feature, list) and feature:
+        return _label_names(feature[0])
+    if not isinstance(feature, dict):
+        return ()
+    if feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list):
+        return tuple(map(str, feature["names"]))
+    return _label_names(feature.get("feature"))
+
+
+def class_names(labels: dict[str, tuple[str, ...]]) -> tuple[str, ...] | None:
+    """Those of the only class column, or else of the one that is called "label"."""
+    distinct = set(labels.values())
+    return distinct.pop() if len(distinct) == 1 else labels.get("label", labels.get("labels"))

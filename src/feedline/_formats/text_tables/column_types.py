@@ -50,6 +50,11 @@ class Tally:
     firsts: dict[str, str] = field(default_factory=dict)
     """For some traits, the first such cell and where it is."""
 
+    @property
+    def true_words(self) -> int:
+        """Without the numbers that are only written oddly."""
+        return self.counts["words"] - self.counts["dressed"]
+
     def absorb(self, other: "Tally") -> None:
         self.counts.update(other.counts)
         self.firsts = other.firsts | self.firsts
@@ -146,9 +151,8 @@ class _CellCount:
             self._note(f"either{mark}", either & matching(cells, f"[{mark}]"))
             self._note(f"inexact{mark}", numbers.inexact)
             if numbers.inexact.any():
-                self._note(
-                    f"huge{mark}", numbers.inexact & ~numbers.integers(np.dtype(np.int64))[1]
-                )
+                _, fits = numbers.integers(np.dtype(np.int64))
+                self._note(f"huge{mark}", numbers.inexact & ~fits)
 
 
 Tallies = dict[str, dict[str, Tally]]
@@ -162,9 +166,7 @@ def decided(
 ) -> Types:
     types = Types({}, {})
     for delimiter, group in tallies.items():
-        numeric = [
-            tally for name, tally in group.items() if _may_be_numeric(tally, schema.get(name))
-        ]
+        numeric = [t for name, t in group.items() if _may_be_numeric(t, schema.get(name))]
         types.decimals[delimiter] = options.decimal or _decimal_mark(numeric, delimiter)
     for name in names:
         if name in schema:
@@ -173,37 +175,29 @@ def decided(
         total = Tally()
         for delimiter, group in tallies.items():
             total.absorb(_under(types.decimals[delimiter] or ".", group[name]))
-        types.columns[name], why = _column_type(name, total)
+        spec, why = _column_type(name, total)
+        types.columns[name] = ColumnType(spec)
         if why:
             types.notes.append(f"Column {name!r} is text, because {why}.")
-        counts = total.counts
-        is_text = types.columns[name].spec == _TEXT
-        if is_text and counts["words"] - counts["dressed"] < MANY_WORDS:
-            types.could_change = True
-        types.could_change |= not counts["cells"] and not counts["words"]
+        types.could_change |= spec == _TEXT and total.true_words < MANY_WORDS
+        types.could_change |= not total.counts["cells"] and not total.counts["words"]
     return types
 
 
-def _are_few(words: int, cells: int) -> bool:
-    return words <= max(min(3, cells // 20), cells // 100) and words < MANY_WORDS
-
-
-def _are_slips(words: int, counts: Counter[str]) -> bool:
-    """In a short column. Words beside whole numbers are often labels, as in 1, 2, 3, X, Y."""
-    if words == 1 and counts["cells"] >= 5:
-        return True
-    is_measured = counts["fractions."] or counts["fractions,"] or counts["mistyped"] >= words
-    return bool(is_measured) and words <= min(3, counts["cells"] // 3)
-
-
 def _are_faults(words: int, counts: Counter[str]) -> bool:
-    return _are_few(words, counts["cells"]) or _are_slips(words, counts)
+    """Whether so many words in a column of numbers are mistakes, rather than a sign of text."""
+    cells = counts["cells"]
+    if words <= max(min(3, cells // 20), cells // 100) and words < MANY_WORDS:
+        return True
+    # In a short column, words beside whole numbers are often labels, as in 1, 2, 3, X, Y.
+    is_measured = counts["fractions."] or counts["fractions,"] or counts["mistyped"] >= words
+    return (words == 1 and cells >= 5) or (bool(is_measured) and words <= min(3, cells // 3))
 
 
 def _may_be_numeric(tally: Tally, given: Spec | None) -> bool:
     if given is not None:
         return given.dtype.kind in "iuf"
-    return _are_faults(tally.counts["words"] - tally.counts["dressed"], tally.counts)
+    return _are_faults(tally.true_words, tally.counts)
 
 
 def _decimal_mark(columns: list[Tally], delimiter: str) -> str | None:
@@ -240,21 +234,21 @@ def _under(mark: str, tally: Tally) -> Tally:
     return Tally(counts, foreign | firsts)
 
 
-def _column_type(name: str, tally: Tally) -> tuple[ColumnType, str]:
+def _column_type(name: str, tally: Tally) -> tuple[Spec, str]:
     """With the reason, if a column is text although it looks like numbers.
 
     A column that is numeric but for a few cells counts as numeric, so that those are reported.
     """
-    counts, text = tally.counts, ColumnType(_TEXT)
+    counts = tally.counts
     cells, numbers, words = counts["cells"], counts["numbers"], counts["cells"] - counts["numbers"]
     if not cells:
-        return (text if counts["marks"] else ColumnType(_FLOAT)), ""
+        return (_TEXT if counts["marks"] else _FLOAT), ""
     if counts["truths"] == cells and not counts["gaps"]:
-        return ColumnType(_BOOL), ""
-    if not numbers or counts["words"] - counts["dressed"] >= MANY_WORDS:
-        return text, ""
+        return _BOOL, ""
+    if not numbers or tally.true_words >= MANY_WORDS:
+        return _TEXT, ""
     if not _are_faults(words - counts["dressed"] - counts["foreign"], counts):
-        return text, f"it has {tally.firsts['words']}" if numbers >= words else ""
+        return _TEXT, f"it has {tally.firsts['words']}" if numbers >= words else ""
     if counts["fractions"]:
         if (lost := "codes" if counts["codes"] else "inexact") in tally.firsts:
             fraction = tally.firsts.get("fractions", "others")
@@ -264,11 +258,11 @@ def _column_type(name: str, tally: Tally) -> tuple[ColumnType, str]:
                 f"  Pass types={{{name!r}: str}} for identifiers, or "
                 f'types={{{name!r}: "float64"}} for amounts.'
             )
-        return ColumnType(_FLOAT), ""
+        return _FLOAT, ""
     if counts["codes"]:
-        return text, f"{tally.firsts['codes']} would lose its zero"
+        return _TEXT, f"{tally.firsts['codes']} would lose its zero"
     if counts["huge"]:
-        return text, f"{tally.firsts['huge']} is too large for int64"
+        return _TEXT, f"{tally.firsts['huge']} is too large for int64"
     if counts["gaps"] and counts["inexact"]:
-        return text, f"it has gaps, and float64 would round {tally.firsts['inexact']}"
-    return ColumnType(_FLOAT if counts["gaps"] else _INT), ""
+        return _TEXT, f"it has gaps, and float64 would round {tally.firsts['inexact']}"
+    return (_FLOAT if counts["gaps"] else _INT), ""

@@ -30,6 +30,7 @@ from feedline._formats.text_tables.text_file import Piece
 from feedline._kernels.text import NUMBER_DTYPES, TEXT, UNWANTED, is_utf8, read_cells
 from feedline._storage.column_groups import fits_a_matrix, grouped_by
 from feedline._storage.column_store import PackedText
+from feedline.errors import DataError
 
 _EXACT_IN_FLOAT32, _EXACT_IN_FLOAT64 = 2**24, 2**53
 _FIRST_TRIED = 64
@@ -278,9 +279,8 @@ def blanked(cells: Any, mask: Array) -> Any:
         return cells
     text, bounds = _bytes_of(cells)
     valid = np.packbits(~mask & mask_of(cells.is_valid()), bitorder="little")
-    return pa.Array.from_buffers(
-        cells.type, len(cells), [*map(pa.py_buffer, (valid, bounds, text))]
-    )
+    buffers = list(map(pa.py_buffer, (valid, bounds, text)))
+    return pa.Array.from_buffers(cells.type, len(cells), buffers)
 
 
 def trimmed(cells: Any) -> Any:
@@ -406,6 +406,10 @@ class Converted:
     misfits: dict[int, str]
     """By line: rows with a cell that contradicts its column's type."""
 
+    def raise_first_fault(self) -> None:
+        if faults := self.damage | self.misfits:
+            raise DataError(faults[min(faults)])
+
 
 def grouped(types: Types, fewest: int) -> list[list[str]]:
     """Numeric columns of one type go together if there are so many. The others stand alone."""
@@ -431,20 +435,19 @@ def converted(
     for positions, wanted in chosen:
         columns = [batch.column(position) for position in positions]
         values, bad = _values_of_group(columns, wanted, decimal, options)
-        shape = (len(positions), len(batch))
         results.append(values)
-        if bad is not None:
-            # Of the cells that do not fit a float, only a rounded one has a finite value.
-            is_rounding = options.numbers_only and not wanted.is_given
-            for row in np.flatnonzero(bad.reshape(shape).any(axis=0))[
-                : None if every_misfit else 1
-            ]:
-                position = min(np.compress(bad.reshape(shape)[:, row], positions).tolist())
-                line, cell = int(rows.lines[row]), batch.column(position)[row].as_py()
-                value = results[-1][row, positions.index(position)] if is_rounding else 0
-                if np.isfinite(value) and value:
-                    raise _rounded(cell, line, position, layout)
-                faults.append((position, line, _misfit(cell, line, position, wanted, layout)))
+        if bad is None:
+            continue
+        bad = bad.reshape(len(positions), len(batch))
+        # Of the cells that do not fit a float, only a rounded one has a finite value.
+        is_rounding = options.numbers_only and not wanted.is_given
+        for row in np.flatnonzero(bad.any(axis=0))[: None if every_misfit else 1]:
+            position = min(np.compress(bad[:, row], positions).tolist())
+            line, cell = int(rows.lines[row]), batch.column(position)[row].as_py()
+            value = values[row, positions.index(position)] if is_rounding else 0
+            if np.isfinite(value) and value:
+                raise _rounded(cell, line, position, layout)
+            faults.append((position, line, _misfit(cell, line, position, wanted, layout)))
     misfits = {line: message for _, line, message in sorted(faults, reverse=True)}
     return Converted(results, rows.lines, rows.omissions, rows.damage, misfits)
 

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from feedline._core.origin import here
 from feedline._core.spec import Spec
 from feedline._dataset import Dataset
-from feedline._formats.list_cells import ListCells, holds_lists
+from feedline._formats.parsed_fields import ListCells, holds_lists
 from feedline._formats.ranged import best_source
 from feedline._formats.reader_arguments import Selection, is_stream, selection
 from feedline._formats.text_tables.options import Options, checked_options
@@ -149,8 +149,7 @@ def _dataset_of(
     on_error: str,
 ) -> Dataset:
     # These load pyarrow.
-    from feedline._formats.text_tables.by_ranges import remote_table
-    from feedline._formats.text_tables.sources import indexed_source, stream_source
+    from feedline._formats.text_tables.sources import indexed_source, remote_table, stream_source
     from feedline._formats.text_tables.table import ReaderCall
 
     call = ReaderCall(reader, files, options, wanted)

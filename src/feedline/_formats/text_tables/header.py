@@ -127,10 +127,13 @@ class HeaderSearch:
 
     def _after_details(self) -> int:
         """Steps over a title or `name,value` lines like the data, if a gap and names follow."""
-        if self.width == 1 and [row.after_gap for row in self.rows[1:3]] == [True, False]:
-            name = self.rows[1].cells[0]  # Among text, only its spelling tells it from a title.
-            if name in self.options.asked_for or _USUAL_NAME.fullmatch(name):
-                return 1
+        # In one column of text, only its spelling tells a name from a title.
+        below = [at for at, row in enumerate(self.rows[:4]) if at and row.filled]
+        if self.width == 1 and len(below) > 1 and not self.rows[below[1]].after_gap:
+            at, row = below[0], self.rows[below[0]]
+            is_name = row.cells[0] in self.options.asked_for or _USUAL_NAME.fullmatch(row.cells[0])
+            if is_name and (row.after_gap or at > 1):
+                return at
         for at, row in enumerate(self.rows[:60]):
             is_names = self._could_name(row) and not self.profile.values(row)
             if at and row.after_gap and is_names and len(row.filled) == self.width:

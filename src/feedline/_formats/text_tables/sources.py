@@ -1,40 +1,64 @@
-"""The two sources of text tables: stored columns, and a stream.
+"""The sources of text tables: stored columns, a remote table that is read by ranges, and a stream.
 
-Both guess the types from the first rows, which nearly always hold. If a later cell contradicts
-them, the indexed source counts every row and starts again, so it never depends on the guess.
+All guess the types from the first rows, which nearly always hold. If a later cell contradicts them,
+an indexed source counts every row and starts again, so it never depends on the guess.
 """
 
+from __future__ import annotations
+
+import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations
-from typing import Any
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import numpy as np
 
+from feedline._core.blocks import Block, Columns
 from feedline._core.digest import LenientSetting, digest
 from feedline._core.node import Node
 from feedline._core.spec import Spec, reshaped
 from feedline._core.structure import map_leaves
 from feedline._formats.arrow.convert import scalars
-from feedline._formats.file_format import FileColumns
-from feedline._formats.file_stream import Damage, FileStream, Piece, are_counts
+from feedline._formats.file_stream import Damage, FileColumns, FileStream, Piece, are_counts
 from feedline._formats.in_parallel import worked_on
-from feedline._formats.text_tables.conversion import Converted, Types, converted, grouped, packed
+from feedline._formats.ranged import (
+    NotByRanges,
+    RangedColumns,
+    RunWriter,
+    fetch_runs,
+    index_of_runs,
+)
+from feedline._formats.text_tables import text_file
+from feedline._formats.text_tables.conversion import (
+    ColumnType,
+    Converted,
+    Types,
+    converted,
+    grouped,
+    packed,
+)
+from feedline._formats.text_tables.layout import TableLayout, layout_of
 from feedline._formats.text_tables.options import AmbiguityError, Options
 from feedline._formats.text_tables.table import Part, ReaderCall, Remarks, Table
-from feedline._formats.text_tables.text_file import TextFile
+from feedline._kernels.text import line_count, line_ends
 from feedline._storage.cached_reads import cached_columns
 from feedline._storage.column_groups import FEWEST_IN_A_MATRIX, named_columns
+from feedline._storage.column_store import Store, spec_from_json, spec_to_json
 from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.files import File
 from feedline.errors import DataError, PlanError
 
-CACHE_KIND = "text5"
+W = TypeVar("W", ColumnWriter, RunWriter)
+
+_CACHE_KIND = "text5"
 """Its number rises whenever a file could be read differently than before."""
 GUESS_BYTES, SAMPLE_BYTES = 1 << 20, 8 << 20
 """How much the indexed source, and the stream, take their types from."""
+_LAYOUT_BYTES = 256 << 10  # It holds the cells of the head.
 _SPARE = 1.1  # Later rows may be shorter than the first.
 _MOVE_NO_ROW, _SETTLE_THE_HEAD = ("encoding", "skip_footer"), ("header", "skip_lines", "comment")
 
@@ -44,21 +68,34 @@ class _Contradicted(Exception):
 
 
 def indexed_source(call: ReaderCall) -> Node:
-    fill = partial(with_settled_types, call, store=_store)
-    store = cached_columns(call.files, CACHE_KIND, call.cache_key, fill)
-    facts = store.metadata
-    source = (call.reader, call.files, facts["rows"], facts["remarks"])
-    if call.options.numbers_only:
-        return FileColumns(store.columns[0], *source)
-    return FileColumns(named_columns(store.columns, facts["groups"], facts["order"]), *source)
+    fill = partial(_with_settled_types, call, _Pass.store)
+    store = cached_columns(call.files, _CACHE_KIND, call.cache_key, fill)
+    facts, columns = store.metadata, store.columns[0]
+    if not call.options.numbers_only:
+        columns = named_columns(store.columns, facts["groups"], facts["order"])
+    return FileColumns(columns, call.reader, call.files, facts["rows"], facts["remarks"])
 
 
-def with_settled_types(
-    call: ReaderCall,
-    writer: ColumnWriter,
-    store: Callable[[ReaderCall, Table, Types, ColumnWriter, bool], Any],
-) -> Any:
-    """What `store` returns. Its last argument says that the types are a guess."""
+def remote_table(call: ReaderCall) -> Node:
+    scan = partial(_with_settled_types, call, _Pass.index)
+    index = index_of_runs(call.files, f"{_CACHE_KIND}_runs1", call.cache_key, scan)
+    facts = index.metadata
+    columns = {name: ColumnType(spec_from_json(s), given) for name, s, given in facts["columns"]}
+    types = Types(columns, facts["decimals"])
+    return RemoteTable(
+        call.reader,
+        call.files,
+        facts["rows"],
+        facts["remarks"],
+        schema=call.spec(types),
+        download=partial(indexed_source, call),
+        reading=call.options,
+        types=types,
+        index=index,
+    )
+
+
+def _with_settled_types(call: ReaderCall, write: Callable[[_Pass, W], Any], writer: W) -> Any:
     table = Table(call.files, call.options)
     counts = table.counted(call.given(table), GUESS_BYTES)
     if not counts.is_complete:
@@ -68,79 +105,120 @@ def with_settled_types(
             except DataError:  # Later rows may settle what these leave open.
                 raise _Contradicted from None
             if not guess.could_change:
-                return store(call, table, guess, writer, True)
+                return write(_Pass(table, guess, is_guess=True), writer)
         writer.clear()
         counts = table.counted(call.given(table), None)
-    return store(call, table, call.types(table, counts), writer, False)
+    return write(_Pass(table, call.types(table, counts), is_guess=False), writer)
 
 
-def _store(
-    call: ReaderCall, table: Table, types: Types, writer: ColumnWriter, is_guess: bool
-) -> Any:
-    is_matrix = call.options.numbers_only
-    groups = grouped(types, 1 if is_matrix else FEWEST_IN_A_MATRIX)
-    specs = [types.columns[names[0]].spec for names in groups]
-    shapes = [(len(names),) if is_matrix or len(names) > 1 else () for names in groups]
+class _Pass:
+    """Converts every row, to store it or to note where it lies. Each returns the metadata."""
 
-    def storable(values: list[Any]) -> list[Any]:
-        return list(map(_storable, values, specs, shapes))
+    def __init__(self, table: Table, types: Types, *, is_guess: bool) -> None:
+        self.table, self.types, self.is_guess = table, types, is_guess
+        self.remarks = Remarks(types)
 
-    writer.declare(tuple(map(reshaped, specs, shapes)))
-    rows, remarks = [0] * len(call.files), Remarks(types)
-    with closing(checked_parts(call, table, types, groups, remarks, is_guess, storable)) as parts:
-        for number, (part, result) in enumerate(parts):
-            if number == 0 and part.piece.data:
-                size = sum(file.size for file in call.files)
-                writer.expect(int(_SPARE * size * len(result.lines) / len(part.piece.data)))
-            writer.append(tuple(result.groups))
-            rows[part.number] += len(result.lines)
-    return {"rows": rows, "remarks": remarks.lines(), "groups": groups, "order": [*types.columns]}
+    def store(self, writer: ColumnWriter) -> dict[str, Any]:
+        types, files, is_matrix = self.types, self.table.files, self.table.options.numbers_only
+        groups = grouped(types, 1 if is_matrix else FEWEST_IN_A_MATRIX)
+        shapes = [(len(names),) if is_matrix or len(names) > 1 else () for names in groups]
+        specs = tuple(map(reshaped, (types.columns[names[0]].spec for names in groups), shapes))
+        writer.declare(specs)
+        rows = [0] * len(files)
+        with closing(self._parts(groups, specs)) as parts:
+            for number, (part, result) in enumerate(parts):
+                if number == 0 and (size := len(part.piece.data)):
+                    writer.expect(int(_SPARE * files.size * len(result.lines) / size))
+                writer.append(tuple(result.groups))
+                rows[part.number] += len(result.lines)
+        order = list(types.columns)
+        return {"rows": rows, "remarks": self.remarks.lines(), "groups": groups, "order": order}
 
+    def index(self, runs: RunWriter) -> dict[str, Any]:
+        heads: list[Any] = [None] * len(self.table.files)
+        for part, result in self._parts(grouped(self.types, 1)):
+            source, piece = part.source, part.piece
+            if source.token_of(piece) is None:  # The offsets are not those of the stored bytes.
+                raise NotByRanges
+            first = piece.offset + source.decoder.mark_size
+            starts = first + np.append(0, np.flatnonzero(line_ends(piece.data)) + 1)
+            runs.add(part.number, starts[result.lines - piece.first_line], result.lines)
+            if piece.is_last:
+                runs.stop = first + len(piece.data)
+                if footer := result.omissions.firsts.get("as a footer"):
+                    runs.stop = int(starts[footer[0].line - piece.first_line])
+                runs.head, layout = zlib.compress(source.head, 1), source.layout
+                header = layout.header_text and layout.header_text.hex()
+                heads[part.number] = [source.is_all_head, layout.names, header]
+        columns = [(n, spec_to_json(c.spec), c.is_given) for n, c in self.types.columns.items()]
+        facts = {"columns": columns, "decimals": self.types.decimals, "heads": heads}
+        return {"remarks": self.remarks.lines(), **facts}
 
-def checked_parts(
-    call: ReaderCall,
-    table: Table,
-    types: Types,
-    groups: list[list[str]],
-    remarks: Remarks,
-    is_guess: bool,
-    finish: Callable[[list[Any]], list[Any]] = list,
-) -> Generator[tuple[Part, Converted], None, None]:
-    """Every piece with its sound rows. `finish` works on their groups, on the threads."""
+    def _parts(
+        self, groups: list[list[str]], stored: tuple[Spec, ...] = ()
+    ) -> Generator[tuple[Part, Converted], None, None]:
+        """Every piece with its sound rows, made ready on threads to be `stored` in these specs."""
 
-    def convert(part: Part) -> Converted:
-        result = converted(part.piece, part.source.layout, types, groups, every_misfit=False)
-        result.groups = finish(result.groups)
-        return result
-
-    with (
-        closing(table.parts(f"Reading {call.files[0].name}")) as parts,
-        closing(worked_on(parts, convert)) as results,
-    ):
-        for part, result in results:
+        def convert(part: Part) -> Converted:
             layout = part.source.layout
-            if is_guess and (result.misfits or _may_hide_thousands(part, types)):
-                raise _Contradicted
-            if faults := result.damage | result.misfits:
-                raise DataError(faults[min(faults)])
-            yield part, result
-            remarks.add_omissions(layout, result.omissions)
-            if part.piece.is_last:
-                remarks.add_file(layout, part.source.decoder.encoding)
-                remarks.add_ending(layout, part.piece.data)
+            result = converted(part.piece, layout, self.types, groups, every_misfit=False)
+            result.groups = list(map(_storable, result.groups, stored))
+            return result
+
+        with (
+            closing(self.table.parts(f"Reading {self.table.files[0].name}")) as parts,
+            closing(worked_on(parts, convert)) as results,
+        ):
+            for part, result in results:
+                layout = part.source.layout
+                if self.is_guess and (result.misfits or self._may_hide_thousands(part)):
+                    raise _Contradicted
+                result.raise_first_fault()
+                yield part, result
+                self.remarks.add_omissions(layout, result.omissions)
+                if part.piece.is_last:
+                    self.remarks.add_file(layout, part.source.decoder.encoding, part.piece.data)
+
+    def _may_hide_thousands(self, part: Part) -> bool:
+        """Between semicolons, 1.234 must not pass while no number has shown the decimal mark."""
+        is_open = not self.table.options.decimal and not self.types.decimals.get(";")
+        return is_open and part.source.layout.dialect.delimiter == ";" and b"." in part.piece.data
 
 
-def _storable(group: Any, spec: Spec, shape: tuple[int, ...]) -> Any:
+def _storable(group: Any, spec: Spec) -> Any:
     if spec.holds:
         return packed(group, spec.holds)
-    return np.ascontiguousarray(group).reshape(len(group), *shape)
+    shape: Any = (len(group), *spec.shape)
+    return np.ascontiguousarray(group).reshape(shape)
 
 
-def _may_hide_thousands(part: Part, types: Types) -> bool:
-    """Between semicolons, 1.234 must not pass while no number has shown the decimal mark."""
-    layout = part.source.layout
-    is_open = not layout.options.decimal and not types.decimals.get(";")
-    return is_open and layout.dialect.delimiter == ";" and b"." in part.piece.data
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RemoteTable(RangedColumns):
+    """Reads runs of rows by ranges, where an index says."""
+
+    reading: Options
+    types: Types
+    index: Store = field(metadata={"affects_results": False})
+
+    def _layout(self, number: int) -> TableLayout:
+        """As the scan found it, from the head that the index holds."""
+        head = zlib.decompress(self.index.columns["head"].take(np.array([number]))[0])
+        is_whole, names, header = self.index.metadata["heads"][number]
+        layout = layout_of(head, is_whole, self.reading, self.files[number].path)
+        # The scan has left the footer out of the last run, and has found no second table.
+        options = replace(layout.options, skip_footer=0)
+        header_text = None if header is None else bytes.fromhex(header)
+        return replace(layout, options=options, names=tuple(names), header_text=header_text)
+
+    def rows_of(self, number: int, start: int, stop: int) -> Block:
+        runs = fetch_runs(self.index, self.files[number], number, start, stop)
+        layout = self.fetched.heads.get(number, _LAYOUT_BYTES, partial(self._layout, number))
+        text = runs.content if runs.content.endswith((b"\n", b"\r")) else runs.content + b"\n"
+        piece = text_file.Piece(text, runs.first_line, line_count(text), is_last=False)
+        data, result = _fields(piece, layout, self.types, self.schema, every_misfit=False)
+        result.raise_first_fault()
+        runs.check_rows(len(result.lines))
+        return Columns(data, runs.rows).slice(start - runs.first_row, stop - runs.first_row)
 
 
 def stream_source(call: ReaderCall, on_error: str) -> Node:
@@ -197,7 +275,7 @@ class TextStream(FileStream):
     def _is_ambiguous(self, options: Options) -> bool:
         try:
             for file in self.files:
-                TextFile(file, options).close()
+                text_file.TextFile(file, options).close()
         except DataError as error:
             return isinstance(error, AmbiguityError)
         return False
@@ -209,23 +287,16 @@ class TextStream(FileStream):
         return False
 
     def read_file(self, file: File, token: Any) -> Iterator[Piece | Damage]:
+        skips = self.on_error == "skip"
         try:
-            yield from self._pieces(file, token)
+            with closing(self.table.opened(file)) as source:
+                for piece in source.pieces(token):
+                    data, result = _fields(piece, source.layout, self.types, self.schema, skips)
+                    yield from self._in_order(data, result, source.token_of(piece))
         except AmbiguityError as error:
-            if self.on_error == "skip":  # A DataError would be skipped, with the rest of the file.
+            if skips:  # A DataError would be skipped, with the rest of the file.
                 raise PlanError(str(error)) from None
             raise
-
-    def _pieces(self, file: File, token: Any) -> Iterator[Piece | Damage]:
-        types = self.types
-        if isinstance(self.schema, dict):
-            types = replace(types, columns={name: types.columns[name] for name in self.schema})
-        groups, skips = grouped(types, 1), self.on_error == "skip"
-        with closing(self.table.opened(file)) as source:
-            for piece in source.pieces(token):
-                result = converted(piece, source.layout, types, groups, every_misfit=skips)
-                data = as_fields(self.schema, groups, result.groups)
-                yield from self._in_order(data, result, source.token_of(piece))
 
     def _in_order(self, data: Any, result: Converted, token: Any) -> Iterator[Piece | Damage]:
         """The runs of good rows, with the damage between them."""
@@ -233,23 +304,24 @@ class TextStream(FileStream):
         for line in [*sorted(faults), None]:
             stop = len(result.lines) if line is None else int(np.searchsorted(result.lines, line))
             if start < stop:
-                yield Piece(_rows(data, start, stop), token)
+                yield Piece(map_leaves(itemgetter(slice(start, stop)), data), token)
             if line is not None:
                 yield Damage(DataError(faults[line]))
             start, token = stop + (line in result.misfits), None
 
 
-def as_fields(schema: Any, groups: list[list[str]], values: list[Any]) -> Any:
-    """An element's structure, from the values of each group of columns."""
+def _fields(
+    piece: text_file.Piece, layout: TableLayout, types: Types, schema: Any, every_misfit: bool
+) -> tuple[Any, Converted]:
+    """The rows in the structure of `schema`, which may lack some of the table's columns."""
+    if isinstance(schema, dict):
+        types = replace(types, columns={name: types.columns[name] for name in schema})
+    groups, data = grouped(types, 1), dict[str, Any]()
+    result = converted(piece, layout, types, groups, every_misfit=every_misfit)
     if not isinstance(schema, dict):
-        return np.ascontiguousarray(values[0])
-    data: dict[str, Any] = {}
-    for names, group in zip(groups, values, strict=True):
+        return np.ascontiguousarray(result.groups[0]), result
+    for names, group in zip(groups, result.groups, strict=True):
         spec = schema[names[0]]
         columns = [scalars(group, spec)] if spec.holds else np.ascontiguousarray(group.T)
         data.update(zip(names, columns, strict=True))
-    return {name: data[name] for name in schema}
-
-
-def _rows(data: Any, start: int, stop: int) -> Any:
-    return map_leaves(lambda column: column[start:stop], data)
+    return {name: data[name] for name in schema}, result

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from feedline._core.spec import Spec
-from feedline._formats.file_format import scan_files
+from feedline._formats.file_stream import scan_files
 from feedline._formats.in_parallel import worked_on
 from feedline._formats.reader_arguments import Selection
 from feedline._formats.text_tables.column_types import (
@@ -128,9 +128,8 @@ class Table:
 
     def parts(self, title: str | None, *, forgiving: bool = False) -> Generator[Part, None, None]:
         """The pieces of every file. With a `title`, it shows progress."""
-        for number, (source, piece) in scan_files(
-            self.files, self._scan, title, _raise_if_ambiguous if forgiving else None
-        ):
+        on_damage = _raise_if_ambiguous if forgiving else None
+        for number, (source, piece) in scan_files(self.files, self._scan, title, on_damage):
             yield Part(number, source, piece)
 
     def _scan(self, file: File, advance: Advance) -> Iterator[tuple[TextFile, Piece]]:
@@ -171,7 +170,7 @@ class Table:
                 group = counts.tallies.setdefault(layout.dialect.delimiter, {})
                 for name, tally in zip(layout.names, tallies, strict=True):
                     group.setdefault(name, Tally()).absorb(tally)
-                    if group[name].counts["words"] - group[name].counts["dressed"] >= MANY_WORDS:
+                    if group[name].true_words >= MANY_WORDS:
                         settled.add(name)
         return counts
 
@@ -209,13 +208,9 @@ class ReaderCall:
 
     @property
     def cache_key(self) -> list[str]:
-        wanted = self.wanted
-        choice = (
-            (wanted.columns, wanted.schema, sorted(wanted.optional))
-            if isinstance(wanted, Selection)
-            else wanted
-        )
-        return [repr(self.options), repr(choice)]
+        if not isinstance(wanted := self.wanted, Selection):
+            return [repr(self.options), repr(wanted)]
+        return [repr(self.options), repr((wanted.columns, wanted.schema, sorted(wanted.optional)))]
 
     def given(self, table: Table) -> Mapping[str, Spec]:
         if isinstance(self.wanted, Selection):
@@ -249,15 +244,13 @@ class Remarks:
         self.notes: dict[str, None] = {}
         self.unended: list[str] = []
 
-    def add_file(self, layout: TableLayout, encoding: str | None) -> None:
+    def add_file(self, layout: TableLayout, encoding: str | None, ending: bytes = b"") -> None:
         self.files_by_form.setdefault(self._form(layout, encoding), []).append(layout.file)
         self.notes |= dict.fromkeys(layout.notes)
         above = Omissions()
         above.add("above the data", len(layout.left_out), layout.left_out)
         self.add_omissions(layout, above)
-
-    def add_ending(self, layout: TableLayout, last_piece: bytes) -> None:
-        if last_piece and not last_piece.endswith((b"\n", b"\r", b'"')):
+        if ending and not ending.endswith((b"\n", b"\r", b'"')):
             self.unended.append(layout.file)
 
     def add_omissions(self, layout: TableLayout, omissions: Omissions) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline._core.positions import NO_ROWS
 from feedline._core.structure import Index
 from feedline._formats.text_tables.encoding import Decoder
 from feedline._formats.text_tables.layout import TableLayout, layout_of
@@ -156,12 +157,9 @@ class TextFile:
                     return start, _first_rows(start, ends)
                 _check_row_length(size - int(ends.max(initial=0)), len(ends) + 1, self.file.path)
                 size += size // 2
-        if (
-            size > _HEAD_BYTES
-            and len(ends := _row_ends(start, options, is_whole=True)) > _HEAD_ROWS
-        ):
-            return start, _first_rows(start, ends)
-        return start, start.removesuffix(b"\x1a")
+        ends = _row_ends(start, options, is_whole=True) if size > _HEAD_BYTES else NO_ROWS
+        is_long = len(ends) > _HEAD_ROWS
+        return start, _first_rows(start, ends) if is_long else start.removesuffix(b"\x1a")
 
     def pieces(self, token: Any = None) -> Generator[Piece, None, None]:
         """The rows after the header, or from a piece whose `token_of` is given."""
