@@ -19,7 +19,7 @@ from feedline._checks.plans import is_generator
 from feedline._checks.reading import distribute_steps
 from feedline._checks.scan import RowHashes, content_fields
 from feedline._core.emptiness import emptied_by, rows_before_batching, why_empty
-from feedline._core.node import Node, walk
+from feedline._core.node import Node, unit_of, walk
 from feedline._core.positions import Endless, length_text
 from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Purpose
@@ -32,7 +32,7 @@ _LEAST_REPEATS = 200
 
 def report_empty_parts(context: Context) -> bool:
     """Returns whether there are any, by their length or by what was read."""
-    empty = [part for part in context.parts if part.plan.length == 0 or part.scan.elements == 0]
+    empty = [part for part in context.parts if part.length == 0 or part.scan.elements == 0]
     for part in empty:
         cause, fix = why_empty(part.plan, part.name)
         is_cut = emptied_by(part.plan).row_mapping.counted is not None
@@ -90,15 +90,13 @@ def check_ends(context: Context, part: Part) -> None:
 @declare(train_only, finds=["runs-out-of-data"])
 def check_steps(context: Context, train: Part) -> None:
     report, epochs, steps = context.report, context.epochs, context.steps_per_epoch
-    if steps is None or train.is_loaded_by_others or train.is_one_shot:
+    is_endless = isinstance(train.plan.length, Endless)
+    if steps is None or is_endless or train.is_loaded_by_others or train.is_one_shot:
         return
-    if isinstance(train.plan.length, Endless):
-        return
-    count = train.plan.length if isinstance(train.plan.length, int) else train.scan.elements
-    if count is None:
-        report.not_checked.append("runs-out-of-data: the length of train is unknown.")
-        return
-    has = f"train has {length_text(count, train.unit)}"
+    if (count := train.length) is None:
+        return report.not_checked.append("runs-out-of-data: the length of train is unknown.")
+    unit = "batches" if train.has_own_batches else unit_of(train.plan)
+    has = f"train has {length_text(count, unit)}"
     repeats = [step for step in train.steps if step.row_mapping.repeats_passes]
     fix = _ALL_OF_IT + train.cure("", feedline=" Or end the plan with repeat().")
     if steps > count:
@@ -108,13 +106,11 @@ def check_steps(context: Context, train: Part) -> None:
             message += f"\n  {steps:,} is the number of rows, and steps are batches."
         report.add("runs-out-of-data", True, message, fix)
     elif steps * (epochs or 1) > count and count != steps and (repeats or count % steps):
+        why = f" after {repeats[-1].label}" if repeats else f", which {steps:,} does not divide"
         message = (
             f"{epochs:,} epochs of {steps:,} steps ask for {steps * (epochs or 1):,}, and {has}"
+            f"{why}.\n  Keras cuts short the epoch in which they run out."
         )
-        message += (
-            f" after {repeats[-1].label}." if repeats else f", which {steps:,} does not divide."
-        )
-        message += "\n  Keras cuts short the epoch in which they run out."
         report.add("runs-out-of-data", bool(repeats) and count % steps > 0, message, fix)
     else:
         report.proved.append(f"runs-out-of-data: {has}, enough for {steps:,} steps an epoch.")

@@ -16,7 +16,7 @@ from feedline._checks.plans import RowTrace, cuts_among
 from feedline._checks.reading import Clock, OutOfTime, Ranks, Reader, guarded, unpadded
 from feedline._checks.scan import Accumulator, Scan, batch_size_of
 from feedline._core.cached import cached_property
-from feedline._core.node import Node, identity_of, unit_of, walk
+from feedline._core.node import Node, identity_of, walk
 from feedline._core.passes import optimised, rewrite
 from feedline._core.positions import Endless
 from feedline._core.seeds import Purpose
@@ -26,7 +26,7 @@ from feedline._runtime.run import Iteration, Progress, blocks_left
 
 Library = Literal["feedline", "tf", "torch", "plain"]
 """What the user made a part with. Arrays, generators and a `PyDataset` are plain."""
-_LIBRARIES = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))
+_NOT_THE_USERS = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))
 
 
 class Sampling(NamedTuple):
@@ -97,16 +97,21 @@ class Part:
         return bool(self.plan.batch_depth) or self.has_own_batches
 
     @property
-    def unit(self) -> str:
-        return "batches" if self.has_own_batches else unit_of(self.plan)
+    def length(self) -> int | None:
+        """The elements of an epoch, by the plan or by what was read."""
+        return self.plan.length if isinstance(self.plan.length, int) else self.scan.elements
+
+    @property
+    def has_own_source(self) -> bool:
+        """Whether its elements come from a user's code, which may have batched them."""
+        return any(step.calls_user_code for step in self.steps if not step.inputs)
 
     @property
     def may_hold_batches(self) -> bool:
         """A generator's `(32, 6)` and `(32,)` may be a batch, or one labelled sequence."""
         if self.is_batched or self.is_loaded_by_others or not self.scan.rows:
             return False
-        is_users = any(step.calls_user_code for step in self.steps if not step.inputs)
-        return is_users and batch_size_of(self.scan.first) is not None
+        return self.has_own_source and batch_size_of(self.scan.first) is not None
 
     def cure(self, plain: str, *, feedline: str = "", tf: str = "", torch: str = "") -> str:
         """The advice for the library that made this part. `plain` has to suit any of them."""
@@ -178,7 +183,7 @@ class Part:
 def is_users_file(path: str) -> bool:
     """Whether code is neither Python's, nor Feedline's, nor that of an installed package."""
     is_installed = "site-packages" in path or "dist-packages" in path
-    return not (is_installed or path.startswith(("<", *(root + os.sep for root in _LIBRARIES))))
+    return not (is_installed or path.startswith(("<", *(root + os.sep for root in _NOT_THE_USERS))))
 
 
 def _line_of(error: Exception) -> str:
@@ -263,24 +268,15 @@ class Check:
 
     run: Callable[..., None]
     scope: Scope
-    finds: Sequence[str]
-    reads: Sequence[type[Accumulator]]
-    needs_rows: bool
-    silenced_by: Sequence["str | Check"]
-    silences_later_parts: Sequence[str]
-    if_silenced: str | None
+    finds: Sequence[str] = ()
+    reads: Sequence[type[Accumulator]] = ()
+    needs_rows: bool = False
+    silenced_by: Sequence["str | Check"] = ()
+    silences_later_parts: Sequence[str] = ()
+    if_silenced: str | None = None
 
 
-def declare(
-    scope: Scope,
-    *,
-    finds: Sequence[str] = (),
-    reads: Sequence[type[Accumulator]] = (),
-    needs_rows: bool | None = None,
-    silenced_by: Sequence[str | Check] = (),
-    silences_later_parts: Sequence[str] = (),
-    if_silenced: str | None = None,
-) -> Callable[[Callable[..., None]], Check]:
+def declare(scope: Scope, **declared: Any) -> Callable[[Callable[..., None]], Check]:
     """Makes a check of a function of the context, and of the parts that `scope` picks.
 
     `finds` has the codes that it may report, and `reads` the accumulators that it takes from a
@@ -292,10 +288,8 @@ def declare(
     code in `silences_later_parts` does it from the next part on. The report then has `if_silenced`
     among what was not checked.
     """
-    skips_unread = bool(reads) if needs_rows is None else needs_rows
-    return lambda run: Check(
-        run, scope, finds, reads, skips_unread, silenced_by, silences_later_parts, if_silenced
-    )
+    declared.setdefault("needs_rows", "reads" in declared)
+    return lambda run: Check(run, scope, **declared)
 
 
 UNTIL_SOUND: dict[str, Any] = {

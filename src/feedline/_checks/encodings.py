@@ -182,7 +182,7 @@ def check_meanings(context: Context, train: Part, held: Part) -> None:
         context.report.add("missing-class", is_certain, message, SAME_NAMES)
     with suppress(OutOfTime):  # The keys may come from a spec that is observed.
         for (_, wanted), (theirs, found) in zip(_features(train), _features(held), strict=False):
-            if wanted != found and set(wanted) == set(found):
+            if wanted != found and Counter(wanted) == Counter(found):
                 at = next(i for i, key in enumerate(wanted) if key != found[i])
                 context.report.add(
                     "shape-mismatch",

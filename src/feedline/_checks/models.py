@@ -139,8 +139,8 @@ def _as_nested(part: Part, probe: Probe, trial: Trial, clash: Clash) -> Clash:
     )
     # Labelled sequences have the same shapes, and a model would take those.
     if len(steps) < 2 and trial.is_taken:
-        is_users = any(step.calls_user_code for step in part.steps if not step.inputs)
-        return replace(clash, fix=clash.fix + f"\n  Or is it batched twice? {fix}" * is_users)
+        hint = f"\n  Or is it batched twice? {fix}" if part.has_own_source else ""
+        return replace(clash, fix=clash.fix + hint)
     cause = (
         f"{steps[-1].label} batches what {steps[-2].label} has already batched" if steps[1:] else ""
     )
@@ -261,8 +261,7 @@ def _ends_with_one_row(part: Part) -> bool:
         if size and isinstance(rows, (int, Endless)):
             return isinstance(rows, int) and rows % size == 1 and node.length == rows // size + 1
         node = node.inputs[0]
-    scan = part.scan
-    count = part.plan.length if isinstance(part.plan.length, int) else scan.elements
+    scan, count = part.scan, part.length
     return scan.is_whole and count is not None and scan.rows == (count - 1) * scan.rows_per_step + 1
 
 

@@ -38,11 +38,11 @@ from feedline.errors import DataError
 MOST_ROWS = 2_000_000
 _BYTES_AT_ONCE = 8 << 20
 _SECONDS_AT_ONCE = 0.05
-_Locate = Callable[[int, int | None], str]
-"""Names element `i` of a block, or one row of it."""
 LARGEST_SOURCE = 1 << 26
 """Beyond this many rows, a check builds no mask and no index."""
 _SPARSEST_PART = 64
+_Locate = Callable[[int, int | None], str]
+"""Names element `i` of a block, or one row of it."""
 
 
 class OutOfTime(BaseException):

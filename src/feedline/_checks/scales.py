@@ -28,11 +28,11 @@ _LARGE, _LARGE_THROUGHOUT, _LARGE_COUNT, _UNEVEN = 100, 50, 300, 1000
 _TINY_RANGE, _TINY_SPREAD = 0.02, 0.005
 _TIMES, _TIMES_IN_A_SERIES = 8, 30
 _CAUSES = ("missing-marker", "non-finite")
-Advice = tuple[str, str] | None
-"""A problem and its fix."""
 # All nines, the ends of 16-bit integers, and the huge fill values of netCDF and rasters.
 _USUAL = re.compile(r"-?99+(\.9+)?|-32768|-?32767|65535|-?[\d.]+e\+(19|[23]\d)")
 _MOST_COLUMNS, _FEW_FOR_MARKERS = 2000, 20
+Advice = tuple[str, str] | None
+"""A problem and its fix."""
 
 
 @declare(
@@ -48,8 +48,7 @@ def check_markers(context: Context, part: Part) -> None:
     for path in filter(sample.__contains__, {**inputs, **targets}):
         table = as_table(sample[path])
         bounds = extremes.lows.get(path), extremes.highs.get(path)
-        found = next(_markers_in(table, bounds), None)
-        if found is None:
+        if (found := next(_markers_in(table, bounds), None)) is None:
             continue
         column, marker = found
         if path in inputs and _is_an_input(context.probe, part, path, column, marker):

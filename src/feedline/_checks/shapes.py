@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from feedline._adapters.probes.clash import difference
+from feedline._adapters.probes.clash import Clash, difference
 from feedline._adapters.probes.fields import input_fields, inputs_and_targets, targets_path
 from feedline._adapters.probes.probe import Probe
 from feedline._adapters.probes.trial import try_batch
@@ -17,7 +17,7 @@ from feedline._core.node import Node
 from feedline._core.row_mapping import Kind
 from feedline._core.spec import Spec, spec_of
 from feedline._core.stacking import stack
-from feedline._core.structure import Path, field_name, fields, leaves, render
+from feedline._core.structure import Path, fields, leaves, render
 from feedline._runtime.looking import first_elements
 from feedline.errors import FeedlineError
 
@@ -38,14 +38,14 @@ FORM_CODES = (
 )
 def check_form(context: Context, part: Part) -> None:
     if context.expect is not None:
-        _check_expected(part, unpadded(context.expect), context.report)
+        _check_expected(context, part)
     elif not part.is_train and context.train.scan.rows:
-        has_model = context.probe is not None and context.probe.unusable is None
-        _check_alike(context.train, part, context.report, has_model)
+        _check_alike(context, context.train, part)
 
 
-def _check_expected(part: Part, expect: Any, report: ReportBuilder) -> None:
+def _check_expected(context: Context, part: Part) -> None:
     """`expect` may describe a row or a batch."""
+    report, expect = context.report, unpadded(context.expect)
     ours, wanted = dict(fields(part.scan.spec)), dict(fields(expect))
     if ours.keys() != wanted.keys():
         message = (
@@ -55,13 +55,14 @@ def _check_expected(part: Part, expect: Any, report: ReportBuilder) -> None:
     of_batches = all(len(wanted[path].shape) == len(spec.shape) + 1 for path, spec in ours.items())
     for path, spec in ours.items():
         row = Spec(wanted[path].shape[of_batches:], wanted[path].dtype)
-        if _report_unlike(part, path, spec, row, "expect=", report, is_certain=True):
+        if _report_unlike(context, part, path, spec, row):
             return
     report.cover(part.scan.is_whole, f"shape-mismatch: {part.name} fits expect=.")
 
 
-def _check_alike(train: Part, held: Part, report: ReportBuilder, has_model: bool) -> None:
-    ours, theirs = train.scan.spec, held.scan.spec
+def _check_alike(context: Context, train: Part, held: Part) -> None:
+    report, ours, theirs = context.report, train.scan.spec, held.scan.spec
+    has_model = context.probe is not None and context.probe.unusable is None
     # A test part may have no labels, and only train may have weights.
     wanted, found = dict(fields(ours)), dict(fields(theirs))
     if isinstance(ours, tuple) and (
@@ -80,22 +81,22 @@ def _check_alike(train: Part, held: Part, report: ReportBuilder, has_model: bool
     for path in (path for path in found if path in wanted and not train.is_mixed_up(path)):
         spec, other = _loosened(held, path, found[path]), _loosened(train, path, wanted[path])
         spec, other = _without_batch_axis(held, spec, train, other)
-        # Images and sequences may be evaluated at another size, but not with other channels.
-        has_channels_first = len(spec.shape) == 3 and spec.shape[:1] == other.shape[:1] in (
-            (1,),
-            (3,),
-        )
-        certain = len(spec.shape) != len(other.shape) or (
-            spec.shape[-1:] != other.shape[-1:] and not has_channels_first
-        )
         # The model and the loss show whether they take that size, and the masks that go with it.
         is_mask = is_resized and len(spec.shape) == len(other.shape) > 1
-        if has_model and spec.shape != other.shape and (is_mask or not certain):
+        if has_model and spec.shape != other.shape and (is_mask or _may_be_resized(spec, other)):
             is_resized, spec = True, Spec(other.shape, spec.dtype)
-        if _report_unlike(held, path, spec, other, "train", report, is_certain=certain):
+        if _report_unlike(context, held, path, spec, other):
             return
     line = f"shape-mismatch: {held.name} is like train{', at another size' * is_resized}."
     report.cover(train.scan.is_whole and held.scan.is_whole, line)
+
+
+def _may_be_resized(one: Spec, other: Spec) -> bool:
+    """Images and sequences may be evaluated at another size, but not with other channels."""
+    if len(one.shape) != len(other.shape):
+        return False
+    has_channels_first = len(one.shape) == 3 and one.shape[0] == other.shape[0] in (1, 3)
+    return has_channels_first or one.shape[-1:] == other.shape[-1:]
 
 
 def _without_batch_axis(one: Part, ours: Spec, other: Part, theirs: Spec) -> tuple[Spec, Spec]:
@@ -127,35 +128,21 @@ def _may_pad(step: Node) -> bool:
     return batches and mapping.batch_size is None
 
 
-def _report_unlike(
-    part: Part,
-    path: Path,
-    spec: Spec,
-    wanted: Spec,
-    whose: str,
-    report: ReportBuilder,
-    *,
-    is_certain: bool,
-) -> bool:
-    field = f"In {part.name}, {field_name(path)}"
+def _report_unlike(context: Context, part: Part, path: Path, spec: Spec, wanted: Spec) -> bool:
+    """`wanted` is from `expect=` if that was given, and else from train."""
+    is_expected = context.expect is not None
+    whose = "expect=" if is_expected else "train"
     if (sizes := difference(spec.shape, wanted.shape, int(part.is_batched))) is not None:
-        message = (
-            f"{field} has {sizes[0]}, where {whose} has {sizes[1]}: rows are {spec} and {wanted}."
-        )
-        code, fix = (
-            "shape-mismatch",
-            "Make them agree there. Cropping or padding would hide the cause.",
-        )
-    elif spec.dtype != wanted.dtype and (whose == "expect=" or _kind(spec) != _kind(wanted)):
-        message = f"{field} is {spec.dtype}, where {whose} has {wanted.dtype}."
-        code, fix = (
-            "dtype-mismatch",
-            "Convert it there. Is a step such as scaling missing from one side?",
-        )
-        is_certain = whose == "expect=" or object in (spec.dtype, wanted.dtype)
+        code, is_certain = "shape-mismatch", is_expected or not _may_be_resized(spec, wanted)
+        problem = f"has {sizes[0]}, where {whose} has {sizes[1]}: rows are {spec} and {wanted}."
+        fix = "Make them agree there. Cropping or padding would hide the cause."
+    elif spec.dtype != wanted.dtype and (is_expected or _kind(spec) != _kind(wanted)):
+        code, is_certain = "dtype-mismatch", is_expected or object in (spec.dtype, wanted.dtype)
+        problem = f"is {spec.dtype}, where {whose} has {wanted.dtype}."
+        fix = "Convert it there. Is a step such as scaling missing from one side?"
     else:
         return False
-    report.add(code, is_certain, f"{message}\n  It comes from {part.maker_of(path)}.", fix)
+    context.report_clash(part, Clash(code, is_certain, path, problem, fix))
     return True
 
 
