@@ -96,9 +96,7 @@ def read_numpy(
     step = here("read_numpy")
     names = checked_columns(columns, "read_numpy")
     files = resolve_paths(paths, step, kind="numpy", storage_options=storage_options)
-    return _dataset_of(
-        "read_numpy", files, streaming, partial(_numpy_arrays, names, raw_dtype, step)
-    )
+    return _dataset_of("read_numpy", files, streaming, partial(_arrays_in, names, raw_dtype, step))
 
 
 def read_idx(
@@ -114,7 +112,7 @@ def read_idx(
     in the cache folder. `storage_options` go to fsspec.
     """
     files = resolve_paths(paths, here("read_idx"), kind="idx", storage_options=storage_options)
-    return _dataset_of("read_idx", files, streaming, _idx_array)
+    return _dataset_of("read_idx", files, streaming, _array_in)
 
 
 @dataclass(frozen=True)
@@ -196,7 +194,8 @@ class RawArray:
         )
 
 
-def _numpy_arrays(names: tuple[str, ...] | None, raw_dtype: Any, step: str, file: File) -> Any:
+def _arrays_in(names: tuple[str, ...] | None, raw_dtype: Any, step: str, file: File) -> Any:
+    """The array of a `.npy` file, or a dict of those in an `.npz`."""
     compression = compression_of(file)
     if compression != "zip":
         if names is not None:
@@ -323,7 +322,8 @@ def is_idx(head: bytes) -> bool:
     )
 
 
-def _idx_array(file: File) -> RawArray:
+def _array_in(file: File) -> RawArray:
+    """That of an IDX file."""
     compression = compression_of(file)
     with open_unpacked(file, compression=compression) as stream:
         head = stream.read(4 + 4 * _MOST_AXES)
