@@ -41,8 +41,6 @@ from feedline._formats.ranged import (
     best_source,
     fetch_runs,
     index_of_runs,
-    spec_from_json,
-    spec_to_json,
 )
 from feedline._formats.reader_arguments import is_stream
 from feedline._storage.cached_reads import cached_columns
@@ -52,14 +50,12 @@ from feedline._storage.column_groups import (
     groups_of,
     named_columns,
 )
-from feedline._storage.column_store import Store
+from feedline._storage.column_store import Store, spec_from_json, spec_to_json
 from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.files import File, Files
 from feedline._storage.limits import memory_budget
 from feedline._storage.progress import Advance, ignore
 from feedline.errors import DataError
-
-__all__ = ["FileColumns", "evenly_spread", "scan_files"]
 
 _SAMPLED_FILES, _SAMPLED_PARTS = 4, 4
 _BYTES_PER_PART = 4096  # What holding a part costs, besides its rows.
@@ -176,24 +172,24 @@ def dataset_of(
 ) -> Dataset:
     """A stream with the types of a sample, or an indexed source with those of every record."""
     if not is_stream(streaming, on_error, form.name):
-        by_ranges, at_hand = partial(_by_ranges, form, files), partial(stored_source, form, files)
+        by_ranges, at_hand = partial(_by_ranges, form, files), partial(_stored_source, form, files)
         return Dataset(best_source(form.name, files, streaming, by_ranges, at_hand))
     schema = _sampled_schema(form, files)
-    warn_of(form, schema.warnings)
+    _warn_of(form, schema.warnings)
     return Dataset(
         FormatStream(files, schema.spec, form, schema, on_error=on_error, remarks=schema.remarks)
     )
 
 
-def stored_source(form: FileFormat[Any], files: Files, *, warns: bool = True) -> FileColumns:
+def _stored_source(form: FileFormat[Any], files: Files, *, warns: bool = True) -> FileColumns:
     store = cached_columns(files, form.cache_kind, form.cache_key(), partial(_fill, form, files))
     rows, remarks, warnings, grouping = store.metadata
-    warn_of(form, warnings if warns else ())
+    _warn_of(form, warnings if warns else ())
     columns = named_columns(store.columns, *grouping) if grouping else store.columns
     return FileColumns(columns, form.name, files, rows, remarks, form.settings(), form.row_word)
 
 
-def warn_of(form: FileFormat[Any], warnings: Iterable[str]) -> None:
+def _warn_of(form: FileFormat[Any], warnings: Iterable[str]) -> None:
     for warning in warnings:
         warn(f"{here(form.name)} {warning}")
 
@@ -265,7 +261,7 @@ def _by_ranges(form: FileFormat[P], files: Files) -> FormatRuns:
 
     index = index_of_runs(files, f"{form.cache_kind}_runs2", form.cache_key(), scan)
     facts, types = index.metadata, spec_from_json(index.metadata["types"])
-    warn_of(form, facts["warnings"])
+    _warn_of(form, facts["warnings"])
     return FormatRuns(
         form.name,
         files,
@@ -274,7 +270,7 @@ def _by_ranges(form: FileFormat[P], files: Files) -> FormatRuns:
         form.settings(),
         form.row_word,
         schema=types["spec"],
-        download=partial(stored_source, form, files, warns=False),
+        download=partial(_stored_source, form, files, warns=False),
         form=form,
         index=index,
         details=types["details"],

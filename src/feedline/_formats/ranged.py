@@ -35,7 +35,7 @@ from feedline._formats.file_stream import IndexedFiles, evenly_spread, rows_in_a
 from feedline._formats.reader_arguments import is_large_download, refuse_large_download
 from feedline._runtime.run import iteration_of
 from feedline._storage.cached_reads import cached_columns
-from feedline._storage.column_store import Store, dtype_from_json, dtype_to_json
+from feedline._storage.column_store import Store
 from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.compression import compression_of
 from feedline._storage.files import File, Files, at_once
@@ -394,21 +394,3 @@ def fetch_runs(index: Store, file: File, number: int, start: int, stop: int) -> 
     (content,) = file.read_ranges([(int(places[first, 0]), int(places[last, 0]))])
     count = min(last * step, rows) - first * step
     return Runs(file, content, first * step, count, int(places[first, 1]))
-
-
-def spec_to_json(spec: Any) -> Any:
-    """Of a `Spec` or None, or of nested dicts of them."""
-    if isinstance(spec, dict):
-        return {name: spec_to_json(inner) for name, inner in spec.items()}
-    if spec is None:
-        return None
-    return [spec.shape, spec.holds.__name__ if spec.holds else dtype_to_json(spec.dtype)]
-
-
-def spec_from_json(saved: Any) -> Any:
-    if isinstance(saved, dict):
-        return {name: spec_from_json(inner) for name, inner in saved.items()}
-    if saved is None:
-        return None
-    shape, kind = saved
-    return Spec(tuple(shape), kind if kind in ("str", "bytes") else dtype_from_json(kind))
