@@ -70,10 +70,8 @@ def _run(given: argparse.Namespace) -> int:
             given.script, given.arguments, given.json, given.ignore, given.time_budget
         )
     source = source_at(given.paths, given.format, dict(given.option))
-    return _verify(source) if given.command == "verify" else _inspect(source, given)
-
-
-def _inspect(source: ReaderChoice, given: argparse.Namespace) -> int:
+    if given.command == "verify":
+        return _verify(source)
     found = _inspection(source, given.rows)
     print(json.dumps(found, indent=2, allow_nan=False) if given.json else _as_text(found))
     return 0
@@ -172,9 +170,8 @@ class _DamageReport(Skips):
     damage: list[str] = field(default_factory=list)
 
     def add(self, step: str, error: Exception, count: int) -> None:
-        self.damage.append(
-            " ".join([str(error).partition("\n")[0], *getattr(error, "__notes__", ())])
-        )
+        headline = str(error).partition("\n")[0]
+        self.damage.append(" ".join([headline, *getattr(error, "__notes__", ())]))
 
 
 def _read_through(dataset: Dataset, findings: _DamageReport | None) -> int:
@@ -323,10 +320,8 @@ def _brief(value: Any) -> Any:
         return shown if len(value) <= _MOST_CHARACTERS // 2 else f"{shown}... {len(value):,} bytes"
     if isinstance(value, str):
         return value if len(value) <= _MOST_CHARACTERS else value[:_MOST_CHARACTERS] + "..."
-    if isinstance(value, np.floating):
-        return (
-            float(str(value)) if math.isfinite(value) else None if np.isnan(value) else str(value)
-        )
+    if isinstance(value, np.floating) and not math.isinf(value):
+        return None if np.isnan(value) else float(str(value))
     if isinstance(value, np.generic) and value.dtype.kind in "biu":
         return value.item()
     return None if value is None else str(value)
@@ -348,7 +343,6 @@ def _as_text(found: dict[str, Any]) -> str:
         lines.append(f"  and {len(names) - _MOST_FIELDS_SHOWN:,} more, which --json lists")
     rows = [textwrap.shorten(repr(row), 400, placeholder=" ...") for row in found["sample"]]
     for title, items in (("first rows", rows), ("notes", found["notes"])):
-        lines += (
-            [title, *(f"  {printable(item, one_line=True)}" for item in items)] if items else []
-        )
+        if items:
+            lines += [title, *(f"  {printable(item, one_line=True)}" for item in items)]
     return "\n".join([*lines, "python", f"  {printable(found['python'])}"])

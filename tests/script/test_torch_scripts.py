@@ -176,6 +176,14 @@ UNUSUAL = {
         "loader = DataLoader(TensorDataset(X, T), 32)",
         "F.mse_loss(model(x)[~y.isnan()], y[~y.isnan()])",
     ),
+    "a sigmoid that is stretched": (
+        "loader = DataLoader(TensorDataset(X, 1.2 * torch.rand(600, 1)), 32)",
+        "((1.2 * line(x).sigmoid() - y) ** 2).mean()",
+    ),
+    "the mean of a softmax": (
+        "loader = DataLoader(TensorDataset(X, 2 * torch.rand(600)), 32)",
+        "((model(x).softmax(1) @ torch.arange(3.0) - y) ** 2).mean()",
+    ),
     "lists as items": (
         "loader = DataLoader([[(f'name {i}', [X[i], -X[i]]), Y[i]] for i in range(600)], 32)",
         "F.cross_entropy(model(x[1][0]) - model(x[1][1]), y)",

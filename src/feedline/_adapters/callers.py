@@ -16,6 +16,7 @@ from feedline.errors import FeedlineWarning, printable
 FABRIC = ("lightning.fabric.", "lightning_fabric.")
 _TRAINER = ("lightning.pytorch.", "pytorch_lightning.")
 REBUILD_LOADERS = ("accelerate.", *FABRIC, *_TRAINER)
+_KERAS_LOOPS = ("fit", "evaluate", "predict")
 _NO_SAMPLER = "pass use_distributed_sampler=False"
 
 
@@ -70,7 +71,7 @@ def keras_call() -> KerasCall | None:
     """
     if not _module_of(sys._getframe(2)).startswith("keras.src.trainers.data_adapters."):
         return None
-    running = _nearest("keras.src.backend.", "fit", "evaluate", "predict")
+    running = _nearest("keras.src.backend.", *_KERAS_LOOPS)
     if running is None or _nearest("keras.src.trainers.data_adapters", "get_data_adapter") is None:
         return None
     arguments, caller = dict(running.f_locals), running
@@ -103,7 +104,7 @@ def keras_is_in_batch_hook() -> bool:
 
 def keras_steps_one_by_one() -> bool:
     """Whether Keras's own loop is asking, and takes one batch in Python for each step."""
-    running = _nearest("keras.src.backend.", "fit", "evaluate", "predict")
+    running = _nearest("keras.src.backend.", *_KERAS_LOOPS)
     if running is None or not _module_of(sys._getframe(2)).endswith("trainers.epoch_iterator"):
         return False
     model = running.f_locals["self"]
@@ -113,7 +114,7 @@ def keras_steps_one_by_one() -> bool:
 
 def keras_fits_with_ddp() -> bool:
     """Whether `fit` on PyTorch is reading, for a model that several ranks train together."""
-    running = _nearest("keras.src.backend.torch.", "fit", "evaluate", "predict")
+    running = _nearest("keras.src.backend.torch.", *_KERAS_LOOPS)
     if running is None or running.f_code.co_name != "fit" or keras_is_building():
         return False
     return getattr(running.f_locals["self"], "ddp_model", None) is not None

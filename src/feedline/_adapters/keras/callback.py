@@ -33,7 +33,10 @@ _BACKUP_FILES = ("latest.weights.h5", "training_metadata.json")
 
 
 class DataCheckpoint(keras.callbacks.Callback):
-    """Makes Keras's epoch `k` the dataset's, and with a `path` lets a killed `fit` go on."""
+    """What `data.callback()` gives. It makes Keras's epoch `k` the dataset's.
+
+    With a `path`, it checkpoints the model and the position there, so that a killed `fit` goes on.
+    """
 
     def __init__(
         self,

@@ -6,9 +6,8 @@ Elsewhere it is a `PyDataset`, the only one that needs no second framework.
 
 from __future__ import annotations
 
-import os
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import cache, partial
 from typing import Any, NoReturn
@@ -19,7 +18,6 @@ import numpy as np
 from feedline._adapters import callers
 from feedline._adapters.conversion import (
     Convert,
-    Finish,
     by_column,
     by_element,
     convert_fields,
@@ -27,7 +25,7 @@ from feedline._adapters.conversion import (
 )
 from feedline._adapters.keras.callback import DataCheckpoint
 from feedline._adapters.keras.checks import Checks
-from feedline._adapters.keras.feed import Feed, advanced, count_batches
+from feedline._adapters.keras.feed import Feed, advanced
 from feedline._adapters.probes.probe import no_side_effects
 from feedline._adapters.ranks import Elements, expect_own_rows
 from feedline._core.node import Node, walk
@@ -42,23 +40,15 @@ from feedline._runtime.run import Progress, blocks_left
 from feedline.errors import PlanError
 
 _RELEASE = tuple(map(int, keras.__version__.split(".")[:2]))
-_Built = tuple[Any, Feed, Any]
-"""The data for Keras, its feed, and its first batch or None."""
 
 
 def keras_data(cursor: Cursor, steps_per_epoch: int | None, check: bool, step: str) -> Any:
-    plan = cursor.prepared()[1]
-    steps = steps_per_epoch or (plan.length if isinstance(plan.length, int) else None)
-    if steps is None and isinstance(plan.length, Unknown):
-        steps = count_batches(cursor, step)
+    plan, feed = cursor.prepared()[1], Feed(cursor, steps_per_epoch, step)
     _check_form(plan, step)
-
-    def feed_of(finish: Finish) -> Feed:
-        return Feed(cursor, finish, steps, steps_per_epoch is None, step)
-
     build = _tf_dataset if keras.backend.backend() == "tensorflow" else _py_dataset
-    data, feed, batch = build(plan, feed_of, step)
-    data._feedline_feed, data._feedline_checks = feed, Checks(feed, batch) if check else None
+    data, first_batch = build(plan, feed, step)
+    data.callback = partial(DataCheckpoint, feed)
+    data._feedline_feed, data._feedline_checks = feed, Checks(feed, first_batch) if check else None
     # So that `fl.check` reads the plan, and moves nothing.
     data._feedline_cursor, data._feedline_steps = cursor, steps_per_epoch
     return data
@@ -102,7 +92,7 @@ def _when_keras_starts(data: Any) -> NoReturn:
     raise AttributeError("__array__")
 
 
-def _tf_dataset(plan: Node, feed_of: Callable[[Finish], Feed], step: str) -> _Built:
+def _tf_dataset(plan: Node, feed: Feed, step: str) -> tuple[Any, Any]:
     """TensorFlow fetches ahead, so each batch leaves its number in a table as it is handed over.
 
     That shows what training has had only if Keras iterates this very dataset. Under `class_weight`
@@ -115,7 +105,8 @@ def _tf_dataset(plan: Node, feed_of: Callable[[Finish], Feed], step: str) -> _Bu
     _refuse_sharing_twice(plan, step)
     signature = Signature(plan, step)
     is_ready = _gives_ready_arrays(plan)
-    feed = feed_of((lambda plan: plan) if is_ready else by_element(signature.flattened))
+    if not is_ready:
+        feed.finish = by_element(signature.flattened)
     length = feed.steps or (plan.length if isinstance(plan.length, Endless) else Unknown(step))
     # A table, since a strategy's scope would mirror a variable.
     latest, key = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0), np.int64(0)
@@ -140,12 +131,11 @@ def _tf_dataset(plan: Node, feed_of: Callable[[Finish], Feed], step: str) -> _Bu
 
     dataset.__class__ = _with_own_iterator(dataset.__class__)
     dataset._feedline_iterator = iterator
-    dataset.callback = partial(DataCheckpoint, feed)
     # A first batch may fill a large buffer, or use up a generator's rows.
     is_cheap = plan.indexed and not any(step.row_mapping.by_chunks for step in walk(plan))
     with no_side_effects():
         first = first_elements(plan, 1) if is_cheap else []
-    return dataset, feed, next(iter(first), None)
+    return dataset, next(iter(first), None)
 
 
 def _gives_ready_arrays(plan: Node) -> bool:
@@ -175,7 +165,7 @@ def _refuse_sharing_twice(plan: Node, step: str) -> None:
         )
 
 
-def _py_dataset(plan: Node, feed_of: Callable[[Finish], Feed], step: str) -> _Built:
+def _py_dataset(plan: Node, feed: Feed, step: str) -> tuple[Any, Any]:
     if not hasattr(keras.utils.PyDataset, "on_epoch_begin"):
         raise PlanError(
             f"{step} needs Keras 3.5 or later, since Keras {keras.__version__} does not say when "
@@ -199,8 +189,8 @@ def _py_dataset(plan: Node, feed_of: Callable[[Finish], Feed], step: str) -> _Bu
 
     # A field that cannot be converted is reported at this line.
     batch = next(map(converter(), first_elements(plan, 1)), None)
-    feed = feed_of(lambda plan: by_column(converter())(plan))
-    return KerasBatches(feed, batch), feed, batch
+    feed.finish = lambda plan: by_column(converter())(plan)
+    return KerasBatches(feed, batch), batch
 
 
 def _fetches_ahead() -> bool:
@@ -245,12 +235,6 @@ class KerasBatches(keras.utils.PyDataset):
         self._pass: Elements | None = None
         self._in_epoch = self._epoch_is_new = False
         self._epochs_in_pass = 0
-
-    def callback(
-        self, path: str | os.PathLike[str] | None = None, **options: Any
-    ) -> DataCheckpoint:
-        """Keeps the data in step with `fit`'s epochs, and checkpoints both in the folder `path`."""
-        return DataCheckpoint(self._feed, path, **options)
 
     @property
     def num_batches(self) -> int | None:

@@ -47,14 +47,16 @@ class Feed:
     on across them, so no batch is lost or repeated.
     """
 
-    def __init__(
-        self, cursor: Cursor, finish: Finish, steps: int | None, whole_epochs: bool, step: str
-    ) -> None:
-        self.cursor, self.finish, self.step = cursor, finish, step
-        self.steps = steps
-        self.whole_epochs = whole_epochs
+    def __init__(self, cursor: Cursor, steps_per_epoch: int | None, step: str) -> None:
+        self.cursor, self.step, length = cursor, step, cursor.prepared()[1].length
+        self.finish: Finish = lambda plan: plan
+        """Set by a backend that needs the batches converted."""
+        self.steps = steps_per_epoch or (length if isinstance(length, int) else None)
+        if self.steps is None and isinstance(length, Unknown):
+            self.steps = _count_batches(cursor, step)
+        self.whole_epochs = steps_per_epoch is None
         """Whether a pass is meant to be an epoch, rather than a number of steps."""
-        self.fixed_epochs = whole_epochs and steps is not None
+        self.fixed_epochs = self.whole_epochs and self.steps is not None
         """Whether it is an epoch, and Keras was told its length."""
         self.counted: int | None = None
         """The epoch whose batches were counted, if another may have another number."""
@@ -270,7 +272,7 @@ class Feed:
             )
 
 
-def count_batches(cursor: Cursor, step: str) -> int | None:
+def _count_batches(cursor: Cursor, step: str) -> int | None:
     """Counts a stream's batches, since Keras must know an epoch's length before it starts.
 
     None where a generator goes on for so long that it may never end.
@@ -282,10 +284,8 @@ def count_batches(cursor: Cursor, step: str) -> int | None:
     )
     count, deadline = 0, monotonic() + GENERATOR_SECONDS
     blocks = blocks_left(plan, Progress(plan, upcoming.epoch))
-    with (
-        closing(blocks),
-        tqdm(desc="Counting batches", disable=None, delay=1.5, leave=False) as bar,
-    ):
+    bar = tqdm(desc="Counting batches", disable=None, delay=1.5, leave=False)
+    with closing(blocks), bar:
         for block in blocks:
             count += len(block)
             bar.update(len(block))

@@ -93,10 +93,11 @@ def _is_distance(head: Head) -> bool:
     if head.output.size != head.target.size:
         return False
     target = np.random.default_rng(0).integers(2, 6, head.target.shape)
-    exact, *others = (
-        head.score(factor * target.reshape(head.output.shape), target) for factor in (1, 0.5, 2)
-    )
-    return all(other > exact + 1e-3 for other in others)
+    output = target.reshape(head.output.shape)
+    exact = head.score(output, target)
+    # The factors near 1 show a loss that first stretches the output a little.
+    least_rises = {0.5: 1e-3, 2: 1e-3, 0.95: 0, 1.05: 0}
+    return all(head.score(n * output, target) >= exact + rise for n, rise in least_rises.items())
 
 
 def _needs_probabilities(labels: _Labels, perfect: float) -> bool:
