@@ -249,6 +249,12 @@ def test_a_step_that_fits_one_batch_size_is_tried_on_that_batch(with_torch):
     assert with_torch(twice).codes == ["wrong-activation"]
 
 
+def test_an_ignored_fault_that_ends_the_check_gives_no_assurance(with_torch):
+    script = loop("F.cross_entropy(model(x).detach(), y)")
+    found = with_torch(script, options=["--ignore=degenerate-loss"], as_json=False)
+    assert found.out.startswith("fl.check could not check the data or the model")
+
+
 def test_a_step_that_fails_is_never_reported_clean(with_torch):
     found = with_torch(loop("F.cross_entropy(model(x) * torch.rand(32, 1), torch.ones(7).long())"))
     assert "fails at train.py:" in found.text_of("model-failed")

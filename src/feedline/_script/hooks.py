@@ -12,7 +12,7 @@ import signal
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -21,13 +21,12 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from feedline._adapters.callers import called_within
-from feedline._adapters.probes.probe import no_side_effects, probe_for
+from feedline._adapters.probes.probe import Probe, no_side_effects
 from feedline._checks.check import examine
-from feedline._checks.context import Context, Part
+from feedline._checks.context import Context, is_users_file
 from feedline._checks.findings import Finding, Report, ReportBuilder
-from feedline._checks.guarded import Clock
+from feedline._checks.reading import Clock
 from feedline._checks.registry import CODES
-from feedline._checks.stand_ins import is_users_file
 from feedline._script.command import SETTINGS
 from feedline.errors import FeedlineError, printable
 
@@ -37,25 +36,21 @@ _DECORATORS = ("error_handler", "new_func", "wrapper")
 
 
 @dataclass
-class Job:
-    """What a script is about to train."""
+class Job(Context):
+    """What a script is about to train. Its hook may add to the report."""
 
-    parts: list[Part]
-    model: Any = None
-    loss: Any = None
-    model_line: str | None = None
+    probe: Probe | None = None
+    expect: Any = None
     epochs: int | None = None
     steps_per_epoch: int | None = None
-    validation_steps: int | None = None
-    class_weight: Mapping[int, float] | None = None
+    clock: Clock = field(default_factory=lambda: Clock(0))
+    report: ReportBuilder = field(default_factory=lambda: ReportBuilder(_ignored()))
     failure: str | None = None
     """How its first step failed, for a report that finds no cause of that."""
     may_mask: bool = False
     """Whether the loop may deal with NaN in a way that was not seen."""
     caveat: str = ""
     """For the headline, if the hook checked less than a reader would think."""
-    report: ReportBuilder = field(default_factory=ReportBuilder)
-    """What the hook has to say itself."""
 
 
 def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
@@ -119,10 +114,10 @@ def check_and_stop(describe: Callable[[], Job]) -> NoReturn:
 
 def stop_at(code: str, message: str, fix: str, is_certain: bool = True) -> NoReturn:
     """For a fault that leaves nothing else to check."""
-    report = ReportBuilder()
-    report.add(code, is_certain, message, fix)
-    report.not_checked.append("Everything else, until this is mended.")
-    check_and_stop(lambda: Job([], report=report))
+    job = Job([], caveat="could not check the data or the model")
+    job.report.add(code, is_certain, message, fix)
+    job.report.not_checked.append("Everything else, until this is mended.")
+    check_and_stop(lambda: job)
 
 
 def stop_unchecked(what: str) -> NoReturn:
@@ -131,22 +126,8 @@ def stop_unchecked(what: str) -> NoReturn:
 
 
 def _report_on(job: Job) -> Report:
-    settings = _settings()
-    builder = ReportBuilder(frozenset(settings["ignore"]))
-    builder.extend(job.report)
-    context = Context(
-        job.parts,
-        None if job.model is None else probe_for(job.model, job.loss),
-        None,
-        job.epochs,
-        job.steps_per_epoch,
-        Clock(settings["time_budget"]),
-        builder,
-        validation_steps=job.validation_steps,
-        class_weight=job.class_weight,
-        model_line=job.model_line,
-    )
-    report = examine(context) if job.parts else builder.build(CODES)
+    job.clock = Clock(_settings()["time_budget"])
+    report = examine(job) if job.parts else job.report.build(CODES)
     findings = [
         replace(found, severity="warning") if job.may_mask and found.code == "non-finite" else found
         for found in report.findings
@@ -167,6 +148,10 @@ def _report_on(job: Job) -> Report:
 def _settings() -> dict[str, Any]:
     settings: dict[str, Any] = json.loads(os.environ[SETTINGS])
     return settings
+
+
+def _ignored() -> frozenset[str]:
+    return frozenset(_settings()["ignore"])
 
 
 def _stop(answer: dict[str, Any]) -> NoReturn:

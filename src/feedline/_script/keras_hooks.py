@@ -9,9 +9,9 @@ from itertools import islice
 from typing import Any
 
 from feedline._adapters.probes.fields import input_fields
+from feedline._adapters.probes.probe import probe_for
 from feedline._checks.context import Part
-from feedline._checks.foreign import as_parts, generator_plan
-from feedline._checks.stand_ins import named_arrays, with_tuples
+from feedline._checks.foreign import as_parts, generator_plan, named_arrays, with_tuples
 from feedline._core.node import Node
 from feedline._core.positions import Endless
 from feedline._core.structure import field_name, fields, leaves, map_leaves
@@ -93,11 +93,11 @@ def _job(model: Any, given: dict[str, Any]) -> Job:
     )
     if isinstance(parts[0].plan.length, Endless):
         steps = steps or getattr(x, "_feedline_steps", None)
-    job = Job(parts, model, None, getattr(model, "_feedline_line", None), epochs, steps)
+    job = Job(parts, probe_for(model, None), epochs=epochs, steps_per_epoch=steps)
     job.validation_steps = validation_steps or getattr(data["validation"], "_feedline_steps", None)
-    job.class_weight = given["class_weight"]
+    job.class_weight, job.model_line = given["class_weight"], getattr(model, "_feedline_line", None)
     for part in parts:
-        _take_for_batches(part, job)
+        _take_for_batches(part, model, job)
     return job
 
 
@@ -179,11 +179,11 @@ def _prepared(name: str, data: Any, most: int | None) -> Any:
     return Part(name, plan, library="plain", is_one_shot=True)
 
 
-def _take_for_batches(part: Part, job: Job) -> None:
+def _take_for_batches(part: Part, model: Any, job: Job) -> None:
     """`fit` takes each element of tf.data for a batch, whether or not it is one."""
     if part.library != "tf" or part.plan.batch_depth or part.plan.spec_is_observed:
         return
-    declared = getattr(job.model, "inputs", None) or []
+    declared = getattr(model, "inputs", None) or []
     shape = input_fields(part.plan.spec)[0][1].shape
     is_row = bool(declared) and shape == tuple(declared[0].shape[1:]) and shape[-1:] != (1,)
     if is_row or any(not spec.shape for spec in leaves(part.plan.spec)):

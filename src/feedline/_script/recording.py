@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
-from feedline._checks.stand_ins import with_tuples
+from feedline._checks.foreign import with_tuples
 from feedline._core.structure import Path, fields
 from feedline._script.hooks import is_checking, script_line
 

@@ -193,7 +193,8 @@ def _job(batch: Batch, last: Call | None, failure: str | None) -> Job:
         if not batch.arrays:
             return job
         step, job.may_mask = data_alone(batch, last, script_line()), True
-    job.model, job.loss, job.model_line, job.parts = step.model, step.loss, step.line, []
+    job.probe = None if step.model is None else probe_for(step.model, step.loss)
+    job.model_line, job.parts = step.line, []
     for part in parts:
         prepared = replace(part, plan=Prepared(part.plan, step.prepare(batch), origin=step.line))
         if part.is_train or _can_be_prepared(part, prepared):

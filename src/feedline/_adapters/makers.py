@@ -1,5 +1,0 @@
-"""Moved to `clash`."""
-
-from feedline._adapters.probes.clash import maker_of
-
-__all__ = ["maker_of"]
