@@ -21,6 +21,7 @@ from feedline._core.values import UnfitValue
 from feedline._ops.encoding.encoder import Encoder
 from feedline._ops.encoding.rules import (
     NO_ROW,
+    Categories,
     Dropped,
     Groups,
     Identifier,
@@ -220,6 +221,12 @@ def encoded_targets(plan: Node) -> tuple[Any, ...]:
 def filled_fields(plan: Node) -> frozenset[Any]:
     """The fields in which the encoders of `plan` replace a missing number."""
     return frozenset(r.path[0] for r in _rules_in(plan) if isinstance(r, Numbers) and r.is_feature)
+
+
+def changing_rules(plan: Node, name: str) -> list[Rule]:
+    """The rules by which the encoders of `plan` change the values of this field."""
+    kinds = Numbers, Categories
+    return [rule for rule in _rules_in(plan) if rule.path == (name,) and isinstance(rule, kinds)]
 
 
 def encoded_ids(plan: Node) -> frozenset[Any]:
