@@ -24,6 +24,8 @@ _TOKEN = re.compile(
     r"""np\.\w+\([^()]*\)|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^\s,()\[\]]+|[^\s,]"""
 )
 _FLAT_NUMBERS = re.compile(r"\[[-+.\de,\s]*\]")
+# An absent item, or commas that mark decimals between blanks.
+_STRAY_COMMA = re.compile(r"[\[(,]\s*,|,\d+\s+[-\d]")
 _WORDS = {"True": 1, "true": 1, "False": 0, "false": 0, "np.True_": 1, "np.False_": 0}
 _BYTES_FOR_A_LETTER = 4  # About what Python's values take, for each letter of their JSON.
 
@@ -131,6 +133,8 @@ def _array(cell: str | None, spec: Spec) -> Array:
     empty_shape = [size or 0 for size in spec.shape]
     if cell is None and (spec.shape[0] is None or spec.dtype.kind in "fO"):
         return np.full(empty_shape, None, object).astype(spec.dtype)
+    if not spec.holds and _STRAY_COMMA.search(cell or ""):
+        raise ValueError(cell)
     if spec.dtype.kind == "f" and _FLAT_NUMBERS.fullmatch(cell or ""):
         items: Any = list(map(float, (cell or "")[1:-1].replace(",", " ").split()))
     else:

@@ -54,6 +54,7 @@ def test_empty_cells_and_a_second_file(tmp_path):
         (None, "int64", "no list"),
         ("[1, 2", "float32", "no list"),
         ("[1, 2]]", "int64", "no list"),
+        ("[1,,2]", "float32", "no list"),
         ("1 2", "float32", "no list"),
         (np.arange(2000), "float32", "NumPy left values out"),
     ],
@@ -72,3 +73,8 @@ def test_a_table_of_nothing_but_lists(tmp_path, above, row):
     (path := tmp_path / "t.csv").write_text(f"{above}v\n" + f"{row}\n" * 8)
     rows = fl.read_csv(path, types={"v": fl.Spec((2,), "float32")})
     assert rows.to_numpy()["v"].tolist() == [[0.5, 1]] * 8
+
+
+def test_decimal_commas_do_not_part_items(tmp_path):
+    with pytest.raises(fl.DataError, match="no list"):
+        list(saved(tmp_path, ["[0,5 1,5]"], fl.Spec((None,), "float32")))

@@ -26,12 +26,7 @@ from feedline._formats.arrow.convert import (
 from feedline._formats.arrow.json_parsing import Chunk, Records, parsed
 from feedline._formats.arrow.layouts import ArrowTable, ArrowType, columns_of
 from feedline._formats.arrow.schema import TypeAccumulator, as_inferred
-from feedline._formats.file_format import (
-    FileFormat,
-    Places,
-    Schema,
-    SchemaAccumulator,
-)
+from feedline._formats.file_format import FileFormat, Places, Schema, SchemaAccumulator
 from feedline._formats.file_stream import Damage, Piece, are_counts, scan_files, until_damage
 from feedline._formats.in_parallel import worked_on
 from feedline._formats.ranged import Runs
@@ -62,7 +57,7 @@ class JsonLines(FileFormat[Records]):
 
     name = "read_jsonl"
     row_word = "record"
-    cache_kind = "jsonl4"
+    cache_kind = "jsonl5"
 
     def cache_key(self) -> Any:
         chosen = self.chosen

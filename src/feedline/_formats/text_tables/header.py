@@ -39,6 +39,7 @@ _USUAL_NAME = re.compile(
     r"|school|course|skill|brand|make|model|product|sku|symbol|ticker|domain|host|species|genus"
     r"|breed|animal|pet|plant|fruit|food|ingredient|material|element|gene|drug|disease|diagnosis"
     r"|sport|movie|film|book|song|verb|noun|singular|plural|translation|english|french|german"
+    r"|left|right|relation|entity|origin|destination|sender|receiver|position|method|condition"
     r"|spanish|en|fr|stadt|ort|land|wort|farbe|kategorie|(pr[eé])?nom|ville|pays|mot|nombre|ciudad"
     r"|pa[ií]s|palabra|categor[ií]a|nome|cidade|città|naam|stad|имя|город|слово|название)(e?s)?",
     re.IGNORECASE,
