@@ -297,22 +297,21 @@ def _touching(ours: Scan, theirs: Scan, windows: list[Path], sampled: int) -> in
     """
     horizon, targets = _horizon(ours.spec), dict(target_fields(ours.spec))
     all_ends = np.sort(np.concatenate([ours[WindowEnds].of(path) for path in windows]), axis=None)
-    hits, at_ends = np.zeros(sampled, bool), np.zeros(theirs.rows, bool)
+    hits, telling = np.zeros(sampled, bool), dict.fromkeys(windows, all_ends)
     for path in windows:
-        rows, later = _sample(theirs, path)[:sampled], all_ends
+        rows = _sample(theirs, path)[:sampled]
         size = _stretch_size(rows)
         if horizon and path not in targets:
             # One of ours begins within it, or ends less than a horizon before it does.
-            later, tails = np.sort(ours[WindowEnds].of(path).T)
+            telling[path], tails = (np.sort(ends) for ends in ours[WindowEnds].of(path).T)
             hits |= _places(rows[:, -(size + horizon - 1) :], size, tails).any(axis=1)
-        hits |= _places(rows, size, later).any(axis=1)
-        if sampled < theirs.rows:
-            counts = _occurrences(theirs[WindowEnds].of(path).ravel(), later).reshape(-1, 2)
-            at_ends |= ((counts > 0) & (counts <= _MOST_REPEATS)).any(axis=1)
-    if 2 * hits.sum() > sampled:
+        hits |= _places(rows, size, telling[path]).any(axis=1)
+    if 2 * hits.sum() > sampled or sampled == theirs.rows:
         return round(float(hits.mean()) * theirs.rows)
     # The few windows at a border may lie outside the sample, but they show at their ends.
-    return int(max(hits.sum(), at_ends.sum() * _is_rich(ours, windows[0])))
+    counts = [_occurrences(theirs[WindowEnds].of(p).ravel(), telling[p]) for p in windows]
+    rare = np.any([(n > 0) & (n <= _MOST_REPEATS) for n in counts], axis=0).reshape(-1, 2)
+    return int(max(hits.sum(), rare.any(axis=1).sum() * _is_rich(ours, windows[0])))
 
 
 def _horizon(spec: Any) -> int:

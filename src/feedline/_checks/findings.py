@@ -106,12 +106,6 @@ class ReportBuilder:
     def warn(self, code: str, message: str, fix: str) -> None:
         self.add(code, False, message, fix)
 
-    def extend(self, other: "ReportBuilder") -> None:
-        self.findings += [finding for finding in other.findings if finding not in self.findings]
-        self.proved += other.proved
-        self.sampled += other.sampled
-        self.not_checked += other.not_checked
-
     def has(self, *codes: str) -> bool:
         """Ignored findings count too: their echoes are no more welcome than they are."""
         return any(finding.code in codes for finding in self.findings)
