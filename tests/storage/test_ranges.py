@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline._storage import ranges, stores, tasks
+from feedline._storage import ranges, tasks
 from feedline._storage.paths import resolve_paths
 from tests.storage.samples import FORMATS, ids_in
 from tests.storage.web_server import web_server
@@ -110,7 +110,7 @@ def test_pauses_double_unless_the_server_names_one(web, monkeypatch):
 
 
 def test_a_server_that_falls_silent_is_asked_again(web, monkeypatch):
-    monkeypatch.setattr(stores, "_SILENT_SECONDS", 0.2)
+    monkeypatch.setattr(ranges, "_SILENT_SECONDS", 0.2)
     file, over = file_on(web), threading.Event()
     turns = iter([over.wait])
     web.before = lambda request: next(turns, bool)()

@@ -41,7 +41,7 @@ from feedline._storage.compression import compression_of
 from feedline._storage.files import File, Files, at_once
 from feedline._storage.limits import memory_budget
 from feedline._storage.random_access import by_file
-from feedline._storage.stores import Fetcher, Spool, is_concurrent
+from feedline._storage.ranges import Fetcher, Spool, is_concurrent
 from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError
 

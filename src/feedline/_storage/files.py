@@ -15,8 +15,16 @@ from feedline._core.cached import cached_property
 from feedline._core.digest import digest
 from feedline._core.positions import length_text
 from feedline._storage.file_names import is_litter
-from feedline._storage.ranges import Held, Range, RangeStream, fetched, held_from
-from feedline._storage.stores import Spool, is_concurrent, read_at
+from feedline._storage.ranges import (
+    Held,
+    Range,
+    RangeStream,
+    Spool,
+    fetched,
+    held_from,
+    is_concurrent,
+    read_at,
+)
 from feedline._storage.tasks import concurrently, status_of
 from feedline.errors import DataError, redacted
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from feedline._storage.file_names import is_litter, is_litter_name
 from feedline._storage.files import reason_for
-from feedline._storage.stores import hub_commits, with_defaults
+from feedline._storage.ranges import hub_commits, with_defaults
 from feedline._storage.tasks import retried
 from feedline.errors import PlanError, redacted
 

@@ -40,7 +40,7 @@ from feedline._storage.listing import (
     reading,
     walk,
 )
-from feedline._storage.stores import Spool, remote_stamp
+from feedline._storage.ranges import Spool, remote_stamp
 from feedline._storage.tasks import AT_ONCE, concurrently
 from feedline.errors import DataError, PlanError, redacted
 
