@@ -5,6 +5,8 @@ import struct
 import tracemalloc
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
@@ -110,6 +112,39 @@ def test_wide_tokens_and_compression(tmp_path):
 def test_tokens_that_start_as_gzip_does(tmp_path):
     path = bare(tmp_path / "a.bin", np.array([0x8B1F, 8, 0, 0], "<u2"))
     assert values(fl.read_tokens(path, dtype="uint16", length=4).peek()) == [0x8B1F, 8, 0, 0]
+
+
+def test_other_files_do_not_pass_for_bare_tokens(tmp_path):
+    np.savez(tmp_path / "a.npz", TOKENS)
+    pq.write_table(pa.table({"ids": TOKENS}), tmp_path / "a.parquet")
+    (tmp_path / "a.jsonl").write_text('{"text": "Où est le début de la réponse?"}\n' * 99, "utf-8")
+    for name, message in [("a.npz", "zip archive"), ("a.parquet", "Parquet"), ("a.jsonl", "text")]:
+        with pytest.raises(fl.DataError, match=f"not a file of tokens: it is .*{message}"):
+            fl.read_tokens(tmp_path / name, dtype="uint16", length=2)
+    assert bytes(fl.read_tokens(tmp_path / "a.jsonl", dtype="uint8", length=2).peek()) == b'{"'
+
+
+@pytest.mark.parametrize(
+    ("most", "written", "given"),
+    [(50, "uint32", "uint16"), (200_000, "uint32", "uint16"), (50_000, "uint16", "int16")],
+)
+def test_a_plainly_wrong_dtype_is_refused(tmp_path, most, written, given):
+    tokens = np.random.default_rng(0).integers(0, most, 3000)
+    path = bare(tmp_path / "a.bin", tokens.astype(written))
+    with pytest.raises(fl.PlanError, match=f'perhaps "{written}"'):
+        fl.read_tokens(path, dtype=given, length=8)
+    assert values(fl.read_tokens(path, dtype=written, length=8).peek()) == tokens[:8].tolist()
+
+
+def test_unusual_bare_tokens_are_read(tmp_path):
+    for tokens in (
+        np.array([-100] * 9 + [*range(40)], "int32"),
+        np.array([*range(40)] + [0] * 3000, "uint16"),
+        np.array([1, 0, 2, 0] * 99, "uint16"),
+        np.full(3000, 0x4141, "uint16"),
+    ):
+        rows = fl.read_tokens(bare(tmp_path / "a.bin", tokens), dtype=tokens.dtype, length=8)
+        assert values(rows.peek()) == tokens[:8].tolist()
 
 
 def test_a_split_keeps_overlapping_runs_apart(tmp_path):

@@ -51,7 +51,14 @@ _NOT_TOKENS = {
     _MEGATRON: "Megatron's index. Pass the .bin beside it",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
     struct.pack("<i", 20240522): "one of llm.c's files of evaluation records",
+    b"PK\x03\x04": "a zip archive, as from torch.save or np.savez. Save the tokens with np.save",
+    b"\x80\x02\x8a\nl\xfc\x9cF": "a pickle from torch.save. Save the tokens with np.save",
+    b"PAR1\x15": "a Parquet file. Use fl.read_parquet",
+    b"\x89HDF\r\n\x1a\n": "an HDF5 file. Pass its dataset to fl.from_arrays",
 }
+_CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1f]")
+_JUDGED_BYTES, _LEAST_DISTINCT = 4096, 16
+_IGNORED_LABEL = -100
 _BIN = re.compile(r"\.bin(\.(gz|bz2|xz|zst))?(?=$|\?|::)")
 
 
@@ -223,7 +230,7 @@ def _token_file(
     find_index: Callable[[], MegatronIndex | None],
 ) -> TokenFile:
     """What the header or the index says, held against the file's size and the given `dtype`."""
-    head = file.head(32)
+    head = file.head(_JUDGED_BYTES)
     for magic, what in _NOT_TOKENS.items():
         if head.startswith(magic):
             raise DataError(f"{file.path} is not a file of tokens: it is {what}.")
@@ -244,6 +251,7 @@ def _token_file(
     elif index := find_index():
         found, count, told_by = index.dtype, index.tokens(), index.file.path
     elif dtype is not None:  # A cut shows only if it falls within a token.
+        _check_bare(file, head, dtype, step)
         found, count, told_by = dtype, -(-file.size // dtype.itemsize), "its last token"
     else:
         raise PlanError(
@@ -263,6 +271,31 @@ def _token_file(
             f"{found}, and it has {file.size:,}"
         )
     return TokenFile(file, start, found, count, index)
+
+
+def _check_bare(file: File, head: bytes, dtype: np.dtype[Any], step: str) -> None:
+    """Any bytes pass for bare tokens, so this refuses those that plainly are something else."""
+    tokens = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
+    if len(np.unique(tokens)) < _LEAST_DISTINCT:
+        return
+    # The head may end within a character.
+    is_utf8 = "\ufffd" not in head.decode(errors="replace")[:-1]
+    if dtype.itemsize > 1 and is_utf8 and not _CONTROL_BYTE.search(head):
+        raise DataError(
+            f"{file.path} is not a file of tokens: it is text, which starts with {head[:20]!r}.\n"
+            '  Tokenise it first. To take each byte for a token, pass dtype="uint8".'
+        )
+    if tokens.min() < _IGNORED_LABEL:
+        sign, likely = f"it has tokens such as {tokens.min()}", f"uint{8 * dtype.itemsize}"
+    elif dtype.itemsize < 8 and set(tokens[1::2].tolist()) <= {0, 1, 2, 3}:  # High halves.
+        sign, likely = "every second token is 0, or nearly", f"uint{16 * dtype.itemsize}"
+    else:
+        return
+    raise PlanError(
+        f"{step} got dtype={dtype}, and read that way {file.path} makes no sense: {sign}.\n"
+        f'  Pass the dtype that it was written in, perhaps "{likely}". If {dtype} is right, save '
+        "the tokens with np.save, which records it."
+    )
 
 
 def _count_rows(parts: list[TokenFile], length: int | None, step: int, where: str) -> list[int]:
