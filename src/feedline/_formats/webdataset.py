@@ -92,14 +92,14 @@ def read_webdataset(
     elif any("." in name for name in given or ()):
         key_ends = "first_dot"
     files = resolve_paths(paths, step, kind="tar", storage_options=storage_options)
-    reading = _Reading(files, given, needed, key_ends, step)
+    call = _ReaderCall(files, given, needed, key_ends, step)
     if is_stream(streaming, on_error, _READER):
-        return Dataset(reading.stream(on_error))
-    return Dataset(best_source(_READER, files, streaming, reading.by_ranges, reading.at_hand))
+        return Dataset(call.stream(on_error))
+    return Dataset(best_source(_READER, files, streaming, call.by_ranges, call.at_hand))
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _ReaderCall:
     """The arguments of one call, and the three sources that it may give."""
 
     files: Files
