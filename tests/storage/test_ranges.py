@@ -4,6 +4,9 @@ import gc
 import threading
 import time
 import zipfile
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -179,3 +182,39 @@ def test_leaving_a_loop_ends_the_wait_for_a_busy_server(web, tmp_path):
     while any(thread.name.startswith("feedline") for thread in threading.enumerate()):
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+@pytest.fixture
+def stock_server(tmp_path):
+    """The URL at which Python's own server has `tmp_path`, with its lists of files."""
+
+    class Requests(SimpleHTTPRequestHandler):
+        extensions_map: ClassVar = {".txt": "text/html"}
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Requests, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_pattern_finds_the_files_that_a_web_server_lists(stock_server, tmp_path):
+    (tmp_path / "data").mkdir()
+    for number, ids in enumerate(np.arange(6).reshape(3, 2)):
+        FORMATS["parquet"][1](tmp_path / f"data/part {number}.parquet", ids)
+    assert ids_in(fl.read_parquet(f"{stock_server}/data/*.parquet").to_numpy()) == [*range(6)]
+    for folder in ("data", "data/"):
+        with pytest.raises(fl.PlanError, match="(?s)got a web page.*for a folder a pattern"):
+            fl.read_parquet(f"{stock_server}/{folder}")
+
+
+def test_a_login_page_is_no_data(stock_server, tmp_path):
+    for name in ("a.txt", "a.html"):
+        (tmp_path / name).write_text("<!DOCTYPE html>Please sign in")
+    (tmp_path / "b.txt").write_text("plain")
+    with pytest.raises(fl.PlanError, match=r"got a web page from http://.*a\.txt"):
+        fl.read_text(f"{stock_server}/a.txt")
+    rows = fl.read_text(f"{stock_server}/{{a.html,b.txt}}")
+    assert list(rows) == ["<!DOCTYPE html>Please sign in", "plain"]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from feedline._storage.file_names import is_litter, is_litter_name
 from feedline._storage.files import reason_for
 from feedline._storage.ranges import hub_commits, with_defaults
-from feedline._storage.tasks import retried
+from feedline._storage.tasks import concurrently, retried
 from feedline.errors import PlanError, redacted
 
 T = TypeVar("T")
@@ -152,3 +152,7 @@ def add_remote(listing: Listing, infos: Mapping[str, Mapping[str, Any]]) -> None
         elif info["type"] != "directory" and (info.get("size") or name.rstrip("/") not in folders):
             listing.files.append(name)
             listing.infos[name] = info
+    # A web server's list of files has only their names.
+    unsized = [name for name, info in listing.infos.items() if info.get("size") is None]
+    found = concurrently(lambda name: info_of(listing.filesystem, prefix + name), unsized)
+    listing.infos |= {name: info for name, info in zip(unsized, found, strict=True) if info}

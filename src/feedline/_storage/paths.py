@@ -52,6 +52,8 @@ _QUERY = re.compile(r"^(https?://[^?]*)\?.*", re.DOTALL)
 _CHAIN = re.compile(r"((?:\w*cache::)*)((?:\[.*?\]|.)*?)(::.*)?$", re.DOTALL)
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)(?:\.\.([1-9]\d*))?|([^{}]*,[^{}]*))\}")
 _ANY_OF_SUFFIXES = re.compile(r"\*\.\{[^{}/]*\}[.\w]*$")
+_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|pre|a )", re.IGNORECASE)
+_WEB_PAGE_NAME = re.compile(r"\.[sx]?html?$", re.IGNORECASE)
 _TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi", ".metadata.json": "Iceberg"}
 _MOST_COMPARED = 256 << 20
 _MOST_SAMPLED = 64
@@ -262,12 +264,23 @@ class _Search:
         file = File(
             redacted(url), "", size, stamp, path, filesystem=filesystem, url=url, spool=self.spool
         )
+        if self.kind is not None and info.get("mimetype") == "text/html":
+            self._check_no_web_page(file)
         if os.path.isfile(archive := local_path(outer.removeprefix("::"))):
             whole = self._local_file(archive)
             return replace(file, touched=whole.touched, archive=whole)
         # The members of a tar archive may all have one fixed time.
         is_stamped = bool(stamp) and not (outer and stamp.startswith("mtime"))
         return file if is_stamped else replace(file, nonce=os.urandom(8).hex())
+
+    def _check_no_web_page(self, file: File) -> None:
+        """Its content decides, for some servers call any file HTML."""
+        if not _WEB_PAGE_NAME.search(place_of(file)) and _WEB_PAGE.match(file.head(256)):
+            raise PlanError(
+                f"{self.step} got a web page from {file.path}, such as a login page or a list of "
+                "files.\n  Pass the URL of the raw file, or for a folder a pattern such as "
+                "'folder/*.csv'. To read the page itself, download it first."
+            )
 
     def _file(self, listing: Listing, name: str) -> File:
         if listing.filesystem is None:
@@ -386,14 +399,10 @@ class _Search:
         if listing.filesystem is None:
             root = os.path.realpath(listing.root)
             places = {os.path.join(root, name): name for name in names}
-            for place, name in places.items():
-                may_be_linked = "/" in name or os.path.islink(place)
-                if (
-                    may_be_linked
-                    and (target := os.path.realpath(place)) != place
-                    and target in places
-                ):
-                    copies.add(name)
+            links = [path for path, name in places.items() if "/" in name or os.path.islink(path)]
+            for link in links:
+                if (target := os.path.realpath(link)) != link and target in places:
+                    copies.add(places[link])
         budget = _MOST_COMPARED
         for name, original, is_sure in likely_copies([n for n in names if n not in copies]):
             copy, whole = self._file(listing, name), self._file(listing, original)
