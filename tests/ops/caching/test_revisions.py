@@ -9,6 +9,7 @@ import sys
 import tarfile
 from collections import defaultdict
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -386,3 +387,17 @@ def test_classes_that_can_take_each_others_place_have_different_tags():
         for kind in filter(is_private, descendants(base) - {base}):
             by_tag[tag_of(kind)].append(kind)
         assert [kinds for kinds in by_tag.values() if len(kinds) > 1] == []
+
+
+def test_a_field_that_equals_its_default_counts_as_left_out():
+    @dataclass(frozen=True)
+    class Options:
+        unit: str = "ns"
+
+    Options.__module__ = hashing.__name__
+
+    def digest_of(options):
+        (hasher := hashing.Hasher(thorough=True)).add(options)
+        return hasher.hexdigest()
+
+    assert digest_of(Options(json.loads('"ns"'))) == digest_of(Options()) != digest_of(Options("s"))

@@ -299,21 +299,10 @@ class _CacheStage(Stage):
             self.source.close()
 
 
-class _InputRun(InnerRun):
-    """The run of a cache's input. It notes why the first row was skipped."""
-
-    first_error: tuple[Node, Exception] | None = None
-
-    def skipped(self, node: Node, error: Exception, count: int = 1) -> None:
-        self.first_error = self.first_error or (node, error)
-        super().skipped(node, error, count)
-
-    def cause(self, *, is_stored: bool) -> str:
-        """The text of a user's error may hold anything, a password too, so no file gets it."""
-        assert self.first_error is not None
-        node, error = self.first_error
-        is_safe = isinstance(error, FeedlineError) or not is_stored
-        return printable(f"{node.name}: {error if is_safe else type(error).__name__}")
+def _skip_cause(node: Node, error: Exception, *, is_stored: bool) -> str:
+    """The text of a user's error may hold anything, a password too, so no file gets it."""
+    is_safe = isinstance(error, FeedlineError) or not is_stored
+    return printable(f"{node.name}: {error if is_safe else type(error).__name__}")
 
 
 class _StreamWriter:
@@ -325,7 +314,7 @@ class _StreamWriter:
     def __init__(self, node: Node, content: Content, run: Run) -> None:
         self.content, self.length, self.count = content, node.inputs[0].length, 0
         self.builder = CacheBuilder(node, content.entry, None)
-        self.run = _InputRun(run)
+        self.run = InnerRun(run)
         self.source = _stream_start(node.inputs[0])
         is_series = not node.inputs[0].indexed and node.series.scrambled_by is None
         self.rows = array("q") if is_series else None
@@ -359,8 +348,8 @@ class _StreamWriter:
     def _finish(self) -> None:
         # If a later iteration has found other functions, they made the rest of these rows.
         if not (self.ended or self.has_gap) and self.content.entry is self.builder.entry:
-            if self.run.skip_count:
-                cause = self.run.cause(is_stored=self.builder.entry is not None)
+            if self.run.first_error:
+                cause = _skip_cause(*self.run.first_error, is_stored=self.builder.entry is not None)
                 self.builder.about["skipped"] = [self.run.skip_count, cause]
             if (seams := self._seams()) is not None:
                 self.builder.about["seams"] = _seams_to_json(seams)

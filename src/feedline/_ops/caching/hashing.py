@@ -270,7 +270,7 @@ class Hasher:
         state = state if isinstance(state, dict) else {}
         for field in sorted(dataclasses.fields(record), key=lambda field: field.name):
             value = state.get(field.name, getattr(record, field.name))
-            counts = field.metadata.get("affects_results", True) and value is not field.default
+            counts = field.metadata.get("affects_results", True) and not _is_default(value, field)
             if counts and field.name not in _WHERE_AND_HOW:
                 self._named(field.name, value)
         self._trail, self._in_users_step = outer
@@ -380,6 +380,12 @@ def _is_own_record(value: Any) -> bool:
     kind: Any = type(value)
     ours = dataclasses.is_dataclass(value) and kind.__module__.startswith("feedline.")
     return ours and (isinstance(value, Node) or kind.__reduce__ is object.__reduce__)
+
+
+def _is_default(value: Any, field: dataclasses.Field[Any]) -> bool:
+    """Text or a number that has come through JSON or pickle is equal, but another object."""
+    is_plain = type(value) is type(field.default) and type(value) in (str, int, float)
+    return value is field.default or (is_plain and value == field.default)
 
 
 def _may_be_used(holder: Any, name: str, words: set[str]) -> bool:

@@ -34,8 +34,6 @@ from feedline.errors import PlanError
 
 _File = io.FileIO | io.BytesIO
 
-_spare_files: dict[int, list[int]] = {}
-_MOST_COPIED = 4 << 20
 _MOST_VALUES = 1 << 30
 _FILTER_SAMPLES = 256
 """How far the resampling filter reaches to each side, at the lower of the two rates."""
@@ -167,8 +165,7 @@ class DecodeAudio(Decoder):
         return super().compute(values, rng)
 
     def decode(self, content: bytes, rng: Any) -> Array:
-        with _as_file(content) as file:
-            return self._decoded(file, rng)
+        return self._decoded(io.BytesIO(content), rng)
 
     def _decoded(self, file: _File, rng: Any) -> Array:
         with _opened(file) as sound:
@@ -269,28 +266,6 @@ def _sound_file() -> Any:
     return SoundFile
 
 
-@contextmanager
-def _as_file(content: bytes) -> Iterator[_File]:
-    """A real file where there are files in memory, since reading a `BytesIO` takes the GIL."""
-    if not hasattr(os, "memfd_create") or len(content) > _MOST_COPIED:
-        yield io.BytesIO(content)
-        return
-    # Files are used again, since new pages cost more than the copy. A forked child needs its own.
-    spare = _spare_files.setdefault(os.getpid(), [])
-    try:
-        file = spare.pop()
-    except IndexError:
-        file = os.memfd_create("sound")
-    try:
-        if len(content) > os.pwrite(file, content, 0):
-            raise MemoryError
-        os.ftruncate(file, len(content))
-        os.lseek(file, 0, os.SEEK_SET)
-        yield io.FileIO(file, closefd=False)
-    finally:
-        spare.append(file)
-
-
 def _peek(file: _File, last: int | None = None) -> bytes:
     """The content, or its `last` bytes. The position stays, for libsndfile goes on from it."""
     position, size = file.tell(), file.seek(0, os.SEEK_END)
@@ -307,7 +282,7 @@ def _opened(file: _File) -> Iterator[Any]:
     if head[4:] == b"ftyp":
         raise UnfitValue("is M4A or MP4, which is not read.\n  Convert it to FLAC.")
     file.seek(0)
-    # On Windows, libsndfile need not share Python's descriptors.
+    # A descriptor is read without the GIL. On Windows, libsndfile may not share Python's.
     source = file.fileno() if isinstance(file, io.FileIO) and os.name == "posix" else file
     try:
         with _sound_file()(source, closefd=False) as sound:
