@@ -52,6 +52,48 @@ def test_packs():
     }
 
 
+def test_rows_that_were_packed_elsewhere_keep_their_examples_apart():
+    rows = [{"input_ids": [5, 1, 7, 2, 9, 0, 0], "position_ids": [0, 1, 2, 0, 1, 0, 0]}]
+    assert first(rows, lambda ds: ds.batch(1)) == {
+        "input_ids": [[5, 1, 7, 2, 9, 0, 0]],
+        "labels": [[-100, 1, 7, -100, 9, -100, -100]],
+        "position_ids": [[0, 1, 2, 0, 1, 0, 0]],
+        "use_cache": False,
+    }
+
+
+def test_the_mask_of_rows_that_were_padded_earlier_marks_their_padding():
+    padded = fl.from_sequence(ROWS).select("input_ids").padded_batch(23, side="left", mask=True)
+    stored = fl.from_arrays(padded.peek()).batch(23)
+    assert values(stored.as_causal_lm().peek()) == values(padded.as_causal_lm().peek())
+
+
+def test_a_batch_with_nothing_to_learn_is_reported_once():
+    rows = fl.from_sequence([{"input_ids": [1] * 8, "answer": [False] * 6 + [True] * 2}] * 6)
+    with pytest.warns(fl.FeedlineWarning, match="without a token to learn(?s:.*)'left'") as caught:
+        list(rows.pack(4, truncate=True).batch(2).as_causal_lm(learn="answer"))
+    assert len(caught) == 1
+    list(rows.pack(4, truncate="left").batch(2).as_causal_lm(learn="answer"))
+
+
+@pytest.mark.parametrize("shift", [False, True])
+@pytest.mark.parametrize(
+    "batched",
+    [
+        lambda ds: ds.padded_batch(7),
+        lambda ds: ds.padded_batch(7, width=16),
+        lambda ds: ds.pack(32).batch(4),
+    ],
+)
+def test_rows_that_only_fill_up_a_ranks_part_have_no_labels(batched, shift):
+    def learnt(batches):
+        return sum((batch[1 if shift else "labels"] != -100).sum() for batch in batches)
+
+    batches = batched(fl.from_sequence(ROWS)).as_causal_lm(shift=shift)
+    parts = [batches.distribute(rank=rank, world_size=3, remainder="pad") for rank in range(3)]
+    assert learnt(part.data for own in parts for part in own) == learnt(batches)
+
+
 @pytest.mark.parametrize("dtype", ["uint16", "int32", "uint32", "int8"])
 def test_shift_at_every_width(dtype, kernels):
     limits = np.iinfo(dtype)

@@ -117,6 +117,55 @@ def test_later_steps_see_what_the_collator_made():
     assert list(map(values, batches.distribute(rank=0, world_size=2))) == [[3, 2], [7, 6]]
 
 
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_collator_that_draws_resumes_with_seeded_globals(source):
+    def collate(rows):
+        assert type(rows) is list
+        return {"size": [len(row["text"]) for row in rows], "mask": torch.rand(len(rows))}
+
+    def build(seed=0):
+        return SOURCES[source]().batch(4, collate=collate, seed_globals=True, seed=seed)
+
+    before = torch.get_rng_state()
+    batches = check_contract(build, epoch=0)
+    assert (torch.get_rng_state() == before).all()
+    data = build()
+    draws = np.concatenate([batch["mask"] for ds in (data, data, build(1)) for batch in ds])
+    assert len(set(draws)) == 3 * len(TEXTS)
+    own = build().take(5).distribute(rank=1, world_size=2)
+    assert [values(part["mask"]) for part in own] == [values(b["mask"][2:]) for b in batches[:5]]
+    with pytest.raises(fl.PlanError, match=r"batch\(seed=0\)"):
+        build(None).distribute(rank=0, world_size=2, remainder="pad")
+
+
+@pytest.mark.parametrize("options", [{"seed": 0, "collate": list}, {"seed_globals": True}])
+def test_a_seed_that_nothing_would_use(options):
+    with pytest.raises(fl.PlanError, match="only with seed_globals=True"):
+        fl.range(4).batch(2, **options)
+
+
+@pytest.mark.parametrize("make", [lambda ds: ds, lambda ds: ds.filter(lambda _: True)])
+def test_ranks_do_not_cut_a_collated_batch_along_time(make):
+    def part(collate, later=lambda ds: ds):
+        rows = make(fl.from_arrays(np.arange(48).reshape(8, 6)))
+        return later(rows.batch(4, collate=collate)).distribute(rank=1, world_size=2).peek()
+
+    with pytest.raises(fl.DataError, match="puts the rows along the second"):
+        part(lambda rows: np.stack(rows, 1))
+    assert part(lambda rows: np.stack(rows, 1), lambda ds: ds.map(np.transpose)).shape == (2, 6)
+    assert part(lambda rows: np.stack(rows * 2)).shape == (4, 6)
+    assert part(lambda rows: np.stack(rows)[:, :4]).shape == (2, 4)
+
+
+def test_offsets_of_blank_lines_are_padded_in_any_groups(tokeniser):
+    def offsets(texts):
+        return tokeniser(texts, return_offsets_mapping=True)["offset_mapping"]
+
+    for size in (1, 2, 3):
+        rows = fl.from_arrays(["", "", "a b"]).map(offsets, batch_size=size)
+        assert values(rows.padded_batch(3).peek()) == [[[0, 0]] * 2] * 2 + [[[0, 1], [2, 3]]]
+
+
 def test_a_collators_error_names_its_batch():
     with pytest.raises(ZeroDivisionError) as raised:
         list(fl.range(8).batch(4, collate=lambda rows: [1 / (4 - int(rows[0]))]))

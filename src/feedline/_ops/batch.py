@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -13,14 +14,20 @@ from feedline._core.blocks import Batches, Block, Lazy
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.node import Node, Unary, source_of, unit_of
+from feedline._core.origin import here
 from feedline._core.positions import Length, Positions, expand_runs, offsets_of
 from feedline._core.row_mapping import GROUP, Kind, RowMapping
+from feedline._core.seeds import Purpose, Seed
 from feedline._core.spec import Spec, reshaped, spec_of, with_leading_axis
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
-from feedline._core.structure import Index, Path, leaves, like, map_leaves
+from feedline._core.structure import Index, Path, WholeList, leaves, like, map_leaves
 from feedline._core.user_code import Calls
+from feedline._ops.global_seeds import seeding_tuner
+from feedline._ops.map import RandomMap
 from feedline._ops.streams import locator
+from feedline._runtime.executors.tuner import Tuner
 from feedline._runtime.looking import observed_spec, sample
+from feedline.errors import PlanError
 
 
 def batch(
@@ -29,6 +36,8 @@ def batch(
     drop_remainder: bool = False,
     *,
     collate: Callable[[list[Any]], Any] | None = None,
+    seed_globals: bool = False,
+    seed: int | None = None,
 ) -> D:
     """Stacks each `batch_size` elements along a new first axis.
 
@@ -36,7 +45,8 @@ def batch(
     shape or dtype are an error; a field declared variable in length becomes an `fl.Ragged`.
 
     `collate` makes each batch instead, from the list of its rows, as a `DataLoader`'s `collate_fn`
-    does. Tensors that it returns become arrays.
+    does. Tensors that it returns become arrays. For one that draws, as in masked language
+    modelling, `seed_globals=True` seeds the global generators for each batch, as in `random_map`.
 
     >>> list(fl.range(5).batch(2))
     [array([0, 1]), array([2, 3]), array([4])]
@@ -45,9 +55,19 @@ def batch(
     """
     size = whole_number(batch_size, "batch_size", "batch")
     drops = flag(drop_remainder, "drop_remainder", "batch")
+    if collate is not None:
+        function(collate, "batch")
+    if flag(seed_globals, "seed_globals", "batch") and collate is not None:
+        tuner, drawn = seeding_tuner(None, None), Seed.of(seed, "batch")
+        return self._then(_SeededCollated(self._plan, size, drops, collate, tuner, seed=drawn))
+    if seed_globals or seed is not None:
+        raise PlanError(
+            f"{here('batch')} uses seed= only with seed_globals=True, and that only with collate=."
+            "\n  For a random order, put shuffle(seed=...) before it."
+        )
     if collate is None:
         return self._then(Batch(self._plan, size, drops))
-    return self._then(Collated(self._plan, size, drops, function(collate, "batch")))
+    return self._then(Collated(self._plan, size, drops, collate))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -178,12 +198,55 @@ class Collated(Grouping):
         return map_leaves(loosened, observed_spec(self, list(map(spec_of, sample(self)))))
 
     def made(self, rows: Block, offsets: Index, locate: Locate) -> Block:
-        calls = Calls(self._batch_of, None, None, self.label, lambda i: f"the batch of {locate(i)}")
+        call = partial(_collated, self.collate)
+        calls = Calls(call, None, None, self.label, lambda i: f"the batch of {locate(i)}")
         return lazy_batches(rows, offsets, calls.results)
 
-    def _batch_of(self, rows: list[Any]) -> Any:
-        first = rows[0]
-        return _with_fields_of(first, self.collate(rows))
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _SeededCollated(Collated):
+    """Is read as a `random_map` over lists of rows, which seeds the global generators."""
+
+    tuner: Tuner | None = field(metadata={"affects_results": False})
+
+    purpose: ClassVar[Purpose] = Purpose.DRAWS
+    row_mapping = RowMapping(Kind.GROUP, by_epoch=True)
+
+    def arguments(self) -> str:
+        return f"{super().arguments()}, {self.seed}"
+
+    @cached_property
+    def _calling(self) -> Node:
+        lists = _RowLists(self.input, self.size, self.drop_remainder, origin=self.origin)
+        call = partial(_collated, self.collate)
+        return _CollatingMap(
+            lists, call, None, self.tuner, seeds_globals=True, seed=self.seed, origin=self.origin
+        )
+
+    def read(self, at: Positions, run: Run) -> Block:
+        return self._calling.read(at, run)
+
+    def open(self, run: Run, epoch: int, state: State) -> Stage:
+        return self._calling.open(run, epoch, state)
+
+
+class _RowLists(Grouping):
+    """Gives each batch as the list of its rows."""
+
+    def made(self, rows: Block, offsets: Index, locate: Locate) -> Block:
+        return lazy_batches(rows, offsets, lambda lists, _: map(WholeList, lists))
+
+
+class _CollatingMap(RandomMap):
+    """In messages, it is the `batch` that the user wrote."""
+
+    @property
+    def label(self) -> str:
+        return self.input.label
+
+
+def _collated(collate: Callable[[list[Any]], Any], rows: list[Any]) -> Any:
+    return _with_fields_of(rows[0], collate(list(rows)))
 
 
 def lazy_batches(

@@ -110,6 +110,24 @@ def test_the_cures_for_another_name_and_for_an_absent_key_work():
     assert rows.join(table, on="k").to_numpy()["v"].tolist() == [0.0, 1.0]
 
 
+def test_a_key_that_encode_has_changed_on_one_side_is_refused():
+    rows = fl.from_arrays({"shop": [3, 1, 2], "x": [0.5, 1.0, 2.0]})
+    table = fl.from_arrays({"shop": [0, 1, 2, 3], "v": [10, 11, 12, 13]})
+    indexed = fl.Encoder.fit(rows.select("shop"), categorical="shop", categories_as="index")
+    for ours, theirs in (
+        (rows.encode(indexed), table),
+        (rows.encode(indexed).filter(bool).map(dict), table),
+        (rows, table.skip(1).encode(indexed)),
+    ):
+        with pytest.raises(fl.PlanError, match=r"Join before encode, .* ids=\['shop'\]"):
+            ours.join(theirs, on="shop")
+    for both in (
+        rows.encode(fl.Encoder.fit(rows, ids=["shop"])).join(table, on="shop"),
+        rows.encode(indexed).join(table.skip(1).encode(indexed), on="shop"),
+    ):
+        assert both.to_numpy()["v"].tolist() == [13, 11, 12]
+
+
 def test_a_key_of_several_fields():
     table = fl.from_arrays({"a": [1, 1, 2], "b": list("xyx"), "c": [0, 0, 0], "v": [10, 11, 12]})
     rows = fl.from_arrays({"a": [2, 1, 1, 2], "b": list("xyxy"), "c": [0] * 4})

@@ -55,7 +55,8 @@ class Fetchers(Workers):
     holds_elements = False
 
     def allow_for(self, slot_plan: SlotPlan) -> None:
-        fitting = min(_BYTES_IN_FLIGHT, slot_plan.buffer_bytes) // slot_plan.chunk_bytes
+        # A chunk that is under way is held twice: as it was fetched, and as it is unpacked.
+        fitting = min(_BYTES_IN_FLIGHT, slot_plan.buffer_bytes // 2) // slot_plan.chunk_bytes
         self.resize(max(self._count, min(fitting, _MOST_FETCHES)))
 
 

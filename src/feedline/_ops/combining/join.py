@@ -20,7 +20,7 @@ from feedline._core.spec import Spec, spec_of, without_leading_axis
 from feedline._core.structure import Array, Index, Path, fields, map_leaves, render
 from feedline._core.values import UnfitValue, is_missing, numpy_time
 from feedline._kernels.hashing import mix
-from feedline._ops.encoding.encode import ColumnWise
+from feedline._ops.encoding.encode import ColumnWise, changing_rules
 from feedline._ops.encoding.fitting import row_labels
 from feedline._ops.encoding.rules import as_column
 from feedline._ops.field_choice import resolve
@@ -55,6 +55,12 @@ def join(self: D, table: Chainable, *, on: str | Sequence[str]) -> D:
             f"  Write join(fl.{reader}(table), on={on!r})."
         )
     require_rows(self._plan, step)
+    for key in keys:
+        if changing_rules(self._plan, key) != changing_rules(table._plan, key):
+            raise PlanError(
+                f"{step} would match the wrong rows, for encode has changed the values of {key!r} "
+                f"on one side.\n  Join before encode, or fit the encoder with ids=[{key!r}]."
+            )
     columns = _read_table(table._plan, keys, step)
     node = Join(self._plan, keys, columns, _RowFinder([columns[key] for key in keys]))
     if not node.spec_is_observed:

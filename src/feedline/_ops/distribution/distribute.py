@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -17,15 +18,16 @@ from feedline._core.origin import here, warn
 from feedline._core.padded import Padded
 from feedline._core.positions import Length, Positions, expand_runs, length_text, offsets_of
 from feedline._core.row_mapping import Kind, RowMapping
-from feedline._core.spec import Spec, reshaped
+from feedline._core.spec import Spec, reshaped, spec_of
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
-from feedline._core.structure import Index, Path, leaves, map_leaves
+from feedline._core.structure import Array, Index, Path, leaves, map_leaves
 from feedline._core.world import World, found_world
 from feedline._ops.batch import Grouping
 from feedline._ops.chunking.ranks import slot_fractions, warn_of_few_slots
 from feedline._ops.chunking.shuffle_chunks import chunk_shuffles
-from feedline._ops.distribution.share import Batching, Cutter, Share
+from feedline._ops.distribution.share import Batching, Cutter, Share, Where
 from feedline._ops.no_progress import NoProgressGuard
+from feedline._runtime.looking import sample
 from feedline.errors import DataError, PlanError
 
 
@@ -121,6 +123,13 @@ def _is_own_shard(node: Node, world: World) -> bool:
         return False
     ((_, first),) = node.trace(Positions.of([0]))
     return bool(first.index[0] == world.rank)
+
+
+@runtime_checkable
+class MakesLabels(Protocol):
+    """A step whose labels can tell a loss to leave a row out."""
+
+    def without_filler(self, batch: Any, real_rows: Array) -> Any: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -226,14 +235,51 @@ class Distribute(Unary):
         if not self.is_cut and chunk_shuffles(self) and (own := self.pushed_down()) is not self:
             return own.read(at, run)
         block = self.input.read(at, run)
-        if self.is_cut:
-            return zipped(Padded(block, self._masks(at))) if self.share.pads else block
-        cutter = Cutter(self.share, self.label)
+        if not self.is_cut:
+            return mapped(block, lambda batch, i: self.cut(batch, partial(self._source, at, i)))
+        if self.share.pads:
+            block = zipped(Padded(block, self._masks(at)))
+        return mapped(block, lambda part, _: self._finished(part)) if self._labelling else block
 
-        def cut(batch: Any, i: int) -> Any:
-            return cutter.cut(batch, partial(source_of, self.input, at.pick([i])))
+    def _source(self, at: Positions, i: int) -> str:
+        return source_of(self.input, at.pick([i]))
 
-        return mapped(block, cut)
+    def cut(self, batch: Any, where: Where) -> Any:
+        """This rank's part of a whole batch."""
+        if self._collates_time_first:
+            raise DataError(
+                f"{self.label} cuts each batch along its first axis, but "
+                f"{self.batching.maker.label} puts the rows along the second.\n  Collate with the "
+                "rows first, as with batch_first=True, and transpose in a map after distribute."
+            )
+        return self._finished(Cutter(self.share, self.label).cut(batch, where))
+
+    @cached_property
+    def _collates_time_first(self) -> bool:
+        """A collator may drop or add rows, so one batch's sizes could mislead by chance."""
+        maker = self.batching.grouping
+        if not (maker and maker.calls_user_code) or self.batching.may_be_resized:
+            return False
+        with suppress(Exception):  # Reading raises it again, in its place among the batches.
+            batches = sample(maker)[:2] if self.world.size > 1 else []
+            counts = maker.sizes(Positions.between(0, len(batches))).tolist()
+            axes = [
+                [size == count for size in spec.shape[:2]]
+                for batch, count in zip(batches, counts, strict=True)
+                for spec in leaves(spec_of(batch))
+                if len(spec.shape) > 1
+            ]
+            return all(second for _, second in axes) and not all(first for first, _ in axes)
+        return False
+
+    @cached_property
+    def _labelling(self) -> list[MakesLabels]:
+        return [node for node in walk(self) if self.share.pads and isinstance(node, MakesLabels)]
+
+    def _finished(self, part: Any) -> Any:
+        for step in self._labelling:
+            part = Padded(step.without_filler(*part), part.mask)
+        return part
 
     def _masks(self, at: Positions) -> Block:
         sizes = _whole_sizes(self.input, at)
@@ -293,7 +339,7 @@ class _CuttingStage(UnaryStage):
             batch = chunk.block if isinstance(chunk.block, Batches) else next(iter(chunk.block))
             rows = self.cutter.count(batch, where)
             if self.cutter.share.part(rows) or not self.drops_small or dropped.is_hopeless:
-                return chunk.holding(Items([self.cutter.cut(batch, where)]))
+                return chunk.holding(Items([self.node.cut(batch, where)]))
             dropped.add(chunk)
             if self.counts_drops:
                 self.run.skipped(self.node, self.cutter.refusal(rows, where), rows)

@@ -11,7 +11,7 @@ from feedline._core.blocks import Batches, Block, Columns, Lazy, mapped
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
 from feedline._core.node import Node, unit_of, walk
-from feedline._core.origin import here
+from feedline._core.origin import here, warn
 from feedline._core.padded import Padded
 from feedline._core.positions import Positions
 from feedline._core.row_mapping import PER_ROW
@@ -76,10 +76,16 @@ class _Fields(NamedTuple):
     tokens: Path
     learn: Path | None
     attention_mask: Path | None
-    """As a tokeniser gives it."""
+    """As a tokeniser gives it, or an earlier `padded_batch(mask=True)`."""
     labels: Path | None
     """The user's own: the tokens, with -100 at those that are not to be learnt."""
     segment_ids: Path | None
+    position_ids: Path | None
+    """Those of rows that were packed elsewhere: an example ends where they stop counting on."""
+
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.segment_ids or self.position_ids)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -154,12 +160,12 @@ class CausalLM(RowByRow):
             result: Any = (Spec((count, width and width - 1), np.int64),) * 2
         else:
             result = dict.fromkeys(self._keys(found), Spec((count, width), np.int64))
-            result |= {"use_cache": Spec((), bool)} if found.segment_ids else {}
+            result |= {"use_cache": Spec((), bool)} if found.is_packed else {}
         return result if rows is None else Padded(result, rows)
 
     def _keys(self, found: _Fields) -> list[str]:
         """transformers keeps packed examples apart only if it gets no mask and keeps no cache."""
-        if found.segment_ids:
+        if found.is_packed:
             return ["input_ids", "labels", "position_ids"]
         may_start_late = self.pads_left or found.attention_mask is not None
         masks = ["attention_mask"] * bool(self._padding or may_start_late)
@@ -177,7 +183,7 @@ class CausalLM(RowByRow):
                 f"the batches are {show(batch)}.\n  Keep them: they tell examples and padding "
                 "apart."
             )
-        others = {learn, ("attention_mask",), ("labels",), *((key,) for key in ADDED)}
+        others = {learn, *((key,) for key in ("attention_mask", "labels", "position_ids", *ADDED))}
         integers = [p for p, c in columns.items() if len(shapes[p]) == 2 and c.dtype.kind in "iu"]
         if self.field is not None:
             wanted = [(resolve(self.field, batch, self.label),)]
@@ -193,8 +199,11 @@ class CausalLM(RowByRow):
         def per_token(key: str) -> Path | None:
             return (key,) if len(shapes.get((key,), ())) == 2 and [(key,)] != wanted else None
 
-        segments = ("segment_ids",) if is_packed else None
-        return _Fields(wanted[0], learn, per_token("attention_mask"), per_token("labels"), segments)
+        (tokens,) = wanted
+        own_mask = per_token(f"{tokens[0]}_mask") if tokens else None
+        mask = per_token("attention_mask") or (None if own_mask == learn else own_mask)
+        bounds = (("segment_ids",), None) if is_packed else (None, per_token("position_ids"))
+        return _Fields(tokens, learn, mask, per_token("labels"), *bounds)
 
     def _refuse_ragged(self) -> None:
         raise PlanError(
@@ -232,6 +241,9 @@ class CausalLM(RowByRow):
 
         # Each token's example, counted from 1, with 0 for padding.
         examples = columns[found.segment_ids] if found.segment_ids else np.ones(tokens.shape, bool)
+        if found.position_ids:
+            examples[:, 1:] = np.diff(columns[found.position_ids]) != 1
+            examples = examples.cumsum(axis=1)
         steps = np.arange(tokens.shape[1])
         if sizes:
             from_side = steps[::-1] if self.pads_left else steps
@@ -245,6 +257,8 @@ class CausalLM(RowByRow):
         ids = tokens.astype(np.int64)
         ids[~real & (ids < 0)] = 0  # An embedding would refuse a padding value such as -1.
         learnt = follows & _to_learn(found, columns, real)
+        if (found.learn or found.labels) and not learnt.any():
+            _ = self._warned_of_no_labels
         if real_rows is not None:
             learnt &= real_rows[:, None]
         labels = np.where(learnt, ids, IGNORED)
@@ -257,7 +271,23 @@ class CausalLM(RowByRow):
             "position_ids": steps - np.maximum.accumulate(np.where(follows, 0, steps), axis=1),
         }
         arguments: dict[str, Any] = {key: made[key] for key in self._keys(found)}
-        return arguments | {"use_cache": np.False_} if found.segment_ids else arguments
+        return arguments | {"use_cache": np.False_} if found.is_packed else arguments
+
+    @cached_property
+    def _warned_of_no_labels(self) -> None:
+        warn(
+            f"{self.label} gives a batch without a token to learn, whose mean loss is NaN.\n"
+            "  If truncate= cuts the answers off, allow longer rows or pass truncate='left'. "
+            "Otherwise filter out the examples that have nothing to learn."
+        )
+
+    def without_filler(self, batch: Any, real_rows: Array) -> Any:
+        """For a later `distribute`, whose part of the batch is its own: it is changed in place."""
+        is_pair = self.shift and isinstance(batch, tuple) and len(batch) == 2
+        labels = batch[1] if is_pair else batch.get("labels") if isinstance(batch, dict) else None
+        if isinstance(labels, np.ndarray) and labels.ndim == 2 and labels.dtype.kind == "i":
+            labels[~real_rows] = IGNORED
+        return batch
 
 
 def _pads(node: Node) -> TypeGuard[PaddedBatch | Bucketed]:

@@ -45,6 +45,8 @@ def _stacked(path: Path, values: list[Any], step: str, locate: Locate) -> Rows:
         for value in values
     ]
     if forms.count(forms[0]) != len(forms):
+        if (widened := _with_later_axes(values)) is not None:
+            return _stacked(path, widened, step, locate)
         odd = next(i for i, form in enumerate(forms) if form != forms[0])
         one, other = ((spec_of(values[i]), locate(i)) for i in (0, odd))
         raise unlike_rows(step, path, one, other)
@@ -56,6 +58,16 @@ def _stacked(path: Path, values: list[Any], step: str, locate: Locate) -> Rows:
     if rank == 1 or len({value.shape[1:] for value in values}) == 1:
         return ragged_from_rows(values)
     return values
+
+
+def _with_later_axes(values: list[Any]) -> list[Any] | None:
+    """Empty lists cannot show the later axes that the other rows have. None if there are none."""
+    shapes = [getattr(value, "shape", ()) for value in values]
+    tail = max(shapes, key=len)[1:]
+    if not tail or None in tail or (0,) not in shapes:
+        return None
+    pairs = zip(values, shapes, strict=True)
+    return [value.reshape(0, *tail) if shape == (0,) else value for value, shape in pairs]
 
 
 def different_fields(step: str, one: tuple[str, str], other: tuple[str, str]) -> DataError:
