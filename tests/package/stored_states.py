@@ -4,6 +4,7 @@
 """
 
 import json
+import random
 from itertools import islice
 from pathlib import Path
 
@@ -73,6 +74,9 @@ PIPELINES = {
     "augment": lambda: images().decode_image("image").augment("image", fl.image.RandomFlip()),
     "buckets": lambda: sequences().bucket_by_sequence_length(max_tokens=12, num_buckets=2),
     "cache of a stream": lambda: stream().cache().shuffle(4),
+    "collator that draws": lambda: stream().batch(
+        2, collate=lambda rows: [*rows, random.getrandbits(24)], seed_globals=True
+    ),
     "concatenate": lambda: stream(5).concatenate(fl.range(20)).skip(1).take(20),
     "decode_audio that draws and skips": lambda: fl.from_arrays(
         [recordings.sound(0.01), b""] * 12
@@ -97,6 +101,7 @@ PIPELINES = {
         lambda _, rng: rng.bit_generator.random_raw() >> 40, 2, workers="threads"
     ),
     "repeat": lambda: stream(7).shuffle(3).repeat(3).enumerate(),
+    "resample": lambda: table().resample(balance="word", count=40).batch(2),
     "shuffle_chunks": lambda: fl.range(300).split(test=0.2).train.shuffle_chunks(1500).batch(8),
     "shuffle_chunks on a rank": lambda: (
         fl.range(360).shuffle_chunks(1500, seed=0).batch(12).distribute(rank=1, world_size=3)
