@@ -3,21 +3,26 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from feedline._core.arguments import flag
 from feedline._core.digest import digest
 from feedline._core.origin import here
 from feedline._core.positions import offsets_of
-from feedline._core.structure import Array
+from feedline._core.spec import Spec
+from feedline._core.structure import Array, Index
 from feedline._core.values import UnfitValue
 from feedline._dataset import Dataset
 from feedline._formats.arrays import columns_of
 from feedline._formats.file_rows import FileContents, FilePaths, RowPerFile
-from feedline._storage.column_store import InMemory, PackedRagged
+from feedline._formats.files import given_classes, label_numbers
+from feedline._ops.images.headers import orientation_of, stored_size, turned
+from feedline._storage.column_store import InMemory, PackedRagged, Stored
 from feedline._storage.compression import open_unpacked
 from feedline._storage.file_names import composed
 from feedline._storage.files import listed
@@ -25,13 +30,17 @@ from feedline._storage.listing import Listing, list_folder, reading
 from feedline._storage.paths import resolve_paths
 from feedline.errors import DataError, PlanError, redacted
 
-_USED = frozenset({"id", "image_id", "category_id", "bbox", "iscrowd", "file_name", "name"})
+_USED = frozenset(
+    ("id", "image_id", "category_id", "bbox", "iscrowd", "file_name", "name", "height", "width")
+)
 
 
 def read_coco(
     path: str | os.PathLike[str],
     *,
     root: str | os.PathLike[str],
+    class_names: Sequence[str] | None = None,
+    check_sizes: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """A row for each image of a COCO JSON file, whose file names start at the folder `root`.
@@ -39,9 +48,15 @@ def read_coco(
     `"image"` is the file's bytes, read when needed. `"boxes"` is float32 of shape (n, 4) as COCO
     writes them, which is `box_format="xywh"`, and n may be 0. For each box, `"labels"` counts the
     categories from 0 in the order of their ids, as `ds.class_names` does, and `"crowd"` is its
-    `iscrowd`. `"image_id"` and `"path"` tell which image it is.
+    `iscrowd`. `"image_id"` and `"path"` tell which image it is. Give a second file the first
+    one's `class_names`, so that a missing category shifts no label.
+
+    An image whose upright size is not the one that the file states is a `DataError`, since its
+    boxes would miss their objects, unless `check_sizes=False`.
     """
     step = here(reader := "read_coco")
+    given = given_classes(class_names, True, reader)
+    check_sizes = flag(check_sizes, "check_sizes", reader)
     file, *more = resolve_paths(path, step, storage_options=storage_options)
     if more:
         raise PlanError(f"{step} needs one JSON file, but got {1 + len(more):,} files.")
@@ -68,16 +83,53 @@ def read_coco(
         raise DataError(f"{file.path} is not a COCO file of boxes: {unfit.reason}.") from None
     if not images:
         raise DataError(f"{file.path} lists no images.")
+    if given is not None:
+        per_box["labels"] = label_numbers(list(classes), given, file.path, step)[per_box["labels"]]
     with reading(listing.shown, step, storage_options):
         files = FileContents(listing, _found(names, listing, step))
     columns = {
-        "image": files,
+        "image": _SizedImages(files, _sizes(images, offsets)) if check_sizes else files,
         **{key: PackedRagged(InMemory(values), offsets) for key, values in per_box.items()},
         "image_id": columns_of(ids, step),
         "path": FilePaths(files),
     }
     beside = {"annotations": digest(offsets, *per_box.values())}
-    return Dataset(RowPerFile(columns, reader, files, classes, (), beside))
+    return Dataset(RowPerFile(columns, reader, files, given or classes, (), beside))
+
+
+@dataclass(eq=False)
+class _SizedImages(Stored):
+    """The files' contents, each checked against the size for which its boxes were drawn."""
+
+    files: FileContents
+    sizes: Array
+
+    spec = Spec((), bytes)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def take(self, rows: Index) -> Array:
+        contents = self.files.take(rows)
+        for i, (content, told) in enumerate(zip(contents, self.sizes[rows].tolist(), strict=True)):
+            if all(told) and (stored := stored_size(content)):
+                found = turned(stored, orientation_of(content))
+                if found != tuple(told):
+                    how = " once its EXIF has turned it" * (found != stored)
+                    raise DataError(
+                        f"{self.files.paths(rows)[i]} is {found[0]} high and {found[1]} wide{how}, "
+                        f"but its boxes are for an image of {told[0]} by {told[1]}.\n  Use the "
+                        "images that were annotated. If only the stated sizes are wrong, pass "
+                        "check_sizes=False to read_coco."
+                    )
+        return contents
+
+
+def _sizes(images: list[dict[str, Any]], offsets: Array) -> Array:
+    """Each image's height and width. 0 where it is not stated, or no box depends on it."""
+    sides = (str(image.get(key)) for image in images for key in ("height", "width"))
+    sizes = np.array([int(side) if side.isdecimal() and len(side) < 10 else 0 for side in sides])
+    return np.where(np.diff(offsets)[:, None] > 0, sizes.reshape(-1, 2), 0)
 
 
 def _without_unused(record: dict[str, Any]) -> dict[str, Any]:

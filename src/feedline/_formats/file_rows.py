@@ -22,6 +22,7 @@ from feedline._core.spec import Spec
 from feedline._core.structure import Array, Index
 from feedline._formats.arrays import Arrays
 from feedline._ops.decoding.decoder import UnreadFile
+from feedline._ops.images.augment import ImageFields
 from feedline._storage.column_store import PackedText, Stored
 from feedline._storage.file_names import composed
 from feedline._storage.files import File, Unavailable, listed
@@ -204,6 +205,11 @@ class RowPerFile(Arrays):
     @property
     def identity(self) -> Hashable:
         return self.name, self.files.shown, digest(self.files.names.data)
+
+    def image_fields(self) -> ImageFields | None:
+        if "boxes" in self.columns:
+            return ImageFields((("image",), ("boxes",)), "xywh")
+        return ImageFields((("image",), ("mask",)), "") if "mask" in self.columns else None
 
     def files_at(self, at: Positions) -> list[str]:
         return self.files.paths(at.index)

@@ -114,7 +114,7 @@ def given_classes(given: Any, labels: Any, reader: str) -> tuple[str, ...] | Non
     names = tuple(given) if ordered else ()
     if not names or not all(isinstance(name, str) for name in names):
         raise PlanError(
-            f"{step} needs class_names to be a list of folder names, in the order of their "
+            f"{step} needs class_names to be a list of names, in the order of their "
             f"labels, not {repr(given)[:80]}."
         )
     if len(set(map(composed, names))) < len(names):
@@ -168,16 +168,19 @@ def in_class_folders(
 
 
 def labels_of(names: list[str], classes: tuple[str, ...], listing: Listing, step: str) -> Index:
-    folders = [name.partition("/")[0] for name in names]
+    return label_numbers([name.partition("/")[0] for name in names], classes, listing.shown, step)
+
+
+def label_numbers(found: list[str], classes: tuple[str, ...], place: str, step: str) -> Index:
     known = {composed(name): label for label, name in enumerate(classes)}
-    label_of = {folder: known.get(composed(folder)) for folder in set(folders)}
-    if unknown := sorted(folder for folder, label in label_of.items() if label is None):
+    label_of = {name: known.get(composed(name)) for name in set(found)}
+    if unknown := sorted(name for name, label in label_of.items() if label is None):
         raise PlanError(
-            f"{step} found classes in {listing.shown} that class_names lacks: {listed(unknown)}. "
+            f"{step} found classes in {place} that class_names lacks: {listed(unknown)}. "
             f"It has {listed(classes, 10)}.\n"
             "  Add them at the end of class_names, which shifts no label."
         )
-    return np.fromiter(map(label_of.__getitem__, folders), np.int64, len(folders))
+    return np.fromiter(map(label_of.__getitem__, found), np.int64, len(found))
 
 
 def _found_classes(

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from string import digits
 from typing import Any
 
 from feedline._core.origin import here
@@ -46,6 +47,7 @@ _FOREIGN_HEAD = re.compile(
     re.DOTALL,
 )
 _HEAD_BYTES = 132
+_ROLE = re.compile("im(g|age|$)|photo|rgb|input|mask|seg|label|lbl|gt|truth|manual|ann|target")
 _MASK_SUFFIX = re.compile(r"[-_. ](masks?|seg|segmentation|labels?|gt)$")
 
 
@@ -252,6 +254,21 @@ def _set_masks_apart(images: Listing, masks: Listing) -> None:
             outer.folders = [name for name in outer.folders if not f"{name}/".startswith(prefix)]
 
 
+def _differ_by_role(names: list[str], mask_names: list[str]) -> bool:
+    """As img_17 and seg_17 do. Names such as train_17 and val_17 are of different pictures."""
+    ours, theirs = _shared_words(names), _shared_words(mask_names)
+    are_roles = (all(map(_ROLE.search, words)) for words in (ours - theirs, theirs - ours))
+    return min(len(names), len(mask_names)) > 1 and any(are_roles)
+
+
+def _shared_words(names: list[str]) -> set[str]:
+    """Those at the start and at the end of every name."""
+    stems = [_stem(posixpath.basename(name)).lower() for name in names]
+    ends = stems, [stem[::-1] for stem in stems]
+    start, end = (os.path.commonprefix(texts).rstrip(digits) for texts in ends)  # noqa: RUF071
+    return set(re.findall(r"[^\W_]+", f"{start} {end[::-1]}"))
+
+
 def _paired_masks(
     names: list[str], mask_names: list[str], images: Listing, masks: Listing, step: str
 ) -> list[str]:
@@ -268,7 +285,7 @@ def _paired_masks(
         exact[stem].append(name)
         by_key[stem.lower()].append(name)
     found = [exact.get(stem) or by_key.get(stem.lower(), []) for stem in stems]
-    if not any(found) and min(len(names), len(mask_names)) > 1:  # As img_17 and seg_17.
+    if not any(found) and _differ_by_role(names, mask_names):
         for name, key in zip(mask_names, name_keys(mask_names), strict=True):
             by_key[key].append(name)
         found = [by_key.get(key, []) for key in name_keys(names)]
@@ -277,7 +294,8 @@ def _paired_masks(
         raise PlanError(
             f"{step} found no mask in {masks.shown} for {listed(alone)}. It looked for a name "
             f"such as {stem}.png or {stem}_mask.png, among {listed(mask_names) or 'no images'}.\n"
-            "  Add the masks, or leave out their images with exclude=."
+            "  Add the masks, or leave out their images with exclude=. If they are named in "
+            "another way, list the pairs in a table, and use load_files."
         )
     image_of: dict[str, str] = {}
     for name, (mask, *more) in zip(names, found, strict=True):

@@ -73,7 +73,7 @@ def decoded_in_full(rows: Dataset, kind: str) -> Dataset:
     if kind == "video":
         clip: dict[str, Any] = {"frames": 2, "stride": _BEYOND_ANY_VIDEO, "pad": True}
         return rows.decode_video("data", size=8, on_error="skip", **clip)
-    return rows.decode_image("image", size=(8, 8), on_error="skip")
+    return rows.decode_image("image", size=(8, 8), unchanged="boxes", on_error="skip")
 
 
 def how_to_decode(rows: Dataset, kind: str) -> str:

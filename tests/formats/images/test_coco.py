@@ -33,10 +33,10 @@ def read(tmp_path):
     for name in ("a.png", "sub/b.png", "c.png"):
         Image.fromarray(pixels).save(tmp_path / "images" / name)
 
-    def read(content, encoding="utf-8", root=tmp_path / "images"):
+    def read(content, encoding="utf-8", root=tmp_path / "images", **options):
         text = content if isinstance(content, str) else json.dumps(content)
         (tmp_path / "coco.json").write_text(text, encoding)
-        return fl.read_coco(tmp_path / "coco.json", root=root)
+        return fl.read_coco(tmp_path / "coco.json", root=root, **options)
 
     return read
 
@@ -114,3 +114,40 @@ def test_a_state_notices_other_annotations(read):
     content["annotations"][0]["category_id"] = 7
     with pytest.raises(fl.StateError, match="annotations"):
         read(content).load_state_dict(state)
+
+
+def test_boxes_are_not_left_behind_or_misread(read):
+    rows, flip = read(document()), fl.image.RandomFlip()
+    for forgets in (
+        lambda **more: rows.decode_image("image", size=8, **more),
+        lambda **more: rows.decode_image("image").augment("image", flip, **more),
+    ):
+        with pytest.raises(fl.PlanError, match=r"(?s)not field 'boxes'.*read_coco.*unchanged="):
+            forgets()
+        assert forgets(unchanged="boxes").peek()["boxes"].tolist() == [[2, 4, 6, 8]]
+        with pytest.raises(fl.PlanError, match="are 'xywh'"):
+            forgets(boxes="boxes", box_format="xyxy")
+    assert rows.select("image").decode_image("image", size=8).peek()["image"].shape == (8, 8, 3)
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG"])
+def test_an_image_has_the_size_that_its_boxes_are_for(read, tmp_path, format):
+    content, exif = document(), Image.Exif()
+    for image in content["images"]:
+        image |= {"height": 20, "width": "30"}
+    content["images"][1]["height"] = 99  # It has no boxes.
+    assert len(list(read(content))) == 3
+    exif[0x0112] = 6
+    for size, options, words in [((60, 40), {}, "40 high"), ((30, 20), {"exif": exif}, "EXIF")]:
+        Image.new("RGB", size).save(tmp_path / "images/c.png", format, **options)
+        with pytest.raises(fl.DataError, match=f"(?s)c.png is .*{words}.* 20 by 30.*check_sizes="):
+            list(read(content))
+        assert len(list(read(content, check_sizes=False))) == 3
+
+
+def test_class_names_number_the_categories(read):
+    rows = read(document(), class_names=["cup", "new", "x", "car"])
+    assert rows.class_names == ["cup", "new", "x", "car"]
+    assert [row["labels"].tolist() for row in rows] == [[3], [], [0, 3]]
+    with pytest.raises(fl.PlanError, match="class_names lacks: x"):
+        read(document(), class_names=["car", "cup"])

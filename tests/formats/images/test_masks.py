@@ -30,6 +30,8 @@ def pairs(dataset):
         ("x", "y", ["x/a1/p.png", "x/b10/p.png", "y/a1/p.png", "y/b10/p.png"]),
         ("x", "y", ["x/1_mask.png", "x/10.png", "y/1_mask.png", "y/10_mask.png"]),
         ("x", "y", ["x/img_1_rgb.png", "x/img_10_rgb.png", "y/seg1.png", "y/seg10.png"]),
+        ("x", "y", ["x/1_training.tif", "x/10_training.tif", "y/1_manual.png", "y/10_manual.png"]),
+        ("x", "y", ["x/1.png", "x/10.png", "y/001.png", "y/010.png"]),
         ("x", "x", ["x/1.png", "x/10.png", "x/1_mask.png", "x/10_mask.png"]),
         ("x", "x/y", ["x/1.png", "x/10.png", "x/y/1.png", "x/y/10.png"]),
     ],
@@ -69,3 +71,26 @@ def test_a_missing_or_doubtful_partner_is_named(tmp_path, names, words, cure):
     with pytest.raises(fl.PlanError, match=words):
         fl.read_image_folder(tmp_path / "x", **asked)
     assert pairs(fl.read_image_folder(tmp_path / "x", exclude=cure, **asked)) == [(1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [("train_{}", "val_{}"), ("patientA_s{}", "patientB_s{}_mask"), ("{}_p1_img", "{}_p2_seg")],
+)
+def test_names_of_other_pictures_do_not_pair(tmp_path, image, mask):
+    made(tmp_path, [name.format(n) for name in (f"x/{image}.png", f"y/{mask}.png") for n in (1, 2)])
+    with pytest.raises(fl.PlanError, match="found no mask"):
+        fl.read_image_folder(tmp_path / "x", labels=False, masks=tmp_path / "y")
+
+
+def test_masks_in_a_step_of_their_own_stay_with_their_images(tmp_path):
+    made(tmp_path, ["x/1.png", "y/1.png"])
+    rows = fl.read_image_folder(tmp_path / "x", labels=False, masks=tmp_path / "y")
+    apart, flip = rows.decode_image("image").decode_image("mask", channels=1), fl.image.RandomFlip()
+    with pytest.raises(fl.PlanError, match="not field 'mask'"):
+        apart.augment("image", flip)
+    for attempt in (lambda: apart.augment("mask", flip), lambda: rows.decode_image("mask", size=2)):
+        with pytest.raises(fl.PlanError, match="(?s)images of their own.*mask=.*unchanged="):
+            attempt()
+    assert apart.augment("image", fl.image.Resize(2), mask="mask").peek()["mask"].shape == (2, 2, 1)
+    assert rows.decode_image("mask", size=2, unchanged="image").peek()["mask"].shape == (2, 2, 3)

@@ -275,3 +275,11 @@ def test_the_contract(form):
         return source.decode_audio("data", **asked).batch(2)
 
     assert len(check_contract(build)) >= 3
+
+
+def test_a_codec_that_cannot_seek():
+    content = sound(10, 8000, subtype="GSM610")
+    whole = all_samples(content)
+    assert np.array_equal(decoded(content), whole)
+    start = (len(whole) - 800) // 2
+    assert np.array_equal(decoded(content, duration=0.1, crop="center"), whole[start:][:800])

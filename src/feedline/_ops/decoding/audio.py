@@ -145,7 +145,7 @@ class DecodeAudio(Decoder):
         if self.sample_rate is not None:
             return self.sample_rate
         for content in self.sampled_contents():
-            with suppress(UnfitValue), _opened(io.BytesIO(content)) as sound:
+            with suppress(UnfitValue), _opened(_Content(content)) as sound:
                 return int(sound.samplerate)
         raise NeverSkipped("is no sound in the first rows, so its rate is unknown.\n" + _RATE)
 
@@ -165,7 +165,7 @@ class DecodeAudio(Decoder):
         return super().compute(values, rng)
 
     def decode(self, content: bytes, rng: Any) -> Array:
-        return self._decoded(io.BytesIO(content), rng)
+        return self._decoded(_Content(content), rng)
 
     def _decoded(self, file: _File, rng: Any) -> Array:
         with _opened(file) as sound:
@@ -175,7 +175,7 @@ class DecodeAudio(Decoder):
                 is_told = sound.frames != _UNKNOWN_FRAMES
                 return self._clip(sound, sound.frames if is_told else self._counted(sound), rng)
         content, frames = whole
-        with _opened(io.BytesIO(content)) as sound:
+        with _opened(_Content(content)) as sound:
             return self._clip(sound, frames, rng)
 
     def _clip(self, sound: Any, frames: int, rng: Any) -> Array:
@@ -240,8 +240,7 @@ class DecodeAudio(Decoder):
         periods = max(0, start * theirs // ours - lead_in) // theirs
         first, stop = periods * theirs, min(frames, -(-(start + count) * theirs // ours) + reach)
         self._check_amount(sound, stop - first)
-        if first != sound.tell():
-            sound.seek(first)
+        sound.go_to(first)
         samples: Array = sound.read(stop - first, dtype="float32", always_2d=True)
         if len(samples) < stop - first:
             raise UnfitValue(f"is cut short: it ends before sample {stop:,} of {frames:,}.")
@@ -258,12 +257,26 @@ _RATE = "  Pass sample_rate= to bring all files to one rate."
 @cache
 def _sound_file() -> Any:
     class SoundFile(library("soundfile").SoundFile):  # type: ignore[misc]
-        """It can seek, but says no: soundfile would seek after each read, and decode for that."""
+        """It says that it cannot seek: soundfile would seek after each read, and decode for it."""
 
         def seekable(self) -> bool:
             return False
 
+        def go_to(self, frame: int) -> None:
+            if not super().seekable():  # As in GSM. It is still at its start.
+                for start in range(0, frame, 1 << 16):
+                    self.read(min(1 << 16, frame - start), dtype="int16")
+            elif frame != self.tell():
+                self.seek(frame)
+
     return SoundFile
+
+
+class _Content(io.BytesIO):
+    """A damaged header may send libsndfile before the start, and it can take no exception."""
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        return super().seek(max(0, offset) if whence == os.SEEK_SET else offset, whence)
 
 
 def _peek(file: _File, last: int | None = None) -> bytes:

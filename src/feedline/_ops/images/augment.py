@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from feedline._core.chainable import D
 from feedline._core.node import Node
@@ -69,6 +69,13 @@ class ImageFields(NamedFields):
         return paths
 
 
+@runtime_checkable
+class Annotates(Protocol):
+    """A source or a step that may know of an image, and of masks or boxes beside it."""
+
+    def image_fields(self) -> ImageFields | None: ...
+
+
 def _listed(places: Any) -> list[Any]:
     return places if isinstance(places, list) else [] if places is None else [places]
 
@@ -78,6 +85,9 @@ class ImageStep(FieldStep):
     """A step whose values are an image, its masks and its boxes."""
 
     fields: ImageFields
+
+    def image_fields(self) -> ImageFields:
+        return self.fields
 
     @property
     def moves_pixels(self) -> bool:
@@ -105,9 +115,9 @@ def augment(
     """Applies transforms from `fl.image` to a field's images, in order. It uses all cores.
 
     Every image draws afresh in every epoch, also after `batch`. `mask` names one field or a
-    list of them, and `boxes` a field in `box_format`: they follow their image. Those that another
-    step names must be named wherever pixels move, or be listed in `unchanged`. `field` is None
-    where the element is the image itself.
+    list of them, and `boxes` a field in `box_format`: they follow their image. Those that the
+    source or another step names must be named wherever pixels move, or be listed in `unchanged`.
+    `field` is None where the element is the image itself.
 
     >>> images = fl.from_arrays({"image": np.zeros((5, 32, 32, 3), np.uint8)})
     >>> images.augment("image", fl.image.RandomCrop(24), fl.image.Normalize()).element_spec
@@ -134,12 +144,12 @@ def augment(
         raise PlanError(f"{here('augment')} has ChannelsFirst twice.")
     draws = any(transform._random for transform in transforms)
     node = Augment(self._plan, fields, transforms, seed=drawn if draws else None)
-    return self._then(_with_followers_checked(node).checked())
+    return self._then(with_followers_checked(node).checked())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Augment(ImageStep):
-    """Applies transforms, none of which draws at random."""
+    """Applies transforms. With a seed, it has a generator for each image and epoch."""
 
     transforms: tuple[Transform, ...]
 
@@ -175,39 +185,63 @@ class Augment(ImageStep):
         return transformed(self.transforms, values, self.fields.box_format, rng)
 
 
-def _with_followers_checked(step: ImageStep) -> ImageStep:
+def with_followers_checked(step: ImageStep) -> ImageStep:
     """The step, ready to refuse elements that still hold a mask or boxes which it does not move.
 
     Whether they do is not known here, for a user's function may have dropped the field.
     """
     ours, unnamed = step.fields, {}
     for earlier, theirs, is_direct in _earlier_steps(step):
-        if earlier.moves_channels and is_direct:
-            raise PlanError(
-                f"{step.label} needs channels last, but {earlier.label} has put them first.\n"
-                "  Move ChannelsFirst to the last augment."
-            )
+        image, is_source = theirs.places[0], not earlier.inputs
+        if image != ours.places[0]:
+            is_mask = is_source and theirs.followers.get(ours.places[0]) == "mask"
+            if is_mask and step.moves_pixels and not (ours.unchanged or ours.names(image)):
+                raise PlanError(
+                    f"{step.label} treats the masks of {earlier.label} as images of their own, "
+                    "which blends their classes or parts them from their images.\n  Name them in "
+                    "mask= of the images' step. If you mean it, list the images in unchanged=."
+                )
+            continue
+        if is_direct:
+            _check_continues(step, earlier, theirs)
         for place, argument in theirs.followers.items():
-            if step.moves_pixels and not ours.names(place):
+            if step.displaces(argument, theirs.box_format) and not ours.names(place):
+                origin = f"gives as its {argument}" if is_source else f"names in {argument}="
                 unnamed[place] = (
                     f"moves the image's pixels, but not {field_name(place)}, which "
-                    f"{earlier.label} names in {argument}=.\n  Name it in {argument}= here too, or "
+                    f"{earlier.label} {origin}.\n  Name it in {argument}= here too, or "
                     "in unchanged= if it must stay as it is."
-                )
-        for place, argument in ours.followers.items():
-            left_behind = earlier.displaces(argument, ours.box_format) and not theirs.names(place)
-            # Elsewhere the field may have been made, or put right, in between.
-            if left_behind and is_direct:
-                raise PlanError(
-                    f"{step.label} takes {field_name(place)} to match the image, but "
-                    f"{earlier.label} has moved the pixels without it.\n  Name it there too: in "
-                    f"{argument}=, or in unchanged= if it fits that step's result already."
                 )
     return replace(step, fields=replace(ours, unnamed=tuple(unnamed.items())))
 
 
-def _earlier_steps(step: ImageStep) -> Iterator[tuple[ImageStep, ImageFields, bool]]:
-    """Each on the same image, its fields where they are now, and if no function or join follows."""
+def _check_continues(step: ImageStep, earlier: Node, theirs: ImageFields) -> None:
+    """For two steps on one image, between which nothing can have made or mended a field."""
+    ours = step.fields
+    formats = {ours.box_format, theirs.box_format} - {""}
+    if len(formats) > 1 and ours.places[-1] == theirs.places[-1]:
+        raise PlanError(
+            f"{step.label} has box_format={ours.box_format!r}, but the boxes of {earlier.label} "
+            f"are {theirs.box_format!r}.\n  Pass that, or convert them in a map."
+        )
+    if not isinstance(earlier, ImageStep):
+        return
+    if earlier.moves_channels:
+        raise PlanError(
+            f"{step.label} needs channels last, but {earlier.label} has put them first.\n"
+            "  Move ChannelsFirst to the last augment."
+        )
+    for place, argument in ours.followers.items():
+        if earlier.displaces(argument, ours.box_format) and not theirs.names(place):
+            raise PlanError(
+                f"{step.label} takes {field_name(place)} to match the image, but "
+                f"{earlier.label} has moved the pixels without it.\n  Name it there too: in "
+                f"{argument}=, or in unchanged= if it fits that step's result already."
+            )
+
+
+def _earlier_steps(step: ImageStep) -> Iterator[tuple[Node, ImageFields, bool]]:
+    """Each that has images, its fields where they are now, and if no function or join follows."""
     waiting: list[tuple[Node, tuple[Supervised, ...], bool]] = [(step.input, (), True)]
     seen: set[Node] = set()
     while waiting:
@@ -217,16 +251,15 @@ def _earlier_steps(step: ImageStep) -> Iterator[tuple[ImageStep, ImageFields, bo
         seen.add(node)
         if isinstance(node, Supervised):
             supervised = (node, *supervised)
-        is_direct = is_direct and len(node.inputs) == 1 and not node.calls_user_code
+        is_direct = is_direct and len(node.inputs) <= 1 and not node.calls_user_code
         waiting += [(earlier, supervised, is_direct) for earlier in node.inputs]
-        if isinstance(node, ImageStep):
-            fields = node.fields
+        fields = node.image_fields() if isinstance(node, Annotates) else None
+        if fields is not None:
             for later in supervised:
                 places = tuple(_after(later, place, fields) for place in fields.places)
                 unchanged = tuple(_after(later, place, fields) for place in fields.unchanged)
                 fields = replace(fields, places=places, unchanged=unchanged)
-            if fields.places[0] == step.fields.places[0]:
-                yield node, fields, is_direct
+            yield node, fields, is_direct
 
 
 def _after(step: Supervised, place: Path, fields: ImageFields) -> Path:

@@ -19,7 +19,7 @@ from feedline._core.structure import Array
 from feedline._core.values import UnfitValue
 from feedline._ops.decoding.decoder import encoded, raising_or_skipping, require_encoded
 from feedline._ops.extras import library, require
-from feedline._ops.field_step import SkipsUnfitRows
+from feedline._ops.field_step import NeverSkipped, SkipsUnfitRows
 from feedline._ops.images.any_format import (
     Decoded,
     Target,
@@ -29,7 +29,7 @@ from feedline._ops.images.any_format import (
     decode_pixels,
     require_one_page,
 )
-from feedline._ops.images.augment import ImageFields, ImageStep
+from feedline._ops.images.augment import ImageFields, ImageStep, with_followers_checked
 from feedline._ops.images.geometry import (
     DTYPES,
     FITS,
@@ -42,7 +42,7 @@ from feedline._ops.images.geometry import (
     resize_image,
     scaled_size,
 )
-from feedline._ops.images.headers import JpegHeader, jpeg_header, turned, upright
+from feedline._ops.images.headers import JpegHeader, jpeg_header, orientation_of, turned, upright
 from feedline._ops.named_fields import Place
 from feedline.errors import PlanError
 
@@ -66,6 +66,7 @@ def decode_image(
     mask: Place | list[Place] = None,
     mask_fill: int = 0,
     exact_masks: bool = True,
+    turn_masks: bool | None = None,
     boxes: Place = None,
     box_format: str | None = None,
     unchanged: Place | list[Place] = None,
@@ -79,6 +80,7 @@ def decode_image(
     `"stretch"`, `"crop"` the centre, or `"pad"` with `fill`. `mask` names encoded masks, which
     keep their stored numbers, and `boxes` a field in `box_format`; both follow their image.
     `exact_masks=False` accepts masks whose format alters values. `unchanged` is as in `augment`.
+    `turn_masks` says whether masks without an EXIF orientation get that of their image.
 
     `channels` is 1 for grey, 3, or 4 with alpha. A `dtype` of uint16, float32 or float64 keeps the
     stored values. An image that the defaults would leave black or flat is an error, unless
@@ -105,8 +107,9 @@ def decode_image(
         _checked_target(channels, dtype, name),
         flag(exact_masks, "exact_masks", name),
         flag(first_page, "first_page", name),
+        None if turn_masks is None else flag(turn_masks, "turn_masks", name),
     )
-    return self._then(node.checked())
+    return self._then(with_followers_checked(node).checked())
 
 
 def _checked_target(channels: Any, dtype: Any, name: str) -> Target:
@@ -130,6 +133,7 @@ class DecodeImage(ImageStep):
     target: Target
     exact_masks: bool
     first_page: bool = False
+    turn_masks: bool | None = None
 
     name = "decode_image"
 
@@ -169,15 +173,29 @@ class DecodeImage(ImageStep):
         values = [image, *values[1:]]
         for position in self.fields.masks:
             try:
-                mask = encoded(values[position])
-                values[position] = decode_mask(mask, self.max_pixels, self.exact_masks)
-                self._check_pages(mask)
+                values[position] = self._mask(encoded(values[position]), content, size)
             except UnfitValue as unfit:
-                raise UnfitValue(unfit.reason, field=(position,)) from None
+                raise type(unfit)(unfit.reason, field=(position,)) from None
         annotated = AnnotatedImage.of(values, box_format, size)
         if self.size is None:
             return values
         return annotated.fitted(self.size, self.fit, self.fill).values(values, box_format)
+
+    def _mask(self, content: bytes, image: bytes, size: Size) -> Array:
+        mask = decode_mask(content, self.max_pixels, self.exact_masks)
+        self._check_pages(content)
+        orientation = 1 if self.turn_masks is False else orientation_of(image)
+        if orientation == 1 or orientation_of(content) != 1:
+            return mask
+        if self.turn_masks:
+            return upright(mask, orientation)
+        if mask.shape == turned(size, orientation):
+            raise NeverSkipped(
+                f"has no EXIF orientation, and its image has {orientation}, so it may have been "
+                "drawn on the image as it is stored.\n  If so, pass turn_masks=True. If it was "
+                "drawn on the upright image, pass turn_masks=False."
+            )
+        return mask
 
     def _check_pages(self, content: bytes) -> None:
         if not self.first_page:

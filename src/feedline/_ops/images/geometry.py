@@ -262,6 +262,7 @@ def check_image(shape: Sequence[int | None], dtype: np.dtype[Any], kind: str) ->
         advice = "Call decode_image first."
     elif dtype in _DTYPES:
         advice = "Give one image, height by width, with at most 4 channels on a last axis."
+        advice += " For a clip, call the transform on each frame in random_map." * (len(shape) == 4)
         advice += " ChannelsFirst comes last." * (len(shape) == 3 and shape[0] in (1, 3, 4))
     raise UnfitValue(f"is {kind}, where an image is needed.\n  {advice}")
 

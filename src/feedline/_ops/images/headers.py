@@ -209,6 +209,28 @@ def orientation_in(exif: bytes) -> int:
     return 1
 
 
+def orientation_of(content: bytes) -> int:
+    """That of a sound JPEG, PNG or WebP."""
+    name, exif = format_of(content), b""
+    if name == "JPEG":
+        return header.orientation if (header := jpeg_header(content)) else 1
+    if name == "PNG" and (b"eXIf" in content or _RAW_EXIF in content):
+        with suppress(ValueError):
+            exif = bare_png(content)[1]
+    elif name == "WEBP" and b"EXIF" in content:
+        exif = content.rpartition(b"EXIF")[2][4:]
+    return orientation_in(exif)
+
+
+def stored_size(content: bytes) -> tuple[int, int] | None:
+    """The height and width of a JPEG or a PNG, before it is turned upright."""
+    name = format_of(content)
+    if name == "JPEG" and (header := jpeg_header(content)):
+        return header.height, header.width
+    has_size = name == "PNG" and len(content) >= 24
+    return (int.from_bytes(content[20:24]), int.from_bytes(content[16:20])) if has_size else None
+
+
 def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
     return (size[1], size[0]) if orientation >= 5 else size
 
