@@ -283,3 +283,14 @@ def test_a_codec_that_cannot_seek():
     assert np.array_equal(decoded(content), whole)
     start = (len(whole) - 800) // 2
     assert np.array_equal(decoded(content, duration=0.1, crop="center"), whole[start:][:800])
+
+
+@pytest.mark.parametrize("join", [fl.Dataset.concatenate, lambda *parts, **o: fl.mix(parts, **o)])
+def test_sets_of_different_rates_are_not_joined(join):
+    def parts(**options):
+        return [rows(sound(0.1, rate)).decode_audio("data", **options) for rate in (8000, 16_000)]
+
+    with pytest.raises(fl.PlanError, match=r"(?s)rates: 8,000 in .* 16,000 in .*sample_rate="):
+        join(*parts())
+    assert {len(row["data"]) for row in join(*parts(sample_rate=8000))} == {800}
+    assert len(join(*parts(), check_names=False).peek()["data"]) in (800, 1600)

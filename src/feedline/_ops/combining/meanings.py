@@ -1,4 +1,4 @@
-"""Refuses to join datasets whose labels, or whose columns of x, stand for different things."""
+"""Refuses to join datasets whose labels, columns of x, or samples of sound stand for different things."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from typing import Any
 
 from feedline._core.node import Node, sources_of, walk
 from feedline._core.structure import leaves
+from feedline._ops.decoding.audio import rate_of
 from feedline._ops.encoding.supervised import Supervised
 from feedline.errors import PlanError
 
@@ -29,13 +30,14 @@ def label_conflict(plans: Iterable[Node]) -> str | None:
 
 @dataclass
 class Meanings:
-    """One dataset for each way of numbering classes, and one step for each order of features.
+    """One dataset for each numbering of classes, and one step for each order of features or rate.
 
-    Both are kept by the functions that follow, since different functions may undo a difference.
+    All are kept by the functions that follow, since different functions may undo a difference.
     """
 
     labelled: dict[Hashable, dict[Any, Node]] = field(default_factory=dict)
     features: dict[Hashable, dict[Any, Supervised]] = field(default_factory=dict)
+    rates: dict[Hashable, dict[int, Node]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, part: Node) -> "Meanings":
@@ -47,13 +49,14 @@ class Meanings:
             if isinstance(node, Supervised) and not node.input.spec_is_observed:
                 key = _functions(steps[at:]), frozenset(node.feature_keys)
                 found.features = {key: {node.feature_keys: node}}
+            elif sound := rate_of(node):
+                found.rates[_functions(steps[at:]), sound[0]] = {sound[1]: node}
         return found
 
     def add(self, other: "Meanings") -> None:
-        for key, parts in other.labelled.items():
-            self.labelled[key] = self.labelled.get(key, {}) | parts
-        for key, steps in other.features.items():
-            self.features[key] = self.features.get(key, {}) | steps
+        for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True):
+            for key, ways in theirs.items():
+                ours[key] = ours.get(key, {}) | ways
 
     def refuse_conflicts(self, step: str) -> None:
         for parts in (list(parts.values()) for parts in self.labelled.values()):
@@ -69,6 +72,12 @@ class Meanings:
                 f"{step} joins matrices whose features are in different orders: {one.label} puts "
                 f"{ours!r} where {other.label} has {theirs!r}.\n"
                 f"  Give both the same features=, or join the tables first. {_ANYWAY}"
+            )
+        for rates in (ways for ways in self.rates.values() if len(ways) > 1):
+            found = " and ".join(f"{rate:,} in {node.label}" for rate, node in rates.items())
+            raise PlanError(
+                f"{step} joins sounds of different rates: {found}.\n"
+                f"  Give each the same sample_rate=. {_ANYWAY}"
             )
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from feedline._core.arguments import flag, positive_seconds, whole_number
 from feedline._core.cached import cached_property
 from feedline._core.chainable import D
+from feedline._core.node import Node
 from feedline._core.origin import here
 from feedline._core.spec import Spec
 from feedline._core.structure import Array
@@ -29,7 +30,7 @@ from feedline._ops.decoding.decoder import (
 )
 from feedline._ops.extras import library, require
 from feedline._ops.field_step import NeverSkipped, SkipsUnfitRows
-from feedline._ops.named_fields import Place
+from feedline._ops.named_fields import NamedFields, Place
 from feedline.errors import PlanError
 
 _File = io.FileIO | io.BytesIO
@@ -249,6 +250,14 @@ class DecodeAudio(Decoder):
         if theirs != ours:
             samples = library("soxr").resample(samples, sound.samplerate, self.rate)
         return samples[start - periods * ours :][:count]
+
+
+def rate_of(node: Node) -> tuple[NamedFields, int] | None:
+    """The field that a step decodes as sound, and its rate. It runs no user's function."""
+    if isinstance(node, DecodeAudio) and (node.sample_rate or not node.input.spec_is_observed):
+        with suppress(UnfitValue):
+            return node.fields, node.rate
+    return None
 
 
 _RATE = "  Pass sample_rate= to bring all files to one rate."
