@@ -1,4 +1,4 @@
-"""Refuses to join datasets whose labels, columns of x, or samples of sound stand for different things."""
+"""Refuses to join datasets whose labels, columns of x, or sounds stand for different things."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
