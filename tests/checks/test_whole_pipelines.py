@@ -152,3 +152,39 @@ def test_copies_in_a_sound_split_are_not_blamed_on_the_split():
     thrice = rows(X[:200].repeat(3, 0), Y[:200].repeat(3))
     assert "split(groups=inputs)" in only("duplicate-rows", "error", *thrice.split(validation=0.2))
     assert_clean(*thrice.split(validation=0.2, groups=0))
+
+
+def test_a_collate_function_that_draws():
+    def masked(examples):
+        return np.stack(examples) * (np.random.random(6) > 0.15)  # noqa: NPY002
+
+    def collated(**options):
+        train, held = fl.from_arrays(X).split(validation=0.2)
+        return [part.batch(32, collate=masked, **options) for part in (train.shuffle(), held)]
+
+    text = only("global-randomness", "warning", *collated())
+    assert text.endswith("Use batch(..., seed_globals=True, seed=0).")
+    assert_clean(*collated(seed_globals=True, seed=0))
+
+
+def test_a_function_with_a_generator_of_its_own():
+    shared = np.random.default_rng(0)
+
+    def noisy(generator):
+        kept = fl.from_arrays(X).filter(lambda x: x[0] > -2)
+        return kept.random_map(lambda x, rng: x + generator(rng).random(), seed_globals=True)
+
+    assert "of its own" in only("global-randomness", "warning", noisy(lambda _: shared))
+    assert_clean(noisy(lambda rng: np.random.default_rng(rng.integers(2**32))))
+
+
+def test_batches_whose_answers_were_cut_off():
+    texts = [RNG.integers(1, 50, RNG.integers(10, 40)) for _ in range(200)]
+    chats = [{"tokens": text, "answer": np.arange(len(text)) >= len(text) - 2} for text in texts]
+
+    def packs(length):
+        packed = fl.from_sequence(chats).shuffle(seed=0).pack(length, truncate=True)
+        return packed.batch(2).as_causal_lm(learn="answer")
+
+    assert "is -100 throughout" in only("constant-labels", "warning", packs(16))
+    assert_clean(packs(40))

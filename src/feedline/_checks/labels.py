@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._adapters.probes.fields import target_fields
+from feedline._adapters.probes.fields import is_numeric, target_fields
 from feedline._adapters.probes.losses import is_unweighted
 from feedline._adapters.probes.probe import CLASS_LOSSES, Head, LossKind, Probe
 from feedline._checks.amounts import check_sampler
@@ -16,6 +16,7 @@ from feedline._core.structure import Array, field_name, fields
 from feedline._ops.row_values import codes_of
 
 _FEW_ROWS = 10
+_IGNORED = -100
 _RARE, _MOST_CLASSES = 0.01, 20
 _EXPECTED_ROWS = 5
 _STRATIFY = "Split at random and by class: split(validation=0.2, stratify=labels)"
@@ -60,6 +61,25 @@ def check_constant(context: Context, train: Part) -> None:
             "comparison that never holds, or a cut of sorted rows."
         )
         return context.warn_of_field("constant-labels", train, path, problem, fix)
+
+
+@declare(train_only, finds=["constant-labels"], reads=[Sample], silenced_by=[check_constant])
+def check_ignored(context: Context, train: Part) -> None:
+    """Labels for each token, of which none counts in a whole batch."""
+    for path, spec in target_fields(train.scan.spec):
+        runs = [dict(fields(run))[path] for run in train.scan[Sample].runs]
+        if not (spec.shape and spec.dtype.kind == "i" and all(map(is_numeric, runs))):
+            continue
+        blank = np.concatenate([(run == _IGNORED).reshape(len(run), -1).all(1) for run in runs])
+        size = min(train.scan.rows_per_step, len(blank)) if train.is_batched else len(blank)
+        batches = blank[: len(blank) // size * size].reshape(-1, size).all(axis=1)
+        if batches.any():
+            problem = (
+                f"is {_IGNORED} throughout in {blank.sum():,} of {len(blank):,} rows, and in whole "
+                "batches of them. Those have nothing to learn from, and their mean loss is NaN."
+            )
+            fix = "Allow longer rows, if truncating cuts off the labels. Or drop those examples."
+            return context.warn_of_field("constant-labels", train, path, problem, fix)
 
 
 def _has_passed_over_all(part: Part) -> bool:

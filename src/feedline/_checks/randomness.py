@@ -23,6 +23,7 @@ from feedline._checks.reading import OutOfTime
 from feedline._checks.scan import Targets
 from feedline._core.digest import digest
 from feedline._core.node import Node, walk
+from feedline._core.row_mapping import Kind
 from feedline._core.seeds import Purpose
 from feedline._core.structure import Array, field_name
 from feedline._ops.global_seeds import global_states
@@ -89,6 +90,8 @@ def check_evaluation(context: Context, held: Part) -> None:
     if step is None:
         report.sampled.append(f"random-evaluation: no changing draws were seen in {held.name}.")
         return
+    if step.row_mapping.kind is Kind.GROUP:  # Masked language models are scored on such draws.
+        return report.not_checked.append(f"random-evaluation: the draws of {step.label}.")
     report.warn(
         "random-evaluation",
         f"{held.name} goes through {step.label}, which is random, so its score is not that of "
@@ -126,13 +129,16 @@ def check_globals(context: Context, train: Part) -> None:
     before, step = _plain_states(), None
     with suppress(Exception):  # It may lie in a row that train does not use.
         step = _hidden_randomness(train, train.plan)
-    if step is not None and _plain_states() != before:
-        context.report.warn(
-            "global-randomness",
-            f"{step.label} draws from the global generators of Python, NumPy or PyTorch, so a "
-            "resumed run gets other draws than an unbroken one.",
-            f"Use {'random_map' if step.inputs else step.name}(..., seed_globals=True, seed=0).",
-        )
+    if step is None:
+        return
+    call = "random_map" if step.row_mapping.transforms_rows else step.name
+    cause = "draws from the global generators of Python, NumPy or PyTorch"
+    fix = f"Use {call}(..., seed_globals=True, seed=0)."
+    if _plain_states() == before:
+        cause = "gives other results for the same rows, as with a generator of its own"
+        fix = "Do its draws in a random_map, and make or seed that generator from rng in each call."
+    message = f"{step.label} {cause}, so a resumed run gets other draws than an unbroken one."
+    context.report.warn("global-randomness", message, fix)
 
 
 def _plain_states() -> list[Any]:
@@ -145,13 +151,14 @@ def _hidden_randomness(part: Part, plan: Node) -> Node | None:
     for step in walk(plan) if part.unreadable is None and part.scan.first is not None else ():
         if not step.calls_user_code:
             continue
-        if not (step.row_mapping.transforms_rows if step.inputs else step.indexed):
-            return None  # A generator may rightly give new data each time.
+        if is_generator(step) or hides_steps(step):
+            return None  # It may rightly give new data each time.
         with suppress(OutOfTime):
             count = 2 if step.batch_depth else 12
             one, two = (digest(*first_elements(part.readable(step), count)) for _ in range(2))
             if one != two:
-                return step
+                only_chooses = step.row_mapping.by_content and not step.row_mapping.transforms_rows
+                return None if only_chooses else step
     return None
 
 

@@ -35,6 +35,7 @@ AFTER_READING = (
     values.check_variety,
     values.check_target_among_inputs,
     labels.check_constant,
+    labels.check_ignored,
     labels.check_padding,
     duplicates.check_copies,
     encodings.check_meanings,
