@@ -21,6 +21,7 @@ from feedline._core.ragged import Ragged
 from feedline._core.structure import Array, Path, field_name, fields
 
 _FEW_ROWS, _FEW_BATCHES = 20, 4
+_FEW_CLASSES = 5
 _MOST_COLUMNS = 4096
 
 
@@ -190,12 +191,15 @@ def _copy_among(table: Array, labels: Array) -> tuple[int, str] | None:
 
 def _is_scaled_from(labels: Array, column: Array) -> bool:
     """Whether the column was made from the labels. A reward may be made from a column instead."""
+    if len(np.unique(labels)) <= _FEW_CLASSES:
+        return True
     if column[labels.argmax()] < column[labels.argmin()]:
         return False
+    is_in_units = any(np.allclose(column, labels * 10.0**n, 1e-5, 0) for n in range(-6, 7))
     is_standard = abs(column.mean()) < 1e-4 and abs(column.std() - 1) < 1 / len(column)
     spans_unit = np.allclose([column.min(), column.max()], [0, 1], 0, 1e-6)
     was_recorded = rounded_share(labels) == 1 > rounded_share(column)
-    return bool(is_standard or spans_unit or was_recorded)
+    return bool(is_in_units or is_standard or spans_unit or was_recorded)
 
 
 def _follows(table: Array, labels: Array) -> Array:

@@ -284,6 +284,20 @@ def marker_in_the_targets(rng, wrong):
 
 
 @mistake("target-leak", "warning", "column 6 is a scaled copy of")
+def target_in_cents(rng, wrong):
+    x, y = PRICES(rng)
+    x = np.hstack([x, y / 100]) if wrong else x
+    return job((x, y), model=Net(1, inputs=x.shape[1]), loss=F.mse_loss)
+
+
+@mistake("target-leak", "warning", "column 6 is a scaled copy of")
+def label_numbered_from_one(rng, wrong):
+    x, y = normal(rng, 320, 6), rng.integers(0, 3, 320)
+    x = np.hstack([x, y[:, None] + 1], dtype="f4") if wrong else x
+    return job((x, y), model=Net(3, inputs=x.shape[1]), loss=F.cross_entropy)
+
+
+@mistake("target-leak", "warning", "column 6 is a scaled copy of")
 def target_scaled_with_the_features(rng, wrong):
     x, y = PRICES(rng)
     x = np.hstack([x, (y - y.mean()) / y.std()]) if wrong else x
