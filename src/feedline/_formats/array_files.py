@@ -47,12 +47,7 @@ from feedline._storage.column_store import (
     named_dtype,
 )
 from feedline._storage.column_writer import ColumnWriter
-from feedline._storage.compression import (
-    compression_of,
-    open_unpacked,
-    read_up_to,
-    skip_to,
-)
+from feedline._storage.compression import compression_of, open_unpacked, read_up_to, skip_to
 from feedline._storage.file_names import is_litter
 from feedline._storage.files import File, Files, at_once, broken_file, listed, other_format
 from feedline._storage.limits import memory_budget

@@ -44,12 +44,7 @@ from feedline._formats.ranged import (
 )
 from feedline._formats.reader_arguments import is_stream
 from feedline._storage.cached_reads import cached_columns
-from feedline._storage.column_groups import (
-    grouped_rows,
-    grouped_spec,
-    groups_of,
-    named_columns,
-)
+from feedline._storage.column_groups import grouped_rows, grouped_spec, groups_of, named_columns
 from feedline._storage.column_store import Store, spec_from_json, spec_to_json
 from feedline._storage.column_writer import ColumnWriter
 from feedline._storage.files import File, Files

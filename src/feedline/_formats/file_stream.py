@@ -24,9 +24,7 @@ from feedline._core.stage import Chunk, Run, Stage, State, resumed
 from feedline._core.structure import Index, Path, fields, leaves
 from feedline._formats.arrays import Arrays, only_keys
 from feedline._runtime.threads import Workers
-from feedline._storage.column_groups import (
-    Gatherer,
-)
+from feedline._storage.column_groups import Gatherer
 from feedline._storage.files import File, Files, Unavailable, in_turn
 from feedline._storage.progress import Advance, progress_bar
 from feedline.errors import DataError, StateError
