@@ -9,12 +9,11 @@ from feedline._core.parallelism import AUTOTUNE
 from feedline._core.ragged import Ragged
 from feedline._core.spec import Spec
 from feedline._dataset import Dataset
+from feedline._formats.array_files import read_idx, read_numpy
 from feedline._formats.arrays import from_arrays
 from feedline._formats.coco import read_coco
 from feedline._formats.files import read_files
-from feedline._formats.idx import read_idx
 from feedline._formats.image_folder import read_image_folder
-from feedline._formats.npy import read_numpy
 from feedline._formats.range import range
 from feedline._formats.tables import from_table, read_jsonl, read_parquet
 from feedline._formats.text import read_text

@@ -27,8 +27,8 @@ from feedline._core.stage import MOST_AT_ONCE
 from feedline._core.structure import fields
 from feedline._dataset import Dataset
 from feedline._formats import media_files
+from feedline._formats.array_files import arrays_in_archive, equally_long
 from feedline._formats.detection import KINDS, READERS, ReaderChoice, source_at
-from feedline._formats.npy import arrays_in_archive, equally_long
 from feedline._formats.reader_arguments import LARGE_REMOTE_BYTES
 from feedline._runtime.run import Iteration, Skips
 from feedline._script.command import check_script

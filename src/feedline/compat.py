@@ -16,8 +16,8 @@ from feedline._core.parallelism import AUTOTUNE
 from feedline._core.positions import Endless
 from feedline._core.spec import Spec
 from feedline._core.structure import Array, map_leaves
+from feedline._formats.array_files import read_idx
 from feedline._formats.arrays import from_arrays
-from feedline._formats.idx import read_idx
 from feedline._formats.range import range as _range
 from feedline._formats.tfrecord.read import read_tfrecord
 from feedline._formats.user_sources import from_generator

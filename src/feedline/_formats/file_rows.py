@@ -27,8 +27,8 @@ from feedline._storage.column_store import PackedText, Stored
 from feedline._storage.file_names import composed
 from feedline._storage.files import File, Unavailable, listed
 from feedline._storage.listing import Listing
-from feedline._storage.stores import remote_stamp
-from feedline._storage.whole_files import Read, read_all, read_local, remote_contents
+from feedline._storage.random_access import Read, read_all, read_local, remote_contents
+from feedline._storage.ranges import remote_stamp
 
 
 def _packed(texts: Sequence[str]) -> PackedText:

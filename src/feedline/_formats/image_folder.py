@@ -24,7 +24,7 @@ from feedline._storage.file_names import composed, is_set_aside
 from feedline._storage.files import listed
 from feedline._storage.listing import Listing, list_folder, reading
 from feedline._storage.paths import resolve_paths
-from feedline._storage.stores import heads_of
+from feedline._storage.ranges import heads_of
 from feedline.errors import PlanError, redacted
 
 _IMAGE_ENDINGS = frozenset(

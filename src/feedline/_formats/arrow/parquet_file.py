@@ -34,8 +34,7 @@ from feedline._formats.file_stream import BYTES_PER_OBJECT
 from feedline._runtime.limits import usable_cores
 from feedline._storage.files import File
 from feedline._storage.limits import memory_budget
-from feedline._storage.ranges import LARGEST_BLOCK, Range, bytes_ahead, held_from
-from feedline._storage.stores import is_concurrent
+from feedline._storage.ranges import LARGEST_BLOCK, Range, bytes_ahead, held_from, is_concurrent
 from feedline._storage.tasks import AT_ONCE, concurrently, on_new_thread
 from feedline.errors import DataError
 

@@ -15,7 +15,7 @@ from feedline._core.values import UnfitValue
 from feedline._ops.field_step import FieldStep
 from feedline._ops.named_fields import NamedFields, checked_place, values_at
 from feedline._runtime.looking import sample
-from feedline._storage.whole_files import Read, read_all
+from feedline._storage.random_access import Read, read_all
 from feedline.errors import PlanError
 
 _Step = TypeVar("_Step")

@@ -29,7 +29,7 @@ from feedline._runtime.run import Iteration, iteration_of
 from feedline._storage.files import File, Unavailable
 from feedline._storage.listing import URL, local_path
 from feedline._storage.paths import remote_file
-from feedline._storage.whole_files import Read, read_all, read_local, remote_content
+from feedline._storage.random_access import Read, read_all, read_local, remote_content
 from feedline.errors import PlanError, printable, redacted
 
 _MOST_NOTED = 4096
