@@ -202,6 +202,11 @@ class Source(Node):
         return None
 
     @property
+    def zones(self) -> dict[str, str]:
+        """The time zone that each such field had. Its values are in UTC."""
+        return {}
+
+    @property
     def file_rows(self) -> FileRows | None:
         """The files of an indexed source."""
         return None

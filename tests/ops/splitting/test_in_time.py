@@ -4,6 +4,7 @@ from datetime import date, datetime, timedelta, timezone
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -41,6 +42,27 @@ def test_each_part_starts_at_its_date(layout, spelling):
     parts = fl.from_table(frame).split_at("date", validation="2024-02", test=date(2024, 2, 15))
     for part, mask in zip(parts, [n < 31, (n >= 31) & (n < 45), n >= 45], strict=True):
         assert_array_equal(days(part), n[mask])
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "Asia/Kolkata", "America/New_York", "+09:00"])
+@pytest.mark.parametrize("every", ["D", "15min"])
+def test_a_border_without_a_zone_is_on_the_clock_of_the_rows(tmp_path, zone, every):
+    when = pd.date_range("2024-10-20", "2024-11-10", freq=every, tz=zone)  # Clocks go back.
+    frame = pd.DataFrame({"date": when, "n": np.arange(len(when))})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    frame.to_parquet(tmp_path / "a.parquet")
+    table = fl.from_table(frame)
+    sources = [table, table.materialize(), fl.read_csv(tmp_path / "a.csv")]
+    sources += [fl.read_parquet(tmp_path / "a.parquet"), fl.from_table(frame.set_index("date"))]
+    cases = [(rows, "date") for rows in sources] + [(table, frame["date"]), (table, list(when))]
+    cases += [(table, pl.from_pandas(frame)["date"])]
+    for border in ("2024-11-01", "2024-11-01T00:00Z", pd.Timestamp("2024-11-01", tz="Asia/Tokyo")):
+        start = (when < border).sum()
+        for rows, field in cases:
+            train, test = rows.split_at(field, test=border)
+            assert (days(train).max(), days(test).min()) == (start - 1, start)
+        train, test = table.windows(3, time="date").split_at("date", test=border)
+        assert (days(train).max(), days(test).min()) == (start - 1, start)
 
 
 def test_borders_and_fields_of_each_kind():

@@ -67,12 +67,17 @@ class Table(Arrays):
 
     classes: tuple[str, ...] | None = None
     remarks: tuple[str, ...] = ()
+    zoned: tuple[tuple[str, str], ...] = ()
 
     name = "from_table"
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
         return self.classes
+
+    @property
+    def zones(self) -> dict[str, str]:
+        return dict(self.zoned)
 
     def notes(self) -> list[str]:
         return list(self.remarks)
@@ -95,7 +100,10 @@ def table_source(table: Any, chosen: Selection) -> Table:
     ready, spec = _converted({name: found[name] for name in names}, chosen)
     notes = {schema.LEFT_OUT: left_out, schema.FROM_INDEX: [n for n in names if n not in own_names]}
     remarks = (*chosen.lacking(names), *(f"{what}: {listed(n)}." for what, n in notes.items() if n))
-    return Table(_stored_columns(ready, spec, order, step), schema.class_names(labels), remarks)
+    zones = schema.zones_of({name: getattr(column, "type", None) for name, column in ready.items()})
+    zones |= schema.zones_of({name: getattr(found[name], "dtype", None) for name in names})
+    stored = _stored_columns(ready, spec, order, step)
+    return Table(stored, schema.class_names(labels), remarks, tuple(zones.items()))
 
 
 def _arrow_table(table: Any, step: str) -> tuple[Any, Index | None]:

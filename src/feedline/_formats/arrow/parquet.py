@@ -101,12 +101,13 @@ def parquet_source(
 
     # Parsing the footers of many row groups takes long, even when they are at hand.
     key = chosen.columns, chosen.schema, sorted(chosen.optional), [*summary.partitions.values()]
-    kind = "parquet_summary1" if is_kept else None
+    kind = "parquet_summary2" if is_kept else None
     facts = cached_columns(sample, kind, key, summarize, keep=True).metadata
     summary.as_found = spec_from_json(facts["as_found"])
     summary.int96_unit = "us" if facts["wants_microseconds"] else "ns"
     summary.spec = chosen.spec(facts["names"], spec_from_json(facts["inferred"]))
     summary.class_names = facts["class_names"] and tuple(facts["class_names"])
+    summary.zones = facts["zones"]
     remarks = tuple(facts["remarks"])
     if in_order:
         return ParquetStream(files, summary.spec, summary, on_error=on_error, remarks=remarks)
@@ -152,6 +153,7 @@ class ParquetSummary:
     spec: dict[str, Any] = field(default_factory=dict)
     as_found: dict[str, Any] = field(default_factory=dict)
     class_names: tuple[str, ...] | None = None
+    zones: dict[str, str] = field(default_factory=dict)
     int96_unit: str = "ns"
     loaded: dict[str, Any] = field(default_factory=dict)
     """The stored columns of the fields that some plan has read."""
@@ -204,6 +206,7 @@ class _FooterAccumulator:
         self.int96: set[str] = set()
         self.ranges: set[str] = set()
         self.periods: set[str] = set()
+        self.zones: dict[str, str] = {}
         self.labels: dict[str, dict[tuple[str, ...], str]] = {}
         """For each class column, each list of names and the first file that has it."""
 
@@ -220,6 +223,7 @@ class _FooterAccumulator:
         self.int96.update(reader.int96_names)
         self.ranges.update(reader.named_range)
         types = {f.name: f.type for f in reader.schema if summary.infers(f.name)}
+        self.zones |= schema.zones_of({f.name: f.type for f in reader.schema})
         self.periods.update(name for name, kind in types.items() if is_period(kind))
         nulls = {n: self._minds_nulls(kind) and reader.has_nulls(n) for n, kind in types.items()}
         folders = {key: value for key, value in folders.items() if summary.infers(key)}
@@ -281,6 +285,7 @@ class _FooterAccumulator:
             "inferred": spec_to_json(self.types.spec(list(filter(chosen.infers, names)))),
             "as_found": spec_to_json(self.types.as_found()),
             "class_names": schema.class_names({name: self._classes(name) for name in self.labels}),
+            "zones": self.zones,
             "wants_microseconds": is_coarse,
             "rows": self.rows_per_file,
             "remarks": [*lines, *chosen.lacking(names)],
@@ -320,6 +325,10 @@ class ParquetRows(RangedFiles):
     @property
     def class_names(self) -> tuple[str, ...] | None:
         return self.summary.class_names
+
+    @property
+    def zones(self) -> dict[str, str]:
+        return self.summary.zones
 
     def at_hand(self, *, must: bool = False) -> Node | None:
         return self._stored() if must or not self.by_ranges or self._is_loaded() else None

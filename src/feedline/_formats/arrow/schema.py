@@ -9,6 +9,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -268,6 +269,18 @@ def named_range(schema: ArrowSchema, rows: int) -> dict[str, range]:
     except (LookupError, TypeError, ValueError, OverflowError):
         return {}
     return {} if name is None or is_stale or str(name) in schema.names else {str(name): numbers}
+
+
+def zones_of(types: dict[str, Any]) -> dict[str, str]:
+    """Of types of Arrow or pandas."""
+    zones = {}
+    for name, kind in types.items():
+        if zone := getattr(kind, "tz", None):
+            with suppress(ValueError, NotImplementedError):  # Arrow does not know every `tzinfo`.
+                time = pa.scalar(0, pa.timestamp("s", zone))
+                time.cast(pa.date32())
+                zones[name] = time.type.tz
+    return zones
 
 
 def class_labels(schema: ArrowSchema, chosen: Selection) -> dict[str, tuple[str, ...]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._core.node import Node, files_of, unit_of, walk
+from feedline._core.node import Node, files_of, sources_of, unit_of, walk
 from feedline._core.positions import NO_ROWS, Positions, changes
 from feedline._core.structure import Array, Index, field_name, fields
 from feedline._ops.combining.tracing import trace_rows
@@ -26,7 +26,7 @@ from feedline._ops.windowing.time_fields import (
     ordering_dates,
     time_order,
 )
-from feedline._ops.windowing.times import calendar_times, time_readings
+from feedline._ops.windowing.times import calendar_times, time_readings, utc_offsets
 from feedline._ops.windowing.windows import as_windows
 from feedline._runtime.looking import looked_at
 from feedline.errors import PlanError
@@ -37,6 +37,7 @@ _BY_POSITION = (
     "Say when each row was, with time=. If the rows are one series in the order of time, pass "
     'order="as_is".'
 )
+_ZONED = re.compile(r"\d:\d\d.*(z|utc|gmt|[-+]\d)", re.I)
 _COMES_ROUND = re.compile(r"hour|^hr$|minute|second|day.?of|weekday", re.I)
 _COUNTS_STEPS = re.compile(r"t|step|time_?(step|idx|index)", re.I)
 _TIME_ALONE = re.compile(rf"{_COUNTS_STEPS.pattern}|time|day|week|month|period", re.I)
@@ -93,13 +94,20 @@ def spans(plan: Node, total: int, times_of: Callable[[Node], Array], step: str) 
     return np.minimum.reduceat(firsts[order], starts), np.maximum.reduceat(lasts[order], starts)
 
 
-def readings_of(node: Node, given: Any, step: str, *, numbers_are_dates: bool) -> list[Array]:
-    """Each way to read a field, or an array with a value for each row of the series."""
+def _values_of(node: Node, given: Any, step: str) -> Array:
+    """Of a field, or of an array with a value for each row of the series."""
     if (windows := as_windows(node)) is not None:
         order, node = windows.layout.series, windows.input
         if isinstance(order, np.ndarray) and np.shape(given) == order.shape:
             given = row_values(node, given, "time", step)[order]
-    return time_readings(given_times(node, given, step), step, numbers_are_dates)
+    return given_times(node, given, step)
+
+
+def _zone_of(plan: Node, given: Any) -> str | None:
+    """That of a field, or of a Polars series. Their values are in UTC, and do not show it."""
+    if not isinstance(given, str):
+        return getattr(getattr(given, "dtype", None), "time_zone", None)
+    return next((source.zones[given] for source in sources_of(plan) if given in source.zones), None)
 
 
 def parts_at(
@@ -114,17 +122,27 @@ def parts_at(
             raise PlanError(f"{step} needs validation={one} to come before test={other}.")
     are_dates = _is_date(next(iter(borders.values())))
 
+    starts, clocks = dict(borders), []
+
     def part_numbers(times: Array) -> Array:
         if _is_date(times) != are_dates or times.dtype.kind == "m":
             wanted = 'dates such as "2024-06-01"' if _is_date(times) else "numbers"
             raise PlanError(f"{step} needs borders that are {wanted}, as the field has {times[0]}.")
-        return np.asarray(sum(times >= border for border in borders.values()))
+        return np.asarray(sum(times >= border for border in starts.values()))
 
     def times_of(node: Node) -> Array:
-        readings = readings_of(node, field, step, numbers_are_dates=are_dates)
-        return agreed(readings, part_numbers, step)
+        values = _values_of(node, field, step)
+        times = agreed(time_readings(values, step, are_dates), part_numbers, step)
+        if _is_date(times):
+            clocks.append((times, times + utc_offsets(values, times, _zone_of(plan, field))))
+        return times
 
     first, last = spans(plan, total, times_of, step)
+    for name, border in borders.items():
+        # A part starts when the first clock shows its date, so that no later row is in train.
+        if are_dates and clocks and not _ZONED.search(str(asked[name])):
+            utc, local = map(np.concatenate, zip(*clocks, strict=True))
+            starts[name] = utc.min(where=local >= border, initial=utc.max() + 1)
     numbers = np.where(part_numbers(first) == part_numbers(last), part_numbers(first), -1)
     crossing = int((numbers < 0).sum())
     note = f"{crossing:,} of {total:,} windows cross a border, and are in no part."
@@ -164,8 +182,7 @@ def known_spans(plan: Node, total: int, time: Any, step: str) -> Spans | None:
     """By `time`, by that of `windows`, or by a column of dates. None if the rows have no time."""
 
     def read(node: Node, given: Any) -> Array:
-        readings = readings_of(node, given, step, numbers_are_dates=False)
-        return agreed(readings, time_order, step)
+        return agreed(time_readings(_values_of(node, given, step), step, False), time_order, step)
 
     def times_of(node: Node) -> Array:
         if time is not None:

@@ -56,7 +56,7 @@ class ParsedDates:
 
 def readings(texts: Array) -> list[ParsedDates]:
     """Every way in which all of these, which are str or None, are dates of one spelling."""
-    cells = pc.utf8_lower(pc.utf8_trim_whitespace(pa.array(texts, pa.large_string())))
+    cells = _cells(texts)
     present = np.flatnonzero(cells.is_valid().to_numpy(zero_copy_only=False))
     fields = _Fields(cells.drop_null(), present)
     found, furthest = [], 0
@@ -72,6 +72,22 @@ def readings(texts: Array) -> list[ParsedDates]:
             "is no date, if read as the rows before it are", row=int(present[furthest])
         )
     return found
+
+
+def spelt_offsets(texts: Array) -> Array:
+    """How far each of these dates, which have a reading, is ahead of UTC."""
+    return _Fields(_cells(texts), np.arange(len(texts))).offsets()
+
+
+def _cells(texts: Array) -> pa.Array:
+    return pc.utf8_lower(pc.utf8_trim_whitespace(pa.array(texts, pa.large_string())))
+
+
+def offsets_in(zone: str, times: Array) -> Array:
+    """How far that zone is ahead of UTC at each of these times."""
+    seconds = times.astype("datetime64[s]")
+    local = pc.local_timestamp(pa.array(seconds).cast(pa.timestamp("s", zone)))
+    return np.asarray(np.asarray(local) - seconds)
 
 
 class _Fields:
@@ -125,14 +141,17 @@ class _Fields:
         clock, exists = self._clock(fits_nanoseconds=bool(((year > 1678) & (year < 2262)).all()))
         return (days + clock if "year" in self.parts else clock), valid & exists
 
+    def offsets(self) -> Array:
+        minutes = self.number("zone_hour") * 60 + self.number("zone_minute")
+        is_behind = "sign" in self.parts and self.starts("sign", "-")
+        return np.asarray(np.where(is_behind, -minutes, minutes), "timedelta64[m]")
+
     def _clock(self, fits_nanoseconds: bool) -> tuple[Array, Array]:
         hour, minute, second = map(self.number, ("hour", "minute", "second"))
         morning, afternoon = self.starts("half", "a"), self.starts("half", "p")
         exists = (hour <= np.where(morning | afternoon, 12, 24)) & (minute < 60) & (second <= 60)
         hour = np.where(morning | afternoon, hour % 12 + 12 * afternoon, hour)
-        zone = self.number("zone_hour") * 60 + self.number("zone_minute")
-        minutes = hour * 60 + minute + np.where(self.starts("sign", "-"), zone, -zone)
-        clock = (minutes * 60 + second).astype("timedelta64[s]")
+        clock = ((hour * 60 + minute) * 60 + second).astype("timedelta64[s]") - self.offsets()
         if longest := pc.max(pc.binary_length(self.parts["part"])).as_py():
             digits, unit = (9, "ns") if longest > 6 and fits_nanoseconds else (6, "us")
             padded = pc.utf8_slice_codeunits(pc.utf8_rpad(self.parts["part"], 9, "0"), 0, digits)

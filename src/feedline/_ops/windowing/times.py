@@ -128,6 +128,18 @@ def time_readings(values: Array, step: str, numbers_are_dates: bool) -> list[Arr
     return found
 
 
+def utc_offsets(values: Array, times: Array, zone: str | None) -> Array:
+    """How far the clock of each value is ahead of its reading in `times`."""
+    if values.dtype.kind == "O" and getattr(values[0], "tzinfo", None):
+        return np.array([value.utcoffset() or 0 for value in values], "timedelta64[s]")
+    texts = None if times.dtype == "datetime64[D]" else as_text(values)
+    if texts is None and not (zone and values.dtype.kind == "M"):
+        return times - times
+    from feedline._ops.windowing import dates
+
+    return dates.offsets_in(str(zone), times) if texts is None else dates.spelt_offsets(texts)
+
+
 def _refuse_missing(times: Array, rows: Index | range, step: str) -> None:
     for at in np.flatnonzero(times != times)[:1]:
         raise PlanError(f"{step} finds no time in row {rows[at]:,}.\n  Drop or fill it.")
