@@ -27,14 +27,15 @@ def all_samples(content):
 def video(count=40, format="mp4", codec="libx264", *, shape=(32, 48), times=None, **options):
     """Each frame is unlike all others. There is a key frame every ten."""
     turn, first = options.pop("turn", 0), options.pop("first", 0)
+    mirrored = options.pop("mirrored", False)
     texture = np.random.default_rng(0).integers(0, 256, (shape[0] // 8, 400, 3), np.uint8)
     texture = texture.repeat(8, 0).repeat(8, 1)
     flags = {"movflags": options.pop("movflags")} if "movflags" in options else {}
     with av.open(file := io.BytesIO(), "w", format=format, options=flags) as container:
         stream = container.add_stream(codec, 25, options={"g": "10", **options})
         stream.height, stream.width, stream.pix_fmt = *shape, "yuv420p"
-        if turn:
-            stream.set_display_rotation(turn)
+        if turn or mirrored:
+            stream.set_display_rotation(turn, hflip=mirrored)
         for number in range(count):
             pixels = np.ascontiguousarray(texture[:, 2 * number : 2 * number + shape[1]])
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24")

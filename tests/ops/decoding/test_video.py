@@ -1,4 +1,5 @@
 import io
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -16,6 +17,7 @@ KINDS = {
     "a varying rate": {"times": tuple(n + n * n // 9 for n in range(40))},
     "an edit list": {"first": -4},
     "HEVC": {"codec": "libx265", "shape": (64, 64), "x265-params": "log-level=none:pools=none"},
+    "AV1": {"codec": "libsvtav1", "shape": (64, 64), "preset": "12"},
     "fragments": {"movflags": "frag_keyframe+empty_moov"},
     "Matroska": {"format": "matroska"},
     "VP8": {"format": "webm", "codec": "libvpx"},
@@ -24,6 +26,7 @@ KINDS = {
     "MPEG-4 in AVI": {"format": "avi", "codec": "mpeg4", "bf": "2"},
     "a transport stream": {"format": "mpegts"},
     "a bare stream": {"format": "h264"},
+    "a bare MPEG-2 stream": {"format": "mpeg2video", "codec": "mpeg2video"},
 }
 
 
@@ -50,7 +53,9 @@ def test_the_start_the_centre_and_random_places():
     assert {start for (start,) in starts} == {0, 1, 2}
 
 
-@pytest.mark.parametrize("kind", ["H.264", "open groups of frames", "HEVC", "VP9", "Matroska"])
+@pytest.mark.parametrize(
+    "kind", ["H.264", "open groups of frames", "HEVC", "AV1", "VP9", "Matroska"]
+)
 def test_decoding_starts_near_the_clip(monkeypatch, kind):
     frames, every = [], decoding._Video._decoded
     monkeypatch.setattr(
@@ -74,6 +79,12 @@ def test_a_video_from_a_phone_is_upright(turn):
     assert decoded(content, frames=2, size=(20, 10)).shape == (2, 20, 10, 3)
 
 
+@pytest.mark.parametrize("turn", [0, 90, -90, 180])
+def test_a_video_from_a_front_camera_is_mirrored_and_upright(turn):
+    turned = np.rot90(all_frames(content := video(turn=turn, mirrored=True)), turn // 90, (1, 2))
+    assert np.array_equal(decoded(content, frames=2), turned[:2, :, ::-1])
+
+
 @pytest.mark.parametrize(("stride", "chosen"), [(2, [0, 2, 4, 4]), (3, [0, 3, 4, 4])])
 def test_a_short_video_is_an_error_or_is_padded(tmp_path, stride, chosen):
     files = in_folder(tmp_path, short=(content := video(5)))
@@ -83,21 +94,27 @@ def test_a_short_video_is_an_error_or_is_padded(tmp_path, stride, chosen):
     assert np.array_equal(padded, all_frames(content)[chosen])
 
 
-def with_its_index_first(content, path):
-    options = {"movflags": "faststart"}
-    with av.open(io.BytesIO(content)) as old, av.open(path, "w", "mp4", options=options) as new:
+def copy_packets(content, file, format, **options):
+    with av.open(io.BytesIO(content)) as old, av.open(file, "w", format, options=options) as new:
         stream = new.add_stream_from_template(old.streams.video[0])
         for packet in filter(lambda packet: packet.size, old.demux()):
             packet.stream = stream
             new.mux(packet)
-    return path.read_bytes()
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_a_whole_avi_whose_header_counts_more_frames(piped):
+    content, file = video(10, codec="mpeg4"), io.BytesIO()
+    copy_packets(content, SimpleNamespace(write=file.write) if piped else file, "avi")
+    assert np.array_equal(decoded(file.getvalue(), frames=10), all_frames(content))
 
 
 @pytest.mark.parametrize("kind", ["H.264", "index first", "Matroska", "MPEG-4 in AVI"])
 def test_a_cut_file_is_an_error(tmp_path, kind):
     content = video(150, **KINDS.get(kind, {}))
     if kind == "index first":
-        content = with_its_index_first(content, tmp_path / "cut")
+        copy_packets(content, tmp_path / "cut", "mp4", movflags="faststart")
+        content = (tmp_path / "cut").read_bytes()
     assert len(decoded(content, frames=2)) == 2
     files = in_folder(tmp_path, cut=content[: len(content) * 2 // 3])
     with pytest.raises(fl.DataError, match=r"/cut is (cut short|damaged)"):

@@ -1,6 +1,7 @@
 """`decode_video`."""
 
 import io
+import struct
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -34,7 +35,9 @@ _MOST_BYTES = 4 << 30
 _MOST_COUNTED = 100_000
 """How many frames are decoded in order to count them."""
 # Without playlists, which would make FFmpeg open the files and addresses that they name.
-_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,ogg,asf,mxf,nut,dv,ivf,gif,h264,hevc,yuv4mpegpipe"
+_CONTAINERS = (
+    "mov,matroska,avi,mpeg,mpegts,mpegvideo,flv,ogg,asf,mxf,nut,dv,ivf,gif,h264,hevc,yuv4mpegpipe"
+)
 
 
 def decode_video(
@@ -164,16 +167,27 @@ class DecodeVideo(Decoder):
         rgb = _this_thread.reformatter.reformat(frame, width, height, "rgb24", threads=1)
         pixels: Array = rgb.to_ndarray()
         top, left = (height - high) // 2, (width - wide) // 2
-        return np.rot90(pixels[top : top + high, left : left + wide], turns)
+        pixels = pixels[top : top + high, left : left + wide]
+        return np.rot90(pixels[::-1] if _is_mirrored(frame) else pixels, turns)
 
 
 _SIZE = "  Pass a size=."
 
 
+def _is_mirrored(frame: Any) -> bool:
+    """As from a front camera. Its `rotation` then holds for the frame with its rows reversed."""
+    with suppress(KeyError, ValueError):  # PyAV raises the second for side data that it lacks.
+        # `frame.side_data` makes a cycle, which would keep the pixels until it is collected.
+        side_data = library("av").sidedata.sidedata.SideDataContainer(frame)
+        a, b, _, c, d = struct.unpack_from("5i", side_data["DISPLAYMATRIX"])
+        return bool(a * d < b * c)
+    return False
+
+
 class _Video:
     """The packets of a file's main video stream. Listing them decodes nothing."""
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: Any, content: bytes) -> None:
         stream = container.streams.best("video")
         if stream is None or stream.disposition & library("av").stream.Disposition.attached_pic:
             raise UnfitValue("holds no video.")
@@ -184,12 +198,13 @@ class _Video:
             raise UnfitValue(f"has frames of {codec.width:,} by {codec.height:,}, beyond 8K.")
         codec.thread_count = 1  # Other rows keep the other cores busy.
         codec.options = {"max_pixels": str(_MOST_PIXELS)}
+        codec.open()  # AV1's decoder keeps for good the `skip_frame` with which it was opened.
         # Only Matroska's length must be compared with all of its streams.
         is_matroska = container.format.name.startswith("matroska")
         packets = [p for p in container.demux(*([] if is_matroska else [stream])) if p.size]
         self.packets = [packet for packet in packets if packet.stream_index == stream.index]
         self._times_rise = False
-        if _is_cut(container, stream, packets):
+        if _is_cut(container, stream, packets, content):
             raise UnfitValue("is cut short.")
 
     def frame_times(self) -> list[int] | None:
@@ -239,13 +254,17 @@ class _Video:
                 yield frame
 
 
-def _is_cut(container: Any, stream: Any, packets: list[Any]) -> bool:
+def _is_cut(container: Any, stream: Any, packets: list[Any], content: bytes) -> bool:
     """Whether the packets end before the header says, which each format does in its own way."""
     kind = container.format.name.partition(",")[0]
     if kind == "mov":
         return len(packets) < len(stream.index_entries)
-    if kind == "avi":  # Its count includes frames that were dropped.
-        return bool(packets) and (packets[-1].dts or 0) + 1 < 0.95 * stream.frames
+    if kind == "avi" and packets:  # Its count includes empty frames, so the bytes must lack too.
+        at = size = 0
+        while content.startswith(b"RIFF", at):
+            at += 8 + (size := int.from_bytes(content[at + 4 : at + 8], "little"))
+        is_piped = size == 0xFFFF_FFFF
+        return at > len(content) and not is_piped and (packets[-1].dts or 0) + 1 < stream.frames
     if kind == "matroska":
         timed = (packet for packet in packets if packet.pts is not None)
         end = max((float(p.time_base) * (p.pts + (p.duration or 0)) for p in timed), default=0)
@@ -262,7 +281,7 @@ def _opened(content: bytes) -> Iterator[_Video]:
     try:
         stream = io.BytesIO(content)
         with av.open(stream, options=options, metadata_errors="ignore") as container:
-            yield _Video(container)
+            yield _Video(container, content)
     except (av.FFmpegError, OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UnfitValue(f"is damaged, or no video that can be read: {reason}.") from None
