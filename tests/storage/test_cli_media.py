@@ -32,7 +32,9 @@ def followed(found):
     return eval(found["python"] + step, {"fl": fl})
 
 
-@pytest.mark.parametrize("kind", ["WAV", "FLAC", "OGG", "MP3", "AIFF", "mp4", "matroska", "avi"])
+@pytest.mark.parametrize(
+    "kind", ["WAV", "FLAC", "OGG", "MP3", "AIFF", "mp4", "matroska", "avi", "mpegts"]
+)
 def test_told_by_content(inspected, run, kind):
     is_sound = kind.isupper()
     write({"data": sound(format=kind) if is_sound else video(format=kind, codec="mpeg4")})

@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -21,7 +22,7 @@ from feedline._dataset import Dataset
 from feedline._formats.arrays import columns_of
 from feedline._formats.file_rows import FileContents, FilePaths, RowPerFile
 from feedline._formats.files import given_classes, label_numbers
-from feedline._ops.images.headers import orientation_of, stored_size, turned
+from feedline._ops.images.headers import layout_of, turned
 from feedline._storage.column_store import InMemory, PackedRagged, Stored
 from feedline._storage.compression import open_unpacked
 from feedline._storage.file_names import composed
@@ -55,7 +56,6 @@ def read_coco(
     boxes would miss their objects, unless `check_sizes=False`.
     """
     step = here(reader := "read_coco")
-    given = given_classes(class_names, True, reader)
     check_sizes = flag(check_sizes, "check_sizes", reader)
     file, *more = resolve_paths(path, step, storage_options=storage_options)
     if more:
@@ -83,7 +83,9 @@ def read_coco(
         raise DataError(f"{file.path} is not a COCO file of boxes: {unfit.reason}.") from None
     if not images:
         raise DataError(f"{file.path} lists no images.")
-    if given is not None:
+    # The file's own names may hold one twice, where a group is named after its only class.
+    is_own = isinstance(class_names, (list, tuple)) and tuple(class_names) == classes
+    if given := given_classes(None if is_own else class_names, True, reader):
         per_box["labels"] = label_numbers(list(classes), given, file.path, step)[per_box["labels"]]
     with reading(listing.shown, step, storage_options):
         files = FileContents(listing, _found(names, listing, step))
@@ -112,22 +114,23 @@ class _SizedImages(Stored):
     def take(self, rows: Index) -> Array:
         contents = self.files.take(rows)
         for i, (content, told) in enumerate(zip(contents, self.sizes[rows].tolist(), strict=True)):
-            if all(told) and (stored := stored_size(content)):
-                found = turned(stored, orientation_of(content))
-                if found != tuple(told):
-                    how = " once its EXIF has turned it" * (found != stored)
-                    raise DataError(
-                        f"{self.files.paths(rows)[i]} is {found[0]} high and {found[1]} wide{how}, "
-                        f"but its boxes are for an image of {told[0]} by {told[1]}.\n  Use the "
-                        "images that were annotated. If only the stated sizes are wrong, pass "
-                        "check_sizes=False to read_coco."
-                    )
+            stored, orientation = layout_of(content) if all(told) else (None, 1)
+            if stored and (found := turned(stored, orientation)) != tuple(told):
+                how = " once its EXIF has turned it" * (found != stored)
+                raise DataError(
+                    f"{self.files.paths(rows)[i]} is {found[0]} high and {found[1]} wide{how}, "
+                    f"but its boxes are for an image of {told[0]} by {told[1]}.\n  Use the "
+                    "images that were annotated. If only the stated sizes are wrong, pass "
+                    "check_sizes=False to read_coco."
+                )
         return contents
 
 
 def _sizes(images: list[dict[str, Any]], offsets: Array) -> Array:
     """Each image's height and width. 0 where it is not stated, or no box depends on it."""
-    sides = (str(image.get(key)) for image in images for key in ("height", "width"))
+    sides = (
+        str(image.get(key)).removesuffix(".0") for image in images for key in ("height", "width")
+    )
     sizes = np.array([int(side) if side.isdecimal() and len(side) < 10 else 0 for side in sides])
     return np.where(np.diff(offsets)[:, None] > 0, sizes.reshape(-1, 2), 0)
 
@@ -211,9 +214,14 @@ def _numbers(annotations: list[dict[str, Any]], key: str, ids: list[Any]) -> Arr
 def _found(names: list[str], listing: Listing, step: str) -> list[str]:
     """The names as the folder spells them. Tools on Windows write them with backslashes."""
     spelling = {composed(name): name for name in listing.files + listing.litter}
-    found = [
-        spelling.get(composed(name).replace("\\", "/").removeprefix("./"), "") for name in names
-    ]
+    roots = [f"{composed(root)}/" for root in (os.path.abspath(listing.shown), listing.root)]
+
+    def spelt(name: str) -> str:
+        """It may also be absolute, or lead out of the folder and back."""
+        within = (posixpath.normpath(posixpath.join(r, name)).removeprefix(r) for r in roots)
+        return spelling.get(name) or next(filter(None, map(spelling.get, within)), "")
+
+    found = [spelt(composed(name).replace("\\", "/").removeprefix("./")) for name in names]
     if missing := [name for name, file in zip(names, found, strict=True) if not file]:
         raise PlanError(
             f"{step} found no {listed(missing)} in {listing.shown}, which holds "

@@ -17,7 +17,7 @@ _STARTS = {
     "audio": rb"(RIFF|RF64)....WAVE|fLaC[\0\x80]|FORM....AIF[FC]|ID3[\2-\4]\0|\xff[\xfb\xf3\xe3]"
     rb"|OggS.{24}(\x01vorbis|OpusHead)|....ftypM4A",
     "video": rb"\0...(ftyp(?!avi[fs]|hei[cx]|mif1)|moov|wide)|\x1aE\xdf\xa3|RIFF....AVI |FLV\x01"
-    rb"|\0\0\x01\xba|0&\xb2u|OggS\0",
+    rb"|\0\0\x01\xba|0&\xb2u|OggS\0|G@[\0\x11].{185}G",
     # Where a second object starts a line, it is JSON Lines.
     "coco": rb"(?!.*\}\r?\n\{)(\xef\xbb\xbf)?\s*\{"
     rb'(?=.*"(info|licenses|images|annotations|categories)"\s*:\s*[\[{])'

@@ -130,7 +130,7 @@ def test_boxes_are_not_left_behind_or_misread(read):
     assert rows.select("image").decode_image("image", size=8).peek()["image"].shape == (8, 8, 3)
 
 
-@pytest.mark.parametrize("format", ["PNG", "JPEG"])
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "TIFF", "WEBP", "AVIF"])
 def test_an_image_has_the_size_that_its_boxes_are_for(read, tmp_path, format):
     content, exif = document(), Image.Exif()
     for image in content["images"]:
@@ -143,6 +143,35 @@ def test_an_image_has_the_size_that_its_boxes_are_for(read, tmp_path, format):
         with pytest.raises(fl.DataError, match=f"(?s)c.png is .*{words}.* 20 by 30.*check_sizes="):
             list(read(content))
         assert len(list(read(content, check_sizes=False))) == 3
+
+
+@pytest.mark.parametrize("format", ["BMP", "GIF", "PPM", "JPEG2000"])
+def test_the_size_is_checked_in_formats_without_exif(read, tmp_path, format):
+    content = document()
+    Image.new("RGB", (30, 20)).save(tmp_path / "images/a.png", format)
+    content["images"][0] |= {"height": 20, "width": 30}
+    assert len(list(read(content))) == 3
+    content["images"][0]["height"] = "40.0"
+    with pytest.raises(fl.DataError, match=r"a\.png is 20 high and 30 wide"):
+        list(read(content))
+
+
+@pytest.mark.parametrize("name", ["{}/images/a.png", "../images/a.png", "sub//../a.png"])
+def test_any_spelling_of_a_file_within_the_root(read, tmp_path, name):
+    content = document()
+    content["images"][0]["file_name"] = name.format(tmp_path)
+    assert read(content).peek()["path"] == f"{tmp_path}/images/a.png"
+
+
+def test_a_second_file_takes_class_names_that_hold_one_twice(read):
+    content = document()
+    content["categories"][2]["name"] = "car"
+    first = read(content)
+    second = read(content, class_names=first.class_names)
+    assert second.class_names == ["car", "car", "cup"]
+    assert [row["labels"].tolist() for row in second] == [[0], [], [2, 0]]
+    with pytest.raises(fl.PlanError, match="a name twice"):
+        read(content, class_names=["cup", "car", "car"])
 
 
 def test_class_names_number_the_categories(read):

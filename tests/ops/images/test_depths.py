@@ -254,19 +254,20 @@ def test_a_tiff_whose_pages_are_cut_off_or_go_round():
     assert np.array_equal(decoded(bytes(content), first_page=True)[..., 0], CLASSES)
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, -1)])
 def test_a_mask_without_the_orientation_of_its_image(format, orientation, turns):
     exif, shown = Image.Exif(), np.rot90(CLASSES, turns)
     exif[0x0112] = orientation
 
     def mask(content, **options):
-        rows = fl.from_arrays([encoded(CLASSES, format, exif=exif)], [content])
+        rows = fl.from_arrays([encoded(CLASSES, format, exif=exif.tobytes())], [content])
         return rows.decode_image(0, mask=1, **options).peek()[1]
 
     with pytest.raises(fl.DataError, match="(?s)EXIF.*turn_masks=True"):
         mask(encoded(CLASSES), on_error="skip")
     assert np.array_equal(mask(encoded(CLASSES), turn_masks=True), shown)
     assert np.array_equal(mask(encoded(CLASSES, exif=exif)), shown)
+    assert np.array_equal(mask(encoded(CLASSES, "TIFF", exif=exif), turn_masks=True), shown)
     # After a quarter turn, its size tells that it is upright.
     assert np.array_equal(mask(encoded(shown), turn_masks=False if turns == 2 else None), shown)

@@ -42,7 +42,7 @@ from feedline._ops.images.geometry import (
     resize_image,
     scaled_size,
 )
-from feedline._ops.images.headers import JpegHeader, jpeg_header, orientation_of, turned, upright
+from feedline._ops.images.headers import JpegHeader, jpeg_header, layout_of, turned, upright
 from feedline._ops.named_fields import Place
 from feedline.errors import PlanError
 
@@ -184,8 +184,8 @@ class DecodeImage(ImageStep):
     def _mask(self, content: bytes, image: bytes, size: Size) -> Array:
         mask = decode_mask(content, self.max_pixels, self.exact_masks)
         self._check_pages(content)
-        orientation = 1 if self.turn_masks is False else orientation_of(image)
-        if orientation == 1 or orientation_of(content) != 1:
+        orientation = 1 if self.turn_masks is False else layout_of(image)[1]
+        if orientation == 1 or layout_of(content)[1] != 1:
             return mask
         if self.turn_masks:
             return upright(mask, orientation)

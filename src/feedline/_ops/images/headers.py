@@ -209,26 +209,24 @@ def orientation_in(exif: bytes) -> int:
     return 1
 
 
-def orientation_of(content: bytes) -> int:
-    """That of a sound JPEG, PNG or WebP."""
-    name, exif = format_of(content), b""
-    if name == "JPEG":
-        return header.orientation if (header := jpeg_header(content)) else 1
-    if name == "PNG" and (b"eXIf" in content or _RAW_EXIF in content):
-        with suppress(ValueError):
-            exif = bare_png(content)[1]
-    elif name == "WEBP" and b"EXIF" in content:
-        exif = content.rpartition(b"EXIF")[2][4:]
-    return orientation_in(exif)
-
-
-def stored_size(content: bytes) -> tuple[int, int] | None:
-    """The height and width of a JPEG or a PNG, before it is turned upright."""
+def layout_of(content: bytes) -> tuple[tuple[int, int] | None, int]:
+    """The height and width as stored, and the orientation. A damaged header gives None and 1."""
     name = format_of(content)
-    if name == "JPEG" and (header := jpeg_header(content)):
-        return header.height, header.width
-    has_size = name == "PNG" and len(content) >= 24
-    return (int.from_bytes(content[20:24]), int.from_bytes(content[16:20])) if has_size else None
+    with suppress(Exception):  # Pillow raises nearly every kind. Decoding names the damage.
+        if name == "JPEG" and (header := jpeg_header(content)):
+            return (header.height, header.width), header.orientation
+        if name == "PNG":
+            width, height = struct.unpack_from(">II", content, 16)
+            has_exif = b"eXIf" in content or _RAW_EXIF in content
+            return (height, width), orientation_in(bare_png(content)[1]) if has_exif else 1
+        if name == "TIFF":
+            tags = next(tiff_pages(content))
+            orientation = tags.get(_ORIENTATION_TAG)
+            return (tags[HEIGHT], tags[WIDTH]), orientation if orientation in range(1, 9) else 1
+        if name:
+            with library("PIL.Image").open(io.BytesIO(content), formats=[name]) as image:
+                return (image.height, image.width), orientation_in(image.info.get("exif", b""))
+    return None, 1
 
 
 def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
