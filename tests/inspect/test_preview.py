@@ -48,6 +48,13 @@ def test_encoded_images_and_class_names(tmp_path):
     assert {"label: 0 (cat)", "label: 1 (dog)", "damaged: image"} <= set(texts(preview))
 
 
+@pytest.mark.parametrize(("dtype", "format"), [("uint16", "PNG"), ("float32", "TIFF")])
+def test_encoded_scans_are_stretched_to_their_range(dtype, format):
+    levels = np.arange(256).reshape(16, 16)
+    preview = fl.from_arrays([encoded((levels * 3).astype(dtype), format)]).preview()
+    assert (pictures(preview)[0][..., 0] == levels).all()
+
+
 def test_floats_channels_first_and_masks():
     image = noise(8, 9)
     image[0, :2] = [[0] * 3, [255] * 3]

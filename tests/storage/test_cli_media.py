@@ -68,6 +68,17 @@ def test_verify_names_each_damaged_file(run, inspected):
     assert "0.flac" in inspected("a")["notes"][-1]
 
 
+def test_verify_names_damaged_images_and_masks_and_no_sound_ones(run):
+    levels = noise(9, 9)[..., 0]
+    whole = [encoded(levels.astype("uint16") * 4), encoded(levels.astype("float32"), "TIFF")]
+    write({f"{folder}/{n}.png": whole[n % 2] for folder in ("scans", "masks") for n in range(40)})
+    assert run("verify", "scans") == (0, "Read 40 rows as images: no damage.\n")
+    write({f"scans/{n}.png": b"cut" for n in range(30, 37)} | {"masks/7.png": b"cut"})
+    status, output = run("verify", "scans", "-o", "masks=masks")
+    assert (status, sorted(map(int, re.findall(r"(\d+)\.png", output)))) == (1, [7, *range(30, 37)])
+    assert "Read 32 rows as images: damage in 8 places" in output
+
+
 @pytest.mark.parametrize(
     ("path", "listing", "root"),
     [

@@ -125,6 +125,8 @@ def source_at(paths: list[str], chosen_format: str | None, options: dict[str, An
         options = {"root": options.get("root") or media_files.coco_root(tried[0]), **options}
     elif name != "images":
         paths = media_files.without_side_files(paths, files, name)
+    elif not any("/" in file.name for file in files):  # There are no class folders.
+        options = {"labels": False, **options}
     if name not in (*KINDS, "images"):
         files = resolve_paths(paths, "feedline", storage_options=storage, recursive=True)
     source = ReaderChoice(paths[0] if len(paths) == 1 else paths, files, name, compression, options)

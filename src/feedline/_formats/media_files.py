@@ -73,7 +73,11 @@ def decoded_in_full(rows: Dataset, kind: str) -> Dataset:
     if kind == "video":
         clip: dict[str, Any] = {"frames": 2, "stride": _BEYOND_ANY_VIDEO, "pad": True}
         return rows.decode_video("data", size=8, on_error="skip", **clip)
-    return rows.decode_image("image", size=(8, 8), unchanged="boxes", on_error="skip")
+    # With a depth and channels given, no sound image is refused for what uint8 RGB would lose.
+    small: dict[str, Any] = {"size": 8, "channels": 3, "dtype": "float32", "on_error": "skip"}
+    rows = rows.decode_image("image", unchanged="boxes", **small)
+    has_masks = "mask" in rows.element_spec
+    return rows.decode_image("mask", unchanged="image", **small) if has_masks else rows
 
 
 def how_to_decode(rows: Dataset, kind: str) -> str:

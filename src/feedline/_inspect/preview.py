@@ -238,8 +238,10 @@ def _decode_what_can_be(rows: list[Row], step: str | None) -> None:
 
 
 def _decoded(content: bytes, *, is_mask: bool) -> Array:
-    """As a picture, a mask's class numbers would all be black."""
+    """As a picture of 8 bits, a mask's class numbers or a 12-bit scan would be all black."""
     if is_mask:
         with suppress(UnfitValue):
             return decode_mask(content, MAX_PIXELS, False)
-    return decode_pixels(content, MAX_PIXELS, Target(3, "uint8"))
+    with suppress(UnfitValue):
+        return decode_pixels(content, MAX_PIXELS, Target(3))
+    return decode_pixels(content, MAX_PIXELS, Target(3, "float64"))

@@ -229,7 +229,10 @@ class _SkippingFieldStage(SkippingStage):
         self.position += len(chunk)
         done = chunk.holding(block)
         kept = done.take(np.delete(np.arange(len(chunk)), list(errors))) if errors else done
-        return kept, list(errors.values())
+        causes = list(errors.values())
+        for error in causes[:-1]:  # Of those returned, only the first would be named to `verify`.
+            self.run.skipped(self.step, error, 1)
+        return kept, causes[-1:]
 
     def state(self) -> State:
         inner = self.upstream.state()
