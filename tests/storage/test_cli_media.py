@@ -1,9 +1,12 @@
 """`feedline inspect` and `verify` on sounds, videos and COCO files."""
 
+import io
 import json
 import re
+from itertools import islice
 from pathlib import Path
 
+import av
 import pytest
 
 import feedline as fl
@@ -66,6 +69,16 @@ def test_verify_names_each_damaged_file(run, inspected):
         assert (status, re.findall(r"\d\.(?:flac|mp4)", output)) == (1, damaged), output
         assert "Read 1 row" in output
     assert "0.flac" in inspected("a")["notes"][-1]
+
+
+def test_verify_decodes_frames_that_no_other_needs(run):
+    content = video(12, crf="1", **{"x264-params": "bframes=1:b-adapt=0"})
+    with av.open(io.BytesIO(content)) as container:
+        *_, spare = islice(container.demux(), 3)
+    damaged = bytearray(content)
+    damaged[spare.pos + 5 : spare.pos + spare.size] = b"\xff" * (spare.size - 5)
+    write({"v.mp4": bytes(damaged)})
+    assert run("verify", "v.mp4")[0] == 1
 
 
 def test_verify_names_damaged_images_and_masks_and_no_sound_ones(run):

@@ -27,7 +27,7 @@ _ENDINGS = {
     "audio": "wav flac ogg oga opus mp3 aif aiff",
     "video": "mp4 m4v mov mkv webm avi mpg mpeg flv ogv wmv",
 }
-_BEYOND_ANY_VIDEO = 100_000
+_MOST_FRAMES = 100_000
 
 
 def media_format(head: bytes) -> str | None:
@@ -71,8 +71,7 @@ def decoded_in_full(rows: Dataset, kind: str) -> Dataset:
     if kind == "audio":
         return rows.decode_audio("data", sample_rate=1000, max_seconds=1e9, on_error="skip")
     if kind == "video":
-        clip: dict[str, Any] = {"frames": 2, "stride": _BEYOND_ANY_VIDEO, "pad": True}
-        return rows.decode_video("data", size=8, on_error="skip", **clip)
+        return rows.decode_video("data", frames=_MOST_FRAMES, size=1, pad=True, on_error="skip")
     # With a depth and channels given, no sound image is refused for what uint8 RGB would lose.
     small: dict[str, Any] = {"size": 8, "channels": 3, "dtype": "float32", "on_error": "skip"}
     rows = rows.decode_image("image", unchanged="boxes", **small)
