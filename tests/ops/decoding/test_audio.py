@@ -56,6 +56,19 @@ def test_a_random_clip_is_a_part_of_the_whole_at_that_rate(options, rate):
     assert len(starts) == 4
 
 
+@pytest.mark.parametrize(("subtype", "level"), [("VORBIS", 0), ("OPUS", 0.1)])
+def test_clips_are_in_place_in_every_page_of_ogg(subtype, level):
+    time = np.arange(10 * 16_000) / 16_000
+    rising = 0.4 * np.sin(2 * np.pi * 300 * time * (1 + time / 3))
+    noise = np.random.default_rng(0).normal(0, level, len(time))
+    soundfile.write(file := io.BytesIO(), rising + noise, 16_000, subtype, format="OGG")
+    whole = all_samples(file.getvalue())
+    asked = {"duration": 0.05, "crop": "random", "seed": 0}
+    for row in rows(*[file.getvalue()] * 40).decode_audio("data", **asked):
+        start = place_of(clip := row["data"], whole)
+        np.testing.assert_allclose(clip, whole[start : start + len(clip)], atol=1e-4)
+
+
 @pytest.mark.parametrize(("theirs", "ours"), [(8000, 44_100), (44_100, 16_000)])
 def test_a_whole_file_is_resampled_as_by_the_library(theirs, ours):
     content = sound(0.7013, theirs)

@@ -38,14 +38,14 @@ _File = io.FileIO | io.BytesIO
 _MOST_VALUES = 1 << 30
 _FILTER_SAMPLES = 256
 """How far the resampling filter reaches to each side, at the lower of the two rates."""
-_MP3_LEAD_IN = 16_384
-"""An MP3 frame may keep its bits in earlier frames."""
+_LEAD_IN = {"MPEG_LAYER_III": 16_384, "MPEG_LAYER_II": 16_384, "OPUS": 32_768}
+"""An MP3 frame may keep its bits in earlier frames, and Opus predicts from them."""
 # libsndfile plays what is left of a cut file, and tells of the rest only in its log.
 _CUT_CHUNK = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) +: (\d+) \(should be (\d+)\)")
 _UNKNOWN_SIZES = range(0x7FFF_0000, 0x1_0000_0000)
 """What programs that write to a pipe put in a header."""
 _UNKNOWN_FRAMES = 2**63 - 1
-_LARGEST_OGG_PAGE = 65_307
+_LARGEST_OGG_PAGE, _LARGEST_VORBIS_BLOCK = 65_307, 8192
 _MPEG_FRAME = re.compile(rb"\xff[\xe2-\xe5\xf2-\xf5\xfa-\xfd][\x10-\xef]")
 _KILOBITS = {
     "MPEG-1, layer 2": (0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
@@ -236,9 +236,9 @@ class DecodeAudio(Decoder):
         common = gcd(sound.samplerate, self.rate)
         theirs, ours = sound.samplerate // common, self.rate // common
         reach = 0 if theirs == ours else _FILTER_SAMPLES * -(-theirs // ours)
-        lead_in = reach + _MP3_LEAD_IN * (sound.format == "MP3")
+        lead_in = reach + _LEAD_IN.get(sound.subtype, 0)
         # Both rates have a sample at the start of each period, so the clip stays in phase.
-        periods = max(0, start * theirs // ours - lead_in) // theirs
+        periods = max(0, min(start * theirs // ours - lead_in, sound.last_seek)) // theirs
         first, stop = periods * theirs, min(frames, -(-(start + count) * theirs // ours) + reach)
         self._check_amount(sound, stop - first)
         sound.go_to(first)
@@ -267,6 +267,9 @@ _RATE = "  Pass sample_rate= to bring all files to one rate."
 def _sound_file() -> Any:
     class SoundFile(library("soundfile").SoundFile):  # type: ignore[misc]
         """It says that it cannot seek: soundfile would seek after each read, and decode for it."""
+
+        last_seek = _UNKNOWN_FRAMES
+        """The last frame to which it can seek exactly."""
 
         def seekable(self) -> bool:
             return False
@@ -310,6 +313,8 @@ def _opened(file: _File) -> Iterator[Any]:
         with _sound_file()(source, closefd=False) as sound:
             if _is_cut_ogg(file) if sound.format == "OGG" else _has_cut_chunk(sound.extra_info):
                 raise UnfitValue("is cut short.")
+            if sound.subtype == "VORBIS":  # A seek into the last page lands beside its frame.
+                sound.last_seek = sound.frames - _frames_in_last_page(file) - _LARGEST_VORBIS_BLOCK
             yield sound
     except library("soundfile").LibsndfileError as error:
         reason = error.error_string
@@ -329,6 +334,13 @@ def _is_cut_ogg(file: _File) -> bool:
         return True
     after = len(page) - 22 - page[21] - sum(page[22 : 22 + page[21]])
     return after < 0 or (0 < after < 5 and b"OggS".startswith(page[-after:]))
+
+
+def _frames_in_last_page(file: _File) -> int:
+    """Each page of Ogg tells the frame at which it ends, or -1."""
+    pages = _peek(file, 2 * _LARGEST_OGG_PAGE).split(b"OggS\0")
+    before, last = (int.from_bytes(page[1:9], "little", signed=True) for page in pages[-2:])
+    return last - before
 
 
 def _unheaded_mp3(content: bytes, sound: Any) -> tuple[bytes, int] | None:
