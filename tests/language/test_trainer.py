@@ -64,6 +64,16 @@ def test_each_epoch_has_every_row_in_a_new_order(tmp_path, how):
     assert [labels.tolist() for labels in seen if labels is not None] == expected
 
 
+@pytest.mark.parametrize("options", [{"max_steps": 1}, {"num_train_epochs": 1}])
+@pytest.mark.parametrize("how", BATCHINGS)
+def test_resuming_a_finished_run_takes_no_further_step(tmp_path, how, options):
+    whole, again = (
+        trainer_for(how, tmp_path, lr_scheduler_type="constant", **options) for _ in "12"
+    )
+    assert whole.train().global_step == again.train(True).global_step
+    assert trainer_runs.weights(again) == trainer_runs.weights(whole)
+
+
 def test_a_checkpoint_without_a_position(tmp_path):
     trainer_for("padded", tmp_path, max_steps=1).train()
     (tmp_path / "checkpoint-1/feedline_state.json").unlink()

@@ -83,6 +83,13 @@ class Trainer(transformers.Trainer):
         finally:
             self.args.max_steps = max_steps
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # From the last checkpoint of a run, transformers would take one step more.
+        if self._training is not None and self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
+
     def log(self, logs: Any, *args: Any, **kwargs: Any) -> None:
         # transformers takes all steps for one epoch of a stream, and counts anew when it resumes.
         if self._epochs_per_step is not None:
