@@ -1,6 +1,7 @@
 """`read_tokens`."""
 
 import gzip
+import pickle
 import struct
 import tracemalloc
 
@@ -232,6 +233,7 @@ def test_remote_files_are_read_by_ranges(tmp_path, options):
         assert values(remote.skip(1000).peek()) == values(local.skip(1000).peek())
         assert web.sent < path.stat().st_size / 4
         assert remote.state_dict() == local.state_dict()
+        remote = pickle.loads(pickle.dumps(remote))
         here, there = (rows.shuffle_chunks(2 << 20, seed=0).take(300) for rows in (local, remote))
         assert values(here.to_numpy()) == values(there.to_numpy())
         here, there = (rows.shuffle(seed=0).take(300) for rows in (local, remote))

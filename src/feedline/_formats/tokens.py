@@ -100,26 +100,39 @@ def read_tokens(
         step = length if step is None else whole_number(step, "step", "read_tokens")
     given = None if dtype is None else _integer_dtype(dtype, where)
     files = resolve_paths(paths, where, kind="tokens", storage_options=storage_options)
-
-    def arguments(readable: Files) -> dict[str, Any]:
-        def layout(pair: tuple[File, File]) -> TokenFile:
-            find_index = partial(_index_beside, pair[0], where, storage_options)
-            return _token_file(pair[1], given, where, find_index)
-
-        pairs = zip(files, readable, strict=True)
-        parts = list(concurrently(layout, pairs, at_once(files, AT_ONCE)))
-        rows = _count_rows(parts, length, step or 1, where)
-        shape = {"parts": parts, "size": length, "step": step or 1}
-        return {"reader": "read_tokens", "files": files, "rows_per_file": rows, **shape}
-
-    def at_hand() -> MappedTokens:
-        return MappedTokens(**arguments(local_copies(files, compression=_compression)))
+    arguments = partial(_arguments, files, given, length, step or 1, where, storage_options)
+    at_hand = partial(_at_hand, files, arguments)  # No closure, which could not be pickled.
 
     def by_ranges() -> RemoteTokens:
         check_plain(files, _compression)
         return RemoteTokens(**arguments(files), schema=None, download=at_hand)
 
     return Dataset(best_source("read_tokens", files, streaming, by_ranges, at_hand))
+
+
+def _arguments(
+    files: Files,
+    dtype: np.dtype[Any] | None,
+    length: int | None,
+    step: int,
+    where: str,
+    storage_options: Mapping[str, Any] | None,
+    readable: Files,
+) -> dict[str, Any]:
+    """Those of a source that reads `readable`, which are `files` or their copies."""
+
+    def layout(pair: tuple[File, File]) -> TokenFile:
+        find_index = partial(_index_beside, pair[0], where, storage_options)
+        return _token_file(pair[1], dtype, where, find_index)
+
+    parts = list(concurrently(layout, zip(files, readable, strict=True), at_once(files, AT_ONCE)))
+    rows = _count_rows(parts, length, step, where)
+    shape = {"parts": parts, "size": length, "step": step}
+    return {"reader": "read_tokens", "files": files, "rows_per_file": rows, **shape}
+
+
+def _at_hand(files: Files, arguments: Callable[[Files], dict[str, Any]]) -> MappedTokens:
+    return MappedTokens(**arguments(local_copies(files, compression=_compression)))
 
 
 def _integer_dtype(dtype: Any, where: str) -> np.dtype[Any]:
