@@ -166,6 +166,23 @@ def test_offsets_of_blank_lines_are_padded_in_any_groups(tokeniser):
         assert values(rows.padded_batch(3).peek()) == [[[0, 0]] * 2] * 2 + [[[0, 1], [2, 3]]]
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("value", [True, 0.5, "a"])
+def test_blank_lines_take_the_dtype_of_their_batch_in_any_groups(value, size):
+    rows = fl.from_arrays([0, 0, 2]).map(lambda x: [[value] * n for n in x], batch_size=size)
+    assert rows.padded_batch(3).peek().tolist() == [[type(value)()] * 2] * 2 + [[value] * 2]
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("kind", [dict, transformers.BatchEncoding])
+def test_a_list_of_dicts_is_a_list_of_rows(tokeniser, kind, source):
+    rows = SOURCES[source]().filter(lambda row: row["text"] != "")
+    rows = rows if source == "stream" else rows.materialize()
+    each = rows.map(lambda rows: [kind(tokeniser(text)) for text in rows["text"]], batch_size=4)
+    expected = tokeniser(list(filter(None, TEXTS)), padding=True)
+    assert values(each.padded_batch(100).peek()) == dict(expected)
+
+
 def test_a_collators_error_names_its_batch():
     with pytest.raises(ZeroDivisionError) as raised:
         list(fl.range(8).batch(4, collate=lambda rows: [1 / (4 - int(rows[0]))]))

@@ -438,7 +438,10 @@ def _on_columns(fn: Callable[..., Any], spec: Any, batch: Any, tag: Any) -> tupl
     result = fn(*given) if isinstance(given, tuple) else fn(given)
     if result is None:
         raise UnfitValue("it is None; is a `return` missing?")
-    columns = _as_columns(result)
+    if isinstance(result, list) and any(isinstance(row, Mapping) for row in result):
+        columns = np.fromiter(builtins.map(own, result), object, len(result))  # They are rows.
+    else:
+        columns = _as_columns(result)
     for path, column in fields(columns):
         if getattr(column, "shape", ())[:1] != (count,):
             raise UnfitValue(

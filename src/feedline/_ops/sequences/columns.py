@@ -38,15 +38,10 @@ def stacked_rows(rows: list[Any], step: str, locate: Locate) -> Any:
 
 
 def _stacked(path: Path, values: list[Any], step: str, locate: Locate) -> Rows:
-    forms = [
-        (value.dtype, len(value.shape))
-        if isinstance(value, (np.ndarray, np.generic, Ragged))
-        else None
-        for value in values
-    ]
+    forms = _forms(values)
     if forms.count(forms[0]) != len(forms):
-        if (widened := _with_later_axes(values)) is not None:
-            return _stacked(path, widened, step, locate)
+        forms = _forms(values := _with_fitting_empties(values))
+    if forms.count(forms[0]) != len(forms):
         odd = next(i for i, form in enumerate(forms) if form != forms[0])
         one, other = ((spec_of(values[i]), locate(i)) for i in (0, odd))
         raise unlike_rows(step, path, one, other)
@@ -60,14 +55,25 @@ def _stacked(path: Path, values: list[Any], step: str, locate: Locate) -> Rows:
     return values
 
 
-def _with_later_axes(values: list[Any]) -> list[Any] | None:
-    """Empty lists cannot show the later axes that the other rows have. None if there are none."""
-    shapes = [getattr(value, "shape", ()) for value in values]
-    tail = max(shapes, key=len)[1:]
-    if not tail or None in tail or (0,) not in shapes:
-        return None
-    pairs = zip(values, shapes, strict=True)
-    return [value.reshape(0, *tail) if shape == (0,) else value for value, shape in pairs]
+def _forms(values: list[Any]) -> list[tuple[np.dtype[Any], int] | None]:
+    kinds = (np.ndarray, np.generic, Ragged)
+    return [(v.dtype, len(v.shape)) if isinstance(v, kinds) else None for v in values]
+
+
+def _with_fitting_empties(values: list[Any]) -> list[Any]:
+    """Empty lists cannot show the later axes of the other rows.
+
+    Nor their dtype: they are int64 where a `map` with `batch_size=` got no other rows with them.
+    """
+    other = next((v for v in values if getattr(v, "shape", ()) not in ((), (0,))), None)
+    if other is None or None in other.shape[1:]:
+        return values
+
+    def fitting(empty: Any) -> Any:
+        dtype = other.dtype if empty.dtype == np.int64 else empty.dtype
+        return np.empty((0, *other.shape[1:]), dtype)
+
+    return [fitting(value) if getattr(value, "shape", ()) == (0,) else value for value in values]
 
 
 def different_fields(step: str, one: tuple[str, str], other: tuple[str, str]) -> DataError:
