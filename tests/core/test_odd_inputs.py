@@ -1,5 +1,7 @@
 """Odd but legal pipelines, and input that NumPy would change in silence."""
 
+from collections import UserDict
+
 import numpy as np
 import pytest
 
@@ -161,3 +163,8 @@ def test_a_random_function_that_cannot_take_rng_is_refused():
 def test_images_of_unlike_sizes_point_to_resizing():
     with pytest.raises(fl.DataError, match=r"decode_image\(field, size="):
         fl.from_sequence([np.zeros((n, 4, 3), np.uint8) for n in (2, 3)]).batch(2).peek()
+
+
+def test_a_list_of_mappings_is_not_taken_for_their_keys():
+    rows = fl.range(1).map(lambda _: [UserDict(a=1, b=2), UserDict(a=3, b=4)])
+    assert rows.peek().tolist() == [{"a": 1, "b": 2}, {"a": 3, "b": 4}]

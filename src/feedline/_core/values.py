@@ -235,8 +235,10 @@ def _from_list(items: Sequence[Any]) -> Array:
     first: Any = items
     while isinstance(first, (list, tuple)) and first:
         first = first[0]
-    # NumPy would take a masked array or a tensor within a list for plain data.
-    if is_array_like(first) and not _PLAIN_ITEMS.issuperset(map(type, items)):
+    # Within a list, NumPy would take a masked array or a tensor for plain data, and a mapping
+    # that is no dict for its keys.
+    is_misread = is_array_like(first) or (isinstance(first, Mapping) and type(first) is not dict)
+    if is_misread and not _PLAIN_ITEMS.issuperset(map(type, items)):
         items = list(map(_as_item, items))
     try:
         array = np.asarray(items)
@@ -256,6 +258,8 @@ def _check_times(items: Sequence[Any], array: Array) -> None:
 
 
 def _as_item(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return dict(item)
     has_items = isinstance(item, (list, tuple)) or is_array_like(item)
     return as_array(item) if has_items and not isinstance(item, np.generic) else item
 
