@@ -263,6 +263,8 @@ def watch_lightning(module: Any) -> None:
 
 
 def _validation_of(trainer: Any) -> Any:
+    if not trainer.enable_validation:
+        return None
     trainer.fit_loop.epoch_loop.val_loop.setup_data()
     loaders = trainer.val_dataloaders
     if isinstance(loaders, (dict, list, tuple)):
