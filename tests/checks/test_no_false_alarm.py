@@ -95,6 +95,13 @@ def test_made_up_data(name):
     assert_clean(*MADE_UP[name]())
 
 
+@pytest.mark.parametrize("steps", [np.arange(1, 11.0), np.eye(12)], ids=["scores", "one-hot"])
+def test_coarse_rows_are_not_taken_for_windows(steps):
+    x = steps[np.random.default_rng(0).integers(0, len(steps), (400, 7))]
+    found = assert_clean((x[:300], Y[:300]), (x[300:], Y[300:400]))
+    assert any("coarse" in line for line in found.not_checked)
+
+
 def test_endless_training_with_steps_per_epoch():
     train, validation = rows().split(validation=0.2)
     endless = train.repeat().shuffle().batch(32)

@@ -75,6 +75,19 @@ def test_steps_given_in_rows():
     assert_clean(rows().shuffle(seed=0).repeat().batch(1), steps_per_epoch=600)
 
 
+@pytest.mark.parametrize("last", [600, 576])
+def test_steps_given_in_rows_to_a_generator(last):
+    def endless():
+        while True:
+            for start in range(0, last, 32):
+                yield X[start : start + 32], Y[start : start + 32]
+
+    only_a_while = {"time_budget": 2, "epochs": 1}
+    text = only("steps-in-rows", "warning", endless, steps_per_epoch=600, **only_a_while)
+    assert text.endswith("Give steps_per_epoch=19.")
+    assert_clean(endless, steps_per_epoch=19, **only_a_while)
+
+
 def test_few_steps_of_a_stream():
     stream = fl.from_generator(lambda: zip(X, Y, strict=True)).batch(10)
     assert "60 of train's 600 rows" in only(

@@ -75,6 +75,28 @@ def test_what_the_loop_does_counts(with_torch, loss):
     with_torch(loop(cured)).assert_clean()
 
 
+def test_a_loss_that_sorts_by_its_targets(with_torch):
+    cox = "(lambda risk: risk.logcumsumexp(0) - risk)(line(x)[:, 0][y.argsort()]).mean()"
+    times = "loader = DataLoader(TensorDataset(X, torch.rand(600)), 32, True)"
+    with_torch(loop(cox, times)).assert_clean()
+
+
+def test_a_translation_with_time_first(with_torch):
+    script = written(
+        START,
+        """
+        pairs = [[torch.randint(1, 50, (n + k,)) for k in (0, 1)] for n in range(3, 12)]
+        pairs += [[torch.randint(1, 50, (3 + n % 9,)) for _ in "ab"] for n in range(600)]
+        def padded(rows): return [nn.utils.rnn.pad_sequence(side) for side in zip(*rows)]
+        table, rnn, head = nn.Embedding(50, 4), nn.GRU(4, 4), nn.Linear(4, 50)
+        for source, target in DataLoader(pairs, 8, collate_fn=padded):
+            output = head(rnn(table(target[:-1]), rnn(table(source))[1])[0])
+            F.cross_entropy(output.reshape(-1, 50), target[1:].reshape(-1)).backward()
+        """,
+    )
+    with_torch(script).assert_clean()
+
+
 BINARY = """loader = DataLoader(TensorDataset(X, (Y[:, None] > 0).float()), 32, True)
 def by_hand(p, y): return -(y * p.log() + (1 - y) * (1 - p).log()).mean()
 def focal(z, y):
@@ -289,6 +311,12 @@ def test_lightning(with_trainers):
     assert not os.listdir()
     leaking = written(script.read_text().replace("DataLoader(self.held", "DataLoader(self.fitted"))
     assert with_trainers(leaking).codes == ["split-leak"]
+
+
+def test_lightning_with_a_validation_step_and_no_data_for_it(with_trainers):
+    source = (SCRIPTS / "tutorials/trainer_lightning.py").read_text()
+    assert "def val_dataloader" in source
+    with_trainers(written(source.replace("def val_dataloader", "def unused"))).assert_clean()
 
 
 def test_lightning_on_a_distributed_strategy(with_trainers):

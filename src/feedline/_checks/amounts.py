@@ -234,14 +234,18 @@ def check_sampler(context: Context, train: Part) -> None:
         )
 
 
-@declare(train_only, finds=["steps-in-rows"], needs_rows=True)
+@declare(train_only, finds=["steps-in-rows"], reads=[RowHashes])
 def check_steps_are_batches(context: Context, train: Part) -> None:
     """On a dataset with an end, the same mistake runs out of data."""
     steps, scan = context.steps_per_epoch, train.scan
     if not (steps and isinstance(train.plan.length, Endless) and scan.rows_per_step > 1):
         return
     has_read_a_pass = train.one_pass is not None and scan.is_whole
-    if steps == (scan.rows if has_read_a_pass else rows_before_batching(train.plan)):
+    rows = scan.rows if has_read_a_pass else rows_before_batching(train.plan)
+    if is_generator(train.plan) and 2 * (distinct := scan[RowHashes].distinct) <= scan.rows:
+        # It has come round to the same rows, perhaps without those of a last, short batch.
+        rows = steps if distinct == steps - steps % scan.rows_per_step else distinct
+    if steps == rows:
         context.report.warn(
             "steps-in-rows",
             f"steps_per_epoch={steps:,} is the number of rows of train, and steps are batches: "

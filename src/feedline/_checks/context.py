@@ -63,6 +63,8 @@ class Part:
     is_one_shot: bool = False
     """Whether it is an iterator, which does not start again with each epoch."""
     sampling: Sampling | None = None
+    collated_rows: int | None = None
+    """How many rows a loader's own `collate_fn` gets for the first batch."""
     trace: RowTrace = field(default_factory=RowTrace)
     scan: Scan = field(default_factory=Scan)
     arrange: Callable[[Any], Any] | None = None
@@ -168,7 +170,7 @@ class Part:
         elif plan.world is None:
             plan = once or plan
         is_batched = bool(ranks or plan.batch_depth or self.has_own_batches)
-        return Reader(self.readable(plan), is_batched, ranks, self.clock, scan)
+        return Reader(self.readable(plan), is_batched, ranks, self.clock, scan, self.collated_rows)
 
     def _one_pass(self) -> Node | None:
         plan = self.plan

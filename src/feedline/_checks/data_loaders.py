@@ -38,7 +38,12 @@ def _loader_part(name: str, loader: Any) -> Part:
         with suppress(TypeError):
             size = len(loader)
         plan = named_stream(lambda: _batches_of(loader, sampler), title, size, depth=1)
-    return Part(name, plan, library="torch", sampling=_sampling_of(loader, sampler, title))
+    part = Part(name, plan, library="torch", sampling=_sampling_of(loader, sampler, title))
+    if loader.batch_size and loader.collate_fn is not torch_data.default_collate:
+        part.collated_rows = loader.batch_size
+        with suppress(TypeError):
+            part.collated_rows = min(loader.batch_size, len(sampler))
+    return part
 
 
 def _rows_drawn(loader: Any, sampler: Any) -> Dataset | None:

@@ -34,7 +34,7 @@ _MOST_COLUMNS = 128
 _BITS_MARGIN = 4
 _BITS_OF_A_MEASUREMENT = 24
 # Rows are windows if this many have another begin within them. Text that shares a phrase is not.
-_WINDOW_SHARE = 0.3
+_WINDOW_SHARE, _BY_CHANCE = 0.3, 0.05
 # A stretch that begins or ends more rows than this is a pattern of the series, not a place in it.
 _MOST_REPEATS = 4
 _MOST_SAMPLED_VALUES, _MOST_STARTS = 500_000, 256
@@ -255,6 +255,7 @@ def _report_overlap(
 ) -> None:
     fitted, held = (part.name for part in pair)
     paths = [path for path in ours[WindowEnds].runs if _is_comparable(path, ours, theirs)]
+    paths = [path for path in paths if not _is_coarse(ours, path)]
     strides = {path: _stride(ours, path) for path in paths}
     windows = [path for path in paths if strides[path]]
     if not windows:
@@ -262,7 +263,7 @@ def _report_overlap(
             report.sampled.append(f"overlapping-rows: the rows of {fitted} are no sliding windows.")
         elif any(spec.shape for _, spec in content_fields(ours.spec)):
             report.not_checked.append(
-                f"overlapping-rows: the rows of {fitted} are too short or uneven to judge."
+                f"overlapping-rows: the rows of {fitted} are too short, coarse or uneven to judge."
             )
         return
     sampled = min(len(_sample(theirs, path)) for path in windows)
@@ -330,6 +331,14 @@ def _holds_windows(scan: Scan) -> bool:
 def _is_comparable(path: Path, ours: Scan, theirs: Scan) -> bool:
     spec = dict(fields(ours.spec))[path]
     return None not in spec.shape and dict(fields(theirs.spec)).get(path) == spec
+
+
+def _is_coarse(scan: Scan, path: Path) -> bool:
+    """Whether stretches agree by chance, as they do where each step is from another row."""
+    rows, rng = _sample(scan, path), np.random.default_rng(0)
+    mixed = np.stack([rng.permutation(step) for step in rows.swapaxes(0, 1)], axis=1)
+    heads = np.sort(scan[WindowEnds].of(path)[:, 0])
+    return bool(_places(mixed, _stretch_size(rows), heads).any(axis=1).mean() > _BY_CHANCE)
 
 
 def _sample(scan: Scan, path: Path) -> Array:

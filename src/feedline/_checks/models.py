@@ -268,7 +268,7 @@ def _ends_with_one_row(part: Part) -> bool:
 @declare(train_only, finds=["swapped-axes"], needs_rows=True, silenced_by=["shape-mismatch"])
 def check_axes(context: Context, train: Part) -> None:
     probe, trial = context.probe, train.trial
-    if probe is None or trial is None:
+    if probe is None or trial is None or train.scan.is_time_first:
         return
     path = input_fields(trial.batch)[0][0]
     if found := _channels_as_height(probe, trial) or _rows_as_steps(probe, trial):

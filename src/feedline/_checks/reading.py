@@ -186,6 +186,7 @@ class Reader:
     """Where `plan` gives global batches: what the ranks make of them."""
     clock: Clock
     scan: Scan
+    collated_rows: int | None
     run: Iteration = field(default_factory=Iteration)
 
     def read(self) -> None:
@@ -263,8 +264,11 @@ class Reader:
                 self._add_rows(Items([part]), partial(_locate_in_part, locate, i, start))
 
     def _note_first(self, element: Any, where: Callable[[], str]) -> None:
-        scan, shape = self.scan, leaves(spec_of(element))[0].shape
-        scan.rows_per_step = shape[0] if self.is_batched and shape else 1
+        scan, shapes = self.scan, [leaf.shape for leaf in leaves(spec_of(element))]
+        scan.rows_per_step = shapes[0][0] if self.is_batched and shapes[0] else 1
+        if (rows := self.collated_rows) and rows > 1:
+            deep = [shape for shape in shapes if len(shape) > 1]
+            scan.is_time_first = {s[1] for s in deep} == {rows} != {s[0] for s in deep}
         if self.plan.world is not None:
             scan.rows_per_step *= self.plan.world.size
         if self.ranks is not None:
@@ -272,7 +276,8 @@ class Reader:
         scan.first = scan.arrange(element)
 
     def _add_rows(self, block: Block, locate: _Locate) -> None:
-        for rows, count, name in _runs_of_rows(block, self.is_batched, locate):
+        runs = _runs_of_rows(block, self.is_batched and not self.scan.is_time_first, locate)
+        for rows, count, name in runs:
             if count:
                 self.scan.add(rows, count, name)
 

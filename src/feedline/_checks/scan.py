@@ -72,6 +72,8 @@ class Scan:
         """The first element, as a model gets it."""
         self.rows_per_step = 1
         """In the first element, over all ranks."""
+        self.is_time_first = False
+        """Whether batches have their rows on axis 1. Each batch then counts as one row."""
         self.elements: int | None = None
         """How many a stream had, if it was read to its end."""
         self.spec: Any = None
@@ -118,14 +120,15 @@ class Sample(Accumulator):
 
     @cached_property
     def columns(self) -> dict[Path, Array]:
-        """The fields of numbers. Where rows differ in size, as far as the smallest reaches."""
+        """The fields of finite numbers. Where rows differ in size, as far as the smallest goes."""
         found, rows = {}, max(_LEAST_ROWS, self._rows * _COMPARED_BYTES // max(1, self._bytes))
         for named in zip(*map(fields, self.runs), strict=False):
             runs = [run[:rows] for _, run in named if isinstance(run, np.ndarray)]
             if runs and all(is_numeric(run) and run.ndim == runs[0].ndim for run in runs):
                 sizes = np.min([run.shape for run in runs], axis=0)[1:]
                 runs = [run[:, *map(slice, sizes)] for run in runs]
-                found[named[0][0]] = np.concatenate(runs)[:rows]
+                if np.isfinite(values := np.concatenate(runs)[:rows]).all():
+                    found[named[0][0]] = values
         return found
 
     def batch(self, size: int) -> Any:
@@ -239,6 +242,10 @@ class RowHashes(Accumulator):
     @cached_property
     def ordered(self) -> Keys:
         return np.sort(self.in_order())
+
+    @property
+    def distinct(self) -> int:
+        return 1 + int(np.count_nonzero(self.ordered[1:] != self.ordered[:-1]))
 
 
 def content_hashes(columns: Any) -> Keys:

@@ -1,7 +1,7 @@
 """Rows that spoil training, or teach nothing: `non-finite`, `constant-inputs`, `target-leak`."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,15 @@ from feedline._adapters.probes.fields import (
     with_fields,
 )
 from feedline._adapters.probes.outputs import all_outputs
-from feedline._adapters.probes.probe import BeyondEmbedding
+from feedline._adapters.probes.probe import BeyondEmbedding, Calls, Probe
 from feedline._checks.context import Context, Part, declare, each_part, train_only
 from feedline._checks.scan import Accumulator, RowHashes, Rows, Sample, is_one_hot, rounded_share
 from feedline._core.ragged import Ragged
 from feedline._core.structure import Array, Path, field_name, fields
 
-_FEW_ROWS, _FEW_BATCHES = 20, 4
-_FEW_CLASSES = 5
-_MOST_COLUMNS = 4096
+_FEW_ROWS, _FEW_BATCHES, _TRIED_ROWS = 20, 4, 256
+_FEW_CLASSES, _MOST_DUMMIES = 5, 20
+_FEW_COLUMNS, _MOST_COLUMNS = 3, 4096
 
 
 @dataclass
@@ -32,6 +32,8 @@ class _BadValues:
     value: Any
     where: str
     rows: int = 0
+    kinds: set[str] = field(default_factory=set)
+    """Which of NaN and the two infinities it holds."""
 
 
 class NonFinite(Accumulator):
@@ -55,16 +57,28 @@ class NonFinite(Accumulator):
             if path not in self.found:
                 self.found[path] = _BadValues(value, rows.locate(int(bad[0])))
             self.found[path].rows += len(bad)
+            self.found[path].kinds |= _kinds_in(values)
 
 
-@declare(each_part, finds=["non-finite"], reads=[NonFinite])
+def _kinds_in(values: Array) -> set[str]:
+    return set(map(str, np.unique(values[~np.isfinite(values)])))
+
+
+@declare(each_part, finds=["non-finite"], reads=[NonFinite, Sample])
 def check_finite(context: Context, part: Part) -> None:
     report, scan, targets = context.report, part.scan, targets_path(part.scan.spec)
     fill = part.cure("with the mean of their column", feedline="with fl.Encoder")
-    for path, found in list(scan[NonFinite].found.items())[:3]:
+    probe, left = context.probe, []
+    for path, found in scan[NonFinite].found.items():
+        if probe is not None and _is_dealt_with(probe, part, path, found.kinds):
+            report.not_checked.append(
+                f"The scale of {field_name(path)} in {part.name}: it has values that are not "
+                "finite, which the model deals with."
+            )
+        elif not (path[:1] == targets and probe is not None and probe.may_mask_targets):
+            left.append((path, found))
+    for path, found in left[:3]:
         is_target = path[:1] == targets
-        if is_target and context.probe is not None and context.probe.may_mask_targets:
-            continue
         report.add(
             "non-finite",
             True,
@@ -77,6 +91,26 @@ def check_finite(context: Context, part: Part) -> None:
         report.cover(scan.is_whole, f"non-finite: none in {scan.rows:,} rows of {part.name}.")
 
 
+def _is_dealt_with(probe: Probe, part: Part, path: Path, kinds: set[str]) -> bool:
+    """Whether the model uses this input, and no such value reaches its weights or its loss."""
+    if probe.unusable is not None or path not in dict(input_fields(part.scan.spec)):
+        return False
+    with suppress(Exception, BeyondEmbedding):
+        batch = few_rows(part.scan[Sample].batch(_TRIED_ROWS))
+        given, calls = dict(fields(batch))[path], Calls(keeps_values=True)
+        outputs = all_outputs(probe, batch, calls)
+        met = [call.values for call in calls.made if call.values is not None]
+        if _kinds_in(given) != kinds or np.isnan(outputs).any() or any(map(_kinds_in, met)):
+            return False
+        if np.isinf(outputs).any():  # Logits may be masked with it.
+            heads = probe.heads(probe.forward(batch), batch)
+            if not heads or not all(np.isfinite(h.score(h.output, h.target)) for h in heads):
+                return False
+        blank = with_fields(batch, {path: np.zeros_like(given)})
+        return not np.array_equal(outputs, all_outputs(probe, blank))
+    return False
+
+
 @declare(
     train_only,
     finds=["constant-inputs"],
@@ -85,8 +119,7 @@ def check_finite(context: Context, part: Part) -> None:
 )
 def check_variety(context: Context, train: Part) -> None:
     scan, path = train.scan, input_fields(train.scan.spec)[0][0]
-    hashes = scan[RowHashes].ordered
-    distinct = 1 + int(np.count_nonzero(hashes[1:] != hashes[:-1]))
+    distinct = scan[RowHashes].distinct
     # Repeating one row or one batch is a way to test a model.
     if scan.rows < _FEW_ROWS or any(step.row_mapping.repeats_passes for step in train.steps):
         return
@@ -122,17 +155,19 @@ def _is_one_batch(train: Part, distinct: int) -> bool:
 def check_target_among_inputs(context: Context, train: Part) -> None:
     """Only for a model that takes these rows: a field after the inputs need not be a target."""
     sample = {} if train.trial is None else train.scan[Sample].columns
+    sizes = {p: sample[p][0].size for p, _ in input_fields(train.scan.spec) if p in sample}
+    # Outside a table of columns, a field that is the label is meant, as by a head with a margin.
+    least = 1 if list(sizes.values()).count(1) >= _FEW_COLUMNS else 2
     for target_path, _ in target_fields(train.scan.spec):
         if target_path not in sample or (labels := _one_value_each(sample[target_path])) is None:
             continue
-        for path, _ in input_fields(train.scan.spec):
-            # A field that is the label alone is meant, as by a head with a margin.
-            if path not in sample or not 1 < sample[path][0].size <= _MOST_COLUMNS:
+        for path in (path for path, size in sizes.items() if least <= size <= _MOST_COLUMNS):
+            values = sample[path].reshape(len(sample[path]), *sample[path].shape[1:] or (1,))
+            is_whole_copy = sizes[path] > 1 and np.array_equal(values, sample[target_path])
+            if len(values) != len(labels) or is_whole_copy:
                 continue
-            values = sample[path]
-            if len(values) != len(labels) or np.array_equal(values, sample[target_path]):
-                continue
-            found = _copy_among(values.reshape(len(values), -1), labels)
+            table = values.reshape(len(values), -1)
+            found = _copy_among(table, labels) or _dummies_among(table, labels)
             if found is not None and not _is_dropped(context, train, path, found[0]):
                 place = np.unravel_index(found[0], values.shape[1:])
                 where = f"column {found[0]}" if len(place) == 1 else str(list(map(int, place)))
@@ -187,6 +222,18 @@ def _copy_among(table: Array, labels: Array) -> tuple[int, str] | None:
     if len(columns) == 1 and _is_scaled_from(labels, table[:, columns[0]].astype(np.float64)):
         return int(columns[0]), "a scaled copy of"
     return None
+
+
+def _dummies_among(table: Array, labels: Array) -> tuple[int, str] | None:
+    """The first of the columns that each stand for a class, beside other features."""
+    classes = np.unique(labels)
+    if not 2 < len(classes) <= min(_MOST_DUMMIES, table.shape[1] - 1):
+        return None
+    found = [np.flatnonzero(_follows(table, 1.0 * (labels == one))) for one in classes]
+    # The first class often gets no column. A made-up pattern may have several for each.
+    if len(found[0]) > 1 or any(len(columns) != 1 for columns in found[1:]):
+        return None
+    return int(min(np.concatenate(found))), "the first of the one-hot columns of"
 
 
 def _is_scaled_from(labels: Array, column: Array) -> bool:

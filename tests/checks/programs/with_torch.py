@@ -319,6 +319,75 @@ def window_that_holds_its_target(rng, wrong):
     return job((x, windows[:, -1]), model=model, loss=F.mse_loss)
 
 
+@mistake("target-leak", "warning", "column 6 is the first of the one-hot columns of")
+def dummies_of_the_label(rng, wrong):
+    x, y = table(rng)
+    x = np.hstack([x, one_hot(y)[:, 1:]]) if wrong else x
+    return classify((x, y), inputs=x.shape[1])
+
+
+@correct
+def a_feature_that_settles_one_class(rng):
+    x, y = table(rng)
+    return classify((np.hstack([x, one_hot(y)[:, 1:2]]), y), inputs=7)
+
+
+@mistake("target-leak", "warning", "['sold']", "is equal to")
+def label_left_among_named_columns(rng, wrong):
+    x, y = binary(rng)
+    columns = {"age": x[:, :1], "size": x[:, 1:2], "sold": y if wrong else x[:, 2:3]}
+    model = Net(1, inputs=3, first=lambda named: torch.cat(list(named.values()), 1))
+    return job((columns, y), model=model, loss=F.binary_cross_entropy_with_logits)
+
+
+def _gaps(gap, first, rng, wrong):
+    x, y = table(rng)
+    x[::7, 2], x[5, 4] = np.nan, gap
+    return classify(batches(x, y), first=first if wrong else lambda x: x.nan_to_num(0, 0, 0))
+
+
+for name, program in {
+    "left_alone": (0, PLAIN),
+    "filled_but_for_infinity": (np.inf, lambda x: x.nan_to_num(0, np.inf)),
+    "filled_in_one_column": (np.nan, lambda x: torch.cat([x[:, :3].nan_to_num(), x[:, 3:]], 1)),
+}.items():
+    mistake("non-finite", "error")(partial(_gaps, *program), f"gaps_{name}")
+
+
+@mistake("non-finite", "error", "-inf")
+def logits_that_are_masked_by_an_input(rng, wrong):
+    x, y = table(rng)
+    is_masked = (rng.random((320, 3)) < 0.3) & (wrong | (one_hot(y) == 0))
+    inputs = {"x": x, "mask": np.where(is_masked, -np.inf, 0).astype("f4")}
+    model = Custom(lambda m, given: m.net(given["x"]) + given["mask"], net=Net())
+    return job(batches(inputs, y), model=model, loss=CLASSES)
+
+
+@mistake("unreachable-targets", "error", "between -1 and 1")
+def prices_straight_from_an_lstm(rng, wrong):
+    torch.manual_seed(0)
+    members = {"rnn": nn.LSTM(8, 1, batch_first=True), "head": PLAIN if wrong else nn.Linear(1, 1)}
+    model = Custom(lambda m, x: m.head(m.rnn(x)[0][:, -1]), **members)
+    return job(batches(normal(rng, 320, 5, 8), PRICES(rng)[1]), model=model, loss=F.mse_loss)
+
+
+@mistake("wrong-activation", "warning", "that sum to 1", "one softmax")
+def sigmoids_into_a_cross_entropy_of_ones_own(rng, wrong):
+    def entropy(output, target):
+        return -(target * output.clamp(1e-7, 1).log()).sum(1).mean()
+
+    x, y = table(rng)
+    model = Net(3, torch.sigmoid if wrong else SOFTMAX)
+    return job(batches(x, one_hot(y)), model=model, loss=entropy)
+
+
+@mistake("label-range", "error", "(y - y.min()) / (y.max() - y.min())")
+def centred_pixels_as_binary_targets(rng, wrong):
+    x = pixels(rng, 320, 32) / 127.5 - 1
+    y = x if wrong else (x - x.min()) / (x.max() - x.min())
+    return job(batches(x, y), model=Net(32, torch.sigmoid, 32), loss=F.binary_cross_entropy)
+
+
 @mistake("constant-inputs", "warning", "cast to integers")
 def scaled_within_an_integer_array(rng, wrong):
     x = rng.random((320, 6), "f4")
@@ -412,6 +481,21 @@ def attention_across_the_batch(rng, wrong):
 def last_row_of_a_loader(rng, wrong):
     train = loader(*table(rng, rows=321), drop_last=not wrong, collate_fn=collate)
     return job(train, model=nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3)), loss=CLASSES)
+
+
+def time_first(rows):
+    return [nn.utils.rnn.pad_sequence(field) for field in zip(*rows, strict=True)]
+
+
+@mistake("id-range", "error", "the id 50")
+def sentences_that_are_collated_with_time_first(rng, wrong):
+    texts = [torch.tensor([1, *rng.integers(3, 50, size), 2]) for size in rng.integers(3, 12, 330)]
+    texts[200][2] = 50 if wrong else 49
+    rows = [(text, torch.randint(1, 4, text.shape)) for text in texts]
+    parts = (DataLoader(part, 32, collate_fn=time_first) for part in (rows[:300], rows[300:]))
+    members = {"table": nn.Embedding(50, 4), "rnn": nn.LSTM(4, 4), "head": nn.Linear(4, 4)}
+    model = Custom(lambda m, x: m.head(m.rnn(m.table(x))[0]).transpose(1, 2), **members)
+    return job(*parts, model=model, loss=nn.CrossEntropyLoss(ignore_index=0))
 
 
 def collate(rows):

@@ -113,6 +113,13 @@ def _needs_probabilities(labels: _Labels, perfect: float) -> bool:
     return abs(perfect) < 1e-3 and labels.score(1, -0.1 / labels.head.units) < -0.01
 
 
+def scores_the_label_alone(head: Head) -> bool:
+    """Whether an output of 1 for every class satisfies it, so that the output must sum to 1."""
+    if head.kind is not LossKind.OTHER or head.units < 2 or (labels := _labels(head)) is None:
+        return False
+    return isclose(labels.score(0.5, 0.1), labels.score(0.5, 0.9), rel_tol=1e-3)
+
+
 def ignores(head: Head, value: float) -> bool:
     """Whether the loss leaves out the targets that have this value."""
     if value == head.ignored or (head.has_weights and head.ignored is None and value < 0):

@@ -21,7 +21,7 @@ from feedline._adapters.probes.fields import (
     is_numeric,
     with_fields,
 )
-from feedline._adapters.probes.losses import Wants, ignores, wants_of
+from feedline._adapters.probes.losses import Wants, ignores, scores_the_label_alone, wants_of
 from feedline._adapters.probes.probe import (
     CLASS_LOSSES,
     BeyondEmbedding,
@@ -37,7 +37,7 @@ _DRAWS, _LEAST_DRAWS, _SECONDS = 4, 2, 2.0
 # Enough to saturate any activation, and little enough that four layers stay within float32.
 _GAIN, _LAYERS = 300, 4
 _SMALL = 1 << 17
-_CLOSE = 2e-3
+_CLOSE, _TANH_OF_1 = 2e-3, 0.76
 _MARGIN, _SOME, _MANY = 0.05, 0.02, 0.1
 
 
@@ -139,6 +139,8 @@ def range_of(head: Head, draws: list[list[Array]], is_varied: bool = False) -> O
     seen = every if is_varied else real
     floor, ceiling = _bound(-every, [-pair for pair in pairs]), _bound(every, pairs)
     floor = None if floor is None else 0 - floor
+    if is_varied and floor is ceiling is None and _is_like_a_gated_tanh(every, pairs):
+        floor, ceiling = -1.0, 1.0
     if not is_varied:  # Fixed weights set bounds of their own, which training would move.
         floor = floor if _is_near(floor, 0) or _is_near(floor, -1) else None
         ceiling = ceiling if _is_near(ceiling, 1) else None
@@ -156,6 +158,12 @@ def _bound(every: Array, pairs: list[Array]) -> float | None:
     draws = sum(_is_near(float(pair.max()), top) for pair in pairs)
     by_row = every.swapaxes(0, 1).reshape(every.shape[1], -1).max(axis=1)
     return round(top, 4) if draws >= 2 and _is_near(float(np.median(by_row)), top) else None
+
+
+def _is_like_a_gated_tanh(every: Array, pairs: list[Array]) -> bool:
+    """An LSTM's cell moves by 1 a step at most, so its output stops short of its bounds."""
+    reaches = [float(abs(pair).max()) > _TANH_OF_1 for pair in pairs]
+    return sum(reaches) >= 2 and bool(every.min() < 0 < every.max() and abs(every).max() <= 1)
 
 
 def _sum_axis(every: Array, class_axis: int) -> int | None:
@@ -257,7 +265,7 @@ def _against_logits(probe: Probe, head: Head, found: OutputRange) -> Clash | Non
 
 
 def _against_probabilities(probe: Probe, head: Head, found: OutputRange) -> Clash | None:
-    is_categorical = _is_categorical(head)
+    is_categorical = _is_categorical(head) or scores_the_label_alone(head)
     needed = "softmax" if is_categorical else "sigmoid"
     problem = f"The model's output {_described(found)}, and {head.name} takes probabilities"
     keras_fix = f'Give the last layer activation="{needed}", and no activation or dropout after it.'

@@ -81,7 +81,8 @@ class HeadTrial:
         )
         fix = f"To predict a quantity, {self._regress}"
         if head.target.size > 16 * len(head.target) and head.kind is LossKind.BINARY:
-            fix = f"Scale such targets to between 0 and 1, as with y / 255. Or {self._regress}"
+            how = "y / 255" if seen.least >= 0 else "(y - y.min()) / (y.max() - y.min())"
+            fix = f"Scale such targets to between 0 and 1, as with {how}. Or {self._regress}"
         elif seen.fraction is None:
             fix += " For classes, give the model one output for each, and number them from 0."
         return head.clash("label-range", True, problem, fix)
@@ -101,7 +102,7 @@ class HeadTrial:
                 fix = "Remove the softmax."
         elif head.kind is LossKind.OTHER and head.output.dtype.kind == "f":
             target = head.target if head.target.any() else np.ones_like(head.target)
-            if one_unit and head.classes and target.ndim == 1:
+            if one_unit and head.classes and np.isnan(head.score(head.output, target)):
                 target = np.zeros_like(target)  # The only class number that one unit has.
             values = [head.score(_random_like(head.output, n) * n, target) for n in (1, 2, 3)]
             if np.allclose(values, values[0], 0, 1e-6) and not self._is_masked(target):
