@@ -102,6 +102,20 @@ def test_coarse_rows_are_not_taken_for_windows(steps):
     assert any("coarse" in line for line in found.not_checked)
 
 
+@pytest.mark.parametrize("size", [6, 7, 10])
+def test_short_windows_of_a_rounded_series(size):
+    rng = np.random.default_rng(0)
+    degrees = (15 + 5 * np.sin(np.arange(3000) / 58) + rng.normal(0, 2, 3000)).round(1)
+    windows = np.lib.stride_tricks.sliding_window_view(degrees, size + 1)
+
+    def parts(*chosen):
+        return [(windows[rows, :-1], windows[rows, -1]) for rows in chosen]
+
+    order = rng.permutation(len(windows))
+    assert f"[n + {size}:]" in only("overlapping-rows", "error", *parts(order[:2400], order[2400:]))
+    assert_clean(*parts(slice(2400), slice(2400 + size, None)))
+
+
 def test_endless_training_with_steps_per_epoch():
     train, validation = rows().split(validation=0.2)
     endless = train.repeat().shuffle().batch(32)

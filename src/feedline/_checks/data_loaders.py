@@ -39,10 +39,11 @@ def _loader_part(name: str, loader: Any) -> Part:
             size = len(loader)
         plan = named_stream(lambda: _batches_of(loader, sampler), title, size, depth=1)
     part = Part(name, plan, library="torch", sampling=_sampling_of(loader, sampler, title))
-    if loader.batch_size and loader.collate_fn is not torch_data.default_collate:
-        part.collated_rows = loader.batch_size
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    if isinstance(size, int) and loader.collate_fn is not torch_data.default_collate:
+        part.collated_rows = size
         with suppress(TypeError):
-            part.collated_rows = min(loader.batch_size, len(sampler))
+            part.collated_rows = min(size, len(sampler))
     return part
 
 

@@ -258,19 +258,22 @@ def _report_overlap(
     paths = [path for path in paths if not _is_coarse(ours, path)]
     strides = {path: _stride(ours, path) for path in paths}
     windows = [path for path in paths if strides[path]]
+    unjudged = f"overlapping-rows: the rows of {fitted} are too short, coarse or uneven to judge."
     if not windows:
         if paths:
             report.sampled.append(f"overlapping-rows: the rows of {fitted} are no sliding windows.")
         elif any(spec.shape for _, spec in content_fields(ours.spec)):
-            report.not_checked.append(
-                f"overlapping-rows: the rows of {fitted} are too short, coarse or uneven to judge."
-            )
+            report.not_checked.append(unjudged)
         return
     sampled = min(len(_sample(theirs, path)) for path in windows)
     touching = _touching(ours, theirs, windows, sampled)
     if not touching:
         report.sampled.append(f"overlapping-rows: no stretch of {held}'s windows is in {fitted}.")
         return
+    # A smooth series of rounded values repeats short stretches, and as often backwards.
+    chance = _touching(ours, theirs, windows, sampled, backwards=True)
+    if touching < chance + 4 * sqrt(2 * chance * theirs.rows / sampled):
+        return report.not_checked.append(unjudged)
     span = sum(_sample(ours, path).shape[1] for path in windows)
     # Targets that are too short to be recognised follow their window.
     short = [spec.shape for path, spec in target_fields(ours.spec) if path not in windows]
@@ -291,7 +294,9 @@ def _report_overlap(
     )
 
 
-def _touching(ours: Scan, theirs: Scan, windows: list[Path], sampled: int) -> int:
+def _touching(
+    ours: Scan, theirs: Scan, windows: list[Path], sampled: int, *, backwards: bool = False
+) -> int:
     """How many of their windows are scored on steps that ours hold.
 
     The inputs of a forecast may look back into ours, as long as its targets lie beyond them.
@@ -300,14 +305,14 @@ def _touching(ours: Scan, theirs: Scan, windows: list[Path], sampled: int) -> in
     all_ends = np.sort(np.concatenate([ours[WindowEnds].of(path) for path in windows]), axis=None)
     hits, telling = np.zeros(sampled, bool), dict.fromkeys(windows, all_ends)
     for path in windows:
-        rows = _sample(theirs, path)[:sampled]
+        rows = _sample(theirs, path)[:sampled, :: -1 if backwards else 1]
         size = _stretch_size(rows)
         if horizon and path not in targets:
             # One of ours begins within it, or ends less than a horizon before it does.
             telling[path], tails = (np.sort(ends) for ends in ours[WindowEnds].of(path).T)
             hits |= _places(rows[:, -(size + horizon - 1) :], size, tails).any(axis=1)
         hits |= _places(rows, size, telling[path]).any(axis=1)
-    if 2 * hits.sum() > sampled or sampled == theirs.rows:
+    if backwards or 2 * hits.sum() > sampled or sampled == theirs.rows:
         return round(float(hits.mean()) * theirs.rows)
     # The few windows at a border may lie outside the sample, but they show at their ends.
     counts = [_occurrences(theirs[WindowEnds].of(p).ravel(), telling[p]) for p in windows]

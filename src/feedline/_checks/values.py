@@ -16,11 +16,19 @@ from feedline._adapters.probes.fields import (
 from feedline._adapters.probes.outputs import all_outputs
 from feedline._adapters.probes.probe import BeyondEmbedding, Calls, Probe
 from feedline._checks.context import Context, Part, declare, each_part, train_only
-from feedline._checks.scan import Accumulator, RowHashes, Rows, Sample, is_one_hot, rounded_share
+from feedline._checks.scan import (
+    Accumulator,
+    Extremes,
+    RowHashes,
+    Rows,
+    Sample,
+    is_one_hot,
+    rounded_share,
+)
 from feedline._core.ragged import Ragged
 from feedline._core.structure import Array, Path, field_name, fields
 
-_FEW_ROWS, _FEW_BATCHES, _TRIED_ROWS = 20, 4, 256
+_FEW_ROWS, _FEW_BATCHES, _TRIED_ROWS = 20, 4, 2000
 _FEW_CLASSES, _MOST_DUMMIES = 5, 20
 _FEW_COLUMNS, _MOST_COLUMNS = 3, 4096
 
@@ -64,7 +72,7 @@ def _kinds_in(values: Array) -> set[str]:
     return set(map(str, np.unique(values[~np.isfinite(values)])))
 
 
-@declare(each_part, finds=["non-finite"], reads=[NonFinite, Sample])
+@declare(each_part, finds=["non-finite"], reads=[NonFinite, Sample, Extremes])
 def check_finite(context: Context, part: Part) -> None:
     report, scan, targets = context.report, part.scan, targets_path(part.scan.spec)
     fill = part.cure("with the mean of their column", feedline="with fl.Encoder")
@@ -98,9 +106,14 @@ def _is_dealt_with(probe: Probe, part: Part, path: Path, kinds: set[str]) -> boo
     with suppress(Exception, BeyondEmbedding):
         batch = few_rows(part.scan[Sample].batch(_TRIED_ROWS))
         given, calls = dict(fields(batch))[path], Calls(keeps_values=True)
+        # The rows that are tried must show each kind of value, and each column that has one.
+        extremes = part.scan[Extremes]
+        is_finite = np.isfinite(extremes.lows[path]) & np.isfinite(extremes.highs[path])
+        if _kinds_in(given) != kinds or (np.isfinite(given).all(axis=0) & ~is_finite).any():
+            return False
         outputs = all_outputs(probe, batch, calls)
         met = [call.values for call in calls.made if call.values is not None]
-        if _kinds_in(given) != kinds or np.isnan(outputs).any() or any(map(_kinds_in, met)):
+        if np.isnan(outputs).any() or any(map(_kinds_in, met)):
             return False
         if np.isinf(outputs).any():  # Logits may be masked with it.
             heads = probe.heads(probe.forward(batch), batch)

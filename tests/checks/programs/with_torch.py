@@ -341,9 +341,9 @@ def label_left_among_named_columns(rng, wrong):
 
 
 def _gaps(gap, first, rng, wrong):
-    x, y = table(rng)
-    x[::7, 2], x[5, 4] = np.nan, gap
-    return classify(batches(x, y), first=first if wrong else lambda x: x.nan_to_num(0, 0, 0))
+    x, y = table(rng, rows=3000)
+    x[::7, 2], x[-1 if wrong else 5, 4] = np.nan, gap
+    return classify((x, y), first=first if wrong else lambda x: x.nan_to_num(0, 0, 0))
 
 
 for name, program in {
