@@ -11,7 +11,8 @@ from tests.contract.steps_tables import as_records
 
 @operator
 def join(p, draw):
-    if p.batched:
+    # It refuses a key that was encoded on one side.
+    if p.batched or "encode" in p.text:
         return None
     table = fl.from_arrays({"b": [2, 0, 1], "c": [[5, 6], [7, 8], [9, 10]]})
     added = {2: [5, 6], 0: [7, 8], 1: [9, 10]}

@@ -472,29 +472,46 @@ def test_a_function_that_always_kills_its_worker_is_an_error_with_its_row():
     assert seen == list(range(13))
 
 
-def test_batches_stay_the_same_when_the_second_node_is_killed_in_mid_epoch(cluster, repeated):
+def test_batches_stay_the_same_when_the_second_node_is_killed_in_mid_epoch(
+    cluster, repeated, tmp_path
+):
+    (second,) = cluster.worker_nodes
+    doomed, hold, held = second.node_id, tmp_path / "hold", tmp_path / "held"
+
     def marked(row):
         import ray
 
         time.sleep(0.01)
+        node = ray.get_runtime_context().get_node_id()
+        if node == doomed and hold.exists():  # So that a task is sure to die with the node.
+            held.touch()
+            time.sleep(120)
         # Results this large stay in the store of the node that made them, and die with it.
-        return row, np.zeros(50_000), ray.get_runtime_context().get_node_id()
+        return row, np.zeros(50_000), node
 
-    (second,) = cluster.worker_nodes
-    rows, seen, nodes = augmented(4000).repeat(), [], []
-    batches = iter(rows.map(marked).on_ray().batch(4))
-    with warnings.catch_warnings(action="error"):
-        while len(seen) < 20 or second.node_id not in nodes[-8:]:
-            batch, _, where = next(batches)
-            seen.append(values(batch))
-            nodes += where.tolist()
+    def kill():
+        while not held.exists():
+            time.sleep(0.01)
         workers = psutil.Process(second.all_processes["raylet"][0].process.pid).children(True)
         cluster.remove_node(second, allow_graceful=False)
         for worker in psutil.wait_procs(workers, 0)[1]:
             worker.kill()
-        for batch, _, where in islice(batches, 40):
+
+    def receive(count):
+        for batch, _, where in islice(batches, count):
             seen.append(values(batch))
-            nodes += where.tolist()
+            nodes.extend(where.tolist())
+
+    rows, seen, nodes = augmented(4000).repeat(), [], []
+    batches = iter(rows.map(marked).on_ray().batch(4))
+    with warnings.catch_warnings(action="error"):
+        while len(seen) < 20 or doomed not in nodes[-8:]:
+            receive(1)
+        hold.touch()
+        (killer := threading.Thread(target=kill, daemon=True)).start()
+        while killer.is_alive():
+            receive(1)
+        receive(40)
     assert repeated, "no task was lost, so this shows nothing"
     assert set(nodes[-40:]) == {cluster.head_node.node_id}
     assert seen == [values(batch) for batch in islice(rows.batch(4), len(seen))]

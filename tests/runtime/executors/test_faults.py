@@ -170,6 +170,9 @@ def test_a_stall_in_a_stream_is_reported(step, stall_reports):
 
 
 STUCK = """
+    import signal
+    # A shell's background job, which this test run may be, starts with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     def stuck(x):
         if x >= 4:
             os.write(1, b"stuck\\n")
