@@ -13,6 +13,7 @@ import tempfile
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -104,11 +105,11 @@ def try_case(case, clone, sdist, folder):
     yield machine.python(job, "--native" if case.has_compiler else "--twins")
 
     if case.versions == "oldest" and case.has_compiler:
-        pins = oldest(project["dependencies"] + project["optional-dependencies"]["image"])
-        machine.install(*pins, *TEST_TOOLS)
+        extras = [project["optional-dependencies"][name] for name in ("audio", "image", "video")]
+        machine.install(*oldest(chain(project["dependencies"], *extras)), *TEST_TOOLS)
         tests = [f"tests/{part}" for part in PARTS_WITH_DEPENDENCIES]
         summary = machine.python("-m", "pytest", "-q", "-m", "not slow", *tests, cwd=clone)
-        yield f"with the oldest image extra: {summary.splitlines()[-1]}"
+        yield f"with the oldest extras: {summary.splitlines()[-1]}"
 
 
 TEST_TOOLS = [
@@ -124,7 +125,14 @@ TEST_TOOLS = [
     "requests",
     "scikit-learn",
 ]
-PARTS_WITH_DEPENDENCIES = ["formats", "ops/images", "package", "runtime/executors", "storage"]
+PARTS_WITH_DEPENDENCIES = [
+    "formats",
+    "ops/decoding",
+    "ops/images",
+    "package",
+    "runtime/executors",
+    "storage",
+]
 
 
 def built_sdist(clone, folder):
