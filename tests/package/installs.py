@@ -115,6 +115,7 @@ def try_case(case, clone, sdist, folder):
 TEST_TOOLS = [
     "aiohttp",
     "h5py",
+    "huggingface-hub",
     "hypothesis",
     "ml-dtypes",
     "pandas",

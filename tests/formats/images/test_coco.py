@@ -6,6 +6,7 @@ from PIL import Image
 
 import feedline as fl
 from tests.contract.checks import check_contract
+from tests.ops.images.pictures import AVIF
 
 
 def document():
@@ -130,7 +131,7 @@ def test_boxes_are_not_left_behind_or_misread(read):
     assert rows.select("image").decode_image("image", size=8).peek()["image"].shape == (8, 8, 3)
 
 
-@pytest.mark.parametrize("format", ["PNG", "JPEG", "TIFF", "WEBP", "AVIF"])
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "TIFF", "WEBP", AVIF])
 def test_an_image_has_the_size_that_its_boxes_are_for(read, tmp_path, format):
     content, exif = document(), Image.Exif()
     for image in content["images"]:

@@ -3,9 +3,15 @@
 import io
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import feedline as fl
+
+AVIF = pytest.param(
+    "AVIF",
+    marks=pytest.mark.skipif(".avif" not in Image.registered_extensions(), reason="an old Pillow"),
+)
 
 
 def encoded(pixels, format="PNG", **options):

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 import feedline as fl
-from tests.ops.images.pictures import decoded, distance, encoded, noise, smooth
+from tests.ops.images.pictures import AVIF, decoded, distance, encoded, noise, smooth
 
 CLASSES = np.zeros((32, 48), np.uint8)
 CLASSES[3:20, 9:31], CLASSES[12:27, 22:43] = 9, 2
@@ -254,7 +254,7 @@ def test_a_tiff_whose_pages_are_cut_off_or_go_round():
     assert np.array_equal(decoded(bytes(content), first_page=True)[..., 0], CLASSES)
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", AVIF])
 @pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, -1)])
 def test_a_mask_without_the_orientation_of_its_image(format, orientation, turns):
     exif, shown = Image.Exif(), np.rot90(CLASSES, turns)

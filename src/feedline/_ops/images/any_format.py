@@ -315,7 +315,7 @@ def decode_mask(content: bytes, max_pixels: int, exact: bool) -> Array:
         found, options = "colours", "channels=3"
     elif exact and _is_all_in_alpha(pixels):
         found, options = "its picture in the alpha channel", "channels=4"
-    elif values.dtype == np.uint8 or np.array_equal(values, values.clip(0, 255) // 1):
+    elif values.dtype == np.uint8 or np.array_equal(values, values.clip(0, np.uint8(255)) // 1):
         return np.ascontiguousarray(values, np.uint8)
     else:
         found, options = "other numbers", f"channels=1, dtype={_holding(pixels)!r}"
