@@ -1,6 +1,7 @@
 """Small sound and video files, made by the real encoders."""
 
 import io
+import os
 from fractions import Fraction
 from functools import cache
 
@@ -43,6 +44,9 @@ def video(count=40, format="mp4", codec="libx264", *, shape=(32, 48), times=None
             frame.time_base = Fraction(1, 25)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    if codec == "libsvtav1" and hasattr(os, "sched_setscheduler"):
+        # For root, it makes this thread real-time. Later tests' busy workers would inherit that.
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return file.getvalue()
 
 
