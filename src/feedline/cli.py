@@ -28,7 +28,9 @@ from feedline._core.structure import fields
 from feedline._dataset import Dataset
 from feedline._formats import media_files
 from feedline._formats.array_files import arrays_in_archive, equally_long
+from feedline._formats.coco import read_coco
 from feedline._formats.detection import KINDS, READERS, ReaderChoice, source_at
+from feedline._formats.files import read_files
 from feedline._formats.reader_arguments import LARGE_REMOTE_BYTES
 from feedline._runtime.run import Iteration, Skips
 from feedline._script.command import check_script
@@ -279,7 +281,7 @@ def _inspection(source: ReaderChoice, rows: int) -> dict[str, Any]:
     files = _files_read(dataset, source)
     specs = dict(fields(dataset.element_spec))
     notes += dataset._plan.notes()
-    if source.format in ("audio", "video", "coco"):
+    if source.reader in (read_files, read_coco):
         notes.append(media_files.how_to_decode(dataset, source.format))
     if source.format == "csv" and all(spec.dtype.kind in "if" for spec in specs.values()):
         notes.append("Every column is numeric, so fl.read_matrix can give each row as one array.")

@@ -1,4 +1,4 @@
-"""`feedline inspect` and `verify` on sounds, videos and COCO files."""
+"""`feedline inspect` and `verify` on images, sounds, videos and COCO files."""
 
 import io
 import json
@@ -69,6 +69,22 @@ def test_verify_names_each_damaged_file(run, inspected):
         assert (status, re.findall(r"\d\.(?:flac|mp4)", output)) == (1, damaged), output
         assert "Read 1 row" in output
     assert "0.flac" in inspected("a")["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("paths", "rows"),
+    [(["set/dog/1.png"], 1), (["set/*/*.png"], 3), (["set/cat/1.png", "set/dog/1.png"], 2)],
+)
+def test_images_that_are_not_one_folder(inspected, run, paths, rows):
+    image = encoded(noise(40, 30))
+    write({f"set/{name}.png": image for name in ("cat/1", "dog/1", "dog/2")})
+    found = inspected(*paths)
+    assert (found["format"], found["rows"]) == ("images", rows)
+    assert [row["data"].shape for row in followed(found)] == [(40, 30, 3)] * rows
+    assert run("verify", *paths)[0] == 0
+    write({"set/dog/1.png": image[:-99]})
+    status, output = run("verify", *paths)
+    assert (status, "dog/1.png" in output, "damage in 1 place" in output) == (1, True, True)
 
 
 def test_verify_decodes_frames_that_no_other_needs(run):

@@ -29,6 +29,7 @@ from feedline._ops.images.headers import format_of
 from feedline._storage.compression import HEAD_BYTES, UntilDamage, compression_in, open_unpacked
 from feedline._storage.file_names import Kind, has_suffix, suffix_of
 from feedline._storage.files import File, Files
+from feedline._storage.listing import list_folder
 from feedline._storage.paths import resolve_paths
 from feedline.errors import DataError, PlanError, redacted
 
@@ -71,11 +72,12 @@ class ReaderChoice:
     path: str | list[str]
     files: Files
     format: str
+    reader: Callable[..., Dataset]
     compression: str | None
     options: dict[str, Any]
 
     def read(self, **more: Any) -> Dataset:
-        return READERS[self.format](self.path, **{**self.options, **more})
+        return self.reader(self.path, **{**self.options, **more})
 
     def given(self, **more: Any) -> ReaderChoice:
         return replace(self, options={**self.options, **more})
@@ -89,7 +91,7 @@ class ReaderChoice:
         for name, value in self.options.items():
             # Storage options may hold a password.
             arguments.append(f"{name}={'...' if name == 'storage_options' else repr(value)}")
-        return f"fl.{READERS[self.format].__name__}({', '.join(arguments)})"
+        return f"fl.{self.reader.__name__}({', '.join(arguments)})"
 
 
 def source_at(paths: list[str], chosen_format: str | None, options: dict[str, Any]) -> ReaderChoice:
@@ -113,6 +115,8 @@ def source_at(paths: list[str], chosen_format: str | None, options: dict[str, An
             f"starts with {tried[0].head(12)!r}.\n  If you know its format, pass --format."
         )
     reader = READERS[name]
+    if name == "images" and (len(paths) > 1 or list_folder(paths[0], "feedline", storage) is None):
+        reader = read_files
     known = list(inspect.signature(reader).parameters)[1:]
     if unknown := [option for option in options if option not in known]:
         raise PlanError(
@@ -123,13 +127,14 @@ def source_at(paths: list[str], chosen_format: str | None, options: dict[str, An
     elif name == "coco":
         paths = paths if len(files) == 1 else [tried[0].url or tried[0].path]
         options = {"root": options.get("root") or media_files.coco_root(tried[0]), **options}
-    elif name != "images":
+    elif reader is read_files:
         paths = media_files.without_side_files(paths, files, name)
     elif not any("/" in file.name for file in files):  # There are no class folders.
         options = {"labels": False, **options}
-    if name not in (*KINDS, "images"):
+    if reader in (read_files, read_coco):
         files = resolve_paths(paths, "feedline", storage_options=storage, recursive=True)
-    source = ReaderChoice(paths[0] if len(paths) == 1 else paths, files, name, compression, options)
+    path = paths[0] if len(paths) == 1 else paths
+    source = ReaderChoice(path, files, name, reader, compression, options)
     if name == "tfrecord" and "parse" not in options and not _holds_examples(source):
         return source.given(parse=False)
     if reader is read_files and "labels" not in options:

@@ -74,6 +74,8 @@ def decoded_in_full(rows: Dataset, kind: str) -> Dataset:
         return rows.decode_video("data", frames=_MOST_FRAMES, size=1, pad=True, on_error="skip")
     # With a depth and channels given, no sound image is refused for what uint8 RGB would lose.
     small: dict[str, Any] = {"size": 8, "channels": 3, "dtype": "float32", "on_error": "skip"}
+    if "data" in rows.element_spec:
+        return rows.decode_image("data", **small)
     rows = rows.decode_image("image", unchanged="boxes", **small)
     has_masks = "mask" in rows.element_spec
     return rows.decode_image("mask", unchanged="image", **small) if has_masks else rows
@@ -83,6 +85,8 @@ def how_to_decode(rows: Dataset, kind: str) -> str:
     """A note on the first file, with the step that decodes it."""
     if kind == "coco":
         return 'Decode with .decode_image("image", boxes="boxes", box_format="xywh").'
+    if kind == "images":
+        return 'Decode with .decode_image("data").'
     try:
         if kind == "video":
             rows.take(1).decode_video("data", frames=1, size=8).peek()
