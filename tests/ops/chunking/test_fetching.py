@@ -7,6 +7,8 @@ import time
 import tracemalloc
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
@@ -155,6 +157,32 @@ def test_memory_stays_near_the_buffer():
     finally:
         tracemalloc.stop()
     assert 24 << 20 < peak < 72 << 20
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary()], ids=str)
+@pytest.mark.parametrize("in_chat", [False, True])
+def test_text_that_parquet_stores_once_is_held_once(tmp_path, kind, in_chat):
+    prompts = pa.array([f"{n}" * 4000 for n in range(5)] + [None], kind)
+    texts = prompts.take(np.arange(20_000) % 6)
+    if in_chat:
+        messages = pa.StructArray.from_arrays([texts], ["content"])
+        texts = pa.ListArray.from_arrays(np.arange(20_001), messages)
+    table = pa.table({"id": np.arange(20_000), "text": texts})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=500)
+    rows = fl.read_parquet(tmp_path / "a.parquet").shuffle_chunks(8 << 20)
+    expected, count = prompts.to_pylist(), 0
+    tracemalloc.start()
+    try:
+        for row in rows:
+            assert (row["text"]["content"][0] if in_chat else row["text"]) == expected[
+                row["id"] % 6
+            ]
+            count += 1
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert count == 20_000
+    assert peak < 16 << 20  # Spelt out, the rows take 64 MiB.
 
 
 def test_a_failed_fetch_is_raised_after_every_batch_before_it_and_a_resume_goes_on():

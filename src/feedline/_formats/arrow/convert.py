@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -162,11 +162,9 @@ def as_asked(column: ArrowArray, given: Any) -> ArrowArray:
 
 def _column(array: ArrowArray, within: Path, shape: tuple[int | None, ...], spec: Spec) -> Column:
     """One leaf of `array`: `within` leads through its structs, and `shape` through its lists."""
-    if not within and not shape and spec.holds is str and _is_coded_text(array):
-        # Equal words share one Python object, which is quicker and smaller.
-        words: Array = np.append(scalars(array.dictionary, spec), np.full(1, None))
-        codes: Array = array.indices.cast(pa.int64()).fill_null(-1).to_numpy()
-        return words[codes]
+    if not within and not shape and spec.holds and pa.types.is_dictionary(array.type):
+        with suppress(UnfitValue):  # Below, it is raised with its row.
+            return _shared_objects(array, spec)
     is_counted = layouts.is_period(array.type) and spec.dtype.kind in "iuf"
     array = array.storage if is_counted else layouts.decoded(array)
     if array.null_count == len(array):
@@ -182,9 +180,13 @@ def _column(array: ArrowArray, within: Path, shape: tuple[int | None, ...], spec
     return scalars(array, spec)
 
 
-def _is_coded_text(array: ArrowArray) -> bool:
-    is_coded = pa.types.is_dictionary(array.type) and layouts.is_text(array.type.value_type)
-    return bool(is_coded and len(array.dictionary) <= len(array))
+def _shared_objects(array: ArrowArray, spec: Spec) -> Array:
+    """Equal codes give one Python object, so a repeated text takes its memory once."""
+    used = array.indices.dictionary_encode()
+    values = layouts.decoded(layouts.takeable(array.dictionary).take(used.dictionary))
+    objects: Array = np.append(scalars(values, spec), np.full(1, None))
+    codes: Array = used.indices.fill_null(-1).to_numpy()
+    return objects[codes]
 
 
 def _lists(array: ArrowArray, within: Path, shape: tuple[int | None, ...], spec: Spec) -> Column:

@@ -28,7 +28,7 @@ from feedline._core.positions import changes, offsets_of
 from feedline._core.structure import Index, fields
 from feedline._formats.arrow import layouts
 from feedline._formats.arrow.convert import types_text
-from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType
+from feedline._formats.arrow.layouts import ArrowArray, ArrowField, ArrowTable, ArrowType
 from feedline._formats.arrow.schema import named_range, spec_of_column
 from feedline._formats.file_stream import BYTES_PER_OBJECT
 from feedline._runtime.limits import usable_cores
@@ -51,6 +51,7 @@ _MOST_CODED_BYTES, _PAGE_HEADER_BYTES = 64 << 20, 64 << 10
 _FAILURES = (pa.ArrowException, OSError, UnicodeDecodeError)
 _SECONDS_IN_NANOSECONDS = np.iinfo(np.int64).max // 10**9
 _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_LARGE = {pa.string().id: pa.large_string(), pa.binary().id: pa.large_binary()}
 
 
 @contextmanager
@@ -427,10 +428,20 @@ def _is_far_by(column: ArrowArray, row: int) -> bool:
 
 
 def _cast(array: ArrowArray, kind: ArrowType) -> ArrowArray:
-    """A category need not be coded again."""
-    if array.type == kind or (pa.types.is_dictionary(kind) and array.type == kind.value_type):
+    """Coded text stays coded, and a category need not be coded again."""
+    if array.type == kind or _uncoded(array.type) == _uncoded(kind):
         return array
     return array.cast(layouts.without_views(kind))
+
+
+def _uncoded(kind: ArrowType) -> ArrowType:
+    """The type without dictionaries, and with one layout for text and one for bytes."""
+
+    def change(field: ArrowField) -> ArrowType:
+        plain = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        return _LARGE.get(plain.id, plain)
+
+    return layouts.retyped(pa.field("", kind), change).type
 
 
 def _within(batch: ArrowTable, room: int) -> Iterator[ArrowTable]:
