@@ -29,7 +29,7 @@ from feedline._ops.images.headers import format_of
 from feedline._storage.compression import HEAD_BYTES, UntilDamage, compression_in, open_unpacked
 from feedline._storage.file_names import Kind, has_suffix, suffix_of
 from feedline._storage.files import File, Files
-from feedline._storage.listing import list_folder
+from feedline._storage.listing import find_folder
 from feedline._storage.paths import resolve_paths
 from feedline.errors import DataError, PlanError, redacted
 
@@ -115,13 +115,14 @@ def source_at(paths: list[str], chosen_format: str | None, options: dict[str, An
             f"starts with {tried[0].head(12)!r}.\n  If you know its format, pass --format."
         )
     reader = READERS[name]
-    if name == "images" and (len(paths) > 1 or list_folder(paths[0], "feedline", storage) is None):
+    if name == "images" and (len(paths) > 1 or find_folder(paths[0], "feedline", storage) is None):
         reader = read_files
     known = list(inspect.signature(reader).parameters)[1:]
     if unknown := [option for option in options if option not in known]:
         raise PlanError(
             f"{reader.__name__} has no argument {unknown[0]!r}. It takes {', '.join(known)}."
         )
+    searched = paths
     if name in KINDS:
         files = resolve(kind=KINDS[name], joins_splits=True)
     elif name == "coco":
@@ -131,7 +132,7 @@ def source_at(paths: list[str], chosen_format: str | None, options: dict[str, An
         paths = media_files.without_side_files(paths, files, name)
     elif not any("/" in file.name for file in files):  # There are no class folders.
         options = {"labels": False, **options}
-    if reader in (read_files, read_coco):
+    if paths != searched:
         files = resolve_paths(paths, "feedline", storage_options=storage, recursive=True)
     path = paths[0] if len(paths) == 1 else paths
     source = ReaderChoice(path, files, name, reader, compression, options)

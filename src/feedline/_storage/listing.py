@@ -42,14 +42,24 @@ def list_folder(
     folder: str, step: str, storage_options: Mapping[str, Any] | None
 ) -> Listing | None:
     """Everything in a folder and its subfolders, or None if there is no such folder."""
+    if (found := find_folder(folder, step, storage_options)) is None:
+        return None
+    with reading(folder, step, storage_options):
+        return walk(*found)
+
+
+def find_folder(
+    folder: str, step: str, storage_options: Mapping[str, Any] | None
+) -> tuple[str, str, Any] | None:
+    """The arguments for `walk`, or None if there is no such folder. Nothing is listed."""
     with reading(folder, step, storage_options):
         if not URL.match(folder):
             path = local_path(folder)
-            return walk(path, os.path.realpath(path)) if os.path.isdir(path) else None
+            return (path, os.path.realpath(path), None) if os.path.isdir(path) else None
         filesystem, root = open_url(folder, step, storage_options)
         info = info_of(filesystem, root)
         is_folder = info is not None and info["type"] == "directory"
-        return walk(redacted(folder), root, filesystem) if is_folder else None
+        return (redacted(folder), root, filesystem) if is_folder else None
 
 
 @contextmanager

@@ -174,9 +174,8 @@ def test_text_that_parquet_stores_once_is_held_once(tmp_path, kind, in_chat):
     tracemalloc.start()
     try:
         for row in rows:
-            assert (row["text"]["content"][0] if in_chat else row["text"]) == expected[
-                row["id"] % 6
-            ]
+            text = row["text"]["content"][0] if in_chat else row["text"]
+            assert text == expected[row["id"] % 6]
             count += 1
         peak = tracemalloc.get_traced_memory()[1]
     finally:

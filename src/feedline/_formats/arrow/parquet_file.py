@@ -5,7 +5,6 @@ Of a remote file, only the footer and the columns that are read are fetched.
 
 from __future__ import annotations
 
-import math
 import mmap
 import os
 import threading
@@ -15,20 +14,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import copy
 from functools import cache, partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from feedline._core.cached import cached_property
-from feedline._core.positions import changes, offsets_of
 from feedline._core.structure import Index, fields
-from feedline._formats.arrow import layouts
+from feedline._formats.arrow import coded_text, layouts
 from feedline._formats.arrow.convert import types_text
-from feedline._formats.arrow.layouts import ArrowArray, ArrowField, ArrowTable, ArrowType
+from feedline._formats.arrow.layouts import ArrowArray, ArrowTable, ArrowType
 from feedline._formats.arrow.schema import named_range, spec_of_column
 from feedline._formats.file_stream import BYTES_PER_OBJECT
 from feedline._runtime.limits import usable_cores
@@ -50,8 +47,6 @@ _MOST_ROWS = 65_536
 _MOST_CODED_BYTES, _PAGE_HEADER_BYTES = 64 << 20, 64 << 10
 _FAILURES = (pa.ArrowException, OSError, UnicodeDecodeError)
 _SECONDS_IN_NANOSECONDS = np.iinfo(np.int64).max // 10**9
-_TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-_LARGE = {pa.string().id: pa.large_string(), pa.binary().id: pa.large_binary()}
 
 
 @contextmanager
@@ -296,7 +291,7 @@ class ParquetFile:
 
     def _coded_text(self, group: Any, leaves: Sequence[int]) -> tuple[int, ...]:
         """The leaves of text that is stored as codes, so that the footer cannot tell its size."""
-        texts = [leaf for leaf in leaves if self._leaf_types[leaf] in _TEXT]
+        texts = [leaf for leaf in leaves if self._leaf_types[leaf] in coded_text.TEXT]
         chunks = ((leaf, group.column(leaf)) for leaf in texts if self._chunks_are_sound)
         return tuple(leaf for leaf, chunk in chunks if _holds_only_codes(chunk))
 
@@ -378,8 +373,8 @@ class ParquetFile:
         for batch in reader.iter_batches(size, [number], names, threads):
             batch.validate()
             stated = [self._types[name] for name in batch.schema.names]
-            for part in _within(batch, room):
-                columns = map(_cast, part.columns, stated)
+            for part in coded_text.parts_within(batch, room):
+                columns = map(coded_text.as_stated, part.columns, stated)
                 yield pa.RecordBatch.from_arrays(list(columns), part.schema.names)
 
     def _check_int96(self, number: int, names: Sequence[str]) -> None:
@@ -425,62 +420,6 @@ def _far_time(column: ArrowArray) -> Any:
 
 def _is_far_by(column: ArrowArray, row: int) -> bool:
     return _far_time(column[: row + 1]) is not None
-
-
-def _cast(array: ArrowArray, kind: ArrowType) -> ArrowArray:
-    """Coded text stays coded, and a category need not be coded again."""
-    if array.type == kind or _uncoded(array.type) == _uncoded(kind):
-        return array
-    return array.cast(layouts.without_views(kind))
-
-
-def _uncoded(kind: ArrowType) -> ArrowType:
-    """The type without dictionaries, and with one layout for text and one for bytes."""
-
-    def change(field: ArrowField) -> ArrowType:
-        plain = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-        return _LARGE.get(plain.id, plain)
-
-    return layouts.retyped(pa.field("", kind), change).type
-
-
-def _within(batch: ArrowTable, room: int) -> Iterator[ArrowTable]:
-    """The batch in parts whose coded text takes about `room` bytes once it is spelt out."""
-    coded = [column for column in batch.columns if "dictionary<" in str(column.type)]
-    if sum(map(_longest_coded, coded)) * batch.num_rows < room:
-        yield batch
-        return
-    sizes = sum(map(_coded_bytes, coded), np.zeros(batch.num_rows, np.int64))
-    bounds = [0, *changes(np.cumsum(sizes) // room).tolist(), batch.num_rows]
-    for start, stop in pairwise(bounds):
-        part = batch.slice(start, stop - start)
-        if len(bounds) > 2:  # A slice of lists keeps the items of all rows, and a cast spells them.
-            part = pa.concat_batches([part])
-        yield part
-
-
-def _longest_coded(array: ArrowArray) -> float:
-    """A bound for `_coded_bytes` that needs no look at the rows."""
-    if not pa.types.is_dictionary(array.type) or array.type.value_type not in _TEXT:
-        return math.inf
-    return pc.max(pc.binary_length(array.dictionary)).as_py() or 0
-
-
-def _coded_bytes(array: ArrowArray) -> Index:
-    """For each row, the length of the text that it holds as codes."""
-    kind, nothing = array.type, np.zeros(len(array), np.int64)
-    if "dictionary<" not in str(kind):
-        return nothing
-    if pa.types.is_dictionary(kind):
-        if kind.value_type not in _TEXT:
-            return nothing
-        lengths = pc.binary_length(array.dictionary).take(array.indices)
-        return np.asarray(lengths.fill_null(0).to_numpy(), np.int64)
-    array = layouts.decoded(array)
-    if pa.types.is_struct(array.type):
-        return sum(map(_coded_bytes, array.flatten()), nothing)
-    totals = offsets_of(_coded_bytes(array.flatten()))
-    return np.diff(totals[offsets_of(layouts.list_lengths(array))])
 
 
 def _leaf_types(kind: ArrowType) -> list[ArrowType]:
