@@ -27,6 +27,11 @@ os.environ.update(
 )
 
 
+def pytest_make_parametrize_id(val, argname):
+    # gzip, zip and tar bytes hold the time, and parallel workers must collect the same test ids.
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True)
 def _names_in_examples(doctest_namespace):
     doctest_namespace.update(fl=fl, np=np)
