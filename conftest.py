@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, settings
 
 import feedline as fl
 from feedline._kernels import backend
@@ -25,6 +26,12 @@ os.environ.update(
     NO_GCE_CHECK="true",
     RAY_USAGE_STATS_ENABLED="0",
 )
+
+# Property-based tests are seeded, and do not fail because the machine is busy.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -44,9 +44,7 @@ def row_steps(draw):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@settings(
-    derandomize=True, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
-)
+@settings(max_examples=150)
 @given(st.data())
 def test_chains(data):
     import tensorflow as tf

@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.contract.checks import check_contract, values
@@ -13,22 +13,20 @@ from tests.contract.model import OPERATORS, pipelines
 for steps in sorted(Path(__file__).parent.glob("steps_*.py")):
     importlib.import_module(f"tests.contract.{steps.stem}")
 
-SEEDED = {"derandomize": True, "deadline": None, "suppress_health_check": list(HealthCheck)}
-
 
 def check(pipeline, epoch):
     elements = check_contract(pipeline.build, epoch=epoch)
     assert [values(element) for element in elements] == pipeline.model(epoch)
 
 
-@settings(max_examples=150, **SEEDED)
+@settings(max_examples=150)
 @given(pipelines(), st.integers(0, 2))
 def test_short_chains(pipeline, epoch):
     check(pipeline, epoch)
 
 
 @pytest.mark.slow
-@settings(max_examples=1000, **SEEDED)
+@settings(max_examples=1000)
 @given(pipelines(most_steps=8), st.integers(0, 2))
 def test_long_chains(pipeline, epoch):
     check(pipeline, epoch)
@@ -39,7 +37,7 @@ def test_long_chains(pipeline, epoch):
 def test_each_operator_ends_chains(step):
     applied = []
 
-    @settings(max_examples=60, **SEEDED)
+    @settings(max_examples=60)
     @given(pipelines(most_steps=3), st.data())
     def run(pipeline, data):
         if (longer := step(pipeline, data.draw)) is not None:

@@ -8,7 +8,6 @@ import feedline as fl
 from tests.contract import steps_core, steps_parallel
 from tests.contract.checks import check_contract, through_json, values
 from tests.contract.model import Of, map_forms, pipelines, shapes, stacked, unstacked
-from tests.contract.test_chains import SEEDED
 
 WORLD_SIZES = range(1, 6)
 
@@ -121,7 +120,7 @@ def working_sizes(pipeline, size, remainder):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:distribute.* skipped")
 @pytest.mark.parametrize("remainder", ["error", "drop", "pad"])
-@settings(max_examples=70, **SEEDED)
+@settings(max_examples=70)
 @given(batched(), st.data())
 def test_parts_join_to_the_batch_and_states_move_between_worlds(remainder, drawn, data):
     pipeline, size = drawn

@@ -33,7 +33,7 @@ def test_length_and_indexing():
         np.asarray(rows)
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
+@settings(max_examples=200)
 @given(st.lists(st.lists(st.integers(0, 9), max_size=4), max_size=6), st.slices(8))
 def test_it_slices_and_pads_as_lists_do(rows, cut):
     part, wanted = ragged(rows)[cut], rows[cut]

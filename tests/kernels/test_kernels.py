@@ -9,7 +9,7 @@ import threading
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -43,7 +43,6 @@ def test_the_switch_forces_the_twins_and_changes_no_batch():
     assert out.strip() == f"False True {[batch.tolist() for batch in ds]}"
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.integers(1, 2**63 - 1) | st.integers(1, 700), st.booleans(), st.data())
 def test_both_permutations_follow_the_documented_format(size, key_each, data):
     positions = data.draw(st.lists(st.integers(0, size - 1), min_size=1, max_size=6))

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -22,7 +22,6 @@ def index(*numbers):
     return np.array(numbers, np.int64)
 
 
-@settings(deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     runs,
     st.sampled_from(["uint8", "int16", "float64", "complex128", "datetime64[s]", "object"]),

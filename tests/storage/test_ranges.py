@@ -46,7 +46,7 @@ def test_any_seeks_and_reads_give_the_bytes_of_the_file(monkeypatch):
         file = file_on(web, content := CONTENT[:1_000_000])
         web.fail_one_in(10)
 
-        @settings(max_examples=15, deadline=None, derandomize=True, database=None)
+        @settings(max_examples=15)
         @given(st.lists(st.tuples(st.integers(-300_000, 300_000), sizes), max_size=6), sizes)
         def check(moves, held):
             position, spans = 0, []

@@ -236,7 +236,7 @@ def by_field(record):
 
 
 @pytest.mark.slow
-@settings(max_examples=200, derandomize=True, deadline=None)
+@settings(max_examples=200)
 @given(st.lists(RECORDS, min_size=1, max_size=6), st.sampled_from([10, 1000]))
 def test_python_s_parser_agrees(tmp_path_factory, records, chunk):
     path = tmp_path_factory.getbasetemp() / "drawn.jsonl"

@@ -54,7 +54,7 @@ def check(data, **options):
         assert found == outcome(data, **options)
 
 
-@settings(max_examples=150, deadline=None)
+@settings(max_examples=150)
 @given(st.dictionaries(KEYS, SHAPES, min_size=1, max_size=3), st.data())
 def test_any_records_are_the_same_without_the_native_module(fields, data):
     records = data.draw(st.lists(st.fixed_dictionaries({}, optional=fields), max_size=5))

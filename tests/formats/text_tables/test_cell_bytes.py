@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pyarrow as pa
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from feedline._formats.text_tables import conversion
@@ -20,7 +20,6 @@ def columns(draw, cell=CELL):
     return pa.array([*before, *cells, *after], pa.string()).slice(len(before), len(cells))
 
 
-@settings(deadline=None)
 @given(columns(CELL | st.none()), st.lists(CELL, max_size=4))
 def test_marks_are_found_and_blanked(column, marks):
     cells, found = column.to_pylist(), conversion.among(column, marks)
@@ -31,7 +30,6 @@ def test_marks_are_found_and_blanked(column, marks):
     assert conversion.trimmed(column).to_pylist() == [cell and cell.strip() for cell in cells]
 
 
-@settings(deadline=None)
 @given(columns(st.from_regex(r"[-+]?(0x)?[017]{1,3}", fullmatch=True)) | columns())
 def test_codes_are_no_plain_integers(column):
     cells, values = column.to_pylist(), conversion.plain_integers(column)

@@ -3,7 +3,7 @@ import gzip
 import io
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -83,9 +83,7 @@ CELLS = st.text(st.sampled_from(list('ab1 ,;\t"\r\n#é\ufeff')), max_size=12)
 
 
 @pytest.mark.slow
-@settings(
-    max_examples=120, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
+@settings(max_examples=120)
 @given(
     st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=12), st.sampled_from(",;\t"), st.data()
 )

@@ -5,7 +5,7 @@ from decimal import Decimal, localcontext
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -82,7 +82,7 @@ def outcome(read, path, options):
 
 
 @pytest.mark.slow
-@settings(max_examples=60, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=60)
 @given(tables(), st.sampled_from([None, None, "float32", "float32", "float64", "int64", "uint8"]))
 def test_any_table_is_the_same_without_the_native_module(saved, small_pieces, table, dtype):
     text, options = table
@@ -156,7 +156,6 @@ def test_text_is_the_same_without_the_native_module(saved, small_pieces, names, 
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.float64])
-@settings(deadline=None)
 @given(st.lists(FLOATS, min_size=1, max_size=30))
 def test_numbers_are_rounded_as_pyarrow_rounds_them(kind, cells):
     import pyarrow as pa

@@ -13,7 +13,6 @@ from feedline._core.positions import Positions
 from feedline._runtime.run import Iteration
 from tests.contract import seed_reference as reference
 from tests.contract.checks import check_contract, through_json, values
-from tests.contract.test_chains import SEEDED
 from tests.ops.chunking.chunked import ROW_BYTES, bytes_of, chunked, uneven
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*one chunk takes:feedline.FeedlineWarning")
@@ -21,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*one chunk takes:feedline.Feedl
 chunk_rows = st.lists(st.sampled_from([0, 1, 2, 3, 3, 5, 8, 40]), min_size=1, max_size=30)
 
 
-@settings(max_examples=150, **SEEDED)
+@settings(max_examples=150)
 @given(chunk_rows.filter(sum), st.integers(1, 120), st.integers(0, 3), st.integers(0, 2))
 def test_the_order_is_that_of_the_stored_format(rows, buffered, seed, epoch):
     data = chunked(rows)[0].shuffle_chunks(buffered * ROW_BYTES, seed=seed)

@@ -31,7 +31,7 @@ sources = st.tuples(st.integers(1, 150), st.sampled_from([0, 0.05, 1, 1, 1, 2, 3
 
 
 @pytest.mark.slow
-@settings(max_examples=120, derandomize=True, deadline=None)
+@settings(max_examples=120)
 @given(
     st.lists(sources, min_size=1, max_size=6).filter(lambda s: any(w for _, w in s)),
     st.sampled_from(["all", "first"]),

@@ -25,7 +25,6 @@ from feedline._runtime.executors import ray_cluster, ray_worker
 from feedline._runtime.executors.ray_executor import RayExecutor
 from tests.contract.checks import check_contract, epoch_of, plain, through_json, values
 from tests.contract.model import pipelines
-from tests.contract.test_chains import SEEDED
 
 NODE = {"num_cpus": 1, "resources": {"TPU": 0}, "include_dashboard": False}
 # By default Ray is slow to declare a node dead, and its workers give way to all other tests.
@@ -121,7 +120,7 @@ def test_the_contract_holds_and_a_local_run_agrees(plan, submitted):
     assert list(map(plain, elements)) == epoch_of(plan(lambda ds: ds), 1)
 
 
-@settings(max_examples=40, **SEEDED)
+@settings(max_examples=40)
 @given(pipelines(most_steps=5), st.integers(0, 2))
 def test_random_chains_give_the_models_elements_and_the_local_states(pipeline, epoch):
     here, there = pipeline.build().map(lambda *x: x), pipeline.build().map(lambda *x: x).on_ray()

@@ -3,7 +3,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -68,7 +68,6 @@ def test_chosen_widths_are_pinned():
     assert "are [127, 261, 495, 997]" in batches.explain()
 
 
-@settings(deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 12), min_size=1), st.integers(1, 4))
 def test_chosen_widths_leave_the_least_padding(lengths, count):
     widths = best_widths(np.array(lengths), count)

@@ -2,7 +2,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -46,7 +46,6 @@ def test_the_contract_holds(source, window):
     assert listed(cut) == [reference.as_pack(p, 4) for p in reference.packed_cut(EXAMPLES, 4)]
 
 
-@settings(deadline=None, derandomize=True)
 @given(st.lists(st.integers(0, 9), max_size=80), st.integers(1, 5), st.booleans())
 def test_packs_are_those_of_the_stated_rule(lengths, window, drop):
     rows = examples(lengths)

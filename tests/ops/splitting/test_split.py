@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy import stats
 
@@ -99,7 +99,6 @@ def test_stratifying_fixes_the_total_and_shares_it_by_largest_remainder():
     assert sorted(test) == ["a"] * 6 + ["b"] * 3 + ["c"]
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.booleans(), st.data())
 def test_stratified_parts_have_their_sizes_and_train_has_every_class(counts, shuffle, data):
     labels, spare = np.repeat(np.arange(len(counts)), counts), sum(counts) - len(counts)

@@ -153,7 +153,7 @@ THROUGH = {
 
 
 @pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
-@settings(derandomize=True, deadline=None, max_examples=200)
+@settings(max_examples=200)
 @given(st.data())
 def test_parts_never_share_a_row(data):
     sizes = data.draw(st.lists(st.integers(5, 70), min_size=1, max_size=3))

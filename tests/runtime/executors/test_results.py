@@ -9,7 +9,7 @@ from itertools import islice
 import cloudpickle
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -270,7 +270,7 @@ def test_skipping_decides_order():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.* skipped .* in this epoch")
-@settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25)
 @given(pipelines(most_steps=2), st.data())
 def test_skipping_keeps_the_contract_in_chains(pipeline, data):
     for step in (steps_parallel.skipping_map, steps_parallel.prefetch, steps_core.shuffle):

@@ -126,7 +126,7 @@ def test_stacking_gives_what_the_general_way_does(monkeypatch):
         for other in LEAVES:
             check([first, first, other])
     nested = given(st.builds(lambda a, b, same: [a, a if same else b], ROW, ROW, st.booleans()))
-    settings(max_examples=150, derandomize=True, deadline=None)(nested(check))()
+    settings(max_examples=150)(nested(check))()
 
 
 def test_a_generator_is_seeded_with_the_words_of_its_key():
