@@ -300,6 +300,20 @@ def test_a_dataloader_with_workers_does_not_duplicate_rows_in_silence():
             rows(data, 2)
 
 
+def test_a_dataloader_does_not_batch_batches_in_silence():
+    from torch.utils.data import DataLoader
+
+    rows = fl.from_arrays(X)
+    with pytest.warns(fl.FeedlineWarning, match="batching the batches of to_torch at test_loaders"):
+        assert next(iter(DataLoader(rows.batch(10).to_torch()))).shape == (1, 10, 3)
+    for right in (
+        DataLoader(rows.batch(10).to_torch(), batch_size=None),
+        DataLoader(rows.batch(10).to_torch(), collate_fn=lambda batches: batches[0]),
+        DataLoader(rows.to_torch(), batch_size=10),
+    ):
+        assert next(iter(right)).shape == (10, 3)
+
+
 @pytest.mark.parametrize(
     ("ds", "message"),
     [

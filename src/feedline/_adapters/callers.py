@@ -1,8 +1,8 @@
 """Finds out why a framework is calling, where none of its hooks says so.
 
 This is all the code of the adapters that looks at a caller's frame. It depends on private names in
-Keras, Lightning, Fabric and Accelerate, reads what it needs from them, and changes nothing there.
-"Its caller" below is whoever called the adapter's method that asks.
+Keras, PyTorch, Lightning, Fabric and Accelerate, reads what it needs from them, and changes nothing
+there. "Its caller" below is whoever called the adapter's method that asks.
 """
 
 import sys
@@ -118,6 +118,15 @@ def keras_fits_with_ddp() -> bool:
     if running is None or running.f_code.co_name != "fit" or keras_is_building():
         return False
     return getattr(running.f_locals["self"], "ddp_model", None) is not None
+
+
+def data_loader_stacks() -> bool:
+    """Whether its caller works for a `DataLoader` that will stack what it gets in a new axis."""
+    frame = sys._getframe(2)
+    if _module_of(frame) != "torch.utils.data._utils.fetch":
+        return False
+    default = sys.modules["torch.utils.data"].default_collate
+    return bool(frame.f_locals.get("auto_collation")) and frame.f_locals["collate_fn"] is default
 
 
 class Sharding(NamedTuple):

@@ -23,6 +23,7 @@ from feedline._adapters.ranks import Elements, Exchange, expect_own_rows
 from feedline._adapters.torch.resident import ResidentRows
 from feedline._adapters.torch.tensors import Arrival, CudaCopier, as_tensor, on_device, sent
 from feedline._core.node import Node
+from feedline._core.origin import warn
 from feedline._core.row_mapping import Kind
 from feedline._cursor import Cursor, Positioned
 from feedline._runtime.run import Progress
@@ -89,6 +90,12 @@ class TorchLoader(Loader, torch.utils.data.IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         refuse_copies_in_workers(self._cursor.written)
+        # No error: a loop may take the new axis off again, or want groups of batches.
+        if self._cursor.written.batch_depth and callers.data_loader_stacks():
+            warn(
+                f"A DataLoader is batching the batches of {self._step} again, so each field gets "
+                "another axis.\n  Use the loader in its place, or give it batch_size=None."
+            )
         loop = callers.lightning_loop()
         return self._batches() if loop is None else self._lightning.batches(loop, self._batches)
 
