@@ -12,6 +12,7 @@ from feedline._adapters.probes.clash import Clash, maker_of, quoted
 from feedline._adapters.probes.probe import Head, Probe
 from feedline._adapters.probes.trial import Trial
 from feedline._checks.findings import ReportBuilder
+from feedline._checks.layout import Layout
 from feedline._checks.plans import RowTrace, cuts_among
 from feedline._checks.reading import Clock, OutOfTime, Ranks, Reader, guarded, unpadded
 from feedline._checks.scan import Accumulator, Scan, batch_size_of
@@ -157,6 +158,10 @@ class Part:
             report.not_checked.append(
                 f"The content of {self.name} on other ranks: only that of {world} was read."
             )
+        if scan is self.scan and scan.layout is Layout.OTHER:
+            report.not_checked.append(
+                f"Single rows of {self.name}: its batches do not have them on every first axis."
+            )
         if not scan.rows and scan.elements != 0:
             why = self.unreadable or "nothing came within time_budget"
             report.not_checked.append(f"The content of {self.name}: {why}.")
@@ -170,7 +175,13 @@ class Part:
         elif plan.world is None:
             plan = once or plan
         is_batched = bool(ranks or plan.batch_depth or self.has_own_batches)
-        return Reader(self.readable(plan), is_batched, ranks, self.clock, scan, self.collated_rows)
+        steps = [node for node in walk(step or self.plan) if node.batch_depth]
+        is_users = any(n.calls_user_code and not n.row_mapping.keeps_fields for n in steps)
+        if is_users or self.has_own_batches:
+            scan.layout = None
+        sizes = filter(None, (node.settings().get("batch_size") for node in steps))
+        size = self.collated_rows or next(sizes, None)
+        return Reader(self.readable(plan), is_batched, ranks, self.clock, scan, size)
 
     def _one_pass(self) -> Node | None:
         plan = self.plan

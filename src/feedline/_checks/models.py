@@ -29,6 +29,7 @@ from feedline._adapters.probes.trial import (
     try_batch,
 )
 from feedline._checks.context import Context, Part, declare, each_part, once, train_only
+from feedline._checks.layout import Layout, rows_on
 from feedline._checks.scan import Extremes, Sample, Targets
 from feedline._checks.shapes import FORM_CODES
 from feedline._core.positions import Endless
@@ -262,16 +263,21 @@ def _ends_with_one_row(part: Part) -> bool:
             return isinstance(rows, int) and rows % size == 1 and node.length == rows // size + 1
         node = node.inputs[0]
     scan, count = part.scan, part.length
-    return scan.is_whole and count is not None and scan.rows == (count - 1) * scan.rows_per_step + 1
+    if not scan.is_whole or count is None or scan.layout is Layout.OTHER:
+        return False
+    return scan.rows == (count - 1) * scan.rows_per_step + 1
 
 
 @declare(train_only, finds=["swapped-axes"], needs_rows=True, silenced_by=["shape-mismatch"])
 def check_axes(context: Context, train: Part) -> None:
     probe, trial = context.probe, train.trial
-    if probe is None or trial is None or train.scan.is_time_first:
+    if probe is None or trial is None:
         return
-    path = input_fields(trial.batch)[0][0]
-    if found := _channels_as_height(probe, trial) or _rows_as_steps(probe, trial):
+    path, found = input_fields(trial.batch)[0][0], _channels_as_height(probe, trial)
+    may_be_time_first = train.may_hold_batches and rows_on(1, train.scan.first)
+    if not (found or may_be_time_first) and train.scan.layout is Layout.ROWS_FIRST:
+        found = _rows_as_steps(probe, trial)
+    if found:
         context.warn_of_field("swapped-axes", train, path, *found)
 
 

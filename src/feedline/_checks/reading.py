@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline._checks.layout import FIRST_BATCHES, Layout, layout_of, rows_on
 from feedline._checks.scan import Scan
 from feedline._core.bases import Locate, Pick, RowByRow
 from feedline._core.blocks import Batches, Block, Columns, Items, mapped
@@ -43,10 +44,16 @@ LARGEST_SOURCE = 1 << 26
 _SPARSEST_PART = 64
 _Locate = Callable[[int, int | None], str]
 """Names element `i` of a block, or one row of it."""
+_Run = tuple[Any, int, Callable[[int], str]]
+"""Consecutive rows by column, their number, and what names each."""
 
 
 class OutOfTime(BaseException):
     """Not an `Exception`, so that no step takes it for an error to skip or to annotate."""
+
+
+class _TimeIsFirst(Exception):
+    """A batch has shown that those before it were square by chance."""
 
 
 class Clock:
@@ -186,15 +193,29 @@ class Reader:
     """Where `plan` gives global batches: what the ranks make of them."""
     clock: Clock
     scan: Scan
-    collated_rows: int | None
+    batch_size: int | None
+    """The rows of the first batch, where that is known without reading it."""
     run: Iteration = field(default_factory=Iteration)
+    _held: list[tuple[Block, _Locate]] = field(default_factory=list)
+    """What was read while the layout was not known."""
 
     def read(self) -> None:
         """What a user's function raises is left to the caller."""
         with closing(self.run), suppress(OutOfTime):
-            is_whole = self._read_indexed() if self.plan.indexed else self._read_stream()
+            try:
+                is_whole = self._read_all()
+            except _TimeIsFirst:
+                self.scan.layout = Layout.OTHER
+                self.scan.forget_rows()
+                is_whole = self._read_all()
             # Another rank's rows cannot be seen from here.
             self.scan.is_whole = is_whole and (self.plan.world is None or self.plan.world.size == 1)
+
+    def _read_all(self) -> bool:
+        try:
+            return self._read_indexed() if self.plan.indexed else self._read_stream()
+        finally:
+            self._add_held()
 
     def _read_indexed(self) -> bool:
         """In order while the rest seems to fit, and then from all over, as rows may be sorted."""
@@ -266,9 +287,6 @@ class Reader:
     def _note_first(self, element: Any, where: Callable[[], str]) -> None:
         scan, shapes = self.scan, [leaf.shape for leaf in leaves(spec_of(element))]
         scan.rows_per_step = shapes[0][0] if self.is_batched and shapes[0] else 1
-        if (rows := self.collated_rows) and rows > 1:
-            deep = [shape for shape in shapes if len(shape) > 1]
-            scan.is_time_first = {s[1] for s in deep} == {rows} != {s[0] for s in deep}
         if self.plan.world is not None:
             scan.rows_per_step *= self.plan.world.size
         if self.ranks is not None:
@@ -276,10 +294,41 @@ class Reader:
         scan.first = scan.arrange(element)
 
     def _add_rows(self, block: Block, locate: _Locate) -> None:
-        runs = _runs_of_rows(block, self.is_batched and not self.scan.is_time_first, locate)
+        if self.scan.layout is None:
+            self._held.append((block, locate))
+            if sum(len(held) for held, _ in self._held) >= FIRST_BATCHES:
+                self._add_held()
+            return
+        has_rows = self.is_batched and self.scan.layout is not Layout.OTHER
+        runs = self._rows_of_batches(block, locate) if has_rows else _runs_of_rows(block, locate)
         for rows, count, name in runs:
             if count:
                 self.scan.add(rows, count, name)
+
+    def _add_held(self) -> None:
+        batches = [batch for block, _ in self._held for batch in block]
+        if batches and self.scan.layout is None:
+            self.scan.layout = layout_of(batches[:FIRST_BATCHES], self.batch_size)
+            while self._held:
+                self._add_rows(*self._held.pop(0))
+
+    def _rows_of_batches(self, block: Block, locate: _Locate) -> Iterator[_Run]:
+        if isinstance(block, Batches) and isinstance(block.rows, Columns):
+            offsets = block.offsets
+
+            def name(row: int) -> str:
+                batch = int(np.searchsorted(offsets, row, "right")) - 1
+                return locate(batch, row - int(offsets[batch]))
+
+            yield block.rows.data, len(block.rows), name
+            return
+        for i, batch in enumerate(block):
+            if (columns := as_columns(batch)) is not None:
+                yield *columns, partial(locate, i)
+            elif self.scan.layout is Layout.EITHER and rows_on(1, batch) is not None:
+                raise _TimeIsFirst
+            else:
+                yield _as_one_row(batch), 1, lambda _, i=i: locate(i, None)  # type: ignore[misc]
 
 
 def _locate(plan: Node, at: Positions, element: int, row: int | None) -> str:
@@ -300,24 +349,8 @@ def _locate_in_part(locate: _Locate, i: int, start: int, _: int, row: int | None
     return locate(i, None if row is None else start + row)
 
 
-def _runs_of_rows(
-    block: Block, is_batched: bool, locate: _Locate
-) -> Iterator[tuple[Any, int, Callable[[int], str]]]:
-    if is_batched and isinstance(block, Batches) and isinstance(block.rows, Columns):
-        offsets = block.offsets
-
-        def name(row: int) -> str:
-            batch = int(np.searchsorted(offsets, row, "right")) - 1
-            return locate(batch, row - int(offsets[batch]))
-
-        yield block.rows.data, len(block.rows), name
-    elif is_batched:
-        for i, batch in enumerate(block):
-            if (columns := as_columns(batch)) is not None:
-                yield *columns, partial(locate, i)
-            else:
-                yield _as_one_row(batch), 1, lambda _, i=i: locate(i, None)  # type: ignore[misc]
-    elif isinstance(block, Columns):
+def _runs_of_rows(block: Block, locate: _Locate) -> Iterator[_Run]:
+    if isinstance(block, Columns):
         yield block.data, len(block), lambda i: locate(i, None)
     else:
         rows = list(block)

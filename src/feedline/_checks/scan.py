@@ -15,6 +15,7 @@ from feedline._adapters.probes.fields import (
     rows_in,
     target_fields,
 )
+from feedline._checks.layout import Layout
 from feedline._core.cached import cached_property
 from feedline._core.ragged import Column, Ragged, column_bytes, take_rows, trusted_ragged
 from feedline._core.spec import SpecMismatch, common_spec, spec_of, without_leading_axis
@@ -72,8 +73,8 @@ class Scan:
         """The first element, as a model gets it."""
         self.rows_per_step = 1
         """In the first element, over all ranks."""
-        self.is_time_first = False
-        """Whether batches have their rows on axis 1. Each batch then counts as one row."""
+        self.layout: Layout | None = Layout.ROWS_FIRST
+        """None until the first batches have shown it."""
         self.elements: int | None = None
         """How many a stream had, if it was read to its end."""
         self.spec: Any = None
@@ -88,6 +89,10 @@ class Scan:
     def __getitem__(self, kind: type[A]) -> A:
         found: A = self._accumulators[kind]
         return found
+
+    def forget_rows(self) -> None:
+        self.rows, self.spec = 0, None
+        self._accumulators = {kind: kind() for kind in self._accumulators}
 
     def add(self, columns: Any, count: int, locate: Callable[[int], str]) -> None:
         columns = self.arrange(columns)

@@ -10,6 +10,7 @@ from feedline._adapters.probes.probe import Probe
 from feedline._adapters.probes.trial import try_batch
 from feedline._checks.context import Context, Part, declare, each_part
 from feedline._checks.findings import ReportBuilder
+from feedline._checks.layout import Layout
 from feedline._checks.plans import is_generator
 from feedline._checks.reading import OutOfTime, unpadded
 from feedline._checks.scan import batch_size_of
@@ -62,6 +63,8 @@ def _check_expected(context: Context, part: Part) -> None:
 
 def _check_alike(context: Context, train: Part, held: Part) -> None:
     report, ours, theirs = context.report, train.scan.spec, held.scan.spec
+    if (train.scan.layout is Layout.OTHER) != (held.scan.layout is Layout.OTHER):
+        return  # One's rows would be compared with the other's batches.
     has_model = context.probe is not None and context.probe.unusable is None
     # A test part may have no labels, and only train may have weights.
     wanted, found = dict(fields(ours)), dict(fields(theirs))
@@ -113,6 +116,8 @@ def _without_batch_axis(one: Part, ours: Spec, other: Part, theirs: Spec) -> tup
 
 def _loosened(part: Part, path: Path, spec: Spec) -> Spec:
     """A padded width is the same in all of one batch, and still not fixed."""
+    if part.scan.layout is Layout.OTHER:  # It is a whole batch, of any length and size.
+        return Spec((None,) * len(spec.shape[:2]) + spec.shape[2:], spec.dtype)
     plan = part.plan
     planned = None if plan.spec_is_observed else dict(fields(unpadded(plan.spec))).get(path)
     is_padded = any(map(_may_pad, part.steps))
