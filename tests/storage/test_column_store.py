@@ -132,6 +132,18 @@ def test_the_expected_size_counts_text_too(tmp_path, memory):
     assert sizes == [pytest.approx((tmp_path / "shared.bin").stat().st_size, rel=0.02)]
 
 
+@pytest.mark.parametrize(("rows", "blocks_held"), [(1000, 4), (100, 10)])
+def test_text_that_is_far_too_large_does_not_fill_the_memory_first(tmp_path, rows, blocks_held):
+    writer, held = ColumnWriter(lambda: tmp_path, 100 << 20), 0
+    writer.declare(fl.Spec((), bytes))
+    writer.expect(rows)
+    for _ in range(10):
+        writer.append(np.full(4, b"x" * 1_000_000, object))
+        held += not any(tmp_path.iterdir())
+    assert held == blocks_held
+    assert writer.finish().columns.take(np.arange(40)).tolist() == [b"x" * 1_000_000] * 40
+
+
 def test_packed_text_may_be_a_slice():
     writer = ColumnWriter()
     for _ in range(2):

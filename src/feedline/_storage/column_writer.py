@@ -170,6 +170,8 @@ class ColumnWriter:
         self.rows += counts.pop()
         if self._held > (_HELD_ONCE_ON_DISK if self._folder else self._memory):
             self._spill()
+        elif self._held > _HELD_ONCE_ON_DISK and self.expected_bytes > 2 * self._memory:
+            self._spill()  # Enough rows have shown what `expect` could not: the size of the text.
 
     def finish(self, metadata: Any = None) -> Store:
         """The finished store. `metadata` comes back as JSON would give it, in memory too.
