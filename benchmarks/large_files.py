@@ -55,6 +55,8 @@ def epoch_in_new_process(path: Path, cache: Path, cap: int = 0, budget: int = -1
     environment = {**os.environ, "FEEDLINE_CACHE_DIR": str(cache), "OPENBLAS_NUM_THREADS": "1"}
     environment.pop("FEEDLINE_MEMORY_BYTES", None)
     environment.update({"FEEDLINE_MEMORY_BYTES": str(budget)} if budget >= 0 else {})
+    if cap:  # Arrow's allocator would reserve 128 MB at once, which count even if never used.
+        environment["MIMALLOC_ARENA_RESERVE"] = "32MiB"
     command = [sys.executable, __file__, str(path), str(cap)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
     if done.returncode:
