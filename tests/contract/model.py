@@ -1,18 +1,15 @@
-"""A plain list model of the operators, and the Hypothesis strategy that chains them.
+"""A plain list model of the operators.
 
 An operator joins the suite with one function under `@operator`. It gets a `Pipeline` and `draw`,
-and returns the longer pipeline, or None where it does not apply. Files named `steps_*.py` in this
-folder are imported for that purpose.
+and returns the longer pipeline, or None where it does not apply. `chains.py` imports the files
+named `steps_*.py` in this folder for that purpose.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from hypothesis import strategies as st
-
 SOURCES, OPERATORS = [], []
 LONGEST = 60
-_IN_MOST_PIPELINES = ("shuffle", "repeat", "batch", "a_filter")
 
 
 def source(fn):
@@ -101,14 +98,3 @@ def total(element):
     if isinstance(element, (tuple, list)):
         return sum(map(total, element))
     return int(element.sum()) if hasattr(element, "sum") else element
-
-
-@st.composite
-def pipelines(draw, most_steps=5):
-    pipeline = draw(st.sampled_from(SOURCES))(draw)
-    steps = OPERATORS + 3 * [step for step in OPERATORS if step.__name__ in _IN_MOST_PIPELINES]
-    for step in draw(st.lists(st.sampled_from(steps), min_size=1, max_size=most_steps)):
-        longer = step(pipeline, draw)
-        if longer is not None and max(len(longer.model(e)) for e in (0, 1)) <= LONGEST:
-            pipeline = longer
-    return pipeline

@@ -286,7 +286,13 @@ def subset(p, draw):
     if not p.indexed or not n:
         return None
     rows = draw(st.lists(st.integers(-n, n - 1), max_size=12))
-    return p.then(f"subset({rows})", lambda ds: ds.subset(rows), lambda x, _: [x[i] for i in rows])
+    return p.then(
+        f"subset({rows})",
+        lambda ds: ds.subset(rows),
+        lambda x, _: [x[i] for i in rows],
+        # A split refuses to put copies of a row in different parts.
+        in_order=p.in_order and len({row % n for row in rows}) == len(rows),
+    )
 
 
 @operator

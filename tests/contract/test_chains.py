@@ -1,17 +1,11 @@
 """Random chains of every operator keep the contract, and give what the list model gives."""
 
-import importlib
-from pathlib import Path
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.contract.chains import OPERATORS, pipelines
 from tests.contract.checks import check_contract, values
-from tests.contract.model import OPERATORS, pipelines
-
-for steps in sorted(Path(__file__).parent.glob("steps_*.py")):
-    importlib.import_module(f"tests.contract.{steps.stem}")
 
 
 def check(pipeline, epoch):

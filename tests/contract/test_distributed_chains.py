@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from tests.contract import steps_core, steps_parallel
+from tests.contract.chains import pipelines
 from tests.contract.checks import check_contract, through_json, values
-from tests.contract.model import Of, map_forms, pipelines, shapes, stacked, unstacked
+from tests.contract.model import Of, map_forms, shapes, stacked, unstacked
 
 WORLD_SIZES = range(1, 6)
 

@@ -23,8 +23,8 @@ from ray.cluster_utils import Cluster
 import feedline as fl
 from feedline._runtime.executors import ray_cluster, ray_worker
 from feedline._runtime.executors.ray_executor import RayExecutor
+from tests.contract.chains import pipelines
 from tests.contract.checks import check_contract, epoch_of, plain, through_json, values
-from tests.contract.model import pipelines
 
 NODE = {"num_cpus": 1, "resources": {"TPU": 0}, "include_dashboard": False}
 # By default Ray is slow to declare a node dead, and its workers give way to all other tests.

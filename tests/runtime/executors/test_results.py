@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import feedline as fl
 from feedline._runtime.background import Lookahead
 from tests.contract import steps_core, steps_parallel
+from tests.contract.chains import pipelines
 from tests.contract.checks import block_bytes, check_contract, plain, through_json, values
-from tests.contract.model import pipelines
 
 
 def augmented(source, mode, prefetch):
