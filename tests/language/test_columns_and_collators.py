@@ -38,6 +38,19 @@ def test_a_fast_tokeniser_on_columns(tokeniser, source, calls):
     assert isinstance(build().batch(3).peek()["input_ids"], fl.Ragged)
 
 
+@pytest.mark.parametrize("source", SOURCES)
+def test_rows_of_varying_length_go_on_to_another_function(tokeniser, source):
+    def ended(rows):
+        return [[*ids, 9] for ids in rows["input_ids"]]
+
+    def build():
+        rows = SOURCES[source]().map(lambda rows: tokeniser(rows["text"]), batch_size=4)
+        return rows.map(ended, batch_size=3)
+
+    expected = [[*tokeniser(text)["input_ids"], 9] for text in TEXTS]
+    assert list(map(values, check_contract(build))) == expected
+
+
 @pytest.mark.parametrize("source", ["indexed", "stream"])
 def test_the_calls_are_few_whatever_follows(source):
     sizes = []

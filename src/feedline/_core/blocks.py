@@ -209,7 +209,7 @@ class Batches(Block):
     def slice(self, start: int, stop: int) -> Batches:
         offsets = self.offsets[start : stop + 1]
         rows = self.rows.slice(int(offsets[0]), int(offsets[-1]))
-        return Batches(rows, offsets - offsets[0], self.ragged, self.step)
+        return type(self)(rows, offsets - offsets[0], self.ragged, self.step)
 
     def nbytes(self) -> int:
         return self.rows.nbytes()

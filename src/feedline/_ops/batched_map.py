@@ -2,6 +2,7 @@
 
 import threading
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from feedline._core.spec import (
     describe,
     with_leading_axis,
 )
+from feedline._core.stacking import stack
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
 from feedline._core.structure import (
     Index,
@@ -36,6 +38,7 @@ from feedline._ops.function_step import FunctionStep
 from feedline._ops.streams import SplittingStage
 from feedline._runtime.run import iteration_of
 from feedline._runtime.scheduler import parallel_stage, worked_ahead
+from feedline.errors import DataError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +83,21 @@ class BatchedMap(FunctionStep):
 
 
 def _tagged(step: BatchedMap, rows: Block, offsets: Index, tags: Block) -> Block:
-    return zipped((Batches(rows, offsets, step.input.ragged_fields, step.label), tags))
+    return zipped((_UnevenBatches(rows, offsets, step.input.ragged_fields, step.label), tags))
+
+
+class _UnevenBatches(Batches):
+    """A field whose rows differ in length is `Ragged`, also where no spec declares that."""
+
+    def _stacked(self, rows: Block) -> Any:
+        if isinstance(rows, Columns):
+            return super()._stacked(rows)
+        listed = list(rows)
+        with suppress(DataError):
+            return stack(listed, self.ragged, self.step)
+        lengths = {(p, getattr(v, "shape", ())[:1]) for row in listed for p, v in fields(row)}
+        uneven = {path for path, count in Counter(p for p, _ in lengths).items() if count > 1}
+        return stack(listed, self.ragged | uneven, self.step)
 
 
 def _on_columns(fn: Callable[..., Any], spec: Any, batch: Any, tag: Any) -> tuple[Any, Any]:
@@ -91,7 +108,7 @@ def _on_columns(fn: Callable[..., Any], spec: Any, batch: Any, tag: Any) -> tupl
     if isinstance(result, list) and any(isinstance(row, Mapping) for row in result):
         columns = np.fromiter(map(own, result), object, len(result))  # They are rows.
     else:
-        columns = _as_columns(result)
+        columns = own_columns(result)
     for path, column in fields(columns):
         if getattr(column, "shape", ())[:1] != (count,):
             raise UnfitValue(
@@ -105,12 +122,12 @@ def _text_as_list(column: Any) -> Any:
     return column.tolist() if isinstance(column, np.ndarray) and column.dtype == object else column
 
 
-def _as_columns(result: Any) -> Any:
+def own_columns(result: Any) -> Any:
     """As `own`, but a list may hold rows of different lengths."""
     if isinstance(result, Mapping) and result:
-        return {key: _as_columns(value) for key, value in result.items()}
+        return {key: own_columns(value) for key, value in result.items()}
     if isinstance(result, tuple) and result:
-        return like(result, [_as_columns(item) for item in result])
+        return like(result, [own_columns(item) for item in result])
     if isinstance(result, list) and any(isinstance(row, WholeList) for row in result):
         return np.fromiter(result, object, len(result))
     if not (isinstance(result, list) and result and all(map(_is_sequence, result))):
@@ -133,7 +150,7 @@ def _joined_lists(rows: list[Any]) -> Any:
             for row in rows:
                 numbers.fromlist(row)
             return np.frombuffer(numbers, np.int64)
-    return _as_columns(list(chain.from_iterable(rows)))
+    return own_columns(list(chain.from_iterable(rows)))
 
 
 def _is_sequence(row: Any) -> bool:
