@@ -135,6 +135,49 @@ def test_an_output_that_is_not_one_for_each_row():
         fl.predict(np.sum, fl.from_arrays(X))
 
 
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_a_list_is_rows_or_outputs_whatever_the_sizes(size):
+    def predicted(model):
+        return fl.predict(model, fl.range(4).batch(size))["prediction"]
+
+    tens, negated = predicted(lambda x: [10 * x, -x])
+    assert (tens.tolist(), negated.tolist()) == ([0, 10, 20, 30], [0, -1, -2, -3])
+    assert predicted(lambda x: {"layers": [x, -x]})["layers"][1].tolist() == negated.tolist()
+    assert predicted(lambda x: [np.array([n, 9]) for n in x]).tolist() == [[n, 9] for n in range(4)]
+    found = predicted(lambda x: [{"boxes": np.full((4, 4), n)} for n in x])
+    assert [row["boxes"].max() for row in found] == [0, 1, 2, 3]
+    assert predicted(lambda x: [[1] * n for n in x]).to_list() == [[1] * n for n in range(4)]
+    assert [len(row) for row in predicted(lambda x: [np.eye(n) for n in x])] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda x: [x.reshape(2), x], "Return a tuple"),
+        (lambda x: [1, 2, 3], "each of a batch's 2 rows"),
+        (lambda x: {int(x[0]): x}, "differ in number or names"),
+        (lambda x: np.ones((2, 1, x[1])), "Return a list"),
+        (lambda x: np.ma.masked_equal(x, 1), "masked"),
+    ],
+)
+def test_outputs_that_cannot_be_placed(model, message):
+    with pytest.raises(fl.DataError, match=message):
+        fl.predict(model, fl.range(4).batch(2))
+
+
+@pytest.mark.slow
+def test_a_pytorch_detector_gives_a_dict_for_each_row():
+    torch = pytest.importorskip("torch")
+
+    class Detector(torch.nn.Module):
+        def forward(self, x):
+            return [{"boxes": torch.full((4, 4), n)} for n in x]
+
+    found = fl.predict(Detector(), fl.range(8).batch(4))["prediction"]
+    assert [row["boxes"].max() for row in found] == list(range(8))
+    assert isinstance(found[0]["boxes"], np.ndarray)
+
+
 def test_passes_average_epochs():
     data = rows().random_map(lambda row, rng: {**row, "x": row["x"] + rng.random()}, seed=0)
     result = fl.predict(total, data, keep="id", passes=3)

@@ -17,14 +17,16 @@ from feedline._core.node import Node, unit_of, walk
 from feedline._core.origin import here, warn
 from feedline._core.passes import optimised
 from feedline._core.positions import Endless, Positions
-from feedline._core.ragged import Ragged, as_ragged, join_columns
+from feedline._core.ragged import Ragged, as_ragged, join_columns, take_rows
 from feedline._core.row_mapping import Kind
 from feedline._core.spec import describe, kind_of
-from feedline._core.structure import leaves, map_leaves, merge_leaves
-from feedline._core.values import as_array, is_instance, own
+from feedline._core.structure import Path, StructureMismatch, leaves, like, map_leaves, merge_leaves
+from feedline._core.values import UnfitValue, as_array, is_instance, own
 from feedline._cursor import Cursor, Positioned
 from feedline._ops.batch import Batch
+from feedline._ops.batched_map import own_columns
 from feedline._ops.field_choice import Field, is_field, resolve
+from feedline._ops.named_fields import values_at
 from feedline._ops.select import Select
 from feedline._ops.subset import Subset
 from feedline._ops.windowing.windows import as_windows
@@ -234,13 +236,14 @@ def _one_pass(
     call: Call, plan: Node, names: list[Field], advance: Advance, step: str, epoch: int
 ) -> tuple[dict[Any, Any], Any]:
     """The kept fields and the predictions of one epoch."""
-    pieces, progress, is_supervised = [], Progress(plan, epoch), _has_targets(plan)
+    pieces, outputs, sizes = [], [], []
+    progress, is_supervised = Progress(plan, epoch), _has_targets(plan)
     with closing(blocks_left(optimised(plan), progress)) as blocks:
         for batch in chain.from_iterable(blocks):
             keys = [resolve(name, batch, f"keep= of {step}") for name in names]
             kept = {name: batch[key] for name, key in zip(names, keys, strict=True)}
             inputs = batch[0] if is_supervised else _without(batch, keys, step)
-            rows = len(leaves((kept, inputs))[0])
+            sizes.append(len(leaves((kept, inputs))[0]))
             try:
                 output = call(inputs)
             except Exception as error:
@@ -249,7 +252,9 @@ def _one_pass(
                     "not in keep=."
                 )
                 raise
-            pieces.append((kept, _as_columns(output, rows, step)))
+            pieces.append(kept)
+            with _refusing_unfit(step):
+                outputs.append(_as_columns(output, sizes[-1]))
             advance(1)
     for label, cause in progress.skips.first_causes.items():
         raise PlanError(
@@ -259,8 +264,9 @@ def _one_pass(
         )
     if not pieces:
         raise empty_error(plan)
-    kept, prediction = merge_leaves(lambda _, columns: _joined(columns), pieces)
-    return kept, prediction
+    with _refusing_unfit(step):
+        prediction = _prediction(outputs, sizes, partial(_follows_rows, call, inputs, sizes[-1]))
+    return merge_leaves(lambda _, columns: _joined(columns), pieces), prediction
 
 
 def _without(batch: Any, keys: list[Any], step: str) -> Any:
@@ -274,21 +280,82 @@ def _without(batch: Any, keys: list[Any], step: str) -> Any:
     return values[0] if len(rest) == 1 else rest if isinstance(batch, dict) else values
 
 
-def _as_columns(output: Any, rows: int, step: str) -> Any:
+@contextmanager
+def _refusing_unfit(step: str) -> Iterator[None]:
+    try:
+        yield
+    except (UnfitValue, StructureMismatch) as error:
+        reason = getattr(error, "reason", "its outputs differ in number or names between batches")
+        cure = getattr(error, "cure", None) or "Pass a function that returns just the predictions."
+        raise DataError(f"{step} cannot use what the model gave: {reason}.\n  {cure}") from None
+
+
+def _as_columns(output: Any, rows: int) -> Any:
+    """A list stays one, since a single batch may not tell what its items are."""
+
     def column(value: Any) -> Any:
-        if is_instance(value, "torch", "Tensor"):
-            value = value.cpu()
-        value = value if isinstance(value, Ragged) else own(as_array(value))
+        if isinstance(value := _copied(value), list):
+            return value
+        value = value if isinstance(value, (np.ndarray, Ragged)) else own(as_array(value))
         if getattr(value, "shape", ())[:1] == (rows,):
             return value
         if rows == 1 and not np.ndim(value):  # The model has squeezed the batch's axis away.
             return np.reshape(value, 1)
-        raise DataError(
-            f"{step} needs one output for each of a batch's {rows:,} rows, but the model gave "
-            f"{describe(value)}.\n  Pass a function that returns just the predictions."
-        )
+        raise UnfitValue(f"{describe(value)} is not one output for each of a batch's {rows:,} rows")
 
     return map_leaves(column, output)
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        items = list(map(_copied, value))
+        return like(value, items) if isinstance(value, tuple) else items
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    value = value.cpu() if is_instance(value, "torch", "Tensor") else value
+    return own(value) if hasattr(value, "shape") else value
+
+
+def _prediction(
+    outputs: list[Any], sizes: list[int], follows_rows: Callable[[Path], bool], path: Path = ()
+) -> Any:
+    """The batches' outputs as one. A list holds an item for each row, or several outputs."""
+
+    def joined(path: Path, parts: list[Any]) -> Any:
+        if not any(isinstance(part, list) for part in parts):
+            with suppress(ValueError):
+                return _joined(parts)
+            reason = "its shape differs between batches on more than the first two axes"
+            raise UnfitValue(reason, cure="Return a list with an item for each row.")
+        pairs = list(zip(parts, sizes, strict=True))
+        is_by_row = all(len(part) == rows for part, rows in pairs)
+        lengths = {_length(leaf) for part in parts for leaf in leaves(tuple(part))}
+        if is_by_row and (len(lengths | {*sizes}) > 1 or follows_rows(path)):
+            items = list(chain.from_iterable(parts))
+            with suppress(UnfitValue, ValueError):
+                return own_columns(items)
+            return np.fromiter(items, object, len(items))
+        several = [_as_columns(tuple(part), rows) for part, rows in pairs]
+        return _prediction(several, sizes, follows_rows, path)
+
+    return merge_leaves(joined, outputs, path)
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, (list, np.ndarray, Ragged)) else None
+
+
+def _follows_rows(call: Call, inputs: Any, rows: int, path: Path) -> bool:
+    """Whether a list in the output is as long as a batch of another size too."""
+    other = np.zeros(3 if rows == 2 else 2, np.int64)
+    with suppress(Exception):
+        (items,) = values_at(call(map_leaves(lambda c: take_rows(c, other), inputs)), [path])
+        if len(items) in (rows, len(other)):
+            return len(items) != rows
+    raise UnfitValue(
+        f"its list of {rows:,} may hold an item for each row, or several outputs",
+        cure="Return a tuple for several outputs, or one array with a row for each row.",
+    )
 
 
 def _joined(columns: list[Any]) -> Any:
@@ -367,11 +434,9 @@ def _call_torch(model: Any, step: str, inputs: Any) -> Any:
     tensors = convert_fields(partial(on_device, held.device), step, inputs)
     with torch.no_grad():
         if isinstance(tensors, dict) and _takes(model, **tensors):
-            output = model(**tensors)
-        else:
-            is_spread = isinstance(tensors, tuple) and _takes(model, *tensors)
-            output = _spread(model, tensors) if is_spread else model(tensors)
-    return tuple(output) if isinstance(output, list) else output
+            return model(**tensors)
+        is_spread = isinstance(tensors, tuple) and _takes(model, *tensors)
+        return _spread(model, tensors) if is_spread else model(tensors)
 
 
 def _spread(model: Any, tensors: tuple[Any, ...]) -> Any:
