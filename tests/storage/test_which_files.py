@@ -178,6 +178,10 @@ def test_a_pattern_may_pick_some_shards(root):
         "split=test/a.csv split=train/a.csv",
         "en/dev/a.csv en/train/b.csv",
         "TestData.csv TrainingData.csv",
+        "train_10B.csv val_5M.csv",
+        "test_5M.csv train_10B.csv",
+        "owt_test.csv wiki_train.csv",
+        "shard_0.csv shard_1.csv val.csv",
     ],
 )
 def test_splits_are_joined_only_as_a_list(root, files):
@@ -274,3 +278,37 @@ def test_splits_in_camel_case(root):
     put(root, "KDDTrain.csv", "KDDTest.csv")
     with pytest.raises(fl.PlanError, match="several splits"):
         names(root)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "train_10B.bin val_5M.bin",
+        "books.bin test_owt.bin train_wiki.bin",
+        "shard_0.bin shard_1.bin val.bin",
+        "owt.bin owt_test.bin",
+        "owt.bin val_5M.bin",
+    ],
+)
+def test_held_out_tokens_are_not_joined_to_others(root, files):
+    put(root, *files.split())
+    with pytest.raises(fl.PlanError, match="several splits"):
+        names(root, "tokens")
+
+
+@pytest.mark.parametrize(
+    ("files", "kind"),
+    [
+        ("train_1.csv value_1.csv", "csv"),
+        ("data_1.csv test_tube.csv", "csv"),
+        ("control_1.csv test_1.csv", "csv"),
+        ("dev.csv sales.csv", "csv"),
+        ("a_test.txt emma.txt night_train.txt", "text"),
+        ("beaker.bin test_tube.bin value_1.bin", "tokens"),
+        ("books.bin train_wiki.bin", "tokens"),
+        ("val_owt.bin val_wiki.bin", "tokens"),
+    ],
+)
+def test_words_that_name_no_second_split(root, files, kind):
+    put(root, *files.split())
+    assert names(root, kind) == files.split()

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import permutations
 from typing import Literal
 
 Kind = Literal["csv", "jsonl", "parquet", "tfrecord", "tar", "numpy", "idx", "text", "tokens"]
@@ -63,6 +64,10 @@ _SPLIT = re.compile(
     r"(?<![a-z])(?:(train(?:ing)?)|(test(?:ing)?|t10k)"
     r"|(val(?:id(?:ation)?)?)|(dev)|(eval(?:uation)?))"
 )
+_TRAIN, _VALIDATION = 1, 3
+"""Their groups in `_SPLIT`."""
+_SPLIT_WORD = re.compile(_SPLIT.pattern + r"(?:[-_]?set)?(?![a-z])")
+_PLAIN_STEM = re.compile(r"(shard|part|chunk|data)*")
 _NUMBERING = re.compile(r"\..*|[0-9a-f]{16,}|\d+[-_]?of[-_]?\d+|[\d_-]")
 
 
@@ -211,10 +216,12 @@ def shard_problem(names: Sequence[str], is_wanted: Callable[[str], bool]) -> str
 
 
 def two_splits(names: Sequence[str], kind: Kind) -> list[str]:
-    """Two names that differ only in their split and their numbers, such as train-0 and test-0."""
+    """Two names that are of different splits, such as train-0 and test-0."""
     seen = defaultdict[tuple[str, str], dict[int | None, str]](dict)
-    for name in names:
-        lower = re.sub("(?<=[A-Za-z])(?=[A-Z][a-z])", "_", name).lower()  # As in KDDTrain.
+    lowered = {  # As in KDDTrain.
+        name: re.sub("(?<=[A-Za-z])(?=[A-Z][a-z])", "_", name).lower() for name in names
+    }
+    for name, lower in lowered.items():
         for word in _SPLIT.finditer(lower):
             before = lower[: word.start()]
             if kind == "parquet" and before.endswith("="):  # It becomes a column.
@@ -223,4 +230,30 @@ def two_splits(names: Sequence[str], kind: Kind) -> list[str]:
             splits.setdefault(word.lastindex, name)
             if len(splits) == 2:
                 return list(splits.values())
+    return _unlike_splits(lowered, kind)
+
+
+def _unlike_splits(lowered: dict[str, str], kind: Kind) -> list[str]:
+    """For names that differ in more than a split's word, which may then mean something else."""
+    groups = defaultdict[frozenset[int | None], list[str]](list)
+    for name, lower in lowered.items():
+        found = _SPLIT_WORD.finditer(re.sub("=[^/]*", "", lower) if kind == "parquet" else lower)
+        groups[frozenset(word.lastindex for word in found)].append(name)
+    unnamed, is_tokens = groups.pop(frozenset(), []), kind == "tokens"
+
+    def is_plain(name: str) -> bool:
+        return bool(_PLAIN_STEM.fullmatch(_NUMBERING.sub("", _SPLIT_WORD.sub("", lowered[name]))))
+
+    def is_sure(name: str, words: frozenset[int | None]) -> bool:
+        """Unlike test_tube, val_owt and owt_test_5M can hardly mean anything but a split."""
+        rest = _SPLIT_WORD.split(lowered[name])[-1]
+        return _VALIDATION in words or not _NUMBERING.sub("", re.sub(r"\d[kmbt]\b", "", rest))
+
+    for one, other in permutations(groups, 2) if is_tokens or not unnamed else ():
+        if not one & other and (is_tokens or (_TRAIN in one and is_sure(groups[other][0], other))):
+            return [groups[one][0], groups[other][0]]
+    for words, named in groups.items() if unnamed and (is_tokens or is_plain(unnamed[0])) else ():
+        for name in () if _TRAIN in words else named:
+            if is_sure(name, words) if is_tokens else is_plain(name):
+                return [unnamed[0], name]
     return []
