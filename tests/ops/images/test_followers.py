@@ -51,6 +51,33 @@ def test_a_mask_that_became_the_target(rows):
     assert np.array_equal(image[..., 0] // 255, mask)
 
 
+@pytest.mark.parametrize("then", [lambda ds: ds, lambda ds: ds.batch(1)])
+@pytest.mark.parametrize(
+    ("function", "image", "named"),
+    [
+        (lambda r: (r["image"], r["mask"]), 0, {"mask": 1}),
+        (lambda r: (r["image"][..., 0], r["mask"]), 0, {"mask": 1}),
+        (lambda r: {"image": r["image"], "y": r["mask"]}, "image", {"mask": "y"}),
+        (lambda r: {"x": r["image"], "mask": r["mask"]}, "x", {"mask": "mask"}),
+        (lambda r: (r["image"], {"b": r["boxes"]}), 0, {**BOXES, "boxes": (1, "b")}),
+    ],
+)
+def test_what_a_function_has_put_elsewhere(rows, then, function, image, named):
+    ds = then(rows.decode_image("image", mask="mask", **BOXES).map(function))
+    argument, place = next(pair for pair in named.items() if pair[0] != "box_format")
+    with pytest.raises(fl.PlanError, match=f"looks like the {argument}"):
+        ds.augment(image, FLIP).peek()
+    ds.augment(image, FLIP, **named).peek()
+    ds.augment(image, FLIP, unchanged=place).peek()
+    ds.augment(image, fl.image.Normalize()).peek()
+
+
+def test_a_label_or_a_second_view_is_no_mask(rows):
+    ds = rows.decode_image("image", mask="mask", **BOXES)
+    for function in (lambda r: (r["image"], np.ones(4)), lambda r: (r["image"], r["image"])):
+        assert box_around(ds.map(function).augment(0, FLIP).peek()[0][..., 0]) == [9, 1, 12, 4]
+
+
 def test_fields_that_are_gone_or_belong_to_another_image_do_not_matter(rows):
     ds = rows.decode_image("image", mask="mask")
     other = ds.map(lambda row: {**row, "view": row["image"]})

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
 from feedline._core.chainable import D
-from feedline._core.node import Node
+from feedline._core.node import Node, walk
 from feedline._core.origin import here
 from feedline._core.seeds import Seed
-from feedline._core.spec import Spec, reshaped
-from feedline._core.structure import Path, field_name
+from feedline._core.spec import Spec, reshaped, spec_of
+from feedline._core.structure import Path, field_name, fields
 from feedline._ops.encoding.supervised import Supervised
 from feedline._ops.field_step import FieldStep
 from feedline._ops.images.geometry import check_image, checked_format
@@ -29,6 +29,10 @@ class ImageFields(NamedFields):
     """Masks and boxes that the user leaves as they are."""
     unnamed: tuple[tuple[Path, str], ...] = field(default=(), metadata={"affects_results": False})
     """Places that an element must not have, each with the reason."""
+    movable: tuple[tuple[Path, Path, str, str], ...] = field(
+        default=(), metadata={"affects_results": False}
+    )
+    """What a function may have put elsewhere: an image, its follower, its argument, and a step."""
 
     @classmethod
     def of(
@@ -60,13 +64,43 @@ class ImageFields(NamedFields):
     def paths(self, holder: Any, step: str) -> list[Path]:
         paths = super().paths(holder, step)
         for place, reason in self.unnamed:
-            try:
-                path = resolved(place, holder, step)
-            except PlanError:
-                continue
-            if path not in paths:
+            if _found(place, holder) not in (None, *paths):
                 raise PlanError(f"{step} {reason}")
+        for image, place, argument, earlier in self.movable:
+            if None in (_found(image, holder), _found(place, holder)) or place == paths[0]:
+                named = {*paths, *(_found(other, holder) for other in self.unchanged)}
+                if (path := _lookalike(holder, paths[0], named, argument)) is not None:
+                    raise PlanError(
+                        f"{step} moves the image's pixels, but not {field_name(path)}, which looks "
+                        f"like the {argument} of {earlier}.\n  Name it in {argument}= here too, "
+                        "or in unchanged= if it must stay as it is."
+                    )
         return paths
+
+
+def _found(place: Path, holder: Any) -> Path | None:
+    try:
+        return resolved(place, holder, "")
+    except PlanError:
+        return None
+
+
+def _lookalike(holder: Any, place: Path, named: set[Path | None], argument: str) -> Path | None:
+    """An unnamed field with the shape of a mask or of boxes, unless it may be another image's."""
+    specs = {p: leaf if isinstance(leaf, Spec) else spec_of(leaf) for p, leaf in fields(holder)}
+    image, found = specs[place], None
+    is_encoded = image.dtype == object
+    has_channels = len(image.shape) > 2 and image.shape[-1] in (1, 2, 3, 4)
+    batch_axes = len(image.shape) - (0 if is_encoded else 2 + has_channels)
+    size, is_colour = image.shape[batch_axes:][:2], has_channels and image.shape[-1] in (3, 4)
+    for path in (path for path in specs if path not in named):
+        spec, shape = specs[path], specs[path].shape[batch_axes:]
+        if is_colour and spec.shape == image.shape and spec.dtype in (image.dtype, "uint8"):
+            return None
+        is_mask = spec.holds is bytes if is_encoded else shape[:2] == size or shape == (1, *size)
+        if is_mask if argument == "mask" else shape[1:] == (4,):
+            found = found or path
+    return found
 
 
 @runtime_checkable
@@ -190,9 +224,16 @@ def with_followers_checked(step: ImageStep) -> ImageStep:
 
     Whether they do is not known here, for a user's function may have dropped the field.
     """
-    ours, unnamed = step.fields, {}
+    ours, unnamed, movable = step.fields, {}, []
+    follows_function = any(node.calls_user_code for node in walk(step.input) if node.inputs)
     for earlier, theirs, is_direct in _earlier_steps(step):
         image, is_source = theirs.places[0], not earlier.inputs
+        for place, argument in theirs.followers.items() if follows_function else ():
+            lacks = (
+                len(ours.masks) < len(theirs.masks) if argument == "mask" else not ours.box_format
+            )
+            if lacks and not is_direct and step.displaces(argument, theirs.box_format):
+                movable.append((image, place, argument, earlier.label))
         if image != ours.places[0]:
             is_mask = is_source and theirs.followers.get(ours.places[0]) == "mask"
             if is_mask and step.moves_pixels and not (ours.unchanged or ours.names(image)):
@@ -212,7 +253,8 @@ def with_followers_checked(step: ImageStep) -> ImageStep:
                     f"{earlier.label} {origin}.\n  Name it in {argument}= here too, or "
                     "in unchanged= if it must stay as it is."
                 )
-    return replace(step, fields=replace(ours, unnamed=tuple(unnamed.items())))
+    guarded = replace(ours, unnamed=tuple(unnamed.items()), movable=tuple(movable))
+    return replace(step, fields=guarded)
 
 
 def _check_continues(step: ImageStep, earlier: Node, theirs: ImageFields) -> None:
