@@ -62,6 +62,14 @@ def test_rows_that_were_packed_elsewhere_keep_their_examples_apart():
     }
 
 
+def test_pack_keeps_the_borders_within_its_rows():
+    rows = [{"input_ids": [4, 5, 6, 7], "position_ids": [0, 1, 0, 1]}]
+    rows += [{"input_ids": [8, 9], "position_ids": [2, 3]}]
+    batch = fl.from_sequence(rows).pack(7).batch(1).as_causal_lm().peek()
+    assert batch["labels"].tolist() == [[-100, 5, -100, 7, -100, 9, -100]]
+    assert batch["position_ids"].tolist() == [[0, 1, 0, 1, 0, 1, 0]]
+
+
 def test_the_mask_of_rows_that_were_padded_earlier_marks_their_padding():
     padded = fl.from_sequence(ROWS).select("input_ids").padded_batch(23, side="left", mask=True)
     stored = fl.from_arrays(padded.peek()).batch(23)

@@ -202,7 +202,7 @@ class CausalLM(RowByRow):
         (tokens,) = wanted
         own_mask = per_token(f"{tokens[0]}_mask") if tokens else None
         mask = per_token("attention_mask") or (None if own_mask == learn else own_mask)
-        bounds = (("segment_ids",), None) if is_packed else (None, per_token("position_ids"))
+        bounds = ("segment_ids",) if is_packed else None, per_token("position_ids")
         return _Fields(tokens, learn, mask, per_token("labels"), *bounds)
 
     def _refuse_ragged(self) -> None:
@@ -242,8 +242,9 @@ class CausalLM(RowByRow):
         # Each token's example, counted from 1, with 0 for padding.
         examples = columns[found.segment_ids] if found.segment_ids else np.ones(tokens.shape, bool)
         if found.position_ids:
-            examples[:, 1:] = np.diff(columns[found.position_ids]) != 1
-            examples = examples.cumsum(axis=1)
+            starts = np.ones(tokens.shape, bool)
+            starts[:, 1:] = (np.diff(columns[found.position_ids]) != 1) | (np.diff(examples) != 0)
+            examples = starts.cumsum(axis=1) * (examples != 0)
         steps = np.arange(tokens.shape[1])
         if sizes:
             from_side = steps[::-1] if self.pads_left else steps
