@@ -69,6 +69,13 @@ def test_a_file_that_cannot_be_read_is_named_or_counted(folder, name, words):
         assert (len(list(kept)), kept.skipped) == (1, 1)
 
 
+def test_a_list_of_names_is_no_path(folder):
+    rows = fl.from_sequence([{"frames": ["a.ppm", "a.ppm"]}])
+    for data in (rows, rows.batch(1), rows.filter(bool)):
+        with pytest.raises(fl.DataError, match="where a path is needed"):
+            list(data.load_files("frames", root=folder))
+
+
 def test_mistakes_at_the_line_that_makes_them(folder):
     with pytest.raises(fl.PlanError, match="found no folder"):
         table("a.ppm").load_files("file", root=folder / "gone")

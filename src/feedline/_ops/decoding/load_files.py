@@ -216,7 +216,7 @@ def _within(folder: str, name: str) -> str:
 
 
 def _name(value: Any) -> str:
-    if value is None or value == "":
+    if value is None or (isinstance(value, str) and not value):
         raise UnfitValue("is missing.")
     if not isinstance(value, (str, bytes, os.PathLike)):
         raise _no_path(type(value).__name__)
