@@ -77,9 +77,8 @@ class Subset(ListedRows):
         return RowMapping(kind, keeps="chosen", reorders=not self.keeps_order)
 
     def _seams(self, stop: int) -> Index:
-        if stop == 0:
+        if not len(rows := self.chosen[:stop]):
             return NO_ROWS
-        rows = self.chosen[:stop]
         return changes(
             np.searchsorted(self.input.series.seams(int(rows.max()) + 1), rows, side="right")
         )
