@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -53,7 +53,7 @@ class Pick(Remap):
     def series(self) -> Series:
         theirs = self.input.series
         marks = tuple(mark.through(self.rows) for mark in theirs.footprints)
-        return Series(theirs.scrambled_by, self._seams, marks)
+        return replace(theirs, seams=self._seams, footprints=marks)
 
     def _seams(self, stop: int) -> Index:
         if stop == 0:

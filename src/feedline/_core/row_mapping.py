@@ -160,6 +160,15 @@ class Series:
     """The positions below a bound, rising, that do not continue the one before them."""
     footprints: tuple[Footprint, ...] = ()
     """One for each `windows` step whose windows the elements hold."""
+    only_lacks_rows: bool = False
+    """Whether its seams and `scrambled_by` are all due to rows that were left out.
+
+    Where several series take turns, those may be the rows of another.
+    """
+
+    def is_one_stretch(self, count: int) -> bool:
+        """Whether that many elements follow each other, but for rows that were left out."""
+        return self.only_lacks_rows or not (self.scrambled_by or len(self.seams(count)))
 
     def scrambled(self, step: str) -> Series:
         """After a step that keeps neither neighbours nor windows in order."""

@@ -241,3 +241,26 @@ def test_order_is_checked():
         numbered().windows(3, order="numbers")
     with pytest.raises(fl.PlanError, match="shuffle=False"):
         numbered().split(test=3, order="as_is")
+
+
+@pytest.mark.parametrize(("spelling", "count"), [("%d/%m/%Y", 180), ("%d %b %Y", 400)])
+def test_dates_that_were_sorted_as_text(tmp_path, spelling, count):
+    days = sorted(range(count), key=lambda day: (START + day).item().strftime(spelling))
+    rows = fl.read_csv(write(tmp_path / "sorted.csv", days, days, spelling))
+    for step in (lambda: rows.windows(3), lambda: rows.split(test=9, shuffle=False)):
+        with pytest.raises(fl.PlanError, match=r'(?s)sorted as text.*order="dates"'):
+            step()
+    assert values(rows, order="dates").tolist() == runs((0, count))
+
+
+def test_sorting_by_dates_does_not_interleave_rows_of_one_date():
+    days = np.r_[0:40, 39:60]
+    with pytest.raises(fl.PlanError, match=r"(?s)rows 0 and 60 .* same date.*exports overlap"):
+        fl.from_arrays({"t": START + np.roll(days, -40), "v": range(61)}).windows(3, order="dates")
+    hours = np.roll(np.arange(120), 60)
+    rows = fl.from_arrays({"t": START + hours // 6, "v": hours})
+    assert values(rows, order="dates").tolist() == runs((0, 120))
+
+
+def test_an_empty_subset_can_be_stored():
+    assert len(numbered().subset([]).filter(bool).materialize()) == 0

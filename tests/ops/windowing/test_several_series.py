@@ -87,3 +87,38 @@ def test_a_forecast_needs_no_targets():
     result = fl.predict(lambda x: x[0][:, -1] + [1, 2], windows, keep=["shop", "date"])
     assert result["prediction"].tolist() == [[38, 39], [1038, 1039]]
     assert result["shop"][:, 0].tolist() == ["Ely", "Rye"]
+
+
+@pytest.mark.parametrize(
+    ("keep", "count"),
+    [
+        (lambda row: row["y"] != 20, 31 + 2 * 36),
+        (lambda row: row["shop"] != "Ely", 2 * 36),
+        (lambda row: row["shop"] == "Ely", 36),
+    ],
+)
+def test_a_row_that_a_filter_drops_breaks_its_own_series_alone(keep, count):
+    rows = fl.from_table(shops(("Ely", "Rye", "Hove"))).filter(keep).materialize()
+    windows = rows.windows(3, groups="shop", time="date", **CUT)
+    assert_each_is_of_one_series(windows, count)
+
+
+def test_a_join_before_a_filter_still_breaks_every_series():
+    frame = shops()
+    rows = fl.from_table(frame[:40]).concatenate(fl.from_table(frame[40:]))
+    windows = rows.filter(bool).materialize().windows(3, groups="shop", time="date", **CUT)
+    assert_each_is_of_one_series(windows, 4 * 16)
+
+
+def test_series_that_take_turns_are_held_out_whole():
+    rows, series = fl.from_table(shops(tuple("ABCDE"))), {"groups": "shop", "time": "date"}
+    train, test = rows.split(test=0.2, groups="shop")
+    assert_each_is_of_one_series(train.windows(3, **series, **CUT), 4 * 36)
+    assert_each_is_of_one_series(test.windows(3, **series, **CUT), 36)
+    for part, options in (
+        (train, {}),
+        (train.split(test=0.5).test, series),
+        (rows.split(test=0.5, stratify="shop").test, series),
+    ):
+        with pytest.raises(fl.PlanError, match="no longer neighbours"):
+            part.windows(3, **options, **CUT)

@@ -218,7 +218,10 @@ class Materialize(Cache):
             return replace(series, scrambled_by=self.label)
         if 0 < len(seams) == self.count - 1:  # No row has a neighbour left.
             series = replace(series, scrambled_by=self.input.series.scrambled_by)
-        return replace(series, seams=lambda stop: seams[seams < stop])
+        start = _stream_start(self.input)
+        count = start.length if start.indexed else None if start.inputs else self.count
+        is_whole = isinstance(count, int) and start.series.is_one_stretch(count)
+        return replace(series, seams=lambda stop: seams[seams < stop], only_lacks_rows=is_whole)
 
     def read(self, at: Positions, run: Run) -> Block:
         return self.whole(run).take(at.index)

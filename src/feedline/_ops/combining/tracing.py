@@ -40,6 +40,7 @@ def _trace(
     inputs = [] if ends else node.trace(at)
     if not inputs:
         yield Traced(node, places, at.index, function)
+        return
     shares = node.divided(at, places) if isinstance(node, Joined) else [places] * len(inputs)
     function = node.row_mapping.operation if node.calls_user_code else function
     for (source, rows), share in zip(inputs, shares, strict=True):

@@ -143,7 +143,7 @@ class RandomPart(Part):
 
     @property
     def series(self) -> Series:
-        return replace(super().series, scrambled_by=self.label)
+        return replace(super().series, scrambled_by=self.label, only_lacks_rows=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,6 +152,7 @@ class ListedPart(ListedRows, Part):
 
     stretches: Index | None
     """If the part is made of unbroken stretches of the input: each row's."""
+    is_grouped: bool = field(metadata={"affects_results": False})
 
     purpose: ClassVar[Purpose] = Purpose.SPLIT
     row_mapping = RowMapping(Kind.SUBSET, adopts_seed=False, keeps="chosen")
@@ -161,8 +162,12 @@ class ListedPart(ListedRows, Part):
 
     @property
     def series(self) -> Series:
-        series = super().series
-        return replace(series, scrambled_by=self.label) if self.stretches is None else series
+        series, count = super().series, self.input.length
+        if self.stretches is not None:
+            return series
+        assert isinstance(count, int)
+        is_whole = self.is_grouped and self.input.series.is_one_stretch(count)
+        return replace(series, scrambled_by=self.label, only_lacks_rows=is_whole)
 
     def _seams(self, stop: int) -> Index:
         assert self.stretches is not None

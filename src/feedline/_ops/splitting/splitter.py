@@ -19,6 +19,7 @@ from feedline._ops.splitting import by_label, in_time
 from feedline._ops.splitting.copies import find_copies
 from feedline._ops.splitting.overlap import refuse_overlapping_windows
 from feedline._ops.splitting.parts import ListedPart, RandomPart, Title, ranges_part
+from feedline._ops.splitting.periods import refuse_mixed_periods
 from feedline._ops.splitting.sizes import Ranges, Sizes, Timeline, fold_start
 from feedline._ops.subset import Subset
 from feedline._ops.windowing.order import (
@@ -86,7 +87,8 @@ class Splitter:
                 refuse_disordered_dates(plan, self.total, step)
         self.plan, self.classes, self.groups, self.copies = plan, classes, codes, None
         self.timeline = Timeline(self.total, marks, self.gap)
-        if not flag(allow_overlap, "allow_overlap", name):
+        self.allows_overlap = flag(allow_overlap, "allow_overlap", name)
+        if not self.allows_overlap:
             self.copies = find_copies(plan, self.total, codes is not None, step)
             if shuffle is None and is_random and codes is None:
                 cure = "Pass shuffle=False, gap={}" + " in place of stratify=" * is_labelled
@@ -111,6 +113,10 @@ class Splitter:
         self.refuse_empty({name: parts[name] for name, count in sizes.counts.items() if count})
         if self.copies is not None:
             self.copies.refuse_apart(parts.values(), self.step)
+        is_labelled = self.classes is not None or self.groups is not None
+        if self.seed is None and not (is_labelled or self.order == "as_is" or self.allows_overlap):
+            held = [parts[name] for name in sizes.held_out]
+            refuse_mixed_periods(self.plan, parts["train"], held, self.step)
         self._report_misses(sizes, parts)
         return {name: parts[name] for name in sizes.counts}
 
@@ -177,7 +183,9 @@ class Splitter:
             rows = np.flatnonzero(numbers == number)
             stretches = self.groups[rows] if unbroken and self.groups is not None else None
             title = self._title(name + suffix, left_out)
-            parts[name] = ListedPart(self.plan, title, rows, stretches, seed=self.seed)
+            parts[name] = ListedPart(
+                self.plan, title, rows, stretches, self.groups is not None, seed=self.seed
+            )
         return parts
 
     def refuse_heavy_loss(self, parts: Parts, wanted: int) -> None:

@@ -19,6 +19,7 @@ from feedline._ops.windowing.order import (
     refuse_disordered_dates,
     refuse_misordered_files,
     refuse_mixed_series,
+    refuse_repeated_dates,
     reordered,
 )
 from feedline._ops.windowing.time_fields import agreed, given_times, time_order, usual_step
@@ -36,8 +37,10 @@ class WindowStarts:
     step: int
     series: Index | range
     notes: tuple[str, ...]
-    times: Array | None = field(default=None, metadata={"affects_results": False})
-    """Each row's, if they were given, for folds that must not train on the future."""
+    times: Array | None = field(metadata={"affects_results": False})
+    """Each row's, if they were given, for parts that must not train on the future."""
+    group_starts: Index = field(metadata={"affects_results": False})
+    order: Order = field(metadata={"affects_results": False})
 
     def stretch_of(self, index: Index) -> Index:
         return np.searchsorted(self.offsets, index, side="right") - 1
@@ -73,6 +76,10 @@ def lay_out(
         )
     else:
         rows = reordered(plan, count, order, where)
+        if rows is not None and order == "dates" and codes is None:
+            refuse_repeated_dates(plan, rows, where)
+    # What is missing between the rows of series that take turns shows in the times of each.
+    ignores_seams = plan.series.only_lacks_rows and plan.series.scrambled_by is not None
     if codes is not None:
         in_order = codes if rows is None else codes_of(codes[rows])
         if (np.diff(in_order) < 0).any() and times is None:
@@ -80,11 +87,12 @@ def lay_out(
         elif (np.diff(in_order) < 0).any():
             gathered = np.argsort(in_order, kind="stable")
             rows = gathered if rows is None else rows[gathered]
+            ignores_seams |= plan.series.only_lacks_rows
     written, series = plan, range(count) if rows is None else rows
     if rows is not None:
         plan = Subset(plan, rows)
         codes, times = (None if values is None else values[rows] for values in (codes, times))
-    seams = plan.series.seams(count)
+    seams = NO_ROWS if ignores_seams else plan.series.seams(count)
     group_starts = NO_ROWS if codes is None else changes(codes)
     bounds = certain = np.unique(np.concatenate([[0, count], seams, group_starts]))
     notes: list[str] = []
@@ -134,6 +142,8 @@ def lay_out(
         series,
         tuple(notes),
         times,
+        group_starts,
+        order,
     )
 
 

@@ -137,19 +137,19 @@ def _refuse_misordered(traced: Traced, step: str) -> None:
 
 def refuse_disordered_dates(plan: Node, count: int, step: str) -> None:
     """For a split in order, which would train on the future. It looks at a sample of the rows."""
-    if _has_dates(plan):
+    if has_dates(plan):
         sample = np.arange(0, count, -(-count // _SAMPLED), dtype=np.int64)
         for traced in trace_rows(Subset(plan, sample), len(sample)):
             joined = np.ones(len(traced.rows) - 1, bool)
             dates = ordering_dates(traced.source, traced.rows, joined)
             # Rows that were shuffled beforehand are a way to split at random.
-            if dates is not None and (dates.is_in_order or dates.falls):
+            if dates is not None and (dates.is_in_order or dates.falls or dates.is_sorted_as_text):
                 _refuse_disorder(traced, dates, step)
 
 
 def refuse_mixed_series(plan: Node, count: int, step: str) -> None:
     """For windows over a table that has a row for each date and series. It looks at the start."""
-    for source, _, rows, _ in trace_rows(plan, min(count, _SAMPLED)) if _has_dates(plan) else ():
+    for source, _, rows, _ in trace_rows(plan, min(count, _SAMPLED)) if has_dates(plan) else ():
         dates = ordering_dates(source, rows, np.ones(len(rows) - 1, bool))
         if dates is None or not dates.is_in_order or np.mean(dates.steps == 0) < 0.4:
             continue
@@ -165,6 +165,22 @@ def refuse_mixed_series(plan: Node, count: int, step: str) -> None:
                 )
 
 
+def refuse_repeated_dates(plan: Node, order: Index, step: str) -> None:
+    """For windows over rows in this order of their dates, which may mix two series or exports."""
+    for source, places, rows, _ in trace_rows(Subset(plan, order), len(order)):
+        dates = ordering_dates(source, rows, np.ones(len(rows) - 1, bool))
+        if dates is None:
+            continue
+        # Neighbours may share a day, and keep their order.
+        is_tie = (np.diff(dates.times) == 0) & (np.diff(order[places]) != 1)
+        for at in np.flatnonzero(is_tie)[:1]:
+            raise PlanError(
+                f"{step} cannot sort by {dates.field!r}: rows {rows[at]:,} and {rows[at + 1]:,} "
+                f"of {source.label} lie apart, and have the same date.\n  If the rows hold several "
+                "series, pass groups= and time=. If exports overlap, drop the repeated rows."
+            )
+
+
 def _series_names(source: Node) -> Iterator[str]:
     """The fields that may name a series: words, and numbers that are named as ids."""
     times = date_fields(source)
@@ -178,6 +194,8 @@ def _series_names(source: Node) -> Iterator[str]:
 def _refuse_disorder(traced: Traced, dates: Dates, step: str) -> None:
     if dates.is_in_order:
         how = _files_out_of_time(traced, dates)
+    elif dates.is_sorted_as_text:
+        how = "are sorted as text, and not by time"
     else:
         how = "fall: the newest row comes first" if dates.falls else "are shuffled"
     if how:
@@ -211,7 +229,7 @@ def origin_breaks(
     `known` are the breaks that need not be found.
     """
     has_subset = any(isinstance(node, Subset) for node in walk(plan))
-    if not has_subset and not any(map(_has_files, sources_of(plan))) and not _has_dates(plan):
+    if not has_subset and not any(map(_has_files, sources_of(plan))) and not has_dates(plan):
         return
     continues = np.ones(count, bool)
     continues[known - 1] = False
@@ -244,7 +262,7 @@ def origin_breaks(
             yield cause, places[1:][breaks]
 
 
-def _has_dates(plan: Node) -> bool:
+def has_dates(plan: Node) -> bool:
     """In a source, or in a stream that was stored, beyond which rows cannot be traced."""
     ends = (
         node for node in walk(plan) if not all(n.indexed for n in node.inputs) or not node.inputs

@@ -107,6 +107,8 @@ class Dates(NamedTuple):
     times: Array
     steps: Array
     """From each row to the next, or zero where that is unknown or of no interest."""
+    is_sorted_as_text: bool = False
+    """Whether they go back as their text rises, as from 01/12/2024 to 02/01/2024."""
 
     @property
     def rising(self) -> float:
@@ -115,7 +117,7 @@ class Dates(NamedTuple):
 
     @property
     def is_in_order(self) -> bool:
-        return self.rising >= _ORDERED
+        return self.rising >= _ORDERED and not self.is_sorted_as_text
 
     @property
     def falls(self) -> bool:
@@ -152,14 +154,22 @@ def ordering_dates(source: Node, rows: Index, continues: Array) -> Dates | None:
     """The field that most nearly rises over these rows; else one that falls, or a shuffled grid."""
     found = []
     for name in date_fields(source):
-        for times in _readings(name, row_values(Subset(source, rows), name, "time", source.label)):
+        values = row_values(Subset(source, rows), name, "time", source.label)
+        for times in _readings(name, values):
             steps = np.nan_to_num(np.diff(times)) * continues
             if np.count_nonzero(steps) >= _FEWEST_STEPS:
-                found.append(Dates(name, times, steps))
+                found.append(Dates(name, times, steps, _is_sorted_as_text(values, steps)))
     found.sort(key=lambda dates: dates.rising)
     ordered = [d for d in reversed(found) if d.is_in_order] + [d for d in found if d.falls]
-    grids = (d for d in found if _is_grid(d.times))
+    grids = (d for d in found if d.is_sorted_as_text or _is_grid(d.times))
     return next(chain(ordered, grids), None)
+
+
+def _is_sorted_as_text(values: Array, steps: Array) -> bool:
+    if values.dtype != object or np.sum(steps < 0) < _FEWEST_STEPS:
+        return False
+    at = np.flatnonzero(steps)
+    return bool((values[at] < values[at + 1]).all())
 
 
 def _is_grid(times: Array) -> bool:

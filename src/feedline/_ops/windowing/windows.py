@@ -93,7 +93,7 @@ def windows(
     # The windows of an endless repeat are those of one pass, repeated.
     is_endless = plan.row_mapping.repeats_passes and plan.settings()["count"] is None
     series = plan.inputs[0] if is_endless else plan
-    count = _series_length(series, where)
+    count = _series_length(series, groups is not None and time is not None, where)
     series, layout = lay_out(
         series,
         count,
@@ -115,10 +115,11 @@ def windows(
     return self._then(plan.with_inputs([node]) if is_endless else node)
 
 
-def _series_length(plan: Node, where: str) -> int:
+def _series_length(plan: Node, is_gathered: bool, where: str) -> int:
     require_rows(plan, where)
     count = finite_length(plan, where)
-    if (cause := plan.series.scrambled_by) is not None:
+    cause = plan.series.scrambled_by
+    if cause is not None and not (is_gathered and plan.series.only_lacks_rows):
         raise PlanError(
             f"{where} needs rows in the order of their series, and after {cause} "
             "neighbouring rows are no longer neighbours in time.\n"
@@ -266,6 +267,10 @@ class Windows(Unary):
     @property
     def target_names(self) -> tuple[Any, ...]:
         return self.target if isinstance(self.target, tuple) else (self.target,)
+
+    @property
+    def feature_keys(self) -> tuple[Any, ...]:
+        return (self.features or ()) + (self.future or ())
 
     def _columns(self, row: Spec) -> int | list[int]:
         if isinstance(self.target, tuple):
