@@ -199,4 +199,4 @@ def _features(part: Part) -> Iterator[tuple[Node, tuple[Any, ...]]]:
         if isinstance(step, Supervised):
             yield step, step.feature_keys
         elif (windows := as_windows(step)) is not None:
-            yield step, (windows.features or ()) + (windows.future or ())
+            yield step, windows.feature_keys

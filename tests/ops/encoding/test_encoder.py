@@ -233,3 +233,46 @@ def test_a_stored_encoder_with_both_forms_of_an_accent_keeps_their_indices():
     stored = fitted.replace('"A"', f'"{PARTED}"').replace('"B"', f'"{JOINED}"')
     rows = fl.from_arrays({"t": [JOINED, PARTED]}).encode(fl.Encoder.from_json(stored))
     assert rows.to_numpy()["t"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("then", [lambda rows: rows, lambda rows: rows.shuffle(seed=0).batch(2)])
+def test_a_matrix_with_its_columns_in_another_order_is_refused(then):
+    columns = {"a": [1.0, 3.0], "b": [10.0, 50.0], "y": [0, 1]}
+    train = then(fl.from_arrays(columns).as_supervised("y"))
+    encoder = fl.Encoder.from_json(fl.Encoder.fit(train).to_json())
+    swapped = fl.from_arrays(dict(reversed(columns.items())))
+    with pytest.raises(fl.PlanError, match="'b' stands where the encoder was fitted on 'a'"):
+        then(swapped.as_supervised("y")).encode(encoder)
+    for rows in (
+        swapped.as_supervised("y", features=["a", "b"]),
+        swapped.as_supervised("y").map(lambda x, y: (x[::-1], y)),
+        fl.from_arrays([[1.0, 10.0], [3.0, 50.0]], [0, 1]),
+    ):
+        assert rows.encode(encoder).to_numpy()[0].tolist() == [[-1, -1], [1, 1]]
+
+
+def test_windows_that_reorder_a_matrix_are_not_scaled_by_position():
+    series = fl.from_arrays(np.array([[1.0, 10.0], [3.0, 50.0]]))
+    encoder = fl.Encoder.fit(series)
+    with pytest.raises(fl.PlanError, match="another order"):
+        series.windows(2, features=[1, 0]).encode(encoder)
+    assert series.windows(2, features=[0, 1]).encode(encoder)[0].tolist() == [[-1, -1], [1, 1]]
+    with pytest.raises(fl.PlanError, match="fitted on single arrays"):
+        encoder.inverse([0.0], field=0)
+
+
+@pytest.mark.parametrize(("fitted", "given"), [("f4", "f8"), ("f8", "f4")])
+def test_a_fraction_is_one_category_in_either_precision(fitted, given):
+    train = fl.from_arrays({"dose": np.array([0.1, 0.2, 0.5], fitted)})
+    encoder = fl.Encoder.fit(train, categorical="dose", categories_as="index")
+    new = fl.from_arrays({"dose": np.array([0.2, 0.1, 0.5, 0.10001], given)})
+    assert new.encode(encoder).to_numpy()["dose"].tolist() == [1, 0, 2, 3]
+
+
+def test_dates_that_were_saved_as_row_labels_are_named():
+    days = np.datetime64("2024-01-01") + np.arange(3)
+    rows = fl.from_arrays({"column_0": days, "v": [1.0, 2.0, 3.0]})
+    with pytest.raises(fl.PlanError, match="'column_0' is left out as row labels, unless select"):
+        fl.Encoder.fit(rows, dates="parts")
+    names = fl.Encoder.fit(rows.select("column_0", "v"), dates="parts").feature_names
+    assert "column_0_day_sin" in names

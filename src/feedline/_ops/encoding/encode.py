@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -19,6 +20,7 @@ from feedline._core.spec import Spec
 from feedline._core.structure import Path, field_name, fields, like, render
 from feedline._core.values import UnfitValue
 from feedline._ops.encoding.encoder import Encoder
+from feedline._ops.encoding.fitting import column_keys
 from feedline._ops.encoding.rules import (
     NO_ROW,
     Categories,
@@ -108,8 +110,10 @@ class Encode(ColumnWise):
 
     @cached_property
     def _digest(self) -> str:
-        # The width of a kept field only names columns, and older encoders do not have it.
-        return digest(to_text([Kept(r.path) if isinstance(r, Kept) else r for r in self.rules]))
+        # Widths and keys only name columns, and older encoders do not have them.
+        rules = (Kept(r.path) if isinstance(r, Kept) else r for r in self.rules)
+        bare = [replace(r, keys=()) if isinstance(r, Numbers) else r for r in rules]
+        return digest(to_text(bare))
 
     @cached_property
     def _groups(self) -> Groups | None:
@@ -140,6 +144,18 @@ class Encode(ColumnWise):
                 "encode only once."
                 + " To predict, leave the target out with select or columns=."
                 * rule.is_target
+            )
+        if isinstance(rule, Numbers) and rule.keys:
+            self._check_order(rule.keys, rule.path)
+
+    def _check_order(self, fitted: tuple[Any, ...], path: Path) -> None:
+        given = column_keys(self.input, path)
+        if given != fitted and Counter(given) == Counter(fitted):
+            ours, theirs = next((a, b) for a, b in zip(given, fitted, strict=True) if a != b)
+            raise PlanError(
+                f"{self.label} gets columns in another order than in training: {ours!r} stands "
+                f"where the encoder was fitted on {theirs!r}.\n  Give both the same features=, or "
+                "fit and encode before the step that makes the matrix."
             )
 
     @property

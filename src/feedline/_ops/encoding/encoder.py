@@ -176,6 +176,11 @@ class Encoder:
     def _rule_of(self, field: Field | None, method: str) -> Rule:
         if field is not None:
             named = {rule.path[0]: rule for rule in self._rules if len(rule.path) == 1}
+            if not named:
+                raise PlanError(
+                    f"{here(method)} names a field, but the encoder was fitted on single arrays.\n"
+                    "  Give the columns names, as in fl.from_arrays({...}), and fit with target=."
+                )
             return named[resolve(field, named, here(method))]
         targets = [rule for rule in self._rules if rule.is_target]
         if len(targets) != 1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, takewhile
 from math import isfinite, prod
 from numbers import Real
@@ -76,7 +76,7 @@ class FitOptions:
 
 def fit_rules(plan: Node, options: FitOptions) -> list[Rule]:
     plan = _rows_of(plan, options.step)
-    chooser = _RuleChooser(plan.spec, row_labels(plan), options)
+    chooser = _RuleChooser(plan.spec, labels := row_labels(plan), options)
     all_stats = {path: chooser.empty_stats(path, spec) for path, spec in fields(plan.spec)}
     active = [stats for stats in all_stats.values() if stats is not None]
     if not active:
@@ -93,10 +93,29 @@ def fit_rules(plan: Node, options: FitOptions) -> list[Rule]:
         raise PlanError(f"{options.step} got a dataset without rows.\n  See train.explain().")
     rules = [chooser.rule(path, stats) for path, stats in all_stats.items()]
     if options.dates == "parts" and not any(isinstance(rule, Calendar) for rule in rules):
-        raise PlanError(
-            f'{options.step} finds no feature of dates for dates="parts".\n  {AS_DATES}'
-        )
-    return rules
+        cure = AS_DATES
+        for name in sorted(labels)[:1]:
+            cure = f"{name!r} is left out as row labels, unless select names it. {cure}"
+        raise PlanError(f'{options.step} finds no feature of dates for dates="parts".\n  {cure}')
+    return [_with_keys(rule, plan) for rule in rules]
+
+
+def _with_keys(rule: Rule, plan: Node) -> Rule:
+    if not (isinstance(rule, Numbers) and rule.shape):
+        return rule
+    positions = () if rule.path else tuple(range(*rule.shape))
+    return replace(rule, keys=column_keys(plan, rule.path) or positions)
+
+
+def column_keys(plan: Node, path: Path) -> tuple[Any, ...]:
+    """The fields or columns that `as_supervised` or `windows` made the matrix at `path` from."""
+    while len(plan.inputs) == 1 and path in ((), (0,)):
+        if (keys := getattr(plan, "feature_keys", None)) is not None:
+            return tuple(key if isinstance(key, str) else int(key) for key in keys if is_field(key))
+        if plan.row_mapping.selected or (plan.calls_user_code and not plan.row_mapping.by_content):
+            break
+        plan = plan.inputs[0]
+    return ()
 
 
 def _rows_of(plan: Node, step: str) -> Node:

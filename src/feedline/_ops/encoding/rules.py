@@ -126,6 +126,8 @@ class Numbers(Rule):
     fill: tuple[float, ...] | None
     """None for a target."""
     groups: Groups | None = None
+    keys: tuple[Any, ...] = field(default=(), compare=False, metadata={"affects_results": False})
+    """The fields or columns that a step had laid side by side in this row."""
 
     @property
     def is_feature(self) -> bool:
@@ -211,7 +213,7 @@ class Categories(Rule):
         """A value's own spelling wins, as an encoder may have been stored with two of them."""
         codes = {value: code for code, value in enumerate(self.values)}
         codes |= dict.fromkeys(self.rare, len(self.values))
-        return {composed(value): code for value, code in codes.items()} | codes
+        return {_loosely(value): code for value, code in codes.items()} | codes
 
     @cached_property
     def _is_text(self) -> bool:
@@ -232,8 +234,8 @@ class Categories(Rule):
     def apply(self, values: Array) -> Array:
         count, words = len(self.values), as_words(values)
         codes = np.fromiter(map(self._codes.get, words, repeat(-1)), np.int64, len(words))
-        if self._is_text and len(others := np.flatnonzero(codes < 0)):
-            codes[others] = [self._codes.get(composed(words[i]), -1) for i in others.tolist()]
+        if len(others := np.flatnonzero(codes < 0)):
+            codes[others] = [self._codes.get(_loosely(words[i]), -1) for i in others.tolist()]
         if self.output == "target" and None in self._codes:
             codes[codes == self._codes[None]] = -1
         codes = codes.reshape(values.shape)
@@ -305,6 +307,12 @@ def in_order(words: set[Any]) -> tuple[Any, ...]:
 def composed(word: Any) -> Any:
     """Text with each accent joined to its letter. Unicode counts both forms as the same text."""
     return normalize("NFC", word) if isinstance(word, str) else word
+
+
+def _loosely(word: Any) -> Any:
+    """The same for a fraction such as 0.1, whether it was stored as float32 or as float64."""
+    is_fraction = isinstance(word, float) and abs(word) < 1e5 and not word.is_integer()
+    return float(np.float32(word)) if is_fraction else composed(word)
 
 
 def as_column(value: Any) -> Array:

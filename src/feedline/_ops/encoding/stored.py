@@ -52,7 +52,10 @@ def to_text(rules: Sequence[Rule]) -> str:
 def _entry(rule: Rule) -> dict[str, Any]:
     name = next(name for name, (kind, _, _) in _RULES.items() if type(rule) is kind)
     name = "group_numbers" if groups_of([rule]) else name
-    keys = [*_RULES[name][2], *(key for key in ("rare", "width") if getattr(rule, key, None))]
+    keys = [
+        *_RULES[name][2],
+        *(key for key in ("rare", "width", "keys") if getattr(rule, key, None)),
+    ]
     return {"path": rule.path, "rule": name, **{key: getattr(rule, key) for key in keys}}
 
 
@@ -143,4 +146,5 @@ def _stored_rule(entry: dict[str, Any], groups: Groups | None) -> Rule:
 
     fill = None if entry["fill"] is None else row("fill")
     measures = _stored_choice(entry, "measures", *DTYPE_KINDS)
-    return Numbers(path, measures, shape, row("center"), row("scale"), fill, groups)
+    keys = _stored_list(entry, "keys", str, int) if "keys" in entry else ()
+    return Numbers(path, measures, shape, row("center"), row("scale"), fill, groups, keys)
