@@ -200,3 +200,15 @@ def test_check_finds_attention_across_packs():
     assert "add as_causal_lm()" in only("packed-attention", "warning", packs, model=llama)
     by_hand = packs.as_causal_lm().select("input_ids", "labels", "position_ids")
     assert "use_cache=False" in only("packed-attention", "error", by_hand, model=llama)
+
+
+def test_the_mask_of_padded_batch_reaches_the_model(tmp_path):
+    model, rows = tiny_model("llama"), [{"input_ids": [5, 6]}, {"input_ids": [7, 8, 9, 10]}]
+    data = fl.from_sequence(rows).padded_batch(2, side="left", mask=True)
+    model.config.use_cache = False
+    alone = model(torch.tensor([[5, 6]])).logits[0].detach()
+    np.testing.assert_allclose(
+        fl.predict(model, data)["prediction"]["logits"][0, 2:], alone, atol=1e-4
+    )
+    logits = Trainer(model, arguments(tmp_path)).predict(data).predictions
+    np.testing.assert_allclose(logits[0, 2:], alone, atol=1e-4)

@@ -17,6 +17,7 @@ from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import get_last_checkpoint
 
 from feedline._adapters.entry import Loader
+from feedline._adapters.probes.fields import with_attention_mask
 from feedline._adapters.probes.probe import no_side_effects
 from feedline._adapters.probes.trial import PAD_INSTEAD, attends_across, small_packs
 from feedline._core.node import unit_of
@@ -265,6 +266,7 @@ class _Batches:
 
     def __init__(self, data: Any, name: str, trainer: Trainer) -> None:
         self.data, self.name, self.loader = data, name, data.to_torch()
+        self.model = trainer.model
         attention = getattr(getattr(trainer.model, "config", None), "_attn_implementation", None)
         self.uses_flash = "flash" in str(attention)
 
@@ -291,6 +293,7 @@ class _Batches:
                 f"Trainer needs each batch of {self.name} to be a dict for model(**batch), but "
                 f"they are {describe(self.data.peek())}.\n  Add as_causal_lm(), or a map."
             )
+        batch = with_attention_mask(self.model, batch)
         if real is not None and not real.all():
             batch = _real_rows(batch, int(real.sum()))
         if "use_cache" in batch:

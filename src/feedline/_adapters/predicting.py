@@ -11,6 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from feedline._adapters.conversion import convert_fields, dense_numbers
+from feedline._adapters.probes.fields import with_attention_mask
 from feedline._core.arguments import whole_number
 from feedline._core.emptiness import empty_error
 from feedline._core.node import Node, unit_of, walk
@@ -432,6 +433,7 @@ def _call_torch(model: Any, step: str, inputs: Any) -> Any:
 
     held = next(chain(model.parameters(), model.buffers()), torch.empty(0))
     tensors = convert_fields(partial(on_device, held.device), step, inputs)
+    tensors = with_attention_mask(model, tensors)
     with torch.no_grad():
         if isinstance(tensors, dict) and _takes(model, **tensors):
             return model(**tensors)

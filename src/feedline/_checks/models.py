@@ -11,6 +11,7 @@ from feedline._adapters.probes.clash import Clash
 from feedline._adapters.probes.fields import (
     few_rows,
     first_rows,
+    ignored_mask,
     input_fields,
     inputs_and_targets,
     is_numeric,
@@ -213,6 +214,17 @@ def check_attention(context: Context, part: Part) -> None:
             "its outputs for the next.",
             fix,
         )
+
+
+@declare(each_part, finds=["ignored-mask"], silences_later_parts=["ignored-mask"])
+def check_mask(context: Context, part: Part) -> None:
+    probe, trial = context.probe, part.trial
+    if probe is not None and trial is not None and (key := ignored_mask(probe.model, trial.batch)):
+        problem = (
+            "is no argument of the model, so model(**batch) ignores it and attends to padding."
+        )
+        fix = "Rename it to 'attention_mask' in a map, or keep the tokeniser's own attention_mask."
+        context.warn_of_field("ignored-mask", part, (key,), problem, fix)
 
 
 @declare(train_only, finds=["single-row-batch"], needs_rows=True)

@@ -32,6 +32,7 @@ AFTER_READING = (
     models.check_attention,
     models.check_single_row,
     models.check_axes,
+    models.check_mask,
     values.check_variety,
     values.check_target_among_inputs,
     labels.check_constant,

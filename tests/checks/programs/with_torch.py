@@ -879,6 +879,13 @@ def labels_padded_with_minus_one(rng, wrong):
     return job(batches(texts(rng, padding=-1 if wrong else -100)), model=llama())
 
 
+@mistake("ignored-mask", "warning", "attention_mask")
+def a_mask_under_another_name(rng, wrong):
+    rows = texts(rng)
+    rows["input_ids_mask" if wrong else "attention_mask"] = rows.pop("attention_mask")
+    return job(batches(rows), model=llama())
+
+
 @mistake("padded-labels", "warning", "holds 2 where", "with -100")
 def labels_padded_with_the_end_token(rng, wrong):
     return job(batches(texts(rng, padding=2 if wrong else -100)), model=llama())

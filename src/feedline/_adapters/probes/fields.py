@@ -1,5 +1,7 @@
 """Which fields of an element are inputs, and which are targets."""
 
+import inspect
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 from feedline._core.structure import Array, Path, fields, leaves, map_fields, map_leaves
 
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+_SEQUENCE_KEYS = ("input_ids", "inputs_embeds", "input_values", "input_features")
 _SAMPLED_VALUES = 20_000
 _TRIED_VALUES = 1 << 18
 
@@ -39,6 +42,29 @@ def input_fields(element: Any) -> list[tuple[Path, Any]]:
 def target_fields(element: Any) -> list[tuple[Path, Any]]:
     where = targets_path(element)
     return [] if where is None else list(fields(element[where[0]], where))
+
+
+def ignored_mask(model: Any, batch: Any) -> str | None:
+    """The key of a mask from `mask=True` that a PyTorch module knows only as `attention_mask`."""
+    if not isinstance(batch, dict) or "attention_mask" in batch:
+        return None
+    masks = [f"{key}_mask" for key in _SEQUENCE_KEYS if f"{key}_mask" in batch]
+    with suppress(AttributeError, TypeError, ValueError):
+        # A wrapper may pass on whatever it gets.
+        for module in model.modules() if masks else ():
+            names = inspect.signature(module.forward).parameters
+            if masks[0] in names or "attention_mask" in names:
+                return None if masks[0] in names else masks[0]
+            if not any(name.kind is name.VAR_KEYWORD for name in names.values()):
+                break
+    return None
+
+
+def with_attention_mask(model: Any, tensors: Any) -> Any:
+    """The batch, with its mask under the name by which the module takes it."""
+    if (key := ignored_mask(model, tensors)) is None:
+        return tensors
+    return {k: v for k, v in tensors.items() if k != key} | {"attention_mask": tensors[key].long()}
 
 
 def is_numeric(value: Any) -> bool:
