@@ -197,6 +197,22 @@ def test_no_cut_gives_a_short_or_padded_clip(kind):
             assert np.array_equal(clip, whole)
 
 
+@pytest.mark.parametrize("kind", ["vorbis", "opus", "mp3"])
+def test_joined_recordings_are_an_error(tmp_path, kind):
+    first, second = sound(1, **FORMATS[kind]), sound(2, 48_000, **FORMATS[kind])
+    files = in_folder(tmp_path, joined=first + second)
+    for asked in ({}, {"duration": 2, "pad": True}):
+        with pytest.raises(fl.DataError, match="several recordings"):
+            files.decode_audio("data", **asked).peek()
+    with pytest.raises(fl.DataError, match="several recordings"):
+        decoded(first + (without_length(first) if kind == "mp3" else first))
+
+
+def test_a_long_tag_after_an_mp3_is_no_second_recording():
+    content, picture = sound(format="MP3"), np.random.default_rng(0).bytes(500_000)
+    assert np.array_equal(decoded(content + b"APETAGEX" + picture), decoded(content))
+
+
 @pytest.mark.parametrize("named", [False, True])
 def test_a_clip_is_taken_from_a_file_without_reading_it_all(tmp_path, named):
     files = in_folder(tmp_path, a=(content := sound(60)))

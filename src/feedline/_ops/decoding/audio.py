@@ -47,6 +47,14 @@ _UNKNOWN_SIZES = range(0x7FFF_0000, 0x1_0000_0000)
 _UNKNOWN_FRAMES = 2**63 - 1
 _LARGEST_OGG_PAGE, _LARGEST_VORBIS_BLOCK = 65_307, 8192
 _MPEG_FRAME = re.compile(rb"\xff[\xe2-\xe5\xf2-\xf5\xfa-\xfd][\x10-\xef]")
+_OGG_START = re.compile(rb"OggS\0\x02\0{8}(....)", re.DOTALL)
+"""The first page of a stream, and that stream's number."""
+_MP3_HEADER = re.compile(rb"\xff[\xe2-\xfb]..\0{9,32}(Xing|Info)\0\0\0", re.DOTALL)
+_SPARE_FRAMES = 4
+"""Encoders differ in which frames they count, and a tag may seem to hold a few."""
+_JOINED = (
+    "is several recordings, of which only the first can be read.\n  Convert it to FLAC with FFmpeg."
+)
 _KILOBITS = {
     "MPEG-1, layer 2": (0, 32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
     "MPEG-1, layer 3": (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
@@ -171,6 +179,8 @@ class DecodeAudio(Decoder):
     def _decoded(self, file: _File, rng: Any) -> Array:
         with _opened(file) as sound:
             self._check_format(sound)
+            if sound.format == "OGG" and _is_chained_ogg(file, reads_all=self.duration is None):
+                raise UnfitValue(_JOINED)
             whole = _unheaded_mp3(_peek(file), sound) if sound.format == "MP3" else None
             if whole is None:
                 is_told = sound.frames != _UNKNOWN_FRAMES
@@ -336,6 +346,18 @@ def _is_cut_ogg(file: _File) -> bool:
     return after < 0 or (0 < after < 5 and b"OggS".startswith(page[-after:]))
 
 
+def _is_chained_ogg(file: _File, reads_all: bool) -> bool:
+    """Whether a stream begins after others. Streams that play together all begin at the start."""
+    position, _ = file.tell(), file.seek(0)
+    streams = _OGG_START.findall(re.split(rb"OggS\0[^\x02]", file.read(4096))[0])
+    file.seek(position)
+    content = _peek(file, None if reads_all else _LARGEST_OGG_PAGE)
+    last = content[content.rfind(b"OggS\0") :][14:18]
+    return bool(streams) and (
+        last not in streams or len(_OGG_START.findall(content)) > len(streams)
+    )
+
+
 def _frames_in_last_page(file: _File) -> int:
     """Each page of Ogg tells the frame at which it ends, or -1."""
     pages = _peek(file, 2 * _LARGEST_OGG_PAGE).split(b"OggS\0")
@@ -355,17 +377,27 @@ def _unheaded_mp3(content: bytes, sound: Any) -> tuple[bytes, int] | None:
     layer, is_first_version = 2 + sound.subtype.endswith("III"), sound.samplerate >= 32_000
     kilobits = _KILOBITS[f"MPEG-1, layer {layer}" if is_first_version else "MPEG-2"]
     samples = 1152 if is_first_version or layer == 2 else 576
-    sizes, end, at = list[int](), start, start
+    sizes, end, at, told = list[int](), start, start, None
     while frame := _MPEG_FRAME.search(content, at):
         begin, flags = frame.start(), frame[0][2]
         size = samples * 125 * kilobits[flags >> 4] // sound.samplerate + (flags >> 1 & 1)
-        if not sizes and re.search(b"Xing|Info", content[begin : begin + 42]):
-            return None
+        if not sizes and (header := re.search(b"Xing|Info", content[begin : begin + 42])):
+            numbers = content[begin : begin + 54][header.end() :]
+            has, told, stated = (int.from_bytes(numbers[i : i + 4]) for i in (0, 4, 8))
+            # Frames are counted only if more than a short tag follows the bytes that it states.
+            if not has & 1 or (has & 2 and len(content) <= begin + stated + 128):
+                return None
+            if _MP3_HEADER.search(content, begin + size):
+                raise UnfitValue(_JOINED)
         # A frame has a neighbour. In a tag's picture, its first bytes may be there by chance.
         if begin == end or content.startswith(frame[0][:2], begin + size):
             sizes.append(size)
             end = begin + size
         at = max(end, begin + 1)
+    if told is not None:
+        if 0 < told < len(sizes) - _SPARE_FRAMES:
+            raise UnfitValue(_JOINED)
+        return None
     if end > len(content) or (0 < len(content) - end < 3 and content[end] == 0xFF):
         raise UnfitValue("is cut short.\n  If the recording was stopped there, convert it to FLAC.")
     if not sizes:
