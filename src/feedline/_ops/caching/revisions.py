@@ -9,7 +9,7 @@ import sys
 from dataclasses import is_dataclass
 from functools import cache
 
-REVISIONS: dict[str, int] = {}
+REVISIONS: dict[str, int] = {"as_causal_lm": 2, "encode": 2}
 """By the name of a step, or of a public class such as an image transform. Each starts at 1.
 
 A change to what a step gives for the same settings must raise its number here, or caches go on
