@@ -122,7 +122,8 @@ def test_windows_are_never_materialised():
         train, _ = fl.from_arrays(series).windows(30, horizon=30).split(validation=0.2)
         assert sum(1 for _ in train.shuffle().batch(500)) == 2340
 
-    assert peak_megabytes(epoch) < 50
+    # The windows are 280 MB. Blocks in flight and spare buffers take up to 60, by their timing.
+    assert peak_megabytes(epoch) < 80
 
 
 @pytest.mark.parametrize("columns", [slice(None), slice(500), slice(None, None, 2)])
