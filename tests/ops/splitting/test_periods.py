@@ -86,10 +86,45 @@ def test_overlap_can_be_allowed():
 
 @cuts
 def test_subjects_who_took_turns_are_several_series(cut):
-    frames = [period(days, subject=n) for n, days in enumerate(BY_NAME)]
+    frames = [period(days, device=f"d{n}") for n, days in enumerate(BY_NAME)]
     assert days_of(cut(one_table(frames, None)).test).flat[-1] == 89
+
+
+UNTIDY = {
+    "a row's own id": [period(days, id=days) for days in BY_NAME],
+    "an export's id": [period(days, batch_id=days[0]) for days in BY_NAME],
+    "both ends included": [period(range(days.start, days.stop + 1)) for days in BY_NAME],
+    "a missing date": [period(d).where(lambda f: f["day"] != 40) for d in BY_NAME],
+    "the day alone": [period(np.repeat(days, 24)) for days in BY_NAME],
+}
+
+
+@pytest.mark.parametrize("frames", UNTIDY.values(), ids=UNTIDY)
+def test_untidy_periods_out_of_order_are_refused(frames):
     with pytest.raises(fl.PlanError, match="train on the future"):
-        cut(one_table([period(days, id=days) for days in BY_NAME], None))
+        CUTS["rows"](one_table(frames, None))
+
+
+def test_events_that_arrive_late_are_no_periods():
+    days = np.arange(1000)
+    days[[699, 702]] = 702, 699
+    assert len(CUTS["rows"](one_table([period(days)], None)).test) == 300
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda rows: rows.as_supervised("v", features=["day"]),
+        lambda rows: rows.map(dict),
+        lambda rows: rows.filter(bool).materialize(),
+    ],
+)
+def test_overlap_is_found_in_the_stored_rows(then, tmp_path):
+    hours = period(np.arange(1440) // 24, v=np.random.default_rng(0).random(1440))
+    hours[:1200].to_csv(tmp_path / "1.csv")
+    hours[480:].reset_index(drop=True).to_csv(tmp_path / "2.csv")
+    with pytest.raises(fl.PlanError, match="same rows in two parts"):
+        CUTS["rows"](then(fl.read_csv(tmp_path)))
 
 
 FINE = {
@@ -97,6 +132,8 @@ FINE = {
     "an overlap within train": [period(range(30)), period(range(20, 120))],
     "stations": [period(range(40), rain=np.arange(40) * n % 7) for n in (1, 2, 3)],
     "stations that are alike but for a name": [period(range(40), name=n) for n in (1, 2, 3)],
+    "stations that are mostly dry": [period(range(40)).assign(day=0)] * 3,
+    "stations with the day alone": [period(np.arange(960) // 24, v=n) for n in (0.5, 1.5, 2.5)],
     "stations on alternate days": [period(range(n, 120, 3)) for n in range(3)],
     "stays with pauses between": [period(range(n, n + 20)) for n in (300, 100, 0, 200)],
 }
