@@ -243,6 +243,10 @@ def test_a_matrix_with_its_columns_in_another_order_is_refused(then):
     swapped = fl.from_arrays(dict(reversed(columns.items())))
     with pytest.raises(fl.PlanError, match="'b' stands where the encoder was fitted on 'a'"):
         then(swapped.as_supervised("y")).encode(encoder)
+    renamed = fl.from_arrays({"b": [1], "a": [2], "d": [3], "y": [0]}).as_supervised("y")
+    wider = fl.from_arrays({"a": [1], "b": [2], "c": [3], "y": [0]}).as_supervised("y")
+    with pytest.raises(fl.PlanError, match="another order"):
+        renamed.encode(fl.Encoder.fit(wider.concatenate(wider)))
     for rows in (
         swapped.as_supervised("y", features=["a", "b"]),
         swapped.as_supervised("y").map(lambda x, y: (x[::-1], y)),

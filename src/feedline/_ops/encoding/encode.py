@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -150,8 +149,9 @@ class Encode(ColumnWise):
 
     def _check_order(self, fitted: tuple[Any, ...], path: Path) -> None:
         given = column_keys(self.input, path)
-        if given != fitted and Counter(given) == Counter(fitted):
-            ours, theirs = next((a, b) for a, b in zip(given, fitted, strict=True) if a != b)
+        shared = set(given).intersection(fitted)
+        pairs = zip(*(filter(shared.__contains__, keys) for keys in (given, fitted)), strict=False)
+        for ours, theirs in (pair for pair in pairs if pair[0] != pair[1]):
             raise PlanError(
                 f"{self.label} gets columns in another order than in training: {ours!r} stands "
                 f"where the encoder was fitted on {theirs!r}.\n  Give both the same features=, or "

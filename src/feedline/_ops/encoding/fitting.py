@@ -109,7 +109,8 @@ def _with_keys(rule: Rule, plan: Node) -> Rule:
 
 def column_keys(plan: Node, path: Path) -> tuple[Any, ...]:
     """The fields or columns that `as_supervised` or `windows` made the matrix at `path` from."""
-    while len(plan.inputs) == 1 and path in ((), (0,)):
+    # The parts of a join have their columns in one order.
+    while plan.inputs and not plan.row_mapping.pairs_inputs and path in ((), (0,)):
         if (keys := getattr(plan, "feature_keys", None)) is not None:
             return tuple(key if isinstance(key, str) else int(key) for key in keys if is_field(key))
         if plan.row_mapping.selected or (plan.calls_user_code and not plan.row_mapping.by_content):
