@@ -165,6 +165,11 @@ def test_outputs_that_cannot_be_placed(model, message):
         fl.predict(model, fl.range(4).batch(2))
 
 
+@pytest.mark.parametrize("model", [lambda x: x.reshape(1, 1).tolist(), lambda x: [x[:1]]])
+def test_a_function_that_takes_one_row_at_a_time(model):
+    assert fl.predict(model, fl.range(3).batch(1))["prediction"].tolist() == [[0], [1], [2]]
+
+
 @pytest.mark.slow
 def test_a_pytorch_detector_gives_a_dict_for_each_row():
     torch = pytest.importorskip("torch")

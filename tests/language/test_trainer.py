@@ -212,3 +212,26 @@ def test_the_mask_of_padded_batch_reaches_the_model(tmp_path):
     )
     logits = Trainer(model, arguments(tmp_path)).predict(data).predictions
     np.testing.assert_allclose(logits[0, 2:], alone, atol=1e-4)
+
+
+@pytest.mark.parametrize("way", ["passes on", "reads its own", "takes a dict"])
+def test_the_mask_reaches_a_wrapped_model(way):
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dropout, self.inner = torch.nn.Dropout(), tiny_model("llama")
+
+        def forward(self, input_ids, **others):
+            if way == "reads its own":
+                others = {"attention_mask": others["input_ids_mask"]}
+            return self.inner(input_ids, **others).logits
+
+    class TakesDict(Wrapper):
+        def forward(self, batch):
+            return super().forward(**batch)
+
+    model = TakesDict() if way == "takes a dict" else Wrapper()
+    rows = [{"input_ids": [5, 6]}, {"input_ids": [7, 8, 9, 10]}]
+    data = fl.from_sequence(rows).padded_batch(2, side="left", mask=True)
+    alone = model.inner(torch.tensor([[5, 6]])).logits[0].detach()
+    np.testing.assert_allclose(fl.predict(model, data)["prediction"][0, 2:], alone, atol=1e-4)

@@ -308,6 +308,8 @@ def _as_columns(output: Any, rows: int) -> Any:
 
 
 def _copied(value: Any) -> Any:
+    if isinstance(value, list) and {*map(type, value)} <= {int, float}:
+        return list(value)
     if isinstance(value, (list, tuple)):
         items = list(map(_copied, value))
         return like(value, items) if isinstance(value, tuple) else items
@@ -351,8 +353,11 @@ def _follows_rows(call: Call, inputs: Any, rows: int, path: Path) -> bool:
     other = np.zeros(3 if rows == 2 else 2, np.int64)
     with suppress(Exception):
         (items,) = values_at(call(map_leaves(lambda c: take_rows(c, other), inputs)), [path])
-        if len(items) in (rows, len(other)):
+        are_outputs = {_length(leaf) for leaf in leaves(_copied(tuple(items)))} == {len(other)}
+        if len(items) == len(other) or (len(items) == rows and are_outputs):
             return len(items) != rows
+    if rows == 1:  # The model takes one row at a time.
+        return True
     raise UnfitValue(
         f"its list of {rows:,} may hold an item for each row, or several outputs",
         cure="Return a tuple for several outputs, or one array with a row for each row.",

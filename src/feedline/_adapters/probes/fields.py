@@ -1,6 +1,7 @@
 """Which fields of an element are inputs, and which are targets."""
 
 import inspect
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from feedline._core.structure import Array, Path, fields, leaves, map_fields, map_leaves
+from feedline._core.values import is_instance
 
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 _SEQUENCE_KEYS = ("input_ids", "inputs_embeds", "input_values", "input_features")
+_PARALLEL = ("DataParallel", "DistributedDataParallel")
 _SAMPLED_VALUES = 20_000
 _TRIED_VALUES = 1 << 18
 
@@ -45,26 +48,37 @@ def target_fields(element: Any) -> list[tuple[Path, Any]]:
 
 
 def ignored_mask(model: Any, batch: Any) -> str | None:
-    """The key of a mask from `mask=True` that a PyTorch module knows only as `attention_mask`."""
-    if not isinstance(batch, dict) or "attention_mask" in batch:
-        return None
-    masks = [f"{key}_mask" for key in _SEQUENCE_KEYS if f"{key}_mask" in batch]
-    with suppress(AttributeError, TypeError, ValueError):
-        # A wrapper may pass on whatever it gets.
-        for module in model.modules() if masks else ():
-            names = inspect.signature(module.forward).parameters
-            if masks[0] in names or "attention_mask" in names:
-                return None if masks[0] in names else masks[0]
-            if not any(name.kind is name.VAR_KEYWORD for name in names.values()):
-                break
-    return None
+    """The key of a mask from `mask=True` that a PyTorch module takes only as `attention_mask`."""
+    key, names = _own_mask(batch), _arguments(model)
+    return key if "attention_mask" in names and key not in names else None
 
 
 def with_attention_mask(model: Any, tensors: Any) -> Any:
     """The batch, with its mask under the name by which the module takes it."""
-    if (key := ignored_mask(model, tensors)) is None:
+    if (key := _own_mask(tensors)) is None:
         return tensors
-    return {k: v for k, v in tensors.items() if k != key} | {"attention_mask": tensors[key].long()}
+    mask = {"attention_mask": tensors[key].long()}
+    if ignored_mask(model, tensors):
+        return {name: value for name, value in tensors.items() if name != key} | mask
+    # A wrapper may read the mask under its own name, or pass on whatever it gets.
+    is_wanted = any("attention_mask" in _arguments(module) for module in model.modules())
+    return tensors | mask if is_wanted and key not in _arguments(model) else tensors
+
+
+def _own_mask(batch: Any) -> str | None:
+    keys = batch if isinstance(batch, dict) and "attention_mask" not in batch else ()
+    return next((f"{key}_mask" for key in _SEQUENCE_KEYS if f"{key}_mask" in keys), None)
+
+
+def _arguments(module: Any) -> Collection[str]:
+    """Those of `forward`, past the wrappers by which PyTorch compiles and distributes."""
+    if any(is_instance(module, "torch.nn.parallel", name) for name in _PARALLEL):
+        return _arguments(module.module)
+    if hasattr(module, "_orig_mod"):
+        return _arguments(module._orig_mod)
+    with suppress(AttributeError, TypeError, ValueError):
+        return inspect.signature(module.forward).parameters
+    return ()
 
 
 def is_numeric(value: Any) -> bool:
