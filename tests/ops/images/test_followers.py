@@ -72,6 +72,15 @@ def test_what_a_function_has_put_elsewhere(rows, then, function, image, named):
     ds.augment(image, fl.image.Normalize()).peek()
 
 
+@pytest.mark.parametrize(
+    "target", [lambda r: np.stack([r["mask"]] * 2), lambda r: np.c_[r["boxes"], r["boxes"][:, :1]]]
+)
+def test_instance_masks_and_boxes_with_a_class_are_known_too(rows, target):
+    ds = rows.decode_image("image", mask="mask", **BOXES).map(lambda r: (r["image"], target(r)))
+    with pytest.raises(fl.PlanError, match="looks like the"):
+        ds.augment(0, FLIP).peek()
+
+
 def test_a_label_or_a_second_view_is_no_mask(rows):
     ds = rows.decode_image("image", mask="mask", **BOXES)
     for function in (lambda r: (r["image"], np.ones(4)), lambda r: (r["image"], r["image"])):

@@ -97,8 +97,8 @@ def _lookalike(holder: Any, place: Path, named: set[Path | None], argument: str)
         spec, shape = specs[path], specs[path].shape[batch_axes:]
         if is_colour and spec.shape == image.shape and spec.dtype in (image.dtype, "uint8"):
             return None
-        is_mask = spec.holds is bytes if is_encoded else shape[:2] == size or shape == (1, *size)
-        if is_mask if argument == "mask" else shape[1:] == (4,):
+        is_mask = spec.holds is bytes if is_encoded else size in (shape[:2], shape[1:])
+        if is_mask if argument == "mask" else shape[1:] in ((4,), (5,)):
             found = found or path
     return found
 
