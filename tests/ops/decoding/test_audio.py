@@ -208,6 +208,13 @@ def test_joined_recordings_are_an_error(tmp_path, kind):
         decoded(first + (without_length(first) if kind == "mp3" else first))
 
 
+def test_zeros_after_an_ogg_file_are_no_second_recording():
+    content = sound(2, **FORMATS["vorbis"])
+    assert np.array_equal(
+        decoded(content + bytes(70_000), duration=1), decoded(content, duration=1)
+    )
+
+
 def test_a_long_tag_after_an_mp3_is_no_second_recording():
     content, picture = sound(format="MP3"), np.random.default_rng(0).bytes(500_000)
     assert np.array_equal(decoded(content + b"APETAGEX" + picture), decoded(content))

@@ -352,10 +352,9 @@ def _is_chained_ogg(file: _File, reads_all: bool) -> bool:
     streams = _OGG_START.findall(re.split(rb"OggS\0[^\x02]", file.read(4096))[0])
     file.seek(position)
     content = _peek(file, None if reads_all else _LARGEST_OGG_PAGE)
-    last = content[content.rfind(b"OggS\0") :][14:18]
-    return bool(streams) and (
-        last not in streams or len(_OGG_START.findall(content)) > len(streams)
-    )
+    _, found, last = content.rpartition(b"OggS\0")
+    is_other = bool(found) and last[9:13] not in streams
+    return bool(streams) and (is_other or len(_OGG_START.findall(content)) > len(streams))
 
 
 def _frames_in_last_page(file: _File) -> int:
