@@ -181,6 +181,8 @@ def test_a_pattern_may_pick_some_shards(root):
         "train_10B.csv val_5M.csv",
         "test_5M.csv train_10B.csv",
         "owt_test.csv wiki_train.csv",
+        "test_public.csv train.csv",
+        "test_final.csv train_data.csv",
         "shard_0.csv shard_1.csv val.csv",
     ],
 )
@@ -305,6 +307,7 @@ def test_held_out_tokens_are_not_joined_to_others(root, files):
         ("dev.csv sales.csv", "csv"),
         ("a_test.txt emma.txt night_train.txt", "text"),
         ("beaker.bin test_tube.bin value_1.bin", "tokens"),
+        ("python.bin web_dev.bin", "tokens"),
         ("books.bin train_wiki.bin", "tokens"),
         ("val_owt.bin val_wiki.bin", "tokens"),
     ],

@@ -64,7 +64,7 @@ _SPLIT = re.compile(
     r"(?<![a-z])(?:(train(?:ing)?)|(test(?:ing)?|t10k)"
     r"|(val(?:id(?:ation)?)?)|(dev)|(eval(?:uation)?))"
 )
-_TRAIN, _VALIDATION = 1, 3
+_TRAIN, _VALIDATION, _DEV = 1, 3, 4
 """Their groups in `_SPLIT`."""
 _SPLIT_WORD = re.compile(_SPLIT.pattern + r"(?:[-_]?set)?(?![a-z])")
 _PLAIN_STEM = re.compile(r"(shard|part|chunk|data)*")
@@ -246,12 +246,16 @@ def _unlike_splits(lowered: dict[str, str], kind: Kind) -> list[str]:
 
     def is_sure(name: str, words: frozenset[int | None]) -> bool:
         """Unlike test_tube, val_owt and owt_test_5M can hardly mean anything but a split."""
+        if words == {_DEV}:  # As in web_dev.
+            return is_plain(name)
         rest = _SPLIT_WORD.split(lowered[name])[-1]
         return _VALIDATION in words or not _NUMBERING.sub("", re.sub(r"\d[kmbt]\b", "", rest))
 
     for one, other in permutations(groups, 2) if is_tokens or not unnamed else ():
-        if not one & other and (is_tokens or (_TRAIN in one and is_sure(groups[other][0], other))):
-            return [groups[one][0], groups[other][0]]
+        ours, theirs = groups[one][0], groups[other][0]
+        is_held_out = _TRAIN in one and (is_plain(ours) or is_sure(theirs, other))
+        if not one & other and (is_tokens or is_held_out):
+            return [ours, theirs]
     for words, named in groups.items() if unnamed and (is_tokens or is_plain(unnamed[0])) else ():
         for name in () if _TRAIN in words else named:
             if is_sure(name, words) if is_tokens else is_plain(name):
