@@ -1,7 +1,6 @@
 """`fl.predict`: a model's output for every row, beside the fields that identify the rows."""
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -11,34 +10,39 @@ from typing import Any, cast
 import numpy as np
 
 from feedline._adapters.conversion import convert_fields, dense_numbers
-from feedline._adapters.probes.fields import with_attention_mask
+from feedline._adapters.outputs import (
+    Call,
+    follows_rows,
+    joined_batches,
+    joined_outputs,
+    output_columns,
+    refusing_unfit,
+)
+from feedline._adapters.probes.fields import forward_signature, with_attention_mask
 from feedline._core.arguments import whole_number
 from feedline._core.emptiness import empty_error
 from feedline._core.node import Node, unit_of, walk
 from feedline._core.origin import here, warn
 from feedline._core.passes import optimised
 from feedline._core.positions import Endless, Positions
-from feedline._core.ragged import Ragged, as_ragged, join_columns, take_rows
+from feedline._core.ragged import Ragged
 from feedline._core.row_mapping import Kind
 from feedline._core.spec import describe, kind_of
-from feedline._core.structure import Path, StructureMismatch, leaves, like, map_leaves, merge_leaves
-from feedline._core.values import UnfitValue, as_array, is_instance, own
+from feedline._core.structure import leaves, map_leaves, merge_leaves
+from feedline._core.values import is_instance
 from feedline._cursor import Cursor, Positioned
 from feedline._ops.batch import Batch
-from feedline._ops.batched_map import own_columns
 from feedline._ops.field_choice import Field, is_field, resolve
-from feedline._ops.named_fields import values_at
 from feedline._ops.select import Select
 from feedline._ops.subset import Subset
 from feedline._ops.windowing.windows import as_windows
 from feedline._runtime.looking import whole_epoch
 from feedline._runtime.run import Progress, blocks_left
 from feedline._storage.progress import Advance, progress_bar
-from feedline.errors import DataError, PlanError
+from feedline.errors import PlanError
 
 _BATCH_SIZE = 32
 _PREDICTION = "prediction"
-Call = Callable[[Any], Any]
 
 
 def predict(
@@ -254,8 +258,8 @@ def _one_pass(
                 )
                 raise
             pieces.append(kept)
-            with _refusing_unfit(step):
-                outputs.append(_as_columns(output, sizes[-1]))
+            with refusing_unfit(step):
+                outputs.append(output_columns(output, sizes[-1]))
             advance(1)
     for label, cause in progress.skips.first_causes.items():
         raise PlanError(
@@ -265,9 +269,9 @@ def _one_pass(
         )
     if not pieces:
         raise empty_error(plan)
-    with _refusing_unfit(step):
-        prediction = _prediction(outputs, sizes, partial(_follows_rows, call, inputs, sizes[-1]))
-    return merge_leaves(lambda _, columns: _joined(columns), pieces), prediction
+    with refusing_unfit(step):
+        prediction = joined_outputs(outputs, sizes, partial(follows_rows, call, inputs, sizes[-1]))
+    return merge_leaves(lambda _, columns: joined_batches(columns), pieces), prediction
 
 
 def _without(batch: Any, keys: list[Any], step: str) -> Any:
@@ -279,95 +283,6 @@ def _without(batch: Any, keys: list[Any], step: str) -> Any:
         raise PlanError(f"{step} keeps every field, so none is left for the model.")
     values = tuple(rest.values())
     return values[0] if len(rest) == 1 else rest if isinstance(batch, dict) else values
-
-
-@contextmanager
-def _refusing_unfit(step: str) -> Iterator[None]:
-    try:
-        yield
-    except (UnfitValue, StructureMismatch) as error:
-        reason = getattr(error, "reason", "its outputs differ in number or names between batches")
-        cure = getattr(error, "cure", None) or "Pass a function that returns just the predictions."
-        raise DataError(f"{step} cannot use what the model gave: {reason}.\n  {cure}") from None
-
-
-def _as_columns(output: Any, rows: int) -> Any:
-    """A list stays one, since a single batch may not tell what its items are."""
-
-    def column(value: Any) -> Any:
-        if isinstance(value := _copied(value), list):
-            return value
-        value = value if isinstance(value, (np.ndarray, Ragged)) else own(as_array(value))
-        if getattr(value, "shape", ())[:1] == (rows,):
-            return value
-        if rows == 1 and not np.ndim(value):  # The model has squeezed the batch's axis away.
-            return np.reshape(value, 1)
-        raise UnfitValue(f"{describe(value)} is not one output for each of a batch's {rows:,} rows")
-
-    return map_leaves(column, output)
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, list) and {*map(type, value)} <= {int, float}:
-        return list(value)
-    if isinstance(value, (list, tuple)):
-        items = list(map(_copied, value))
-        return like(value, items) if isinstance(value, tuple) else items
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    value = value.cpu() if is_instance(value, "torch", "Tensor") else value
-    return own(value) if hasattr(value, "shape") else value
-
-
-def _prediction(
-    outputs: list[Any], sizes: list[int], follows_rows: Callable[[Path], bool], path: Path = ()
-) -> Any:
-    """The batches' outputs as one. A list holds an item for each row, or several outputs."""
-
-    def joined(path: Path, parts: list[Any]) -> Any:
-        if not any(isinstance(part, list) for part in parts):
-            with suppress(ValueError):
-                return _joined(parts)
-            reason = "its shape differs between batches on more than the first two axes"
-            raise UnfitValue(reason, cure="Return a list with an item for each row.")
-        pairs = list(zip(parts, sizes, strict=True))
-        is_by_row = all(len(part) == rows for part, rows in pairs)
-        lengths = {_length(leaf) for part in parts for leaf in leaves(tuple(part))}
-        if is_by_row and (len(lengths | {*sizes}) > 1 or follows_rows(path)):
-            items = list(chain.from_iterable(parts))
-            with suppress(UnfitValue, ValueError):
-                return own_columns(items)
-            return np.fromiter(items, object, len(items))
-        several = [_as_columns(tuple(part), rows) for part, rows in pairs]
-        return _prediction(several, sizes, follows_rows, path)
-
-    return merge_leaves(joined, outputs, path)
-
-
-def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, (list, np.ndarray, Ragged)) else None
-
-
-def _follows_rows(call: Call, inputs: Any, rows: int, path: Path) -> bool:
-    """Whether a list in the output is as long as a batch of another size too."""
-    other = np.zeros(3 if rows == 2 else 2, np.int64)
-    with suppress(Exception):
-        (items,) = values_at(call(map_leaves(lambda c: take_rows(c, other), inputs)), [path])
-        are_outputs = {_length(leaf) for leaf in leaves(_copied(tuple(items)))} == {len(other)}
-        if len(items) == len(other) or (len(items) == rows and are_outputs):
-            return len(items) != rows
-    if rows == 1:  # The model takes one row at a time.
-        return True
-    raise UnfitValue(
-        f"its list of {rows:,} may hold an item for each row, or several outputs",
-        cure="Return a tuple for several outputs, or one array with a row for each row.",
-    )
-
-
-def _joined(columns: list[Any]) -> Any:
-    """Batches that were padded to different widths give a `Ragged`."""
-    differ = len({column.shape[1:2] for column in columns}) > 1
-    return join_columns(list(map(as_ragged, columns)) if differ else columns)
 
 
 def _mean(kept: Any, first: Any, others: Iterator[tuple[Any, Any]], passes: int, step: str) -> Any:
@@ -455,11 +370,8 @@ def _spread(model: Any, tensors: tuple[Any, ...]) -> Any:
 
 
 def _takes(model: Any, /, *args: Any, **kwargs: Any) -> bool:
-    # The wrappers of torch.compile and of DistributedDataParallel take anything.
-    inner = getattr(model, "_orig_mod", model)
-    inner = inner.module if type(inner).__name__.endswith("DataParallel") else inner
     try:
-        inspect.signature(inner.forward).bind(*args, **kwargs)
+        forward_signature(model).bind(*args, **kwargs)
     except (TypeError, ValueError):
         return False
     return True

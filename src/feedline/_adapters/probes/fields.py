@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 
 from feedline._core.structure import Array, Path, fields, leaves, map_fields, map_leaves
-from feedline._core.values import is_instance
 
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 _SEQUENCE_KEYS = ("input_ids", "inputs_embeds", "input_values", "input_features")
-_PARALLEL = ("DataParallel", "DistributedDataParallel")
 _SAMPLED_VALUES = 20_000
 _TRIED_VALUES = 1 << 18
 
@@ -55,14 +53,14 @@ def ignored_mask(model: Any, batch: Any) -> str | None:
 
 def with_attention_mask(model: Any, tensors: Any) -> Any:
     """The batch, with its mask under the name by which the module takes it."""
-    if (key := _own_mask(tensors)) is None:
+    if (key := _own_mask(tensors)) is None or key in _arguments(model):
         return tensors
     mask = {"attention_mask": tensors[key].long()}
     if ignored_mask(model, tensors):
         return {name: value for name, value in tensors.items() if name != key} | mask
     # A wrapper may read the mask under its own name, or pass on whatever it gets.
     is_wanted = any("attention_mask" in _arguments(module) for module in model.modules())
-    return tensors | mask if is_wanted and key not in _arguments(model) else tensors
+    return tensors | mask if is_wanted else tensors
 
 
 def _own_mask(batch: Any) -> str | None:
@@ -71,14 +69,18 @@ def _own_mask(batch: Any) -> str | None:
 
 
 def _arguments(module: Any) -> Collection[str]:
-    """Those of `forward`, past the wrappers by which PyTorch compiles and distributes."""
-    if any(is_instance(module, "torch.nn.parallel", name) for name in _PARALLEL):
-        return _arguments(module.module)
-    if hasattr(module, "_orig_mod"):
-        return _arguments(module._orig_mod)
     with suppress(AttributeError, TypeError, ValueError):
-        return inspect.signature(module.forward).parameters
+        return forward_signature(module).parameters
     return ()
+
+
+def forward_signature(module: Any) -> inspect.Signature:
+    """Of a PyTorch module. The wrappers that compile and distribute it take anything."""
+    if hasattr(module, "_orig_mod"):
+        return forward_signature(module._orig_mod)
+    if type(module).__name__.endswith("DataParallel"):
+        return forward_signature(module.module)
+    return inspect.signature(module.forward)
 
 
 def is_numeric(value: Any) -> bool:
