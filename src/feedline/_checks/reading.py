@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, islice
 from time import monotonic
 from typing import Any
 
@@ -306,9 +307,9 @@ class Reader:
                 self.scan.add(rows, count, name)
 
     def _add_held(self) -> None:
-        batches = [batch for block, _ in self._held for batch in block]
+        batches = list(islice(chain.from_iterable(b for b, _ in self._held), FIRST_BATCHES))
         if batches and self.scan.layout is None:
-            self.scan.layout = layout_of(batches[:FIRST_BATCHES], self.batch_size)
+            self.scan.layout = layout_of(batches, self.batch_size)
             while self._held:
                 self._add_rows(*self._held.pop(0))
 

@@ -17,21 +17,10 @@ from feedline._core.blocks import Batches, Block, Columns, Items, Lazy, zipped
 from feedline._core.node import Unary, source_of
 from feedline._core.positions import Positions, offsets_of, sizes_of
 from feedline._core.ragged import trusted_ragged
-from feedline._core.spec import (
-    describe,
-    with_leading_axis,
-)
+from feedline._core.spec import describe, with_leading_axis
 from feedline._core.stacking import stack
 from feedline._core.stage import Chunk, Run, Stage, State, UnaryStage
-from feedline._core.structure import (
-    Index,
-    WholeList,
-    field_name,
-    fields,
-    leaves,
-    like,
-    map_leaves,
-)
+from feedline._core.structure import Index, WholeList, field_name, fields, leaves, like, map_leaves
 from feedline._core.user_code import Calls
 from feedline._core.values import UnfitValue, conform, own
 from feedline._ops.function_step import FunctionStep

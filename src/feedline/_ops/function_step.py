@@ -10,18 +10,8 @@ from feedline._core.cached import cached_property
 from feedline._core.node import Unary
 from feedline._core.ragged import Ragged
 from feedline._core.row_mapping import Kind, RowMapping
-from feedline._core.spec import (
-    Spec,
-    reshaped,
-    spec_of,
-    variable_fields,
-)
-from feedline._core.structure import (
-    Path,
-    fields,
-    leaves,
-    map_fields,
-)
+from feedline._core.spec import Spec, reshaped, spec_of, variable_fields
+from feedline._core.structure import Path, fields, leaves, map_fields
 from feedline._core.user_code import Skipped
 from feedline._runtime.executors.tuner import Tuner
 from feedline._runtime.looking import observed_spec, sample

@@ -18,9 +18,7 @@ from feedline._core.positions import Length, Positions, Unknown
 from feedline._core.randomness import draw_keys, generator_for
 from feedline._core.row_mapping import Kind, RowMapping, Series
 from feedline._core.seeds import Purpose, Seed
-from feedline._core.spec import (
-    declared,
-)
+from feedline._core.spec import declared
 from feedline._core.stage import Run, Stage, State
 from feedline._core.user_code import Calls
 from feedline._ops.batched_map import BatchedMap

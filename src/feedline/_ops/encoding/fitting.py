@@ -94,8 +94,8 @@ def fit_rules(plan: Node, options: FitOptions) -> list[Rule]:
     rules = [chooser.rule(path, stats) for path, stats in all_stats.items()]
     if options.dates == "parts" and not any(isinstance(rule, Calendar) for rule in rules):
         cure = AS_DATES
-        for name in sorted(labels)[:1]:
-            cure = f"{name!r} is left out as row labels, unless select names it. {cure}"
+        if labels:
+            cure = f"{min(labels)!r} is left out as row labels, unless select names it. {cure}"
         raise PlanError(f'{options.step} finds no feature of dates for dates="parts".\n  {cure}')
     return [_with_keys(rule, plan) for rule in rules]
 

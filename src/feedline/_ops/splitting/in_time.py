@@ -212,8 +212,7 @@ def _found_times(plan: Node, read: Callable[[Node, Any], Array], step: str) -> A
                     columns += [finer] * bool((finer[1:] >= finer[:-1]).all())
             # Of several, the one that rises best may be no time of the row, as a shop's opening.
             is_sorted = bool(columns) and all((c[1:] >= c[:-1]).all() for c in columns)
-            joined = np.ones(len(rows) - 1, bool)
-            if is_sorted or (len(columns) == 1 and ordering_dates(source, rows, joined)):
+            if is_sorted or (len(columns) == 1 and ordering_dates(source, rows)):
                 found.append((places, max(columns, key=lambda column: len(np.unique(column)))))
     at, first = np.unique(np.concatenate([NO_ROWS, *(p for p, _ in found)]), return_index=True)
     if len(at) < plan.length:

@@ -19,13 +19,13 @@ from feedline._ops.encoding.fitting import row_labels
 from feedline._ops.requirements import finite_length
 from feedline._ops.row_values import codes_of, row_values
 from feedline._ops.subset import Subset
-from feedline._ops.windowing.order import AS_IS, has_dates
+from feedline._ops.windowing.order import AS_IS, has_dates, spread_sample
 from feedline._ops.windowing.time_fields import NAMES_A_TIME, is_data, ordering_dates
 from feedline._ops.windowing.times import GAP_OVER_USUAL_STEP
 from feedline._ops.windowing.windows import as_windows
 from feedline.errors import PlanError
 
-_SAMPLED, _HELD_ROWS, _MOST_COMPARED, _FEWEST = 4096, 32, 20_000, 4
+_HELD_ROWS, _MOST_COMPARED, _FEWEST = 32, 20_000, 4
 # Below this share of the held-out rows, they are events that arrived late.
 _EARLY = 0.05
 _NAMES_A_PERIOD = re.compile(r"file|path|source|export|batch|part$|chunk|season", re.I)
@@ -42,7 +42,7 @@ def refuse_mixed_periods(plan: Node, train: Node, held: Iterable[Node], step: st
         times, starts = layout.times, layout.group_starts
     count = finite_length(series, step)
     if times is None:
-        sample = Subset(series, np.arange(0, count, -(-count // _SAMPLED), dtype=np.int64))
+        sample = spread_sample(series, count)
         if not has_dates(series) or not _goes_back(_dates_of(sample, step), NO_ROWS):
             return
         times = _dates_of(series, step)
@@ -84,7 +84,7 @@ def _dates_of(plan: Node, step: str) -> Array | None:
     """Each row's, from the column that its source follows. A missing one is the one before it."""
     times = np.full(finite_length(plan, step), np.nan)
     for source, places, rows, _ in trace_rows(plan, len(times)):
-        if (dates := ordering_dates(source, rows, np.ones(len(rows) - 1, bool))) is not None:
+        if (dates := ordering_dates(source, rows)) is not None:
             known = np.flatnonzero(~np.isnan(dates.times))
             before = np.searchsorted(known, np.arange(len(rows)), side="right") - 1
             times[places] = dates.times[known[before.clip(0)]]

@@ -87,8 +87,9 @@ class Splitter:
                 refuse_disordered_dates(plan, self.total, step)
         self.plan, self.classes, self.groups, self.copies = plan, classes, codes, None
         self.timeline = Timeline(self.total, marks, self.gap)
-        self.allows_overlap = flag(allow_overlap, "allow_overlap", name)
-        if not self.allows_overlap:
+        allow_overlap = flag(allow_overlap, "allow_overlap", name)
+        self.checks_periods = not (is_random or is_labelled or order == "as_is" or allow_overlap)
+        if not allow_overlap:
             self.copies = find_copies(plan, self.total, codes is not None, step)
             if shuffle is None and is_random and codes is None:
                 cure = "Pass shuffle=False, gap={}" + " in place of stratify=" * is_labelled
@@ -113,8 +114,7 @@ class Splitter:
         self.refuse_empty({name: parts[name] for name, count in sizes.counts.items() if count})
         if self.copies is not None:
             self.copies.refuse_apart(parts.values(), self.step)
-        is_labelled = self.classes is not None or self.groups is not None
-        if self.seed is None and not (is_labelled or self.order == "as_is" or self.allows_overlap):
+        if self.checks_periods:
             held = [parts[name] for name in sizes.held_out]
             refuse_mixed_periods(self.plan, parts["train"], held, self.step)
         self._report_misses(sizes, parts)

@@ -105,7 +105,7 @@ def reordered(plan: Node, count: int, order: Order, step: str) -> Index | None:
         if order == "file_numbers":
             keys = renumbered(source, rows) if misordered(source) else None
         else:
-            dates = ordering_dates(source, rows, np.ones(len(rows) - 1, bool))
+            dates = ordering_dates(source, rows)
             keys = None if dates is None else dates.times
         if keys is not None:
             positions[places], is_found = places[np.argsort(keys, kind="stable")], True
@@ -135,13 +135,17 @@ def _refuse_misordered(traced: Traced, step: str) -> None:
         )
 
 
+def spread_sample(plan: Node, count: int) -> Subset:
+    """Some of its `count` rows, evenly spaced from the first to the last."""
+    return Subset(plan, np.arange(0, count, -(-count // _SAMPLED), dtype=np.int64))
+
+
 def refuse_disordered_dates(plan: Node, count: int, step: str) -> None:
     """For a split in order, which would train on the future. It looks at a sample of the rows."""
     if has_dates(plan):
-        sample = np.arange(0, count, -(-count // _SAMPLED), dtype=np.int64)
-        for traced in trace_rows(Subset(plan, sample), len(sample)):
-            joined = np.ones(len(traced.rows) - 1, bool)
-            dates = ordering_dates(traced.source, traced.rows, joined)
+        sample = spread_sample(plan, count)
+        for traced in trace_rows(sample, len(sample.chosen)):
+            dates = ordering_dates(traced.source, traced.rows)
             # Rows that were shuffled beforehand are a way to split at random.
             if dates is not None and (dates.is_in_order or dates.falls or dates.is_sorted_as_text):
                 _refuse_disorder(traced, dates, step)
@@ -150,7 +154,7 @@ def refuse_disordered_dates(plan: Node, count: int, step: str) -> None:
 def refuse_mixed_series(plan: Node, count: int, step: str) -> None:
     """For windows over a table that has a row for each date and series. It looks at the start."""
     for source, _, rows, _ in trace_rows(plan, min(count, _SAMPLED)) if has_dates(plan) else ():
-        dates = ordering_dates(source, rows, np.ones(len(rows) - 1, bool))
+        dates = ordering_dates(source, rows)
         if dates is None or not dates.is_in_order or np.mean(dates.steps == 0) < 0.4:
             continue
         for name in _series_names(source):
@@ -168,7 +172,7 @@ def refuse_mixed_series(plan: Node, count: int, step: str) -> None:
 def refuse_repeated_dates(plan: Node, order: Index, step: str) -> None:
     """For windows over rows in this order of their dates, which may mix two series or exports."""
     for source, places, rows, _ in trace_rows(Subset(plan, order), len(order)):
-        dates = ordering_dates(source, rows, np.ones(len(rows) - 1, bool))
+        dates = ordering_dates(source, rows)
         if dates is None:
             continue
         # Neighbours may share a day, and keep their order.

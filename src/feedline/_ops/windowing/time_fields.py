@@ -150,7 +150,7 @@ def date_fields(source: Node) -> list[Any]:
     ]
 
 
-def ordering_dates(source: Node, rows: Index, continues: Array) -> Dates | None:
+def ordering_dates(source: Node, rows: Index, continues: Array | bool = True) -> Dates | None:
     """The field that most nearly rises over these rows; else one that falls, or a shuffled grid."""
     found = []
     for name in date_fields(source):
